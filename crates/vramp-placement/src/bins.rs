@@ -1,0 +1,92 @@
+//! Free ranges listed by size: a row for each power of two, cut into 32 bins.
+
+use crate::nodes::{BlockId, NIL, Nodes};
+
+const COLUMN_BITS: u32 = 5;
+const COLUMNS: usize = 1 << COLUMN_BITS;
+const ROWS: usize = u64::BITS as usize;
+
+/// The bin of a range. Longer ranges never get a lower bin.
+#[inline(always)]
+pub(crate) fn bin_of(len: u64) -> usize {
+    let zeros = (len | 1).leading_zeros();
+    let column = (len << zeros) >> (63 - COLUMN_BITS);
+    (63 - zeros as usize) * COLUMNS + column as usize % COLUMNS
+}
+
+#[derive(Debug)]
+pub(crate) struct Bins {
+    filled_rows: u64,
+    filled_columns: [u32; ROWS],
+    heads: [BlockId; ROWS * COLUMNS],
+}
+
+impl Bins {
+    pub fn new() -> Self {
+        Self { filled_rows: 0, filled_columns: [0; ROWS], heads: [NIL; ROWS * COLUMNS] }
+    }
+
+    #[inline(always)]
+    pub fn head(&self, bin: usize) -> BlockId {
+        self.heads[bin]
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, nodes: &mut Nodes, id: BlockId) {
+        let node = &mut nodes[id];
+        let bin = bin_of(node.len);
+        let next = std::mem::replace(&mut self.heads[bin], id);
+        node.prev_in_bin = NIL;
+        node.next_in_bin = next;
+        nodes[next].prev_in_bin = id;
+        self.filled_columns[bin / COLUMNS] |= 1 << (bin % COLUMNS);
+        self.filled_rows |= 1 << (bin / COLUMNS);
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, nodes: &mut Nodes, id: BlockId) {
+        let node = &nodes[id];
+        let (prev, next, bin) = (node.prev_in_bin, node.next_in_bin, bin_of(node.len));
+        nodes[next].prev_in_bin = prev;
+        if prev != NIL {
+            nodes[prev].next_in_bin = next;
+            return;
+        }
+        self.heads[bin] = next;
+        let columns = &mut self.filled_columns[bin / COLUMNS];
+        *columns &= !(u32::from(next == NIL) << (bin % COLUMNS));
+        self.filled_rows &= !(u64::from(*columns == 0) << (bin / COLUMNS));
+    }
+
+    /// The lowest bin above `bin` that holds a range.
+    #[inline(always)]
+    pub fn filled_above(&self, bin: usize) -> Option<usize> {
+        let mut row = bin / COLUMNS;
+        let mut columns = self.filled_columns[row] & (!1 << (bin % COLUMNS));
+        if columns == 0 {
+            let rows = self.filled_rows & (!1 << row);
+            if rows == 0 {
+                return None;
+            }
+            row = rows.trailing_zeros() as usize;
+            columns = self.filled_columns[row];
+        }
+        Some(row * COLUMNS + columns.trailing_zeros() as usize)
+    }
+
+    /// Every bin that holds a range, highest first.
+    pub fn filled_descending(&self) -> impl Iterator<Item = usize> {
+        set_bits_descending(self.filled_rows).flat_map(|row| {
+            set_bits_descending(self.filled_columns[row].into())
+                .map(move |column| row * COLUMNS + column)
+        })
+    }
+}
+
+fn set_bits_descending(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = bits.checked_ilog2()?;
+        bits ^= 1 << bit;
+        Some(bit as usize)
+    })
+}
