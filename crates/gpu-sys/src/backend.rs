@@ -1,0 +1,80 @@
+//! The seam between the safe layer and a driver.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::gate::Latch;
+use crate::owned::Handle;
+use crate::{DevicePtr, MemoryInfo, RawStream, Result};
+
+pub(crate) type RawEvent = u64;
+pub(crate) type RawPage = u64;
+
+/// What never changes about a device.
+#[derive(Clone, Debug)]
+pub(crate) struct Properties {
+    pub name: String,
+    pub total_memory: usize,
+    /// `None` if the device has no virtual memory management.
+    pub page_granularity: Option<usize>,
+}
+
+/// One device of one driver. It may be called from any thread, and validates nothing.
+///
+/// Every `unsafe` method needs the same of its caller: handles were made by this device and not
+/// yet released, and queued work meets the conditions stated on [`Stream`](crate::Stream).
+pub(crate) trait Backend: Send + Sync {
+    fn properties(&self) -> Properties;
+    fn memory_info(&self) -> Result<MemoryInfo>;
+    fn synchronize(&self) -> Result<()>;
+    /// Waits for the whole device if the handle is plain memory, and otherwise for nothing.
+    unsafe fn release(&self, handle: Handle) -> Result<()>;
+
+    fn create_stream(&self) -> Result<RawStream>;
+    /// Also refuses a stream of another device.
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64>;
+    unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
+    unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()>;
+    /// The event may belong to any device of the same driver.
+    unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+
+    fn create_event(&self) -> Result<RawEvent>;
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
+    unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
+
+    fn alloc(&self, len: usize) -> Result<DevicePtr>;
+    fn reserve_addresses(&self, len: usize) -> Result<DevicePtr>;
+    fn create_page(&self, len: usize) -> Result<RawPage>;
+    /// The addresses must lie in one reservation, and `len` be that of the page.
+    unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
+    unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()>;
+
+    /// Lengths are never zero.
+    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer<'_>) -> Result<()>;
+}
+
+/// Work on memory. The two kinds that borrow host memory have finished when the call returns.
+#[derive(Debug)]
+pub(crate) enum Transfer<'a> {
+    FillBytes { dst: DevicePtr, len: usize, value: u8 },
+    FillWords { dst: DevicePtr, words: usize, value: u32 },
+    Copy { dst: DevicePtr, src: DevicePtr, len: usize },
+    Upload { dst: DevicePtr, src: &'a [u8] },
+    Download { dst: &'a mut [u8], src: DevicePtr },
+    CountUnequal { src: DevicePtr, words: usize, value: u32, counter: DevicePtr },
+}
+
+/// Polls until `done` or the timeout, and says which. The driver has no bounded wait of its own.
+pub(crate) fn poll_for(timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let start = std::time::Instant::now();
+    while !done()? {
+        let waited = start.elapsed();
+        if waited >= timeout {
+            return Ok(false);
+        }
+        std::thread::sleep((waited / 8).min(Duration::from_millis(1)));
+    }
+    Ok(true)
+}

@@ -1,0 +1,233 @@
+//! One CUDA device behind the backend trait.
+//!
+//! Each `unsafe` block is a driver call whose pointers outlive it, and whose handles are live by
+//! the trait's contract.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "the one reason is given above")]
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys;
+
+use super::compare::CompareKernel;
+use super::context::Context;
+use super::status::{check, is_ready};
+use crate::backend::{Backend, Properties, RawEvent, RawPage, Transfer, poll_for};
+use crate::error::require;
+use crate::gate::Latch;
+use crate::owned::Handle;
+use crate::{Call, DevicePtr, MemoryInfo, RawStream, Result};
+
+pub(super) struct CudaDevice {
+    device: sys::CUdevice,
+    context: Context,
+    properties: Properties,
+    compare: CompareKernel,
+}
+
+impl CudaDevice {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let open = |status| check(Call::OpenDevice, status);
+        let (mut device, mut name) = (0, [0u8; 256]);
+        open(unsafe { sys::cuDeviceGet(&mut device, ordinal as c_int) })?;
+        open(unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) })?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
+        let mut total_memory = 0;
+        open(unsafe { sys::cuDeviceTotalMem_v2(&mut total_memory, device) })?;
+        let context = Context::retain(device)?;
+        let properties = Properties { name, total_memory, page_granularity: granularity(device) };
+        Ok(Self { device, context, properties, compare: CompareKernel::default() })
+    }
+}
+
+fn granularity(device: sys::CUdevice) -> Option<usize> {
+    let attribute =
+        sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let (mut supported, mut size) = (0, 0);
+    // A failing call leaves its zero in place, which reads as "not supported".
+    unsafe { sys::cuDeviceGetAttribute(&mut supported, attribute, device) };
+    unsafe { sys::cuMemGetAllocationGranularity(&mut size, &page_properties(device), minimum) };
+    (supported != 0 && size > 0).then_some(size)
+}
+
+fn location(device: sys::CUdevice) -> sys::CUmemLocation {
+    // The bindings name the second field differently from 13.2 on, with the same layout.
+    let fields = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int, device];
+    unsafe { std::mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
+}
+
+fn page_properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
+    sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        location: location(device),
+        // Zero is "none" for each of the other fields.
+        ..unsafe { std::mem::zeroed() }
+    }
+}
+
+fn cu_stream(stream: RawStream) -> sys::CUstream {
+    stream.as_ptr().cast()
+}
+
+fn cu_event(event: RawEvent) -> sys::CUevent {
+    std::ptr::with_exposed_provenance_mut(event as usize)
+}
+
+/// Runs on the driver's callback thread, and takes over one count of the latch.
+unsafe extern "C" fn wait_for_latch(latch: *mut c_void) {
+    let latch = unsafe { Arc::from_raw(latch.cast_const().cast::<Latch>()) };
+    let _ = poll_for(Duration::MAX, || Ok(latch.is_open()));
+}
+
+impl Backend for CudaDevice {
+    fn properties(&self) -> Properties {
+        self.properties.clone()
+    }
+
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        self.context
+            .call(Call::MemoryInfo, || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok(MemoryInfo { free, total })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.context.call(Call::SynchronizeDevice, || unsafe { sys::cuCtxSynchronize() })
+    }
+
+    unsafe fn release(&self, handle: Handle) -> Result<()> {
+        self.context.call(handle.release_call(), || unsafe {
+            match handle {
+                Handle::Stream(stream) => sys::cuStreamDestroy_v2(cu_stream(stream)),
+                Handle::Event(event) => sys::cuEventDestroy_v2(cu_event(event)),
+                Handle::Plain(ptr) => sys::cuMemFree_v2(ptr),
+                Handle::Addresses { start, len } => sys::cuMemAddressFree(start, len),
+                Handle::Page(page) => sys::cuMemRelease(page),
+                Handle::Mapping { start, len } => sys::cuMemUnmap(start, len),
+            }
+        })
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let create = |stream| unsafe { sys::cuStreamCreate(stream, flags) };
+        Ok(RawStream::from_ptr(self.context.fetch(Call::CreateStream, null_mut(), create)?.cast()))
+    }
+
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
+        let (call, stream) = (Call::IdentifyStream, cu_stream(stream));
+        // Asked first, because asking for the id would break a capture.
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let capture = self
+            .context
+            .fetch(call, none, |out| unsafe { sys::cuStreamIsCapturing(stream, out) })?;
+        require(capture == none, "the stream is being captured into a graph")?;
+        let context = self
+            .context
+            .fetch(call, null_mut(), |out| unsafe { sys::cuStreamGetCtx(stream, out) })?;
+        require(self.context.is(context), "the stream is not of this device's primary context")?;
+        self.context.fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) })
+    }
+
+    unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
+        let query = || unsafe { sys::cuStreamQuery(cu_stream(stream)) };
+        is_ready(Call::QueryStream, self.context.enter(Call::QueryStream, query)?)
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        let wait = || unsafe { sys::cuStreamSynchronize(cu_stream(stream)) };
+        self.context.call(Call::SynchronizeStream, wait)
+    }
+
+    unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
+        let latch = Arc::into_raw(latch);
+        self.context
+            .call(Call::HoldStream, || unsafe {
+                sys::cuLaunchHostFunc(cu_stream(stream), Some(wait_for_latch), latch as *mut c_void)
+            })
+            .inspect_err(|_| drop(unsafe { Arc::from_raw(latch) }))
+    }
+
+    unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        let wait = || unsafe { sys::cuStreamWaitEvent(cu_stream(stream), cu_event(event), 0) };
+        self.context.call(Call::WaitOnStream, wait)
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let create = |event| unsafe { sys::cuEventCreate(event, flags) };
+        Ok(self.context.fetch(Call::CreateEvent, null_mut(), create)?.expose_provenance() as u64)
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        let record = || unsafe { sys::cuEventRecord(cu_event(event), cu_stream(stream)) };
+        self.context.call(Call::RecordEvent, record)
+    }
+
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
+        let query = || unsafe { sys::cuEventQuery(cu_event(event)) };
+        is_ready(Call::QueryEvent, self.context.enter(Call::QueryEvent, query)?)
+    }
+
+    unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        poll_for(timeout, || unsafe { self.event_is_done(event) })
+    }
+
+    fn alloc(&self, len: usize) -> Result<DevicePtr> {
+        self.context.fetch(Call::Alloc, 0, |ptr| unsafe { sys::cuMemAlloc_v2(ptr, len) })
+    }
+
+    fn reserve_addresses(&self, len: usize) -> Result<DevicePtr> {
+        let reserve = |start| unsafe { sys::cuMemAddressReserve(start, len, 0, 0, 0) };
+        self.context.fetch(Call::ReserveAddresses, 0, reserve)
+    }
+
+    fn create_page(&self, len: usize) -> Result<RawPage> {
+        let create =
+            |page| unsafe { sys::cuMemCreate(page, len, &page_properties(self.device), 0) };
+        self.context.fetch(Call::CreatePage, 0, create)
+    }
+
+    unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
+        self.context.call(Call::Map, || unsafe { sys::cuMemMap(start, len, 0, page, 0) })
+    }
+
+    unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()> {
+        let access = sys::CUmemAccessDesc {
+            location: location(self.device),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        self.context
+            .call(Call::SetAccess, || unsafe { sys::cuMemSetAccess(start, len, &access, 1) })
+    }
+
+    unsafe fn transfer(&self, raw: RawStream, transfer: Transfer<'_>) -> Result<()> {
+        let (context, stream) = (&self.context, cu_stream(raw));
+        match transfer {
+            Transfer::FillBytes { dst, len, value } => context
+                .call(Call::Fill, || unsafe { sys::cuMemsetD8Async(dst, value, len, stream) }),
+            Transfer::FillWords { dst, words, value } => context
+                .call(Call::Fill, || unsafe { sys::cuMemsetD32Async(dst, value, words, stream) }),
+            Transfer::Copy { dst, src, len } => context
+                .call(Call::Copy, || unsafe { sys::cuMemcpyDtoDAsync_v2(dst, src, len, stream) }),
+            Transfer::Upload { dst, src } => {
+                context.call(Call::Copy, || unsafe {
+                    sys::cuMemcpyHtoDAsync_v2(dst, src.as_ptr().cast(), src.len(), stream)
+                })?;
+                unsafe { self.synchronize_stream(raw) }
+            }
+            Transfer::Download { dst, src } => {
+                context.call(Call::Copy, || unsafe {
+                    sys::cuMemcpyDtoHAsync_v2(dst.as_mut_ptr().cast(), src, dst.len(), stream)
+                })?;
+                unsafe { self.synchronize_stream(raw) }
+            }
+            Transfer::CountUnequal { src, words, value, counter } => unsafe {
+                self.compare.launch(context, stream, (src, words, value, counter))
+            },
+        }
+    }
+}

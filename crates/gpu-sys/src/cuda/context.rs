@@ -1,0 +1,63 @@
+//! Making a device's context current for one call.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+
+use super::status::check;
+use crate::{Call, Result};
+
+/// A primary context, retained and never released.
+#[derive(Debug)]
+pub(super) struct Context(sys::CUcontext);
+
+// SAFETY: a context handle may be used by any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn retain(device: sys::CUdevice) -> Result<Self> {
+        let mut context = null_mut();
+        // SAFETY: `context` outlives the call.
+        check(Call::OpenDevice, unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
+        Ok(Self(context))
+    }
+
+    pub fn is(&self, context: sys::CUcontext) -> bool {
+        self.0 == context
+    }
+
+    /// Runs `body` with this context current, then restores the caller's.
+    pub fn enter<T>(&self, call: Call, body: impl FnOnce() -> T) -> Result<T> {
+        let mut current = null_mut();
+        // SAFETY: `current` outlives the call.
+        check(call, unsafe { sys::cuCtxGetCurrent(&mut current) })?;
+        if self.is(current) {
+            return Ok(body());
+        }
+        // SAFETY: the context is retained for good.
+        check(call, unsafe { sys::cuCtxPushCurrent_v2(self.0) })?;
+        let result = body();
+        // A failure here is not reported: the caller would lose what `body` acquired.
+        // SAFETY: this pops what was pushed above.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut current) };
+        Ok(result)
+    }
+
+    /// Makes one driver call in this context.
+    pub fn call(&self, call: Call, body: impl FnOnce() -> sys::CUresult) -> Result<()> {
+        check(call, self.enter(call, body)?)
+    }
+
+    /// Makes one driver call that writes its result through a pointer.
+    pub fn fetch<T>(
+        &self,
+        call: Call,
+        mut value: T,
+        body: impl FnOnce(*mut T) -> sys::CUresult,
+    ) -> Result<T> {
+        self.call(call, || body(&mut value))?;
+        Ok(value)
+    }
+}

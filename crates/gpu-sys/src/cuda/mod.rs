@@ -1,0 +1,26 @@
+//! The real driver, through cudarc's bindings.
+
+mod backend;
+mod compare;
+mod context;
+mod load;
+mod status;
+
+use std::sync::OnceLock;
+
+use crate::{Driver, Result};
+
+impl Driver {
+    /// Loads and starts the CUDA driver, once for the process. This creates no context.
+    ///
+    /// Fails with [`NoDriver`](crate::ErrorKind::NoDriver) or
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) on a machine with no usable GPU.
+    pub fn cuda() -> Result<Self> {
+        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        let start = || {
+            let open = |ordinal| Ok(Box::new(backend::CudaDevice::open(ordinal)?) as _);
+            Ok(Driver::new("cuda", load::start_driver()?, Box::new(open)))
+        };
+        DRIVER.get_or_init(start).clone()
+    }
+}

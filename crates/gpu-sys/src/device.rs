@@ -1,0 +1,98 @@
+//! An open device.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use crate::backend::{Backend, Properties};
+use crate::{Deferred, Resources, Result, lock};
+
+/// One GPU. Clones are cheap, and work on any thread without changing its current context.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    driver_id: u64,
+    ordinal: usize,
+    backend: Box<dyn Backend>,
+    properties: Properties,
+    resources: Mutex<Resources>,
+    deferred: Mutex<Vec<Box<dyn Deferred>>>,
+}
+
+/// A device's memory in bytes, counting what other processes hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// What the driver could still hand out.
+    pub free: usize,
+    /// The capacity.
+    pub total: usize,
+}
+
+impl Device {
+    pub(crate) fn new(driver_id: u64, ordinal: usize, backend: Box<dyn Backend>) -> Self {
+        let properties = backend.properties();
+        let (resources, deferred) = Default::default();
+        Self(Arc::new(Inner { driver_id, ordinal, backend, properties, resources, deferred }))
+    }
+
+    /// Its place in the driver's list.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal
+    }
+
+    /// The product name.
+    pub fn name(&self) -> &str {
+        &self.0.properties.name
+    }
+
+    /// The capacity in bytes.
+    pub fn total_memory(&self) -> usize {
+        self.0.properties.total_memory
+    }
+
+    /// The unit of pages and address ranges, or `None` if the device cannot map memory.
+    pub fn page_granularity(&self) -> Option<usize> {
+        self.0.properties.page_granularity
+    }
+
+    /// Asks the driver how much memory is free.
+    pub fn memory_info(&self) -> Result<MemoryInfo> {
+        self.backend().memory_info()
+    }
+
+    /// What this crate has acquired on the device and not yet given back to the driver.
+    pub fn resources(&self) -> Resources {
+        *lock(&self.0.resources)
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+
+    pub(crate) fn ledger(&self) -> &Mutex<Resources> {
+        &self.0.resources
+    }
+
+    pub(crate) fn deferred(&self) -> &Mutex<Vec<Box<dyn Deferred>>> {
+        &self.0.deferred
+    }
+
+    pub(crate) fn shares_driver_with(&self, other: &Device) -> bool {
+        self.0.driver_id == other.0.driver_id
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {:?})", self.ordinal(), self.name())
+    }
+}

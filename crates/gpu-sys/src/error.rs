@@ -1,0 +1,94 @@
+//! What can go wrong.
+
+/// The result of a call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    call: Option<Call>,
+    message: Box<str>,
+}
+
+/// Why a call failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The CUDA driver is missing, too old, or did not start.
+    NoDriver,
+    /// There is no such device.
+    NoDevice,
+    /// The device is out of memory or addresses. Later calls may succeed.
+    OutOfMemory,
+    /// The device or driver cannot do this.
+    NotSupported,
+    /// An argument was refused.
+    InvalidArgument,
+    /// A kernel faulted or the device went away. Later calls will fail too.
+    DeviceLost,
+    /// Any other failure.
+    Other,
+}
+
+/// A kind of driver call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names follow the methods that make the calls")]
+pub enum Call {
+    OpenDevice,
+    MemoryInfo,
+    SynchronizeDevice,
+    CreateStream,
+    DestroyStream,
+    IdentifyStream,
+    QueryStream,
+    SynchronizeStream,
+    HoldStream,
+    WaitOnStream,
+    CreateEvent,
+    DestroyEvent,
+    RecordEvent,
+    QueryEvent,
+    SynchronizeEvent,
+    Alloc,
+    Free,
+    ReserveAddresses,
+    FreeAddresses,
+    CreatePage,
+    ReleasePage,
+    Map,
+    SetAccess,
+    Unmap,
+    Fill,
+    Copy,
+    Compare,
+}
+
+impl Error {
+    /// Why the call failed.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The driver call that failed, unless the error arose before any.
+    pub fn call(&self) -> Option<Call> {
+        self.call
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
+        Self { kind, call: None, message: message.into() }
+    }
+
+    pub(crate) fn in_call(call: Call, kind: ErrorKind, cause: impl std::fmt::Display) -> Self {
+        Self {
+            call: Some(call),
+            ..Self::new(kind, format!("driver call {call:?} failed: {cause}"))
+        }
+    }
+}
+
+pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::new(ErrorKind::InvalidArgument, otherwise)) }
+}

@@ -1,0 +1,53 @@
+//! A point in a stream's work.
+
+use std::time::Duration;
+
+use crate::backend::RawEvent;
+use crate::error::require;
+use crate::owned::{Handle, Owned};
+use crate::{Device, Result, Stream};
+
+/// A point in a stream's work. It outlives that stream, and reads as done until recorded.
+#[derive(Debug)]
+pub struct Event {
+    raw: RawEvent,
+    owned: Owned,
+}
+
+impl Device {
+    /// Creates an event, without timing.
+    pub fn new_event(&self) -> Result<Event> {
+        let raw = self.backend().create_event()?;
+        Ok(Event { raw, owned: Owned::new(self, Handle::Event(raw), None) })
+    }
+}
+
+impl Event {
+    /// The device that made it.
+    pub fn device(&self) -> &Device {
+        self.owned.device()
+    }
+
+    /// Moves the event to the present end of `stream`, which must be of the same device.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        require(stream.device() == self.device(), "the event and the stream differ in device")?;
+        // SAFETY: both handles are borrowed from their owners, and are of this device.
+        unsafe { self.device().backend().record_event(self.raw, stream.as_raw()) }
+    }
+
+    /// Whether all work before the event has finished. Never waits.
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: `self` owns the handle.
+        unsafe { self.device().backend().event_is_done(self.raw) }
+    }
+
+    /// Waits for the event for at most `timeout`, and says whether it is done.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
+        // SAFETY: `self` owns the handle.
+        unsafe { self.device().backend().wait_for_event(self.raw, timeout) }
+    }
+
+    pub(crate) fn as_raw(&self) -> RawEvent {
+        self.raw
+    }
+}

@@ -1,0 +1,55 @@
+//! Holding a stream back, so that tests can catch it with work still queued.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::{Result, Stream};
+
+/// Holds back a stream's later work until it is opened or dropped.
+#[derive(Debug)]
+#[must_use = "dropping a gate opens it"]
+pub struct Gate(Arc<Latch>);
+
+#[derive(Debug)]
+pub(crate) struct Latch {
+    opened: AtomicBool,
+    since: Instant,
+    timeout: Duration,
+}
+
+impl Latch {
+    pub fn is_open(&self) -> bool {
+        self.opened.load(Ordering::Acquire) || self.since.elapsed() >= self.timeout
+    }
+}
+
+impl Stream {
+    /// Holds back work queued from now on, until the gate opens or `timeout` has passed.
+    ///
+    /// This is for tests. On CUDA the wait occupies the driver's callback thread, so of several
+    /// gates only the oldest is sure to let its stream go when opened.
+    pub fn hold(&self, timeout: Duration) -> Result<Gate> {
+        let latch = Latch { opened: AtomicBool::new(false), since: Instant::now(), timeout };
+        let gate = Gate(Arc::new(latch));
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device().backend().hold_stream(self.as_raw(), gate.0.clone()) }?;
+        Ok(gate)
+    }
+}
+
+impl Gate {
+    /// Lets the stream go on.
+    pub fn open(self) {}
+
+    /// Whether the stream is still held, which it is not after the timeout.
+    pub fn is_holding(&self) -> bool {
+        !self.0.is_open()
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.0.opened.store(true, Ordering::Release);
+    }
+}

@@ -1,0 +1,72 @@
+//! CUDA devices, streams, events and memory, on the real driver or a simulated GPU.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` (default) | `Driver::cuda`, which loads the driver at run time. No toolkit is needed. |
+//! | `sim` | The `sim` module: a GPU that reports races, bad accesses and leaks. |
+//!
+//! Nothing here falls back to the simulator by itself. Every resource is released by its owner's
+//! drop, which never waits for the GPU: see [`Device::defer`].
+//!
+//! ```
+//! # #[cfg(feature = "sim")]
+//! # fn main() -> gpu_sys::Result<()> {
+//! let simulator = gpu_sys::sim::Simulator::new();
+//! let device = simulator.driver().device(0)?; // Or `gpu_sys::Driver::cuda()?.device(0)?`.
+//! let stream = device.new_stream()?;
+//! let mut memory = device.alloc(1024)?;
+//!
+//! let mut bytes = [0; 4];
+//! // SAFETY: both ranges lie in `memory`, and only this stream uses it.
+//! unsafe {
+//!     stream.fill(memory.ptr(), 1024, 7)?;
+//!     stream.download(memory.ptr(), &mut bytes)?;
+//! }
+//! assert_eq!(bytes, [7; 4]);
+//!
+//! memory.free()?;
+//! assert!(simulator.hazards().is_empty());
+//! # Ok(())
+//! # }
+//! # #[cfg(not(feature = "sim"))]
+//! # fn main() {}
+//! ```
+
+// With no backend there is no way to make a `Driver`.
+#![cfg_attr(not(any(feature = "cuda", feature = "sim")), allow(dead_code))]
+
+mod backend;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod deferred;
+mod device;
+mod driver;
+mod error;
+mod event;
+mod gate;
+mod mapped;
+mod owned;
+mod plain;
+#[cfg(feature = "sim")]
+pub mod sim;
+mod stream;
+mod transfer;
+
+pub use deferred::Deferred;
+pub use device::{Device, MemoryInfo};
+pub use driver::Driver;
+pub use error::{Call, Error, ErrorKind, Result};
+pub use event::Event;
+pub use gate::Gate;
+pub use mapped::{AddressRange, Mapping, Page};
+pub use owned::Resources;
+pub use plain::PlainMemory;
+pub use stream::{RawStream, Stream, StreamId};
+
+/// An address on a device, as CUDA's `CUdeviceptr`.
+pub type DevicePtr = u64;
+
+/// Locks a mutex whose data is valid at every point where its holder could panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

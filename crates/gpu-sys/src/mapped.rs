@@ -1,0 +1,145 @@
+//! Virtual memory: physical pages, address ranges, and mappings of one into the other.
+
+use std::sync::Arc;
+
+use crate::backend::RawPage;
+use crate::error::require;
+use crate::owned::{Handle, Owned, Unused};
+use crate::{Device, DevicePtr, Error, ErrorKind, Result};
+
+/// Physical memory with no address. It returns to the driver once released and unmapped everywhere.
+#[derive(Debug)]
+pub struct Page {
+    raw: RawPage,
+    size: usize,
+    owned: Owned,
+}
+
+/// Reserved addresses. They return to the driver after the last mapping in them.
+#[derive(Debug)]
+pub struct AddressRange {
+    start: DevicePtr,
+    size: usize,
+    owned: Arc<Owned>,
+}
+
+/// A whole page at an address, readable and writable by its device.
+///
+/// Unmapping does not wait for queued work, so a drop leaves it to [`Device::synchronize`].
+#[derive(Debug)]
+pub struct Mapping {
+    ptr: DevicePtr,
+    size: usize,
+    owned: Owned,
+}
+
+impl Device {
+    /// Creates a page. `size` must be a positive multiple of the page granularity.
+    pub fn create_page(&self, size: usize) -> Result<Page> {
+        self.check_granular(size)?;
+        let raw = self.backend().create_page(size)?;
+        Ok(Page { raw, size, owned: Owned::new(self, Handle::Page(raw), None) })
+    }
+
+    /// Reserves addresses. `size` must be a positive multiple of the page granularity.
+    pub fn reserve_addresses(&self, size: usize) -> Result<AddressRange> {
+        self.check_granular(size)?;
+        let start = self.backend().reserve_addresses(size)?;
+        let owned = Owned::new(self, Handle::Addresses { start, len: size }, None);
+        Ok(AddressRange { start, size, owned: Arc::new(owned) })
+    }
+
+    /// Maps and unmaps one page, to see whether mapped memory really works. Virtual GPUs may
+    /// advertise it and then refuse. A device too full to try it counts as working.
+    pub fn probe_mapping(&self) -> Result<()> {
+        let size = self.granularity()?;
+        let range = self.reserve_addresses(size)?;
+        match self.create_page(size) {
+            Ok(page) => {
+                self.defer(Unused(range.map(range.start, &page)?.owned));
+                Ok(())
+            }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn granularity(&self) -> Result<usize> {
+        self.page_granularity().ok_or_else(|| {
+            Error::new(ErrorKind::NotSupported, "the device has no virtual memory management")
+        })
+    }
+
+    fn check_granular(&self, size: usize) -> Result<()> {
+        require(
+            size.is_multiple_of(self.granularity()?) && size > 0,
+            "the size is not a positive multiple of the page granularity",
+        )
+    }
+}
+
+impl Page {
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Releases it now, as a drop would, but reports a failure and can then be tried again.
+    /// Mappings of it stay valid.
+    pub fn release(&mut self) -> Result<()> {
+        self.owned.release()
+    }
+}
+
+impl AddressRange {
+    /// Its first address.
+    pub fn start(&self) -> DevicePtr {
+        self.start
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Maps `page` at `ptr`, where nothing may be mapped yet. A page can have several mappings.
+    pub fn map(&self, ptr: DevicePtr, page: &Page) -> Result<Mapping> {
+        let (device, size) = (self.owned.device(), page.size);
+        require(page.owned.is_live(), "the page was released")?;
+        require(page.owned.device() == device, "the page and the range differ in device")?;
+        let offset = ptr.checked_sub(self.start).and_then(|offset| usize::try_from(offset).ok());
+        let end =
+            offset.and_then(|offset| offset.checked_add(size)).filter(|&end| end <= self.size);
+        require(end.is_some(), "the mapping does not lie in the range")?;
+        require(ptr.is_multiple_of(device.granularity()? as u64), "the address is not aligned")?;
+
+        // SAFETY: the page is live and of this device, and the addresses lie in this range.
+        unsafe { device.backend().map(ptr, size, page.raw) }?;
+        let handle = Handle::Mapping { start: ptr, len: size };
+        let owned = Owned::new(device, handle, Some(self.owned.clone()));
+        // SAFETY: these addresses were just mapped.
+        if let Err(error) = unsafe { device.backend().set_access(ptr, size) } {
+            device.defer(Unused(owned));
+            return Err(error);
+        }
+        Ok(Mapping { ptr, size, owned })
+    }
+}
+
+impl Mapping {
+    /// Its first address.
+    pub fn ptr(&self) -> DevicePtr {
+        self.ptr
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Unmaps it now, without waiting: whoever queued work on it must have seen that finish.
+    /// It can be tried again after a failure, and does nothing after a success.
+    pub fn unmap(&mut self) -> Result<()> {
+        self.owned.release()
+    }
+}

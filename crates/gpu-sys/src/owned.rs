@@ -1,0 +1,128 @@
+//! The one owner of every driver resource, and the count that changes with it.
+
+use std::sync::Arc;
+
+use crate::backend::{RawEvent, RawPage};
+use crate::{Call, Deferred, Device, DevicePtr, RawStream, Result, lock};
+
+/// How many resources of each kind are alive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resources {
+    /// Owned streams.
+    pub streams: usize,
+    /// Events.
+    pub events: usize,
+    /// Allocations of plain memory.
+    pub plain_allocations: usize,
+    /// Reserved address ranges.
+    pub address_ranges: usize,
+    /// Physical pages.
+    pub pages: usize,
+    /// Mappings of pages.
+    pub mappings: usize,
+}
+
+impl Resources {
+    /// The sum over all kinds.
+    pub fn total(&self) -> usize {
+        let Self { streams, events, plain_allocations, address_ranges, pages, mappings } = self;
+        streams + events + plain_allocations + address_ranges + pages + mappings
+    }
+
+    fn count_of(&mut self, handle: Handle) -> &mut usize {
+        match handle {
+            Handle::Stream(_) => &mut self.streams,
+            Handle::Event(_) => &mut self.events,
+            Handle::Plain(_) => &mut self.plain_allocations,
+            Handle::Addresses { .. } => &mut self.address_ranges,
+            Handle::Page(_) => &mut self.pages,
+            Handle::Mapping { .. } => &mut self.mappings,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Handle {
+    Stream(RawStream),
+    Event(RawEvent),
+    Plain(DevicePtr),
+    Addresses { start: DevicePtr, len: usize },
+    Page(RawPage),
+    Mapping { start: DevicePtr, len: usize },
+}
+
+impl Handle {
+    pub fn release_call(self) -> Call {
+        match self {
+            Self::Stream(_) => Call::DestroyStream,
+            Self::Event(_) => Call::DestroyEvent,
+            Self::Plain(_) => Call::Free,
+            Self::Addresses { .. } => Call::FreeAddresses,
+            Self::Page(_) => Call::ReleasePage,
+            Self::Mapping { .. } => Call::Unmap,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Owned {
+    device: Device,
+    /// `None` once released.
+    handle: Option<Handle>,
+    /// What must be released after this: a mapping's address range.
+    parent: Option<Arc<Owned>>,
+}
+
+impl Owned {
+    /// Takes over a handle that `device` has just made.
+    pub fn new(device: &Device, handle: Handle, parent: Option<Arc<Owned>>) -> Self {
+        *lock(device.ledger()).count_of(handle) += 1;
+        Self { device: device.clone(), handle: Some(handle), parent }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.handle.is_some()
+    }
+
+    /// Does nothing the second time. After a failure the resource is still owned.
+    pub fn release(&mut self) -> Result<()> {
+        let Some(handle) = self.handle else { return Ok(()) };
+        // SAFETY: this is the handle's only owner, and forgets it below.
+        unsafe { self.device.backend().release(handle) }?;
+        *lock(self.device.ledger()).count_of(handle) -= 1;
+        (self.handle, self.parent) = (None, None);
+        Ok(())
+    }
+}
+
+impl Deferred for Owned {
+    fn try_release(&mut self, after_synchronize: bool) -> bool {
+        // Freeing plain memory waits for the GPU, and unmapping pulls memory from under it.
+        let needs_idle = matches!(self.handle, Some(Handle::Plain(_) | Handle::Mapping { .. }));
+        (after_synchronize || !needs_idle)
+            && self.release().inspect_err(|error| tracing::warn!(%error, "release put off")).is_ok()
+    }
+}
+
+/// A resource that no work has used, so that releasing it never needs a wait.
+pub(crate) struct Unused(pub Owned);
+
+impl Deferred for Unused {
+    fn try_release(&mut self, _after_synchronize: bool) -> bool {
+        self.0.try_release(true)
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        if let Some(handle) = self.handle.take() {
+            let (device, parent) = (self.device.clone(), self.parent.take());
+            self.device.defer(Self { device, handle: Some(handle), parent });
+        }
+    }
+}

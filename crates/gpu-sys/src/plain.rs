@@ -1,0 +1,42 @@
+//! Memory from `cuMemAlloc`.
+
+use crate::error::require;
+use crate::owned::{Handle, Owned};
+use crate::{Device, DevicePtr, Result};
+
+/// Device memory straight from the driver, aligned to 256 bytes.
+///
+/// Freeing it waits for the whole device, so a drop leaves that to [`Device::synchronize`].
+#[derive(Debug)]
+pub struct PlainMemory {
+    ptr: DevicePtr,
+    size: usize,
+    owned: Owned,
+}
+
+impl Device {
+    /// Allocates `size` bytes, which must not be zero.
+    pub fn alloc(&self, size: usize) -> Result<PlainMemory> {
+        require(size > 0, "cannot allocate zero bytes")?;
+        let ptr = self.backend().alloc(size)?;
+        Ok(PlainMemory { ptr, size, owned: Owned::new(self, Handle::Plain(ptr), None) })
+    }
+}
+
+impl PlainMemory {
+    /// Its first address.
+    pub fn ptr(&self) -> DevicePtr {
+        self.ptr
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Frees it now. This waits for all work on the device, and stalls other threads' launches
+    /// meanwhile. It can be tried again after a failure, and does nothing after a success.
+    pub fn free(&mut self) -> Result<()> {
+        self.owned.release()
+    }
+}

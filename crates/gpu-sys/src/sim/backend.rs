@@ -1,0 +1,214 @@
+//! One simulated device behind the backend trait.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::machine::Machine;
+use super::memory::{GRANULARITY, Outcome};
+use super::order::Access::{Read, Write};
+use super::queues::{Mark, Work};
+use crate::backend::{Backend, Properties, RawEvent, RawPage, Transfer, poll_for};
+use crate::gate::Latch;
+use crate::owned::Handle;
+use crate::{Call, DevicePtr, MemoryInfo, RawStream, Result, lock};
+
+pub(super) struct SimDevice {
+    machine: Arc<Mutex<Machine>>,
+    ordinal: usize,
+}
+
+impl SimDevice {
+    pub fn open(machine: &Arc<Mutex<Machine>>, ordinal: usize) -> Result<Self> {
+        lock(machine).call(Call::OpenDevice, |_| Ok(Self { machine: machine.clone(), ordinal }))
+    }
+
+    fn call<T>(&self, call: Call, body: impl FnOnce(&mut Machine) -> Outcome<T>) -> Result<T> {
+        lock(&self.machine).call(call, body)
+    }
+
+    /// Finishes the work before `marks`. Behind a gate it waits, with the machine unlocked.
+    fn wait_for(&self, marks: &[Mark], timeout: Duration) -> Result<bool> {
+        poll_for(timeout, || {
+            let queues = &mut lock(&self.machine).queues;
+            Ok(marks.iter().all(|mark| queues.force(mark)))
+        })
+    }
+
+    fn wait_for_device(&self, call: Call) -> Result<()> {
+        let ends = self.call(call, |machine| Ok(machine.queues.ends_on(self.ordinal)))?;
+        self.wait_for(&ends, Duration::MAX)?;
+        lock(&self.machine).queues.forget_destroyed();
+        Ok(())
+    }
+
+    /// Queues the work that `describe` makes, given the device and the stream's id.
+    fn queue(
+        &self,
+        call: Call,
+        raw: RawStream,
+        describe: impl FnOnce(&mut Machine, (usize, u64)) -> Outcome<Work>,
+    ) -> Result<()> {
+        self.call(call, |machine| {
+            let stream = machine.stream(self.ordinal, raw)?;
+            let work = describe(machine, (self.ordinal, stream))?;
+            machine.queues.push(stream, work);
+            Ok(())
+        })
+    }
+}
+
+impl Backend for SimDevice {
+    fn properties(&self) -> Properties {
+        let config = &lock(&self.machine).config;
+        Properties {
+            name: "Simulated GPU".into(),
+            total_memory: config.capacity,
+            page_granularity: config.virtual_memory.then_some(GRANULARITY as usize),
+        }
+    }
+
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        self.call(Call::MemoryInfo, |machine| {
+            let free = machine.memory.free_bytes(self.ordinal);
+            Ok(MemoryInfo { free, total: machine.config.capacity })
+        })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.wait_for_device(Call::SynchronizeDevice)
+    }
+
+    unsafe fn release(&self, handle: Handle) -> Result<()> {
+        if let Handle::Plain(_) = handle {
+            self.wait_for_device(Call::Free)?;
+            return lock(&self.machine).resume(Call::Free, |machine| machine.release(handle));
+        }
+        self.call(handle.release_call(), |machine| machine.release(handle))
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let handle = self
+            .call(Call::CreateStream, |machine| Ok(machine.queues.create_stream(self.ordinal)))?;
+        Ok(RawStream::from_ptr(std::ptr::without_provenance_mut(handle as usize)))
+    }
+
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
+        self.call(Call::IdentifyStream, |machine| machine.stream(self.ordinal, stream))
+    }
+
+    unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
+        self.call(Call::QueryStream, |machine| {
+            let end = machine.end_of(self.ordinal, stream)?;
+            Ok(machine.queues.observe(&end))
+        })
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        let end =
+            self.call(Call::SynchronizeStream, |machine| machine.end_of(self.ordinal, stream))?;
+        self.wait_for(&[end], Duration::MAX).map(drop)
+    }
+
+    unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
+        self.queue(Call::HoldStream, stream, |_, _| Ok(Work::Hold(latch)))
+    }
+
+    unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        self.call(Call::WaitOnStream, |machine| {
+            let (stream, mark) = (machine.stream(self.ordinal, stream)?, machine.event(event)?);
+            machine.queues.push_wait(stream, &mark);
+            Ok(())
+        })
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        self.call(Call::CreateEvent, |machine| Ok(machine.queues.create_event()))
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        self.call(Call::RecordEvent, |machine| {
+            let end = machine.end_of(self.ordinal, stream)?;
+            let recorded = machine.queues.event(event).map(|mark| *mark = end);
+            machine.alive(recorded)
+        })
+    }
+
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
+        self.call(Call::QueryEvent, |machine| {
+            let mark = machine.event(event)?;
+            Ok(machine.queues.observe(&mark))
+        })
+    }
+
+    unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        let mark = self.call(Call::SynchronizeEvent, |machine| machine.event(event))?;
+        self.wait_for(&[mark], timeout)
+    }
+
+    fn alloc(&self, len: usize) -> Result<DevicePtr> {
+        self.call(Call::Alloc, |machine| machine.memory.alloc(self.ordinal, len as u64))
+    }
+
+    fn reserve_addresses(&self, len: usize) -> Result<DevicePtr> {
+        self.call(Call::ReserveAddresses, |machine| machine.memory.reserve(len as u64))
+    }
+
+    fn create_page(&self, len: usize) -> Result<RawPage> {
+        self.call(Call::CreatePage, |machine| machine.memory.create_page(self.ordinal, len as u64))
+    }
+
+    unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
+        self.call(Call::Map, |machine| machine.memory.map(start, len as u64, page))
+    }
+
+    unsafe fn set_access(&self, start: DevicePtr, _len: usize) -> Result<()> {
+        self.call(Call::SetAccess, |machine| machine.memory.set_access(start))
+    }
+
+    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer<'_>) -> Result<()> {
+        let fill = |dst, len, word| {
+            self.queue(Call::Fill, stream, |machine, by| {
+                Ok(Work::Fill { dst: machine.access(by, dst, len, Write)?, word })
+            })
+        };
+        let drain = || {
+            let end =
+                lock(&self.machine).resume(Call::Copy, |it| it.end_of(self.ordinal, stream))?;
+            self.wait_for(&[end], Duration::MAX).map(drop)
+        };
+        match transfer {
+            Transfer::FillBytes { dst, len, value } => {
+                fill(dst, len, u32::from_le_bytes([value; 4]))
+            }
+            Transfer::FillWords { dst, words, value } => fill(dst, words * 4, value),
+            Transfer::Copy { dst, src, len } => self.queue(Call::Copy, stream, |machine, by| {
+                let src = machine.access(by, src, len, Read)?;
+                Ok(Work::Copy { dst: machine.access(by, dst, len, Write)?, src })
+            }),
+            Transfer::Upload { dst, src } => {
+                self.queue(Call::Copy, stream, |machine, by| {
+                    let dst = machine.access(by, dst, src.len(), Write)?;
+                    Ok(Work::Write { dst, bytes: src.into() })
+                })?;
+                drain()
+            }
+            Transfer::Download { dst, src } => {
+                let bytes = Arc::default();
+                self.queue(Call::Copy, stream, |machine, by| {
+                    let src = machine.access(by, src, dst.len(), Read)?;
+                    Ok(Work::Read { src, bytes: Arc::clone(&bytes) })
+                })?;
+                drain()?;
+                dst.copy_from_slice(&lock(&bytes));
+                Ok(())
+            }
+            Transfer::CountUnequal { src, words, value, counter } => {
+                self.queue(Call::Compare, stream, |machine, by| {
+                    let src = machine.access(by, src, words * 4, Read)?;
+                    let counter = machine.access(by, counter, 8, Write)?;
+                    Ok(Work::CountUnequal { src, word: value, counter })
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What kind of machine to simulate.
+
+/// When queued work finishes, apart from the host waiting for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress {
+    /// Only by [`finish`](super::Simulator::finish) and its like.
+    Manual,
+    /// This many [ticks](super::Simulator::tick) after it was queued. Lag delays work, not events:
+    /// an event finishes with the work before it.
+    Lag(u64),
+    /// At random moments, drawn from this seed.
+    Seeded(u64),
+}
+
+/// The settings of a [`Simulator`](super::Simulator).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(super) devices: usize,
+    pub(super) capacity: usize,
+    pub(super) virtual_memory: bool,
+    pub(super) progress: Progress,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Config {
+    /// One device of 80 GiB with virtual memory, and [`Progress::Manual`].
+    pub fn new() -> Self {
+        Self { devices: 1, capacity: 80 << 30, virtual_memory: true, progress: Progress::Manual }
+    }
+
+    /// The number of devices.
+    pub fn devices(self, devices: usize) -> Self {
+        Self { devices, ..self }
+    }
+
+    /// Each device's memory in bytes.
+    pub fn capacity(self, capacity: usize) -> Self {
+        Self { capacity, ..self }
+    }
+
+    /// Whether the devices can map pages.
+    pub fn virtual_memory(self, virtual_memory: bool) -> Self {
+        Self { virtual_memory, ..self }
+    }
+
+    /// When work finishes.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+}

@@ -1,0 +1,126 @@
+//! The whole simulated machine, and the checks that span its parts.
+
+use super::contents::Pieces;
+use super::faults::Faults;
+use super::hazard::Hazards;
+use super::memory::{Memory, Outcome};
+use super::order::{Access, History};
+use super::queues::{Mark, Queues};
+use super::{Config, Hazard};
+use crate::backend::RawEvent;
+use crate::owned::Handle;
+use crate::{Call, DevicePtr, Error, ErrorKind, RawStream, Result, StreamId};
+
+pub(super) struct Machine {
+    pub config: Config,
+    pub faults: Faults,
+    pub hazards: Hazards,
+    pub memory: Memory,
+    pub queues: Queues,
+    history: History,
+    current_call: Call,
+}
+
+impl Machine {
+    pub fn new(config: Config) -> Self {
+        Self {
+            faults: Faults::default(),
+            hazards: Hazards::default(),
+            memory: Memory::new(config.devices, config.capacity),
+            queues: Queues::new(config.devices, config.progress),
+            history: History::default(),
+            current_call: Call::OpenDevice,
+            config,
+        }
+    }
+
+    /// Runs one driver call, unless a fault is due.
+    pub fn call<T>(&mut self, call: Call, body: impl FnOnce(&mut Self) -> Outcome<T>) -> Result<T> {
+        self.faults.admit(call)?;
+        self.resume(call, body)
+    }
+
+    /// Runs the rest of a call that had to let go of the machine.
+    pub fn resume<T>(
+        &mut self,
+        call: Call,
+        body: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Result<T> {
+        self.current_call = call;
+        self.queues.make_progress();
+        body(self).map_err(|kind| Error::in_call(call, kind, format_args!("{kind:?}")))
+    }
+
+    /// The id of a stream of `device`.
+    pub fn stream(&mut self, device: usize, raw: RawStream) -> Outcome<u64> {
+        if raw == RawStream::DEFAULT {
+            return Ok(device as u64);
+        }
+        let found = self.queues.identify(raw.as_ptr().addr() as u64);
+        let (stream, owner) = self.alive(found)?;
+        if owner == device { Ok(stream) } else { Err(ErrorKind::InvalidArgument) }
+    }
+
+    pub fn end_of(&mut self, device: usize, raw: RawStream) -> Outcome<Mark> {
+        let stream = self.stream(device, raw)?;
+        Ok(self.queues.end_of(stream))
+    }
+
+    pub fn event(&mut self, event: RawEvent) -> Outcome<Mark> {
+        let found = self.queues.event(event).cloned();
+        self.alive(found)
+    }
+
+    /// Checks and records an access by the next piece of work on `stream`.
+    pub fn access(
+        &mut self,
+        (device, stream): (usize, u64),
+        ptr: DevicePtr,
+        len: usize,
+        access: Access,
+    ) -> Outcome<Pieces> {
+        let now = self.queues.next_point(stream);
+        let pieces = self.memory.resolve(device, ptr..ptr + len as u64, now).map_err(|ptr| {
+            self.hazards.report(Hazard::BadAccess { ptr, stream: StreamId(stream) });
+            ErrorKind::InvalidArgument
+        })?;
+        let ordered = |point| self.queues.is_ordered_after(stream, point);
+        let conflicts = pieces
+            .iter()
+            .filter_map(|piece| self.history.record(piece.clone(), access, now, ordered));
+        if let Some(earlier) = conflicts.min_by_key(|point| point.stream) {
+            let (earlier, later) = (StreamId(earlier.stream), StreamId(stream));
+            self.hazards.report(Hazard::Race { ptr, earlier, later });
+        }
+        Ok(pieces)
+    }
+
+    pub fn release(&mut self, handle: Handle) -> Outcome<()> {
+        let released = match handle {
+            Handle::Stream(raw) => self.queues.destroy_stream(raw.as_ptr().addr() as u64),
+            Handle::Event(event) => self.queues.destroy_event(event),
+            Handle::Plain(ptr) => self.memory.free(ptr).ok(),
+            Handle::Addresses { start, len } => self.memory.unreserve(start, len as u64).ok(),
+            Handle::Page(page) => self.memory.release_page(page).ok(),
+            Handle::Mapping { start, .. } => self.memory.unmap(start).ok().map(|accesses| {
+                if let Some(work) = accesses.points().find(|&at| !self.queues.host_has_seen(at)) {
+                    let stream = StreamId(work.stream);
+                    self.hazards.report(Hazard::UnmapUnderWork { ptr: start, stream });
+                }
+            }),
+        };
+        for range in self.memory.returned.drain(..) {
+            self.history.forget(range.clone());
+            self.queues.contents.forget(range);
+        }
+        self.alive(released)
+    }
+
+    /// Reports a handle that was not found.
+    pub fn alive<T>(&mut self, found: Option<T>) -> Outcome<T> {
+        found.ok_or_else(|| {
+            self.hazards.report(Hazard::DeadHandle { call: self.current_call });
+            ErrorKind::InvalidArgument
+        })
+    }
+}

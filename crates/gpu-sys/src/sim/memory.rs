@@ -1,0 +1,227 @@
+//! Physical memory, the address space, and the driver's rules for both.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use super::contents::Pieces;
+use super::handles::Handles;
+use super::order::{Clock, Point};
+use crate::{DevicePtr, ErrorKind, Resources};
+
+pub(super) const GRANULARITY: u64 = 2 << 20;
+const PLAIN_ALIGNMENT: u64 = 512;
+const ADDRESSES: Range<u64> = 0x1000_0000_0000..0x7000_0000_0000;
+
+pub(super) type Outcome<T> = Result<T, ErrorKind>;
+
+/// One physical allocation. Physical addresses are never reused.
+struct Physical {
+    device: usize,
+    len: u64,
+    /// Its handle, if unreleased, and its mappings.
+    holders: usize,
+}
+
+/// Virtual addresses with memory behind them.
+struct Window {
+    len: u64,
+    physical: u64,
+    plain: bool,
+    accessible: bool,
+    accesses: Clock,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    now: u64,
+    peak: u64,
+}
+
+pub(super) struct Memory {
+    capacity: u64,
+    usage: Vec<Usage>,
+    physical: BTreeMap<u64, Physical>,
+    next_physical: u64,
+    pages: Handles<u64>,
+    taken: RangeSet<u64>,
+    reservations: BTreeMap<DevicePtr, u64>,
+    windows: BTreeMap<DevicePtr, Window>,
+    /// Physical ranges that have gone, for the machine to forget their contents and history.
+    pub returned: Vec<Range<u64>>,
+}
+
+fn require(holds: bool) -> Outcome<()> {
+    if holds { Ok(()) } else { Err(ErrorKind::InvalidArgument) }
+}
+
+impl Memory {
+    pub fn new(devices: usize, capacity: usize) -> Self {
+        Self {
+            capacity: capacity as u64,
+            usage: vec![Usage::default(); devices],
+            physical: BTreeMap::new(),
+            next_physical: 0,
+            pages: Handles::new(),
+            taken: RangeSet::new(),
+            reservations: BTreeMap::new(),
+            windows: BTreeMap::new(),
+            returned: Vec::new(),
+        }
+    }
+
+    pub fn free_bytes(&self, device: usize) -> usize {
+        (self.capacity - self.usage[device].now) as usize
+    }
+
+    pub fn peak(&self, device: usize) -> usize {
+        self.usage.get(device).map_or(0, |usage| usage.peak as usize)
+    }
+
+    pub fn ledger(&self) -> Resources {
+        let plain_allocations = self.windows.values().filter(|window| window.plain).count();
+        Resources {
+            plain_allocations,
+            address_ranges: self.reservations.len(),
+            pages: self.physical.len() - plain_allocations,
+            mappings: self.windows.len() - plain_allocations,
+            ..Resources::default()
+        }
+    }
+
+    pub fn alloc(&mut self, device: usize, len: u64) -> Outcome<DevicePtr> {
+        let padded = len.checked_next_multiple_of(PLAIN_ALIGNMENT).ok_or(ErrorKind::OutOfMemory)?;
+        let start = self.find_addresses(padded, PLAIN_ALIGNMENT)?;
+        let physical = self.add_physical(device, padded)?;
+        self.taken.insert(start..start + padded);
+        let accesses = Clock::default();
+        self.windows
+            .insert(start, Window { len, physical, plain: true, accessible: true, accesses });
+        Ok(start)
+    }
+
+    pub fn free(&mut self, start: DevicePtr) -> Outcome<()> {
+        let len = self.remove_window(start, true)?.len;
+        self.taken.remove(start..start + len.next_multiple_of(PLAIN_ALIGNMENT));
+        Ok(())
+    }
+
+    pub fn reserve(&mut self, len: u64) -> Outcome<DevicePtr> {
+        let start = self.find_addresses(len, GRANULARITY)?;
+        self.taken.insert(start..start + len);
+        self.reservations.insert(start, len);
+        Ok(start)
+    }
+
+    pub fn unreserve(&mut self, start: DevicePtr, len: u64) -> Outcome<()> {
+        require(self.reservations.get(&start) == Some(&len) && self.is_vacant(start, len))?;
+        self.reservations.remove(&start);
+        self.taken.remove(start..start + len);
+        Ok(())
+    }
+
+    pub fn create_page(&mut self, device: usize, len: u64) -> Outcome<u64> {
+        let physical = self.add_physical(device, len)?;
+        Ok(self.pages.insert(physical))
+    }
+
+    pub fn release_page(&mut self, page: u64) -> Outcome<()> {
+        let physical = self.pages.remove(page).ok_or(ErrorKind::InvalidArgument)?;
+        self.let_go(physical);
+        Ok(())
+    }
+
+    pub fn map(&mut self, start: DevicePtr, len: u64, page: u64) -> Outcome<()> {
+        require(self.is_vacant(start, len))?;
+        let physical = *self.pages.live.get(&page).ok_or(ErrorKind::InvalidArgument)?;
+        self.physical.entry(physical).and_modify(|page| page.holders += 1);
+        let accesses = Clock::default();
+        self.windows
+            .insert(start, Window { len, physical, plain: false, accessible: false, accesses });
+        Ok(())
+    }
+
+    pub fn set_access(&mut self, start: DevicePtr) -> Outcome<()> {
+        self.windows.get_mut(&start).ok_or(ErrorKind::InvalidArgument)?.accessible = true;
+        Ok(())
+    }
+
+    /// Returns the last access that each stream made through the mapping.
+    pub fn unmap(&mut self, start: DevicePtr) -> Outcome<Clock> {
+        Ok(self.remove_window(start, false)?.accesses)
+    }
+
+    /// The physical pieces behind a range that `device` accesses, or its first bad address.
+    pub fn resolve(
+        &mut self,
+        device: usize,
+        range: Range<DevicePtr>,
+        now: Point,
+    ) -> Result<Pieces, DevicePtr> {
+        let (mut pieces, mut at) = (Pieces::new(), range.start);
+        while at < range.end {
+            let (&start, window) = self.windows.range_mut(..=at).next_back().ok_or(at)?;
+            let end = range.end.min(start + window.len);
+            let reachable = window.accessible && self.physical[&window.physical].device == device;
+            if end <= at || !reachable {
+                return Err(at);
+            }
+            if window.plain && (at..end) != range {
+                return Err(if at == range.start { end } else { at });
+            }
+            window.accesses.include(now);
+            let piece = window.physical + (at - start)..window.physical + (end - start);
+            match pieces.last_mut() {
+                Some(last) if last.end == piece.start => last.end = piece.end,
+                _ => pieces.push(piece),
+            }
+            at = end;
+        }
+        Ok(pieces)
+    }
+
+    fn is_vacant(&self, start: DevicePtr, len: u64) -> bool {
+        let last = self.windows.range(..start + len).next_back();
+        last.is_none_or(|(&other, window)| other + window.len <= start)
+    }
+
+    /// The lowest addresses that fit, so that freed ones recur.
+    fn find_addresses(&self, len: u64, align: u64) -> Outcome<DevicePtr> {
+        let fit = |gap: Range<u64>| {
+            let start = gap.start.next_multiple_of(align);
+            (gap.end.saturating_sub(start) >= len).then_some(start)
+        };
+        self.taken.gaps(&ADDRESSES).find_map(fit).ok_or(ErrorKind::OutOfMemory)
+    }
+
+    fn add_physical(&mut self, device: usize, len: u64) -> Outcome<u64> {
+        let usage = &mut self.usage[device];
+        if len > self.capacity - usage.now {
+            return Err(ErrorKind::OutOfMemory);
+        }
+        usage.now += len;
+        usage.peak = usage.peak.max(usage.now);
+        let start = self.next_physical;
+        self.next_physical += len;
+        self.physical.insert(start, Physical { device, len, holders: 1 });
+        Ok(start)
+    }
+
+    fn remove_window(&mut self, start: DevicePtr, plain: bool) -> Outcome<Window> {
+        require(self.windows.get(&start).is_some_and(|window| window.plain == plain))?;
+        let window = self.windows.remove(&start).ok_or(ErrorKind::InvalidArgument)?;
+        self.let_go(window.physical);
+        Ok(window)
+    }
+
+    fn let_go(&mut self, start: u64) {
+        let physical = self.physical.get_mut(&start).expect("a holder keeps its memory");
+        physical.holders -= 1;
+        if physical.holders == 0 {
+            self.usage[physical.device].now -= physical.len;
+            self.returned.push(start..start + physical.len);
+            self.physical.remove(&start);
+        }
+    }
+}

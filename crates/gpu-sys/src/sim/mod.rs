@@ -1,0 +1,145 @@
+//! A simulated GPU, for testing GPU code where there is none.
+//!
+//! Work is queued per stream and finishes as [`Progress`] says, or when the host waits for it.
+//! Whatever the timing, the simulator tracks which work is *ordered* before which, on physical
+//! memory, and reports a [`Hazard`] for each access that a real GPU might get wrong. Work counts
+//! as known to the host only once a query or a wait has said so; all threads share that knowledge.
+//! Bytes are stored sparsely, so a large device is cheap.
+//!
+//! ```
+//! use gpu_sys::sim::{Hazard, Simulator};
+//!
+//! let simulator = Simulator::new();
+//! let device = simulator.driver().device(0)?;
+//! let (first, second) = (device.new_stream()?, device.new_stream()?);
+//! let memory = device.alloc(256)?;
+//! // SAFETY: the second fill races with the first, which on the simulator harms nothing.
+//! unsafe {
+//!     first.fill(memory.ptr(), 256, 1)?;
+//!     second.fill(memory.ptr(), 256, 2)?;
+//! }
+//! assert!(matches!(simulator.hazards()[..], [Hazard::Race { .. }]));
+//! # Ok::<(), gpu_sys::Error>(())
+//! ```
+
+mod backend;
+mod config;
+mod contents;
+mod faults;
+mod handles;
+mod hazard;
+mod machine;
+mod memory;
+mod order;
+mod queues;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub use config::{Config, Progress};
+pub use faults::Fault;
+pub use hazard::Hazard;
+
+use crate::{Call, Driver, Resources, Stream, lock};
+use machine::Machine;
+
+/// A simulated machine with one or more GPUs, and the controls of a test over it.
+#[derive(Clone)]
+pub struct Simulator {
+    machine: Arc<Mutex<Machine>>,
+    driver: Driver,
+}
+
+impl Default for Simulator {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Simulator {
+    /// One device of 80 GiB, whose work finishes only when told to or waited for.
+    pub fn new() -> Self {
+        Self::with_config(Config::new())
+    }
+
+    /// A machine as `config` describes it.
+    pub fn with_config(config: Config) -> Self {
+        let device_count = config.devices;
+        let machine = Arc::new(Mutex::new(Machine::new(config)));
+        let shared = machine.clone();
+        let open = move |ordinal| Ok(Box::new(backend::SimDevice::open(&shared, ordinal)?) as _);
+        Self { machine, driver: Driver::new("sim", device_count, Box::new(open)) }
+    }
+
+    /// The driver of this machine.
+    pub fn driver(&self) -> Driver {
+        self.driver.clone()
+    }
+
+    /// Moves the host one step on, which is the unit of [`Progress::Lag`].
+    pub fn tick(&self) {
+        self.machine().queues.tick();
+    }
+
+    /// Finishes a stream's work and what that waits for, up to any closed gate.
+    pub fn finish(&self, stream: &Stream) {
+        self.machine().queues.finish_stream(stream.id().0);
+    }
+
+    /// Finishes all work, up to any closed gate.
+    pub fn finish_all(&self) {
+        self.machine().queues.finish_all();
+    }
+
+    /// The first thousand hazards.
+    pub fn hazards(&self) -> Vec<Hazard> {
+        self.machine().hazards.first().to_vec()
+    }
+
+    /// The number of all hazards.
+    pub fn hazard_count(&self) -> u64 {
+        self.machine().hazards.count()
+    }
+
+    /// The live resources of all devices, as the driver counts them. A page is live until it is
+    /// both released and unmapped.
+    pub fn ledger(&self) -> Resources {
+        let machine = self.machine();
+        let (streams, events) = machine.queues.live_handles();
+        Resources { streams, events, ..machine.memory.ledger() }
+    }
+
+    /// The most memory that was ever in use on a device, in bytes.
+    pub fn peak_memory(&self, ordinal: usize) -> usize {
+        self.machine().memory.peak(ordinal)
+    }
+
+    /// How often a call was made, failed ones included.
+    pub fn calls(&self, call: Call) -> u64 {
+        self.machine().faults.calls(call)
+    }
+
+    /// How many calls of any kind were made.
+    pub fn total_calls(&self) -> u64 {
+        self.machine().faults.total_calls()
+    }
+
+    /// Makes a later call fail, with no effect on the machine.
+    pub fn inject(&self, fault: Fault) {
+        self.machine().faults.inject(fault);
+    }
+
+    /// Withdraws all faults, and returns how many calls they have failed since the last time.
+    pub fn clear_faults(&self) -> u64 {
+        self.machine().faults.clear()
+    }
+
+    fn machine(&self) -> MutexGuard<'_, Machine> {
+        lock(&self.machine)
+    }
+}
+
+impl std::fmt::Debug for Simulator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Simulator").field("ledger", &self.ledger()).finish_non_exhaustive()
+    }
+}

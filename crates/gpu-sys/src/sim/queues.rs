@@ -1,0 +1,268 @@
+//! Streams and events, and running the work queued on them.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use super::Progress;
+use super::contents::{Contents, Pieces};
+use super::handles::Handles;
+use super::order::{Clock, Point};
+use crate::gate::Latch;
+use crate::lock;
+
+pub(super) enum Work {
+    Wait(Point),
+    Hold(Arc<Latch>),
+    Fill { dst: Pieces, word: u32 },
+    Copy { dst: Pieces, src: Pieces },
+    Write { dst: Pieces, bytes: Arc<[u8]> },
+    Read { src: Pieces, bytes: Arc<Mutex<Vec<u8>>> },
+    CountUnequal { src: Pieces, word: u32, counter: Pieces },
+}
+
+#[derive(Default)]
+struct Queue {
+    device: usize,
+    /// Each piece with the tick at which it was queued.
+    work: VecDeque<(u64, Work)>,
+    finished: u64,
+    /// What the end of the stream is ordered after, its own work included.
+    clock: Clock,
+    destroyed: bool,
+}
+
+/// Where a stream ended at some moment. An event holds one.
+#[derive(Clone, Default)]
+pub(super) struct Mark {
+    point: Option<Point>,
+    clock: Clock,
+}
+
+pub(super) struct Queues {
+    pub contents: Contents,
+    /// By stream id. Device `n`'s default stream has id `n`. An absent stream has finished.
+    queues: BTreeMap<u64, Queue>,
+    busy: BTreeSet<u64>,
+    next_id: u64,
+    streams: Handles<u64>,
+    events: Handles<Mark>,
+    /// What the host has seen finish.
+    host: Clock,
+    progress: Progress,
+    random: fastrand::Rng,
+    ticks: u64,
+}
+
+impl Queues {
+    pub fn new(devices: usize, progress: Progress) -> Self {
+        let default_stream = |device| (device as u64, Queue { device, ..Queue::default() });
+        let seed = if let Progress::Seeded(seed) = progress { seed } else { 0 };
+        Self {
+            contents: Contents::default(),
+            queues: (0..devices).map(default_stream).collect(),
+            busy: BTreeSet::new(),
+            next_id: devices as u64,
+            streams: Handles::new(),
+            events: Handles::new(),
+            host: Clock::default(),
+            progress,
+            random: fastrand::Rng::with_seed(seed),
+            ticks: 0,
+        }
+    }
+
+    pub fn live_handles(&self) -> (usize, usize) {
+        (self.streams.live.len(), self.events.live.len())
+    }
+
+    pub fn create_stream(&mut self, device: usize) -> u64 {
+        self.queues.insert(self.next_id, Queue { device, ..Queue::default() });
+        self.next_id += 1;
+        self.streams.insert(self.next_id - 1)
+    }
+
+    pub fn destroy_stream(&mut self, handle: u64) -> Option<()> {
+        let stream = self.streams.remove(handle)?;
+        self.queues.get_mut(&stream)?.destroyed = true;
+        Some(())
+    }
+
+    /// The id and the device of a live stream.
+    pub fn identify(&self, handle: u64) -> Option<(u64, usize)> {
+        let stream = *self.streams.live.get(&handle)?;
+        Some((stream, self.queues[&stream].device))
+    }
+
+    pub fn create_event(&mut self) -> u64 {
+        self.events.insert(Mark::default())
+    }
+
+    pub fn destroy_event(&mut self, handle: u64) -> Option<()> {
+        self.events.remove(handle).map(drop)
+    }
+
+    pub fn event(&mut self, handle: u64) -> Option<&mut Mark> {
+        self.events.live.get_mut(&handle)
+    }
+
+    pub fn end_of(&self, stream: u64) -> Mark {
+        let queue = &self.queues[&stream];
+        let count = queue.finished + queue.work.len() as u64;
+        Mark { point: Some(Point { stream, count }), clock: queue.clock.clone() }
+    }
+
+    pub fn ends_on(&self, device: usize) -> Vec<Mark> {
+        let on_device = self.queues.iter().filter(|(_, queue)| queue.device == device);
+        on_device.map(|(&stream, _)| self.end_of(stream)).collect()
+    }
+
+    /// The point that the next piece of work on `stream` will reach.
+    pub fn next_point(&self, stream: u64) -> Point {
+        let queue = &self.queues[&stream];
+        Point { stream, count: queue.finished + queue.work.len() as u64 + 1 }
+    }
+
+    pub fn host_has_seen(&self, point: Point) -> bool {
+        self.host.covers(point)
+    }
+
+    /// Whether work queued on `stream` now would be ordered after `point`.
+    pub fn is_ordered_after(&self, stream: u64, point: Point) -> bool {
+        point.stream == stream
+            || self.host.covers(point)
+            || self.queues[&stream].clock.covers(point)
+    }
+
+    pub fn push(&mut self, stream: u64, work: Work) {
+        let (point, ticks) = (self.next_point(stream), self.ticks);
+        let queue = self.queue(stream);
+        queue.clock.include(point);
+        queue.work.push_back((ticks, work));
+        self.busy.insert(stream);
+    }
+
+    pub fn push_wait(&mut self, stream: u64, mark: &Mark) {
+        if let Some(point) = mark.point {
+            self.queue(stream).clock.join(&mark.clock);
+            self.push(stream, Work::Wait(point));
+        }
+    }
+
+    /// Says whether `mark` is reached, and if so the host now knows it.
+    pub fn observe(&mut self, mark: &Mark) -> bool {
+        let reached = mark.point.is_none_or(|point| self.is_reached(point));
+        if reached {
+            self.host.join(&mark.clock);
+        }
+        reached
+    }
+
+    /// As `observe`, after running all that `mark` needs and no gate holds.
+    pub fn force(&mut self, mark: &Mark) -> bool {
+        mark.point.into_iter().for_each(|point| self.run_to(point));
+        self.observe(mark)
+    }
+
+    pub fn finish_stream(&mut self, stream: u64) {
+        self.run_to(Point { stream, count: u64::MAX });
+    }
+
+    pub fn finish_all(&mut self) {
+        self.busy.clone().into_iter().for_each(|stream| self.finish_stream(stream));
+    }
+
+    /// Drops destroyed streams that the host knows to be finished.
+    pub fn forget_destroyed(&mut self) {
+        let seen = |queue: &Queue| queue.clock.points().all(|point| self.host.covers(point));
+        self.queues.retain(|_, queue| !(queue.destroyed && seen(queue)));
+    }
+
+    pub fn tick(&mut self) {
+        self.ticks += 1;
+        self.make_progress();
+    }
+
+    /// Runs the work that is due by the machine's kind of progress.
+    pub fn make_progress(&mut self) {
+        match self.progress {
+            Progress::Lag(lag) => while self.run_due(lag) {},
+            Progress::Seeded(_) if self.random.bool() => {
+                if let Some(&stream) = self.random.choice(&self.busy) {
+                    for _ in 0..self.random.u8(1..4) {
+                        self.step(stream);
+                    }
+                }
+            }
+            Progress::Seeded(_) | Progress::Manual => {}
+        }
+    }
+
+    fn run_due(&mut self, lag: u64) -> bool {
+        let (mut ran, mut from) = (false, 0);
+        while let Some(&stream) = self.busy.range(from..).next() {
+            let due = match self.queues[&stream].work.front() {
+                Some((_, Work::Wait(_) | Work::Hold(_))) => true,
+                Some((queued, _)) => self.ticks - queued >= lag,
+                None => false,
+            };
+            if due && self.step(stream) {
+                ran = true;
+            } else {
+                from = stream + 1;
+            }
+        }
+        ran
+    }
+
+    fn run_to(&mut self, goal: Point) {
+        let mut goals = vec![goal];
+        while let Some(&goal) = goals.last() {
+            if self.is_reached(goal) || !self.busy.contains(&goal.stream) {
+                goals.pop();
+            } else if !self.step(goal.stream) {
+                match self.queues[&goal.stream].work.front() {
+                    Some((_, Work::Wait(point))) => goals.push(*point),
+                    _ => return,
+                }
+            }
+        }
+    }
+
+    fn is_reached(&self, point: Point) -> bool {
+        self.queues.get(&point.stream).is_none_or(|queue| queue.finished >= point.count)
+    }
+
+    /// Runs a stream's next piece of work, unless there is none or it is blocked.
+    fn step(&mut self, stream: u64) -> bool {
+        let next = self.queues[&stream].work.front().map(|(_, work)| work);
+        if matches!(next, Some(&Work::Wait(point)) if !self.is_reached(point)) {
+            return false;
+        }
+        let contents = &mut self.contents;
+        match next {
+            None => return false,
+            Some(Work::Hold(latch)) if !latch.is_open() => return false,
+            Some(Work::Wait(_) | Work::Hold(_)) => {}
+            Some(Work::Fill { dst, word }) => contents.fill(dst, *word),
+            Some(Work::Copy { dst, src }) => contents.copy(dst, src),
+            Some(Work::Write { dst, bytes }) => contents.write(dst, bytes.clone()),
+            Some(Work::Read { src, bytes }) => *lock(bytes) = contents.read(src),
+            Some(Work::CountUnequal { src, word, counter }) => {
+                let sum = contents.read(counter).try_into().map_or(0, u64::from_le_bytes);
+                let sum = sum.wrapping_add(contents.count_unequal(src, *word));
+                contents.write(counter, Arc::new(sum.to_le_bytes()));
+            }
+        }
+        let queue = self.queue(stream);
+        queue.work.pop_front();
+        queue.finished += 1;
+        if queue.work.is_empty() {
+            self.busy.remove(&stream);
+        }
+        true
+    }
+
+    fn queue(&mut self, stream: u64) -> &mut Queue {
+        self.queues.get_mut(&stream).expect("a stream with a handle or work has a queue")
+    }
+}

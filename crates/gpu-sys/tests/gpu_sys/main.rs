@@ -1,0 +1,9 @@
+//! Tests of both backends. Those that need a GPU are ignored, and need it to themselves.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
+
+#[cfg(any(feature = "cuda", feature = "sim"))]
+mod contract;
+#[cfg(feature = "cuda")]
+mod real_driver;
+#[cfg(feature = "sim")]
+mod simulator;
