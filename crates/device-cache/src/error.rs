@@ -1,0 +1,78 @@
+//! What can go wrong.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+
+/// The result of a call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed call. The cache stays usable after each of these.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Neither the cache nor the device has room, within the limit.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The size overflows once rounded and aligned.
+    #[error("a request for {0} bytes overflows")]
+    SizeOverflow(usize),
+    /// The alignment is not a power of two.
+    #[error("an alignment of {0} is not a power of two")]
+    BadAlignment(usize),
+    /// A stream or buffer belongs to another device.
+    #[error("the stream or buffer belongs to another device")]
+    WrongDevice,
+    /// A copy does not fit in its buffer.
+    #[error("{len} bytes at offset {offset} do not fit in a buffer of {buffer_len}")]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// Where the copy begins in the buffer.
+        offset: usize,
+        /// The length of the copy.
+        len: usize,
+        /// The length of the buffer.
+        buffer_len: usize,
+    },
+    /// A driver call failed.
+    #[error(transparent)]
+    Driver(#[from] gpu_sys::Error),
+    /// [`check_invariants`](crate::DeviceCache::check_invariants) found a bug in the cache.
+    #[error("the cache is corrupt: {0}")]
+    Corrupt(String),
+}
+
+/// Where the memory was when a request was refused. All sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The device's ordinal.
+    pub device: usize,
+    /// The size of the request.
+    pub requested: usize,
+    /// Held by live buffers.
+    pub live: usize,
+    /// Idle in the cache, but too little or in pieces that cannot be joined.
+    pub cached: usize,
+    /// Freed, but other streams' work on it is not known to have finished.
+    pub pending: usize,
+    /// Free on the device, if the driver would say.
+    pub device_free: Option<usize>,
+    /// The cache's limit.
+    pub limit: Option<usize>,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |bytes: usize| ByteSize(bytes as u64);
+        let [requested, live, cached, pending] =
+            [self.requested, self.live, self.cached, self.pending].map(size);
+        write!(f, "out of memory on device {}: requested {requested}; ", self.device)?;
+        write!(f, "{live} live, {cached} cached, {pending} pending, ")?;
+        match self.device_free {
+            Some(free) => write!(f, "{} free on the device", size(free))?,
+            None => write!(f, "an unknown amount free on the device")?,
+        }
+        self.limit.map_or(Ok(()), |limit| write!(f, "; the limit is {}", size(limit)))
+    }
+}

@@ -1,0 +1,51 @@
+//! A stream-aware caching allocator for CUDA device memory.
+//!
+//! A [`DeviceCache`] holds one device's memory. An [`Instance`] allocates from it on one stream,
+//! and a [`Buffer`] returns to it when dropped, on any thread and without waiting for the GPU.
+//! Freed memory is reused at once on its own stream, and on others only when that is safe.
+//!
+//! ```
+//! use device_cache::DeviceCache;
+//!
+//! # let driver = gpu_sys::sim::Simulator::new().driver();
+//! # #[cfg(any())]
+//! let driver = device_cache::gpu_sys::Driver::cuda()?;
+//! let cache = DeviceCache::new(&driver.device(0)?);
+//! let instance = cache.new_instance()?;
+//!
+//! let mut buffer = instance.alloc(4096)?;
+//! buffer.fill(7)?;
+//! let mut bytes = [0; 4];
+//! buffer.download(0, &mut bytes)?;
+//! assert_eq!(bytes, [7; 4]);
+//!
+//! let ptr = buffer.ptr();
+//! drop(buffer);
+//! assert_eq!(instance.alloc(4096)?.ptr(), ptr);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`].
+
+mod buffer;
+mod cache;
+mod config;
+mod error;
+mod instance;
+mod lock;
+mod pool;
+mod recent;
+mod request;
+mod shard;
+mod stats;
+mod timeline;
+mod transfer;
+
+pub use buffer::Buffer;
+pub use cache::DeviceCache;
+pub use config::{Backing, Config};
+pub use error::{Error, OutOfMemory, Result};
+pub use gpu_sys;
+pub use instance::Instance;
+pub use request::ALIGNMENT;
+pub use stats::Stats;

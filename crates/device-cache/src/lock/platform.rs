@@ -1,0 +1,107 @@
+//! What the biased lock needs from the system: barriers, and a seat for each thread.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
+use std::time::Duration;
+
+pub(super) use std::sync::Mutex;
+pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
+pub(super) use std::thread::yield_now;
+
+use super::biased::Seat;
+use super::lock;
+
+/// Turns in a row that make a thread the favourite of a lock that never lost one.
+pub(super) const FIRST_STREAK: u32 = 16;
+/// The same afterwards. It spreads the microseconds of a barrier over enough calls.
+pub(super) const LATER_STREAK: u32 = 1024;
+
+/// `std`'s cell, with the interface of loom's.
+#[derive(Debug)]
+pub(super) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    #[inline(always)]
+    pub fn with_mut<R>(&self, body: impl FnOnce(*mut T) -> R) -> R {
+        body(self.0.get())
+    }
+}
+
+/// Seats of ended threads. The next holder of one inherits its favours, which is harmless.
+static VACANT_SEATS: Mutex<Vec<&'static Seat>> = Mutex::new(Vec::new());
+
+struct VacateOnExit;
+
+impl Drop for VacateOnExit {
+    fn drop(&mut self) {
+        lock(&VACANT_SEATS).extend(SEAT.take());
+    }
+}
+
+thread_local! {
+    /// It has no destructor, so reading it is one load.
+    static SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) };
+    static VACATE_ON_EXIT: VacateOnExit = const { VacateOnExit };
+}
+
+#[inline(always)]
+pub(super) fn current_seat() -> Option<&'static Seat> {
+    SEAT.get()
+}
+
+/// The thread's seat, made on first use. A thread that is ending gets none.
+pub(super) fn take_seat() -> Option<&'static Seat> {
+    if SEAT.get().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
+        SEAT.set(Some(lock(&VACANT_SEATS).pop().unwrap_or_else(|| Box::leak(Box::default()))));
+    }
+    SEAT.get()
+}
+
+/// Acts as a full fence against a `heavy_barrier` on another thread.
+#[inline(always)]
+pub(super) fn light_barrier() {
+    compiler_fence(Ordering::SeqCst);
+}
+
+static BARRIER_WITHDRAWN: AtomicBool = AtomicBool::new(false);
+
+/// Where the kernel or a sandbox refuses the barrier, the lock stays a plain mutex.
+pub(super) fn has_heavy_barrier() -> bool {
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| membarrier(Membarrier::Register) && membarrier(Membarrier::Run))
+        && !BARRIER_WITHDRAWN.load(Ordering::Relaxed)
+}
+
+pub(super) fn heavy_barrier() {
+    if !membarrier(Membarrier::Run) {
+        // A sandbox has closed since the registration. No new favour is granted, and this one ends
+        // by outwaiting the other CPU's store buffer, which drains in well under a microsecond.
+        BARRIER_WITHDRAWN.store(true, Ordering::SeqCst);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+enum Membarrier {
+    Register,
+    Run,
+}
+
+#[cfg(target_os = "linux")]
+fn membarrier(command: Membarrier) -> bool {
+    let command = match command {
+        Membarrier::Register => libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED,
+        Membarrier::Run => libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
+    };
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn membarrier(_: Membarrier) -> bool {
+    false
+}

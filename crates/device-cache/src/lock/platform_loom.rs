@@ -1,0 +1,37 @@
+//! The platform as loom models it. The two barriers together are a pair of full fences.
+
+use std::sync::atomic::Ordering;
+
+pub(super) use loom::cell::UnsafeCell;
+pub(super) use loom::sync::Mutex;
+pub(super) use loom::sync::atomic::{AtomicPtr, AtomicUsize};
+pub(super) use loom::thread::yield_now;
+
+use super::biased::Seat;
+
+pub(super) const FIRST_STREAK: u32 = 1;
+pub(super) const LATER_STREAK: u32 = 1;
+
+loom::thread_local! {
+    static SEAT: &'static Seat = Box::leak(Box::default());
+}
+
+pub(super) fn current_seat() -> Option<&'static Seat> {
+    SEAT.try_with(|seat| *seat).ok()
+}
+
+pub(super) fn take_seat() -> Option<&'static Seat> {
+    current_seat()
+}
+
+pub(super) fn has_heavy_barrier() -> bool {
+    true
+}
+
+pub(super) fn light_barrier() {
+    loom::sync::atomic::fence(Ordering::SeqCst);
+}
+
+pub(super) fn heavy_barrier() {
+    light_barrier();
+}

@@ -1,0 +1,39 @@
+//! How much to grow, and in what pieces. The architecture page gives the reasons in full.
+
+use crate::request::MIB;
+
+/// Small blocks get this much in pages of their own. Beyond it they borrow from large ones.
+pub(super) const SMALL_ALLOWANCE: u64 = 64 * MIB;
+/// What small blocks grow by.
+pub(super) const SMALL_STEP: u64 = 2 * MIB;
+
+const MIN_PAGE: u64 = 16 * MIB;
+const MAX_PAGE: u64 = 128 * MIB;
+/// A pool is about this many pages across. A driver call costs the same for any page, and the
+/// waste at the ends of holes then stays a fixed share of the pool.
+const PAGES_PER_POOL: u64 = 128;
+/// A long request gets longer pages, up to this share of it: they will be joined in long runs.
+const PAGES_PER_REQUEST: u64 = 16;
+
+/// The longest page that a pool of `reserved` bytes, `capacity` at most, makes for a request.
+pub(super) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
+    let len = (reserved / PAGES_PER_POOL).max(request / PAGES_PER_REQUEST);
+    len.clamp(MIN_PAGE, MAX_PAGE).min(capacity / PAGES_PER_POOL)
+}
+
+/// Up to this many reserved bytes, a pool grows rather than stitch holes.
+pub(super) fn relaxed_ceiling(demand: u64) -> u64 {
+    demand + demand / 100 + 16 * MIB
+}
+
+/// The segment for a large request. Shorter requests share one.
+pub(super) fn segment_len(request: u64) -> u64 {
+    if request < 10 * MIB { 20 * MIB } else { request }
+}
+
+/// What small blocks of `size` borrow at a time, on a stream that has `allocated` bytes. It is a
+/// multiple of `size`, so a run of equal blocks wastes nothing.
+pub(super) fn slab_len(size: u64, allocated: u64) -> u64 {
+    let len = (allocated / 8).clamp(MIB / 4, 4 * MIB);
+    (len / size).max(1) * size
+}

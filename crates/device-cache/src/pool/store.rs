@@ -1,0 +1,274 @@
+//! The pool's memory as the driver sees it: getting pages or segments, and returning them.
+//!
+//! A page keeps its *home* address for life, and heaps know it by that address alone.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use gpu_sys::{Device, DevicePtr, ErrorKind, Mapping, Page, PlainMemory, Result};
+use vramp_placement::Extent;
+
+use super::addresses::AddressSpace;
+use super::{Attempt, sizing};
+use crate::request::{ByClass, Class, MIB};
+use crate::timeline::FINISHED;
+use crate::{Backing, Config};
+
+/// The driver hands out plain memory in these units too.
+const SEGMENT_GRANULE: u64 = 2 * MIB;
+/// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
+const ASK_FIRST: u64 = 512 * MIB;
+
+enum Memory {
+    Page(Page, Option<Mapping>),
+    Segment(PlainMemory),
+}
+
+/// One allocation of the driver.
+struct Held {
+    home: Range<DevicePtr>,
+    class: Class,
+    memory: Memory,
+}
+
+/// A wish for more memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Growth {
+    pub class: Class,
+    /// Where new pages should begin. At least `least` addresses are vacant there.
+    pub at: Option<DevicePtr>,
+    pub least: u64,
+    /// The size of the request behind it.
+    pub request: u64,
+}
+
+pub(super) struct Store {
+    device: Device,
+    backing: Backing,
+    granule: u64,
+    capacity: u64,
+    homes: ByClass<AddressSpace>,
+    held: BTreeMap<DevicePtr, Held>,
+    /// What the driver refused to take back. It is in no heap, and still counts as reserved.
+    stranded: Vec<Held>,
+    reserved: ByClass<u64>,
+    pub peak_reserved: u64,
+    outstanding: usize,
+    driver_calls: u64,
+}
+
+/// Turns the driver's out-of-memory into a shortage.
+pub(super) fn unless_short<T>(outcome: Result<T>) -> Attempt<T> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+impl Store {
+    pub fn new(device: &Device, config: &Config) -> Self {
+        let total = device.total_memory() as u64;
+        let granule = match (config.backing, device.page_granularity()) {
+            (Backing::Pages, Some(granule)) => granule as u64,
+            _ => SEGMENT_GRANULE,
+        };
+        let homes = [2 * sizing::SMALL_ALLOWANCE, 2 * total];
+        Self {
+            device: device.clone(),
+            backing: config.backing,
+            granule,
+            capacity: config.limit.map_or(total, |limit| total.min(limit as u64)),
+            homes: ByClass(homes.map(|step| AddressSpace::new(device, step))),
+            held: BTreeMap::new(),
+            stranded: Vec::new(),
+            reserved: ByClass::default(),
+            peak_reserved: 0,
+            outstanding: 0,
+            driver_calls: 0,
+        }
+    }
+
+    pub fn has_pages(&self) -> bool {
+        self.backing == Backing::Pages
+    }
+
+    /// The most that can be reserved.
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    pub fn reserved(&self) -> u64 {
+        self.reserved.0.iter().sum()
+    }
+
+    pub fn reserved_for(&self, class: Class) -> u64 {
+        self.reserved[class]
+    }
+
+    pub fn outstanding(&self) -> usize {
+        self.outstanding
+    }
+
+    pub fn driver_calls(&self) -> u64 {
+        self.driver_calls + self.homes.0.iter().map(|space| space.driver_calls).sum::<u64>()
+    }
+
+    /// How many bytes of large pages could be added from `start` on.
+    pub fn room_from(&self, start: DevicePtr) -> u64 {
+        self.homes[Class::Large].vacant_from(start)
+    }
+
+    /// The addresses of the page or segment that holds `ptr`.
+    pub fn home_around(&self, ptr: DevicePtr) -> Range<DevicePtr> {
+        self.held_around(ptr).home.clone()
+    }
+
+    /// The class for which the memory at `ptr` was got.
+    pub fn class_at(&self, ptr: DevicePtr) -> Class {
+        self.held_around(ptr).class
+    }
+
+    /// The pages or segments that lie wholly in `range`.
+    pub fn homes_within(&self, range: Range<DevicePtr>) -> impl Iterator<Item = Range<DevicePtr>> {
+        let end = range.end;
+        self.held
+            .range(range)
+            .map(|(_, held)| held.home.clone())
+            .filter(move |home| home.end <= end)
+    }
+
+    /// The pages that begin in `range`, with their home addresses.
+    pub fn pages_in(&self, range: Range<DevicePtr>) -> impl Iterator<Item = (DevicePtr, &Page)> {
+        self.held.range(range).filter_map(|(&home, held)| match &held.memory {
+            Memory::Page(page, _) => Some((home, page)),
+            Memory::Segment(_) => None,
+        })
+    }
+
+    /// The number and the bytes of allocations that could not be returned.
+    pub fn stranded(&self) -> (usize, u64) {
+        let bytes = self.stranded.iter().map(|held| held.home.end - held.home.start).sum();
+        (self.stranded.len(), bytes)
+    }
+
+    /// Gets at least `growth.least` bytes, or nothing at all.
+    pub fn grow(&mut self, growth: Growth) -> Attempt<Extent> {
+        // A dropped cache's pages, or a half-made mapping in our way, may be releasable by now.
+        self.device.poll_deferred();
+        let least = growth.least.next_multiple_of(self.granule);
+        let generous = match (growth.class, self.backing) {
+            (Class::Small, _) => sizing::SMALL_STEP,
+            (Class::Large, Backing::Pages) => self.page_len(0),
+            (Class::Large, Backing::Segments) => sizing::segment_len(least),
+        };
+        let allowed = (self.capacity - self.reserved()) / self.granule * self.granule;
+        let generous = generous.next_multiple_of(self.granule).min(allowed);
+        if least > allowed || (least >= ASK_FIRST && least > self.device.memory_info()?.free as u64)
+        {
+            return Ok(None);
+        }
+        match unless_short(self.acquire(growth, least, generous.max(least)))? {
+            None if generous > least => unless_short(self.acquire(growth, least, least)),
+            extent => Ok(extent),
+        }
+    }
+
+    /// Returns the page or segment at `start`, which no work may use and no view may show.
+    pub fn release_at(&mut self, start: DevicePtr) -> Result<()> {
+        self.held.remove(&start).map_or(Ok(()), |held| self.release(held))
+    }
+
+    /// Tries again what the driver refused to take back.
+    pub fn release_stranded(&mut self) -> Result<()> {
+        let stranded = std::mem::take(&mut self.stranded);
+        stranded.into_iter().map(|held| self.release(held)).fold(Ok(()), Result::and)
+    }
+
+    /// Returns everything. No work may use any of it.
+    pub fn release_all(&mut self) -> Result<()> {
+        self.stranded.extend(std::mem::take(&mut self.held).into_values());
+        self.release_stranded()
+    }
+
+    /// The only function that returns device memory to the driver, and that lowers the counts.
+    fn release(&mut self, mut held: Held) -> Result<()> {
+        let homes = &mut self.homes[held.class];
+        let outcome = match &mut held.memory {
+            Memory::Segment(segment) => {
+                self.driver_calls += 1;
+                segment.free()
+            }
+            Memory::Page(page, mapping) => {
+                mapping.as_mut().map_or(Ok(()), |mapping| homes.unmap(mapping)).and_then(|()| {
+                    *mapping = None;
+                    self.driver_calls += 1;
+                    page.release().map(|()| homes.vacate(held.home.clone()))
+                })
+            }
+        };
+        if outcome.is_ok() {
+            self.outstanding -= 1;
+            self.reserved[held.class] -= held.home.end - held.home.start;
+        } else {
+            self.stranded.push(held);
+        }
+        outcome
+    }
+
+    /// Gets between `least` and `most` bytes.
+    fn acquire(&mut self, growth: Growth, least: u64, most: u64) -> Result<Extent> {
+        let class = growth.class;
+        if self.backing == Backing::Segments {
+            self.driver_calls += 1;
+            let segment = self.device.alloc(most as usize)?;
+            let start = segment.ptr();
+            self.hold(start..start + most, class, Memory::Segment(segment));
+            // Each is a region of its own, since a copy cannot span two.
+            return Ok(Extent { start, len: most, stamp: FINISHED, region: start });
+        }
+        let start = growth.at.map_or_else(|| self.homes[class].find(least), Ok)?;
+        let end = start + most.min(self.homes[class].vacant_from(start));
+        let (longest, mut at) = (self.page_len(growth.request), start);
+        while at < end {
+            let pages_left = (end - at).div_ceil(longest);
+            let len = ((end - at) / pages_left).next_multiple_of(self.granule);
+            if let Err(error) = self.add_page(at..at + len, class) {
+                // What cannot be returned now is stranded, and so not lost.
+                let added: Vec<_> = self.homes_within(start..at + len).collect();
+                added.into_iter().for_each(|home| drop(self.release_at(home.start)));
+                return Err(error);
+            }
+            at += len;
+        }
+        tracing::debug!(bytes = end - start, reserved = self.reserved(), "grew");
+        Ok(Extent { start, len: end - start, stamp: FINISHED, region: 0 })
+    }
+
+    fn add_page(&mut self, home: Range<DevicePtr>, class: Class) -> Result<()> {
+        self.driver_calls += 1;
+        let page = self.device.create_page((home.end - home.start) as usize)?;
+        self.homes[class].occupy(home.clone());
+        let (mapping, outcome) = match self.homes[class].map(home.start, &page) {
+            Ok(mapping) => (Some(mapping), Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        self.hold(home, class, Memory::Page(page, mapping));
+        outcome
+    }
+
+    fn hold(&mut self, home: Range<DevicePtr>, class: Class, memory: Memory) {
+        self.outstanding += 1;
+        self.reserved[class] += home.end - home.start;
+        self.peak_reserved = self.peak_reserved.max(self.reserved());
+        self.held.insert(home.start, Held { home, class, memory });
+    }
+
+    fn page_len(&self, request: u64) -> u64 {
+        let len = sizing::page_len(self.reserved(), self.capacity, request);
+        (len / self.granule).max(1) * self.granule
+    }
+
+    fn held_around(&self, ptr: DevicePtr) -> &Held {
+        self.held.range(..=ptr).next_back().expect("heaps hold only the store's addresses").1
+    }
+}

@@ -1,0 +1,164 @@
+//! One stream's share of a pool. A hit touches nothing else.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gpu_sys::{Stream, StreamId};
+use vramp_placement::{Block, BlockId, Heap};
+
+use crate::instance::Lease;
+use crate::lock::BiasedLock;
+use crate::recent::Recent;
+use crate::request::{ByClass, Class, size_for};
+use crate::stats::Usage;
+use crate::timeline::{Moment, Timeline};
+
+/// Aligned, so that threads on different streams share no cache line.
+#[derive(Debug)]
+#[repr(align(128))]
+pub(crate) struct Shard {
+    pub stream: StreamId,
+    pub timeline: Arc<Timeline>,
+    /// Written only under the lock.
+    pub usage: Usage,
+    /// Whether `lingering` may have entries. It lets a miss pass by without taking the lock.
+    has_lingering: AtomicBool,
+    /// The pool's usage, if it keeps exact peaks.
+    shared_usage: Option<Arc<Usage>>,
+    /// Never held across a driver call, or together with another shard's.
+    pub state: BiasedLock<ShardState>,
+}
+
+#[derive(Debug)]
+pub(crate) struct ShardState {
+    /// Their stamps are of this shard's timeline.
+    pub heaps: ByClass<Heap>,
+    pub recent: Recent,
+    pub lingering: Vec<Lingering>,
+    pub buffers: usize,
+    pub handles: usize,
+    /// Set while there is a buffer or a handle, which spares buffers a reference count.
+    pub lease: Option<Arc<Lease>>,
+}
+
+/// A freed buffer that other streams may still use. Its blocks count as used in their heap.
+#[derive(Debug)]
+pub(crate) struct Lingering {
+    pub size: u64,
+    pub blocks: Vec<BlockId>,
+    pub until: Vec<Moment>,
+}
+
+impl Shard {
+    pub fn new(stream: &Stream, shared_usage: Option<Arc<Usage>>) -> Self {
+        let state = ShardState {
+            heaps: ByClass::default(),
+            recent: Recent::new(),
+            lingering: Vec::new(),
+            buffers: 0,
+            handles: 0,
+            lease: None,
+        };
+        Self {
+            stream: stream.id(),
+            timeline: Arc::new(Timeline::new(stream.device())),
+            usage: Usage::default(),
+            has_lingering: AtomicBool::new(false),
+            shared_usage,
+            state: BiasedLock::new(state),
+        }
+    }
+
+    /// Places and counts a buffer of `len` bytes, not zero, if the shard has room at hand.
+    #[inline(always)]
+    pub fn try_alloc(&self, len: usize) -> Option<Block> {
+        let size = size_for(len);
+        self.state.with(|state| {
+            let class = Class::of(size);
+            let kept = if class == Class::Small { state.recent.take(size) } else { None };
+            let block = match kept {
+                Some(block) => block,
+                None => state.heaps[class].alloc(size)?,
+            };
+            self.count_alloc(state, len);
+            Some(block)
+        })
+    }
+
+    /// Takes back a buffer that only this stream used.
+    #[inline(always)]
+    pub fn free(&self, state: &mut ShardState, block: Block, size: u64) {
+        let class = Class::of(size);
+        if class == Class::Small {
+            if state.recent.keep(block, size) {
+                return;
+            }
+            self.flush_recent(state);
+        }
+        state.heaps[class].free(block.id, self.timeline.now());
+    }
+
+    pub fn has_lingering(&self) -> bool {
+        self.has_lingering.load(Ordering::Relaxed)
+    }
+
+    pub fn linger(&self, state: &mut ShardState, lingering: Lingering) {
+        state.lingering.push(lingering);
+        self.has_lingering.store(true, Ordering::Relaxed);
+    }
+
+    /// Frees the lingering blocks whose every moment `has_passed`.
+    pub fn free_lingering(&self, has_passed: impl Fn(&Moment) -> bool) {
+        self.state.with(|state| {
+            let mut lingering = std::mem::take(&mut state.lingering);
+            for passed in lingering.extract_if(.., |it| it.until.iter().all(&has_passed)) {
+                state.free_all(passed.size, &passed.blocks, self.timeline.now());
+            }
+            self.has_lingering.store(!lingering.is_empty(), Ordering::Relaxed);
+            state.lingering = lingering;
+        });
+    }
+
+    pub fn flush_recent(&self, state: &mut ShardState) {
+        state.recent.flush(&mut state.heaps[Class::Small], self.timeline.now());
+    }
+
+    #[inline(always)]
+    pub fn count_alloc(&self, state: &mut ShardState, len: usize) {
+        state.buffers += 1;
+        self.usage.requested.add_locked(len as u64);
+        self.usage.allocated.add_locked(size_for(len));
+        if let Some(shared) = &self.shared_usage {
+            shared.requested.add_shared(len as u64);
+            shared.allocated.add_shared(size_for(len));
+        }
+    }
+
+    /// Returns the lease if this was its last user. The caller drops it outside the lock.
+    #[inline(always)]
+    pub fn count_free(&self, state: &mut ShardState, len: usize) -> Option<Arc<Lease>> {
+        state.buffers -= 1;
+        self.usage.requested.sub_locked(len as u64);
+        self.usage.allocated.sub_locked(size_for(len));
+        if let Some(shared) = &self.shared_usage {
+            shared.requested.sub_shared(len as u64);
+            shared.allocated.sub_shared(size_for(len));
+        }
+        state.take_unused_lease()
+    }
+}
+
+impl ShardState {
+    #[inline(always)]
+    pub fn take_unused_lease(&mut self) -> Option<Arc<Lease>> {
+        if self.handles | self.buffers == 0 { self.lease.take() } else { None }
+    }
+
+    pub fn free_all(&mut self, size: u64, blocks: &[BlockId], stamp: u64) {
+        blocks.iter().for_each(|&id| self.heaps[Class::of(size)].free(id, stamp));
+    }
+
+    pub fn lingering_bytes(&self) -> u64 {
+        self.lingering.iter().map(|lingering| lingering.size).sum()
+    }
+}

@@ -1,0 +1,99 @@
+//! Statistics, and the counters behind them.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A cache's figures at one moment. Sizes are in bytes.
+///
+/// Peaks of requested and allocated bytes are exact with one stream or with
+/// [`Config::exact_peaks`](crate::Config::exact_peaks), and otherwise lower bounds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The sum of the lengths of live buffers.
+    pub requested_bytes: usize,
+    /// The highest `requested_bytes`.
+    pub peak_requested_bytes: usize,
+    /// What live buffers occupy, each rounded up to [`ALIGNMENT`](crate::ALIGNMENT).
+    pub allocated_bytes: usize,
+    /// The highest `allocated_bytes`.
+    pub peak_allocated_bytes: usize,
+    /// Device memory held, in use or not.
+    pub reserved_bytes: usize,
+    /// The highest `reserved_bytes`.
+    pub peak_reserved_bytes: usize,
+    /// Live buffers.
+    pub live_buffers: usize,
+    /// Pages or segments got from the driver and not yet returned.
+    pub driver_allocations: usize,
+    /// Driver calls that got, mapped or returned memory or addresses.
+    pub driver_calls: u64,
+    /// How often an idle page was mapped at a new address, to join it with others.
+    pub pages_moved: u64,
+    /// Requests refused for lack of memory.
+    pub out_of_memory: u64,
+}
+
+/// A number of bytes and its peak, which any thread may read.
+#[derive(Debug, Default)]
+pub(crate) struct Gauge {
+    now: AtomicU64,
+    peak: AtomicU64,
+}
+
+impl Gauge {
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        self.now.load(Relaxed)
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.peak.load(Relaxed)
+    }
+
+    /// For a gauge whose writers hold a lock, which spares them an atomic operation.
+    #[inline(always)]
+    pub fn add_locked(&self, bytes: u64) {
+        let now = self.now() + bytes;
+        self.now.store(now, Relaxed);
+        self.peak.store(now.max(self.peak()), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn sub_locked(&self, bytes: u64) {
+        self.now.store(self.now() - bytes, Relaxed);
+    }
+
+    pub fn add_shared(&self, bytes: u64) {
+        self.raise_peak(self.now.fetch_add(bytes, Relaxed) + bytes);
+    }
+
+    pub fn sub_shared(&self, bytes: u64) {
+        self.now.fetch_sub(bytes, Relaxed);
+    }
+
+    pub fn raise_peak(&self, bytes: u64) {
+        if bytes > self.peak() {
+            self.peak.fetch_max(bytes, Relaxed);
+        }
+    }
+
+    pub fn reset_peak(&self) {
+        self.peak.store(0, Relaxed);
+        self.raise_peak(self.now());
+    }
+}
+
+/// What live buffers take.
+#[derive(Debug, Default)]
+pub(crate) struct Usage {
+    pub requested: Gauge,
+    pub allocated: Gauge,
+}
+
+impl Usage {
+    pub fn reset_peaks(&self) {
+        self.requested.reset_peak();
+        self.allocated.reset_peak();
+    }
+}

@@ -1,0 +1,174 @@
+//! A stream's logical clock, and how far the GPU is known to have come on it.
+//!
+//! A free stamps its block with the clock and calls nothing. Only when someone asks about a stamp
+//! is the clock advanced and an event recorded, which then stands for all frees before it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gpu_sys::{Device, Event, Result, Stream};
+
+use crate::lock::lock;
+
+/// The stamp of memory that no queued work uses.
+pub(crate) const FINISHED: u64 = 0;
+/// Beyond this many, the newest event is replaced, so a stuck stream does not pile them up.
+const MAX_MARKS: usize = 16;
+
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    clock: AtomicU64,
+    finished: AtomicU64,
+    device: Device,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// `None` while closed: the stream may then be destroyed, and the last mark covers it all.
+    stream: Option<Stream>,
+    openings: usize,
+    /// Oldest first. Each event follows the work behind all stamps up to its own.
+    marks: VecDeque<(u64, Arc<Event>)>,
+    /// The last mark could not be recorded, so only a wait for the whole device covers the work.
+    unmarked: bool,
+}
+
+/// The work that a stream had been given at some moment.
+#[derive(Clone, Debug)]
+pub(crate) struct Moment {
+    pub timeline: Arc<Timeline>,
+    pub stamp: u64,
+}
+
+impl Moment {
+    pub fn now(timeline: &Arc<Timeline>) -> Self {
+        Self { timeline: timeline.clone(), stamp: timeline.now() }
+    }
+}
+
+impl Timeline {
+    pub fn new(device: &Device) -> Self {
+        let (clock, finished) = (AtomicU64::new(FINISHED + 1), AtomicU64::new(FINISHED));
+        Self { clock, finished, device: device.clone(), state: Mutex::default() }
+    }
+
+    /// A stamp for all work queued so far.
+    ///
+    /// Relaxed is enough. The driver orders the calls on a stream, so work queued after a mark's
+    /// event is also queued after the clock was advanced for that mark.
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        self.clock.load(Ordering::Relaxed)
+    }
+
+    /// The highest stamp known to have finished.
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Ordering::Acquire)
+    }
+
+    pub fn open(&self, stream: &Stream) {
+        let mut state = lock(&self.state);
+        state.openings += 1;
+        state.stream.get_or_insert_with(|| stream.clone());
+        state.unmarked = false;
+    }
+
+    /// After the last opening is closed, the stream is never passed to the driver again.
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        state.openings -= 1;
+        if state.openings == 0 {
+            state.unmarked = self.mark(&mut state).is_err();
+            state.stream = None;
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.state).openings == 0
+    }
+
+    /// Whether `stamp` has finished. If not, a later call will see when it has. Never waits.
+    pub fn poll(&self, stamp: u64) -> Result<bool> {
+        if self.finished() < stamp {
+            self.mark_covering(stamp)?;
+        }
+        Ok(self.finished() >= stamp)
+    }
+
+    /// Waits for the work queued so far, for at most `timeout`, and says whether it finished.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        let stamp = self.now();
+        if let Some((stamp, event)) = self.mark_covering(stamp)? {
+            if event.wait_timeout(timeout)? {
+                self.finish(stamp);
+            }
+        } else if self.finished() < stamp {
+            self.wait_for_device()?;
+        }
+        self.poll(stamp)
+    }
+
+    /// Makes `other` wait for `stamp` on the GPU. Returns the highest stamp now ordered before it.
+    pub fn order_before(&self, other: &Stream, stamp: u64) -> Result<u64> {
+        match self.mark_covering(stamp)? {
+            Some((stamp, event)) => other.wait_event(&event).map(|()| stamp),
+            None => Ok(self.finished()),
+        }
+    }
+
+    /// The earliest pending mark that covers `stamp`, recorded now if there is none.
+    fn mark_covering(&self, stamp: u64) -> Result<Option<(u64, Arc<Event>)>> {
+        let mut state = lock(&self.state);
+        while let Some((marked, event)) = state.marks.front()
+            && event.is_done()?
+        {
+            self.finish(*marked);
+            state.marks.pop_front();
+        }
+        if self.finished() >= stamp {
+            return Ok(None);
+        }
+        if state.marks.back().is_none_or(|&(marked, _)| marked < stamp) && !state.unmarked {
+            self.mark(&mut state)?;
+        }
+        Ok(state.marks.iter().find(|&&(marked, _)| marked >= stamp).cloned())
+    }
+
+    /// Advances the clock, and leaves a mark for the stamps behind it unless they have finished.
+    fn mark(&self, state: &mut State) -> Result<()> {
+        let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
+        match (&state.stream, state.marks.back_mut()) {
+            (Some(stream), _) if !stream.is_idle()? => {
+                let event = Arc::new(stream.record_event()?);
+                state.marks.truncate(MAX_MARKS - 1);
+                state.marks.push_back((stamp, event));
+            }
+            (None, Some((last, _))) => *last = stamp,
+            _ => {
+                self.finish(stamp);
+                state.marks.clear();
+            }
+        }
+        Ok(())
+    }
+
+    fn wait_for_device(&self) -> Result<()> {
+        let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
+        self.device.synchronize()?;
+        self.finish(stamp);
+        let mut state = lock(&self.state);
+        // A clock that has moved means that the stream was opened and closed again meanwhile.
+        if state.unmarked && self.now() == stamp + 1 {
+            state.unmarked = false;
+            state.marks.clear();
+        }
+        Ok(())
+    }
+
+    fn finish(&self, stamp: u64) {
+        self.finished.fetch_max(stamp, Ordering::AcqRel);
+    }
+}
