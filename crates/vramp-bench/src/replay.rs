@@ -1,0 +1,176 @@
+//! Memory and time over a trace, on an idle GPU.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use gpu_sys::Device;
+use vramp_trace::{Op, Reader};
+
+use crate::figures::{DriverCalls, Replayed, TraceFigures, median};
+use crate::subjects::Subject;
+
+const COLD_STARTS: usize = 3;
+const LATER_PASSES: usize = 5;
+const POOL_STEP: usize = 2 << 20;
+
+#[derive(Clone, Copy)]
+struct Row {
+    bytes: usize,
+    slot: u32,
+    stream: u16,
+    allocates: bool,
+}
+
+pub struct Trace {
+    name: String,
+    rows: Vec<Row>,
+    slots: usize,
+    pub streams: usize,
+    peak_requested: usize,
+}
+
+impl Trace {
+    pub fn load(path: &Path) -> Result<Self> {
+        Self::read(path).with_context(|| path.display().to_string())
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let name = path.file_prefix().unwrap_or_default().to_string_lossy().into();
+        let mut trace = Self { name, rows: vec![], slots: 0, streams: 0, peak_requested: 0 };
+        let mut live = 0_usize;
+        for op in Reader::open(path)? {
+            let (allocates, slot, bytes, stream) = match op? {
+                Op::Alloc { slot, bytes, stream, .. } => (true, slot, bytes, stream),
+                Op::Free { slot, bytes, stream, .. } => (false, slot, bytes, stream),
+                _ => bail!("the benchmark takes only alloc and free rows"),
+            };
+            // The peers disagree on zero bytes, and some answer as they do to out-of-memory.
+            let bytes = usize::try_from(bytes)?.max(1);
+            let row = Row { bytes, slot: slot.try_into()?, stream: stream.try_into()?, allocates };
+            live = if allocates {
+                live.checked_add(bytes).context("too large")?
+            } else {
+                live - bytes
+            };
+            trace.slots = trace.slots.max(slot + 1);
+            trace.rows.push(row);
+            trace.streams = trace.streams.max(stream + 1);
+            trace.peak_requested = trace.peak_requested.max(live);
+        }
+        ensure!(!trace.rows.is_empty(), "the trace is empty");
+        Ok(trace)
+    }
+
+    /// Times one pass, and frees what is left untimed. `None` means out of memory.
+    fn pass<S: Subject>(
+        &self,
+        subject: &S,
+        device: &Device,
+        mut after_alloc: impl FnMut(usize),
+    ) -> Result<Option<Duration>> {
+        let mut blocks: Vec<Option<S::Block>> = (0..self.slots).map(|_| None).collect();
+        let start = Instant::now();
+        let refused = self.rows.iter().enumerate().position(|(index, row)| {
+            let block = &mut blocks[row.slot as usize];
+            if row.allocates {
+                *block = subject.alloc(row.bytes, row.stream.into());
+                after_alloc(index);
+                return block.is_none();
+            }
+            block.take().into_iter().for_each(|it| subject.free(it, row.bytes, row.stream.into()));
+            false
+        });
+        let elapsed = start.elapsed();
+        for row in self.rows[..refused.unwrap_or(self.rows.len())].iter().rev() {
+            if let Some(block) = blocks[row.slot as usize].take() {
+                subject.free(block, row.bytes, row.stream.into());
+            }
+        }
+        device.synchronize()?;
+        Ok(refused.is_none().then_some(elapsed))
+    }
+}
+
+pub fn measure(
+    subject: &mut impl Subject,
+    device: &Device,
+    trace: &Trace,
+    fixed_size: bool,
+) -> Result<TraceFigures> {
+    let Trace { name, streams, peak_requested, .. } = trace;
+    let replayed = replay(subject, device, trace, fixed_size)?;
+    Ok(TraceFigures {
+        name: name.clone(),
+        streams: *streams,
+        peak_requested: *peak_requested,
+        replayed,
+    })
+}
+
+fn replay(
+    subject: &mut impl Subject,
+    device: &Device,
+    trace: &Trace,
+    fixed_size: bool,
+) -> Result<Option<Replayed>> {
+    let free = || device.memory_info().map(|info| info.free);
+    let roomy_pool = device.total_memory() * 7 / 8 / POOL_STEP * POOL_STEP;
+    subject.reset(roomy_pool)?;
+    let (free_before, mut least_free) = (free()?, free());
+    let (mut calls, mut last_call) = (None, 0);
+    let watched = trace.pass(subject, device, |row| {
+        least_free = least_free.clone().and_then(|least| Ok(free()?.min(least)));
+        let now = subject.driver_calls();
+        if std::mem::replace(&mut calls, now) != now {
+            last_call = row;
+        }
+    })?;
+    if watched.is_none() {
+        return Ok(None);
+    }
+    let smallest_pool =
+        fixed_size.then(|| smallest_pool(subject, device, trace, roomy_pool)).transpose()?;
+
+    let (mut first_passes, mut later_passes_ns, mut totals) = (vec![], vec![], vec![]);
+    for pass in 0..COLD_STARTS + LATER_PASSES {
+        if pass < COLD_STARTS {
+            subject.reset(roomy_pool)?;
+            totals = vec![0];
+        }
+        let Some(time) = trace.pass(subject, device, |_| ())? else { return Ok(None) };
+        totals.extend(subject.driver_calls());
+        if pass < COLD_STARTS {
+            first_passes.push(time.as_secs_f64() * 1e3);
+        } else {
+            later_passes_ns.push(time.as_nanos() as f64 / trace.rows.len() as f64);
+        }
+    }
+    Ok(Some(Replayed {
+        peak_reserved: smallest_pool.unwrap_or(free_before - least_free?),
+        final_reserved: smallest_pool.unwrap_or(free_before.saturating_sub(free()?)),
+        first_pass_ms: median(first_passes),
+        later_passes_ns,
+        driver_calls: calls.map(|_| DriverCalls {
+            per_pass: totals.windows(2).map(|pair| pair[1] - pair[0]).collect(),
+            last_at: last_call as f64 / trace.rows.len() as f64,
+        }),
+    }))
+}
+
+/// The least size at which a fixed pool completes the trace, to within 0.2%, by bisection.
+fn smallest_pool(
+    subject: &mut impl Subject,
+    device: &Device,
+    trace: &Trace,
+    enough: usize,
+) -> Result<usize> {
+    let (mut too_little, mut enough) = (trace.peak_requested / POOL_STEP, enough / POOL_STEP);
+    while enough - too_little > 1 + too_little / 500 {
+        let middle = too_little.midpoint(enough);
+        let completes = subject.reset(middle * POOL_STEP).is_ok()
+            && trace.pass(subject, device, |_| ())?.is_some();
+        *(if completes { &mut enough } else { &mut too_little }) = middle;
+    }
+    Ok(enough * POOL_STEP)
+}

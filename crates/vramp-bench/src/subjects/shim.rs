@@ -1,0 +1,51 @@
+//! A C++ allocator, through the interface in `peers/peer.h`.
+
+use std::ffi::c_void;
+use std::path::Path;
+use std::ptr::NonNull;
+
+use anyhow::{Result, ensure};
+use gpu_sys::{RawStream, Stream};
+use libloading::Library;
+
+use super::Subject;
+
+pub struct Shim {
+    streams: Vec<Stream>,
+    reset: unsafe extern "C" fn(usize) -> bool,
+    alloc: unsafe extern "C" fn(usize, RawStream) -> *mut c_void,
+    free: unsafe extern "C" fn(*mut c_void, usize, RawStream),
+}
+
+impl Shim {
+    /// The library and the streams are never released: the peers hold on to both until exit.
+    pub fn load(path: &Path, streams: Vec<Stream>) -> Result<Self> {
+        std::mem::forget(streams.clone());
+        // SAFETY: the library was just built from `peers/`, whose header has these signatures.
+        unsafe {
+            let library = Box::leak(Box::new(Library::new(path)?));
+            let (reset, alloc) = (*library.get("peer_reset")?, *library.get("peer_alloc")?);
+            Ok(Self { streams, reset, alloc, free: *library.get("peer_free")? })
+        }
+    }
+}
+
+impl Subject for Shim {
+    type Block = NonNull<c_void>;
+
+    fn reset(&mut self, pool_bytes: usize) -> Result<()> {
+        // SAFETY: no block is live.
+        ensure!(unsafe { (self.reset)(pool_bytes) }, "cannot restart with {pool_bytes} bytes");
+        Ok(())
+    }
+
+    fn alloc(&self, bytes: usize, stream: usize) -> Option<Self::Block> {
+        // SAFETY: the benchmark resets a subject before it allocates, and the stream is live.
+        NonNull::new(unsafe { (self.alloc)(bytes, self.streams[stream].as_raw()) })
+    }
+
+    fn free(&self, block: Self::Block, bytes: usize, stream: usize) {
+        // SAFETY: the benchmark frees each block once, and queues no work on any.
+        unsafe { (self.free)(block.as_ptr(), bytes, self.streams[stream].as_raw()) }
+    }
+}

@@ -1,0 +1,104 @@
+//! The figures as Markdown tables.
+
+use crate::allocator::Allocator;
+use crate::figures::{Figures, Replayed, Run, TraceFigures};
+use crate::pairs::THREADS;
+
+pub fn print_table(title: &str, header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) {
+    println!("\n### {title}\n\n| {} |\n|{}", header.join(" | "), "---|".repeat(header.len()));
+    rows.into_iter().for_each(|row| println!("| {} |", row.join(" | ")));
+}
+
+pub fn print(run: &Run) {
+    if let Some((_, first)) = run.measured.first() {
+        println!("Device: {}", first.device);
+        let by_trace = |title, cell| print_by_trace(run, first, title, cell);
+        by_trace("Peak reserved / peak requested", |trace, it| ratio(it.peak_reserved, trace));
+        by_trace("Later passes, ns per operation", |_, it| format!("{:.0}", it.later_ns()));
+        by_trace("First pass, ms", |_, it| format!("{:.1}", it.first_pass_ms));
+        print_pairs(run);
+    }
+    run.of(Allocator::Vramp).into_iter().for_each(print_ours);
+    println!();
+    run.skipped.iter().for_each(|(allocator, why)| println!("{allocator}: skipped, {why}"));
+    run.failed.iter().for_each(|(allocator, why)| println!("{allocator}: FAILED, {why}"));
+}
+
+fn ratio(reserved: usize, trace: &TraceFigures) -> String {
+    format!("{:.3}", reserved as f64 / trace.peak_requested as f64)
+}
+
+fn row(run: &Run, label: &str, cell: impl Fn(Allocator, &Figures) -> String) -> Vec<String> {
+    let cells = run.measured.iter().map(|(allocator, figures)| cell(*allocator, figures));
+    [label.to_string()].into_iter().chain(cells).collect()
+}
+
+fn print_by_trace(
+    run: &Run,
+    first: &Figures,
+    title: &str,
+    cell: fn(&TraceFigures, &Replayed) -> String,
+) {
+    let rows = first.traces.iter().enumerate().map(|(index, trace)| {
+        row(run, &trace.name, |_, figures| match &figures.traces[index].replayed {
+            Some(replayed) => cell(trace, replayed),
+            None => "out of memory".into(),
+        })
+    });
+    print_table(title, row(run, "Trace", |allocator, _| allocator.to_string()), rows);
+}
+
+fn print_pairs(run: &Run) {
+    let threaded = format!("{THREADS} threads, a stream each, M pairs/s");
+    let rows = [
+        row(run, "4 to 32 KiB, ns", |_, it| format!("{:.1}", it.small_pair_ns)),
+        row(run, "2 to 16 MiB, ns", |_, it| format!("{:.1}", it.large_pair_ns)),
+        row(run, &threaded, |_, it| format!("{:.2}", it.threaded_pairs_per_second / 1e6)),
+    ];
+    print_table("Hot alloc + free", row(run, "Case", |allocator, _| allocator.to_string()), rows);
+}
+
+fn print_ours(ours: &Figures) {
+    let header = [
+        "Trace",
+        "ns per operation, passes 2 on",
+        "Driver calls, passes 1 on",
+        "Last call in pass 1",
+        "Reserved / requested at the end",
+    ];
+    let rows = ours.traces.iter().filter_map(|trace| {
+        let replayed = trace.replayed.as_ref()?;
+        let calls = replayed.driver_calls.as_ref()?;
+        let times: Vec<_> = replayed.later_passes_ns.iter().map(|ns| format!("{ns:.0}")).collect();
+        let counts: Vec<_> = calls.per_pass.iter().map(u64::to_string).collect();
+        let last = format!("at {:.0}%", calls.last_at * 100.0);
+        Some(vec![
+            trace.name.clone(),
+            times.join(", "),
+            counts.join(", "),
+            last,
+            ratio(replayed.final_reserved, trace),
+        ])
+    });
+    print_table("vramp, pass by pass", header.map(Into::into).into(), rows);
+
+    if let Some(scale) = &ours.scale {
+        let times = |label: &str, [few, many]: [f64; 2]| {
+            vec![label.into(), format!("{few:.1}"), format!("{many:.1}")]
+        };
+        let rows = [
+            times("8 sizes, ns per operation", scale.few_sizes_ns),
+            times("128 sizes, ns per operation", scale.many_sizes_ns),
+            vec![
+                "Host bytes per block".into(),
+                String::new(),
+                format!("{:.0}", scale.host_bytes_per_block),
+            ],
+        ];
+        print_table(
+            "vramp, by live blocks",
+            ["Case", "1,000", "1,000,000"].map(Into::into).into(),
+            rows,
+        );
+    }
+}

@@ -1,0 +1,100 @@
+//! The project's targets, judged on one run.
+
+use crate::allocator::Allocator;
+use crate::figures::{Figures, Replayed, Run, TraceFigures, geometric_mean};
+use crate::tables::print_table;
+
+const MIB: f64 = (1 << 20) as f64;
+/// The bundled trace whose ten steps all have the same shapes.
+const FIXED_SHAPES: &str = "gpt2_fixed";
+
+enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+pub fn print(run: &Run) {
+    let Some(ours) = run.of(Allocator::Vramp) else { return };
+    let rows = targets(run, ours).into_iter().map(|(name, bound, value)| {
+        let (target, met) = match bound {
+            Bound::AtMost(most) => (format!("at most {most}"), value.map(|it| it <= most)),
+            Bound::AtLeast(least) => (format!("at least {least}"), value.map(|it| it >= least)),
+        };
+        let verdict = met.map_or("not measured", |met| if met { "met" } else { "MISSED" });
+        vec![
+            name.into(),
+            target,
+            value.map_or(String::new(), |it| format!("{it:.3}")),
+            verdict.into(),
+        ]
+    });
+    print_table("Targets", ["Figure", "Target", "Measured", ""].map(Into::into).into(), rows);
+    if run.measured.len() < <Allocator as clap::ValueEnum>::value_variants().len() {
+        println!("\nNot every peer ran, so the comparisons are incomplete.");
+    }
+}
+
+fn targets(run: &Run, ours: &Figures) -> Vec<(&'static str, Bound, Option<f64>)> {
+    use Bound::{AtLeast, AtMost};
+    // One trace that we did not complete leaves every figure over traces unmeasured.
+    let traces: Vec<(usize, &TraceFigures, &Replayed)> = (ours.traces.iter().enumerate())
+        .map(|(index, trace)| Some((index, trace, trace.replayed.as_ref()?)))
+        .collect::<Option<_>>()
+        .unwrap_or_default();
+    let memory = || {
+        let single_stream = traces.iter().filter(|(_, trace, _)| trace.streams == 1);
+        single_stream.map(|(_, trace, it)| {
+            (it.peak_reserved.max(it.final_reserved) as f64, trace.peak_requested as f64)
+        })
+    };
+    let speedups = || {
+        traces.iter().filter_map(|&(index, _, it)| {
+            let peers = run.peers().filter_map(|peer| peer.traces[index].replayed.as_ref());
+            Some(peers.map(Replayed::later_ns).reduce(f64::min)? / it.later_ns())
+        })
+    };
+    let first_passes = traces.iter().filter_map(|&(index, _, it)| {
+        let peer = run.of(Allocator::TorchExpandable)?.traces[index].replayed.as_ref()?;
+        Some(it.first_pass_ms / peer.first_pass_ms)
+    });
+    let pair = |ns: fn(&Figures) -> f64| Some(run.peers().map(ns).reduce(f64::min)? / ns(ours));
+    let fixed_shapes = traces.iter().find(|(_, trace, _)| trace.name == FIXED_SHAPES);
+    let last_call = fixed_shapes.and_then(|(.., it)| Some(it.driver_calls.as_ref()?.last_at));
+    let scale = ours.scale.as_ref();
+    let slowdown =
+        scale.map(|it| [it.few_sizes_ns, it.many_sizes_ns].map(|[few, many]| many / few));
+    vec![
+        (
+            "MiB reserved beyond 1.02 x requested, worst single-stream trace",
+            AtMost(192.0),
+            memory()
+                .map(|(reserved, requested)| (reserved - 1.02 * requested) / MIB)
+                .reduce(f64::max),
+        ),
+        (
+            "Reserved / requested, geometric mean of those",
+            AtMost(1.025),
+            geometric_mean(memory().map(|(reserved, requested)| reserved / requested)),
+        ),
+        (
+            "Hot small pair, times faster than the fastest peer",
+            AtLeast(10.0),
+            pair(|it| it.small_pair_ns),
+        ),
+        (
+            "Hot large pair, times faster than the fastest peer",
+            AtLeast(10.0),
+            pair(|it| it.large_pair_ns),
+        ),
+        ("Later passes, times faster, geometric mean", AtLeast(3.0), geometric_mean(speedups())),
+        ("Later passes, times faster, worst trace", AtLeast(1.0), speedups().reduce(f64::min)),
+        ("First pass / torch-expandable, worst trace", AtMost(1.0), first_passes.reduce(f64::max)),
+        ("Share of the ten fixed-shape steps with driver calls", AtMost(0.3), last_call),
+        (
+            "Time at a million blocks / at a thousand, worse case",
+            AtMost(3.0),
+            slowdown.map(|[few, many]| few.max(many)),
+        ),
+        ("Host bytes per block", AtMost(128.0), scale.map(|it| it.host_bytes_per_block)),
+    ]
+}

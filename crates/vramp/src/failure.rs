@@ -1,0 +1,29 @@
+//! Why a command stops early, and the exit code for that.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Usage(&'static str),
+    #[error("{0}; `--backend sim` needs no GPU")]
+    NoGpu(gpu_sys::Error),
+    #[error("{path}: {1}", path = .0.display())]
+    Trace(PathBuf, vramp_trace::Error),
+    #[error(transparent)]
+    Driver(#[from] gpu_sys::Error),
+    #[error(transparent)]
+    Cache(#[from] device_cache::Error),
+    #[error("cannot write the result: {0}")]
+    Output(std::io::Error),
+}
+
+impl Failure {
+    pub fn exit_code(&self) -> ExitCode {
+        match self {
+            Self::Usage(_) | Self::NoGpu(_) | Self::Trace(..) => ExitCode::from(2),
+            Self::Driver(_) | Self::Cache(_) | Self::Output(_) => ExitCode::FAILURE,
+        }
+    }
+}
