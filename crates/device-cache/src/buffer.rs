@@ -8,7 +8,7 @@ use gpu_sys::{DevicePtr, Stream};
 use vramp_placement::{Block, BlockId};
 
 use crate::instance::Lease;
-use crate::pool::{Placement, ViewUses};
+use crate::pool::ViewUses;
 use crate::request::size_for;
 use crate::shard::{Lingering, Shard};
 use crate::timeline::Moment;
@@ -21,15 +21,16 @@ use crate::{Error, Instance, Result};
 pub struct Buffer {
     /// Kept alive by the shard for as long as it counts this buffer.
     lease: NonNull<Lease>,
-    ptr: DevicePtr,
     len: usize,
     holding: Holding,
 }
 
-enum Holding {
-    /// One block, which only the buffer's own stream uses.
-    Simple(BlockId),
-    General(Box<General>),
+/// A buffer's memory. It is flat, so that a hit keeps it in registers.
+pub(crate) struct Holding {
+    ptr: DevicePtr,
+    /// The one block of a buffer that only its own stream uses. Unused if there is `general`.
+    block: BlockId,
+    general: Option<Box<General>>,
 }
 
 #[derive(Default)]
@@ -38,6 +39,23 @@ struct General {
     /// The view that joins the blocks, if the buffer is stitched.
     view: Option<Arc<ViewUses>>,
     other_users: Vec<Instance>,
+}
+
+impl Holding {
+    #[inline(always)]
+    pub fn block(block: Block) -> Self {
+        Self { ptr: block.start, block: block.id, general: None }
+    }
+
+    pub fn empty() -> Self {
+        Self { ptr: 0, block: BlockId::NONE, general: Some(Box::default()) }
+    }
+
+    /// Several blocks, which a view shows side by side from `ptr` on.
+    pub fn stitched(ptr: DevicePtr, blocks: Vec<BlockId>, view: Arc<ViewUses>) -> Self {
+        let general = General { blocks, view: Some(view), other_users: Vec::new() };
+        Self { ptr, block: BlockId::NONE, general: Some(Box::new(general)) }
+    }
 }
 
 // SAFETY: the pointer acts as a shared reference to a `Lease`, which is `Send` and `Sync`.
@@ -49,22 +67,14 @@ impl Buffer {
     /// # Safety
     /// The lease's shard must have counted this buffer, and hold this lease.
     #[inline(always)]
-    pub(crate) unsafe fn new(lease: &Lease, len: usize, placement: Placement) -> Self {
-        let (ptr, holding) = match placement {
-            Placement::Block(block) => (block.start, Holding::Simple(block.id)),
-            Placement::Empty => (0, Holding::General(Box::default())),
-            Placement::Stitched { ptr, blocks, view } => {
-                let general = General { blocks, view: Some(view), other_users: Vec::new() };
-                (ptr, Holding::General(Box::new(general)))
-            }
-        };
-        Self { lease: lease.into(), ptr, len, holding }
+    pub(crate) unsafe fn new(lease: &Lease, len: usize, holding: Holding) -> Self {
+        Self { lease: lease.into(), len, holding }
     }
 
     /// Its first address, or zero if it is empty.
     #[inline]
     pub fn ptr(&self) -> DevicePtr {
-        self.ptr
+        self.holding.ptr
     }
 
     /// The bytes asked for.
@@ -101,13 +111,11 @@ impl Buffer {
         if self.is_empty() || other.stream().id() == self.stream().id() {
             return Ok(());
         }
-        if let Holding::Simple(id) = self.holding {
-            let general = General { blocks: vec![id], ..General::default() };
-            self.holding = Holding::General(Box::new(general));
-        }
-        if let Holding::General(general) = &mut self.holding
-            && !general.other_users.iter().any(|user| Arc::ptr_eq(user.shard(), other.shard()))
-        {
+        let Holding { block, general, .. } = &mut self.holding;
+        let general = general.get_or_insert_with(|| {
+            Box::new(General { blocks: vec![*block], ..General::default() })
+        });
+        if !general.other_users.iter().any(|user| Arc::ptr_eq(user.shard(), other.shard())) {
             general.other_users.push(other.clone());
         }
         Ok(())
@@ -119,16 +127,10 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
         let shard = &*unsafe { self.lease.as_ref() }.shard;
-        let len = self.len;
-        let last_user = match &mut self.holding {
-            &mut Holding::Simple(id) => {
-                let block = Block { id, start: self.ptr };
-                shard.state.with(|state| {
-                    shard.free(state, block, size_for(len));
-                    shard.count_free(state, len)
-                })
-            }
-            Holding::General(general) => general.free(shard, len),
+        let Holding { ptr, block, .. } = self.holding;
+        let last_user = match self.holding.general.take() {
+            None => shard.free(Block { id: block, start: ptr }, self.len),
+            Some(general) => general.free(shard, self.len),
         };
         drop(last_user);
     }
@@ -136,7 +138,7 @@ impl Drop for Buffer {
 
 impl General {
     #[inline(never)]
-    fn free(&mut self, shard: &Shard, len: usize) -> Option<Arc<Lease>> {
+    fn free(mut self: Box<Self>, shard: &Shard, len: usize) -> Option<Arc<Lease>> {
         let (size, blocks) = (size_for(len), std::mem::take(&mut self.blocks));
         let until: Vec<_> =
             self.other_users.iter().map(|user| Moment::now(&user.shard().timeline)).collect();
@@ -156,6 +158,6 @@ impl General {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} bytes at {:#x} on {:?})", self.len, self.ptr, self.stream().id())
+        write!(f, "Buffer({} bytes at {:#x} on {:?})", self.len, self.ptr(), self.stream().id())
     }
 }

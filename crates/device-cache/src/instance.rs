@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use gpu_sys::Stream;
 
+use crate::buffer::Holding;
 use crate::pool::{Placement, Pool};
 use crate::request::{ALIGNMENT, MAX_LEN, Request};
 use crate::shard::Shard;
@@ -55,35 +56,47 @@ impl Instance {
     ///
     /// Zero bytes give an empty buffer with a null pointer, and no driver call. When memory is
     /// short this may make the stream wait for others, and before refusing may wait on the host.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        if (1..=MAX_LEN).contains(&(len as u64))
-            && let Some(block) = self.0.shard.try_alloc(len)
-        {
-            // SAFETY: `try_alloc` has counted the buffer.
-            return Ok(unsafe { Buffer::new(&self.0.lease, len, Placement::Block(block)) });
-        }
-        self.alloc_aligned(len, ALIGNMENT)
+        let hit =
+            if (1..=MAX_LEN).contains(&(len as u64)) { self.0.shard.try_alloc(len) } else { None };
+        let holding = match hit {
+            Some(block) => Holding::block(block),
+            None => self.place(len, ALIGNMENT)?,
+        };
+        // SAFETY: both ways have counted the buffer.
+        Ok(unsafe { Buffer::new(&self.0.lease, len, holding) })
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align`, which must be a power of two.
-    #[inline(never)]
     pub fn alloc_aligned(&self, len: usize, align: usize) -> Result<Buffer> {
+        if align.is_power_of_two() && align <= ALIGNMENT {
+            return self.alloc(len);
+        }
+        let holding = self.place(len, align)?;
+        // SAFETY: `place` has counted the buffer.
+        Ok(unsafe { Buffer::new(&self.0.lease, len, holding) })
+    }
+
+    /// Places and counts any buffer.
+    #[cold]
+    fn place(&self, len: usize, align: usize) -> Result<Holding> {
         let (request, Handle { shard, lease }) = (Request::new(len, align)?, &*self.0);
         let at_hand = shard.state.with(|state| {
-            let placement = match len {
-                0 => Placement::Empty,
-                _ => Placement::Block(request.place(&mut state.heaps[request.class()])?),
+            let holding = match len {
+                0 => Holding::empty(),
+                _ => Holding::block(request.place(state.heap_at_hand(request.class())?)?),
             };
             shard.count_alloc(state, len);
-            Some(placement)
+            Some(holding)
         });
-        let placement = match at_hand {
-            Some(placement) => placement,
-            None => lease.pool.alloc(lease, len, request)?,
-        };
-        // SAFETY: both ways have counted the buffer.
-        Ok(unsafe { Buffer::new(lease, len, placement) })
+        match at_hand {
+            Some(holding) => Ok(holding),
+            None => Ok(match lease.pool.alloc(lease, len, request)? {
+                Placement::Block(block) => Holding::block(block),
+                Placement::Stitched { ptr, blocks, view } => Holding::stitched(ptr, blocks, view),
+            }),
+        }
     }
 
     pub(crate) fn shard(&self) -> &Arc<Shard> {

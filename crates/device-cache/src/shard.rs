@@ -1,7 +1,7 @@
 //! One stream's share of a pool. A hit touches nothing else.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gpu_sys::{Stream, StreamId};
 use vramp_placement::{Block, BlockId, Heap};
@@ -21,6 +21,8 @@ pub(crate) struct Shard {
     pub timeline: Arc<Timeline>,
     /// Written only under the lock.
     pub usage: Usage,
+    /// How many buffers it has placed. Written only under the lock.
+    placed: AtomicU64,
     /// Whether `lingering` may have entries. It lets a miss pass by without taking the lock.
     has_lingering: AtomicBool,
     /// The pool's usage, if it keeps exact peaks.
@@ -35,6 +37,9 @@ pub(crate) struct ShardState {
     pub heaps: ByClass<Heap>,
     pub recent: Recent,
     pub lingering: Vec<Lingering>,
+    /// Set when another stream's turn began. The next large request then goes to the pool, even if
+    /// it would fit in what has been freed here since.
+    pub out_of_turn: bool,
     pub buffers: usize,
     pub handles: usize,
     /// Set while there is a buffer or a handle, which spares buffers a reference count.
@@ -55,6 +60,7 @@ impl Shard {
             heaps: ByClass::default(),
             recent: Recent::new(),
             lingering: Vec::new(),
+            out_of_turn: false,
             buffers: 0,
             handles: 0,
             lease: None,
@@ -63,6 +69,7 @@ impl Shard {
             stream: stream.id(),
             timeline: Arc::new(Timeline::new(stream.device())),
             usage: Usage::default(),
+            placed: AtomicU64::new(0),
             has_lingering: AtomicBool::new(false),
             shared_usage,
             state: BiasedLock::new(state),
@@ -72,30 +79,48 @@ impl Shard {
     /// Places and counts a buffer of `len` bytes, not zero, if the shard has room at hand.
     #[inline(always)]
     pub fn try_alloc(&self, len: usize) -> Option<Block> {
-        let size = size_for(len);
-        self.state.with(|state| {
-            let class = Class::of(size);
-            let kept = if class == Class::Small { state.recent.take(size) } else { None };
-            let block = match kept {
-                Some(block) => block,
-                None => state.heaps[class].alloc(size)?,
-            };
-            self.count_alloc(state, len);
-            Some(block)
-        })
+        self.state.with(
+            #[inline(always)]
+            move |state| {
+                let size = size_for(len);
+                let class = Class::of(size);
+                let kept = if class == Class::Small { state.recent.take(size) } else { None };
+                let block = match kept {
+                    Some(block) => block,
+                    None => state.heap_at_hand(class)?.alloc(size)?,
+                };
+                self.count_alloc(state, len);
+                Some(block)
+            },
+        )
     }
 
-    /// Takes back a buffer that only this stream used.
+    /// Takes back a buffer that only this stream used. The result is that of `count_free`.
     #[inline(always)]
-    pub fn free(&self, state: &mut ShardState, block: Block, size: u64) {
-        let class = Class::of(size);
-        if class == Class::Small {
-            if state.recent.keep(block, size) {
-                return;
-            }
-            self.flush_recent(state);
-        }
-        state.heaps[class].free(block.id, self.timeline.now());
+    pub fn free(&self, block: Block, len: usize) -> Option<Arc<Lease>> {
+        self.state.with(
+            #[inline(always)]
+            move |state| {
+                let size = size_for(len);
+                match Class::of(size) {
+                    Class::Large => state.heaps[Class::Large].free(block.id, self.timeline.now()),
+                    Class::Small if state.recent.keep(block, size) => {}
+                    Class::Small => self.flush_and_free(state, block.id),
+                }
+                self.count_free(state, len)
+            },
+        )
+    }
+
+    #[cold]
+    fn flush_and_free(&self, state: &mut ShardState, block: BlockId) {
+        self.flush_recent(state);
+        state.heaps[Class::Small].free(block, self.timeline.now());
+    }
+
+    #[inline(always)]
+    pub fn placed(&self) -> u64 {
+        self.placed.load(Ordering::Relaxed)
     }
 
     pub fn has_lingering(&self) -> bool {
@@ -126,11 +151,11 @@ impl Shard {
     #[inline(always)]
     pub fn count_alloc(&self, state: &mut ShardState, len: usize) {
         state.buffers += 1;
+        self.placed.store(self.placed() + 1, Ordering::Relaxed);
         self.usage.requested.add_locked(len as u64);
         self.usage.allocated.add_locked(size_for(len));
         if let Some(shared) = &self.shared_usage {
-            shared.requested.add_shared(len as u64);
-            shared.allocated.add_shared(size_for(len));
+            shared.add_shared(len);
         }
     }
 
@@ -141,14 +166,19 @@ impl Shard {
         self.usage.requested.sub_locked(len as u64);
         self.usage.allocated.sub_locked(size_for(len));
         if let Some(shared) = &self.shared_usage {
-            shared.requested.sub_shared(len as u64);
-            shared.allocated.sub_shared(size_for(len));
+            shared.sub_shared(len);
         }
         state.take_unused_lease()
     }
 }
 
 impl ShardState {
+    /// The heap in which a request may be placed without asking the pool.
+    #[inline(always)]
+    pub fn heap_at_hand(&mut self, class: Class) -> Option<&mut Heap> {
+        (class == Class::Small || !self.out_of_turn).then(|| &mut self.heaps[class])
+    }
+
     #[inline(always)]
     pub fn take_unused_lease(&mut self) -> Option<Arc<Lease>> {
         if self.handles | self.buffers == 0 { self.lease.take() } else { None }

@@ -3,6 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::request::size_for;
+
 /// A cache's figures at one moment. Sizes are in bytes.
 ///
 /// Peaks of requested and allocated bytes are exact with one stream or with
@@ -24,6 +26,8 @@ pub struct Stats {
     pub peak_reserved_bytes: usize,
     /// Live buffers.
     pub live_buffers: usize,
+    /// Buffers ever allocated.
+    pub allocations: u64,
     /// Pages or segments got from the driver and not yet returned.
     pub driver_allocations: usize,
     /// Driver calls that got, mapped or returned memory or addresses.
@@ -47,6 +51,7 @@ impl Gauge {
         self.now.load(Relaxed)
     }
 
+    #[inline(always)]
     pub fn peak(&self) -> u64 {
         self.peak.load(Relaxed)
     }
@@ -64,11 +69,11 @@ impl Gauge {
         self.now.store(self.now() - bytes, Relaxed);
     }
 
-    pub fn add_shared(&self, bytes: u64) {
+    fn add_shared(&self, bytes: u64) {
         self.raise_peak(self.now.fetch_add(bytes, Relaxed) + bytes);
     }
 
-    pub fn sub_shared(&self, bytes: u64) {
+    fn sub_shared(&self, bytes: u64) {
         self.now.fetch_sub(bytes, Relaxed);
     }
 
@@ -92,6 +97,18 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
+    #[inline(never)]
+    pub fn add_shared(&self, len: usize) {
+        self.requested.add_shared(len as u64);
+        self.allocated.add_shared(size_for(len));
+    }
+
+    #[inline(never)]
+    pub fn sub_shared(&self, len: usize) {
+        self.requested.sub_shared(len as u64);
+        self.allocated.sub_shared(size_for(len));
+    }
+
     pub fn reset_peaks(&self) {
         self.requested.reset_peak();
         self.allocated.reset_peak();

@@ -74,7 +74,6 @@ impl Heap {
     /// Takes `len` addresses from a range that fits well, in constant time.
     ///
     /// It may overlook a range that is under 1/32 longer than `len`.
-    #[inline]
     pub fn alloc(&mut self, len: u64) -> Option<Block> {
         let id = self.find(len, PROBES)?;
         Some(self.take_front(id, len))
@@ -100,7 +99,6 @@ impl Heap {
     ///
     /// # Panics
     /// If the block is not in use, or `stamp` is one of the three highest values.
-    #[inline]
     pub fn free(&mut self, id: BlockId, mut stamp: u64) {
         let Node { mut start, mut len, stamp: state, mut below, mut above, .. } = self.nodes[id];
         assert!(state == USED && stamp <= MAX_STAMP, "bad block or stamp");

@@ -6,6 +6,11 @@ use std::ops::{Index, IndexMut};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlockId(u32);
 
+impl BlockId {
+    /// Names no range in any heap.
+    pub const NONE: Self = NIL;
+}
+
 /// Ends a list. It names a real node, so that linking to it needs no branch.
 pub(crate) const NIL: BlockId = BlockId(0);
 

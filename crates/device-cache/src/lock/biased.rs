@@ -67,12 +67,16 @@ impl<T> BiasedLock<T> {
             platform::light_barrier();
             if self.is_favourite(seat) {
                 // SAFETY: whoever ends the favour now waits for `_leave` before it enters.
-                return self.value.with_mut(|value| body(unsafe { &mut *value }));
+                return self.value.with_mut(
+                    #[inline(always)]
+                    |value| body(unsafe { &mut *value }),
+                );
             }
         }
         self.with_mutex(body)
     }
 
+    #[cold]
     #[inline(never)]
     fn with_mutex<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
         let mut streak = self.streak.lock().unwrap_or_else(PoisonError::into_inner);

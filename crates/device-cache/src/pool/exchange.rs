@@ -154,6 +154,7 @@ impl State {
                 && shard.timeline.poll(shard.timeline.now())?
             {
                 self.note_peaks_of(&shard);
+                self.placed_by_retired += shard.placed();
                 self.shards.remove(index);
             }
         }

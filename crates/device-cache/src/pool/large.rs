@@ -1,6 +1,6 @@
 //! Finding room for a large block: gather idle memory, then stitch or grow.
 
-use vramp_placement::{Extent, FreeRange};
+use vramp_placement::{Block, Extent, FreeRange};
 
 use super::exchange::{Pick, give, take_finished};
 use super::holes::Holes;
@@ -32,41 +32,62 @@ impl State {
         effort: Effort,
         stitching: Stitching,
     ) -> Attempt<Placement> {
-        let place = |extents: Vec<Extent>| {
-            shard.state.with(|state| {
-                let heap = &mut state.heaps[Class::Large];
-                extents.into_iter().for_each(|extent| heap.attach(extent));
-                request.place(heap).map(Placement::Block)
-            })
-        };
-        if let Some(placement) = place(self.take_unowned(Class::Large)) {
-            return Ok(Some(placement));
-        }
-        // One range is tried before all, so that busy streams do not keep emptying each other.
-        for pick in [Pick::BestFit(request.span()), Pick::All] {
-            for other in self.others(shard) {
-                let extents = take_finished(other, Class::Large, pick)?;
-                if !extents.is_empty()
-                    && let Some(placement) = place(extents)
-                {
-                    return Ok(Some(placement));
-                }
-            }
+        give(shard, Class::Large, self.take_unowned(Class::Large));
+        if let Some(block) = self.place_in_idle(shard, request)? {
+            return Ok(Some(Placement::Block(block)));
         }
         self.reclaim_from_small(shard, effort)?;
         self.stitch_or_grow(shard, request, effort, stitching)
     }
 
-    fn reclaim_from_small(&mut self, shard: &Shard, effort: Effort) -> gpu_sys::Result<()> {
-        if effort == Effort::Utmost {
-            give(shard, Class::Large, self.take_unowned(Class::Small));
-        } else if !self.lent_to_small {
-            return Ok(());
+    /// Places the request in the shard's own memory, or with the finished memory of others.
+    fn place_in_idle(&mut self, shard: &Shard, request: Request) -> Attempt<Block> {
+        let place = || shard.state.with(|state| request.place(&mut state.heaps[Class::Large]));
+        let was_out_of_turn = shard.state.with(|state| std::mem::take(&mut state.out_of_turn));
+        if !was_out_of_turn && let Some(block) = place() {
+            return Ok(Some(block));
         }
+        let now = self.placed();
+        if self.turns.is_turn_of(shard.stream, now) {
+            self.turns.note_taking(shard.stream, now);
+            for other in self.others(shard) {
+                other.state.with(|state| state.out_of_turn = true);
+                give(shard, Class::Large, take_finished(other, Class::Large, Pick::All)?);
+            }
+            return Ok(place());
+        }
+        if was_out_of_turn && let Some(block) = place() {
+            return Ok(Some(block));
+        }
+        for pick in [Pick::BestFit(request.span()), Pick::All] {
+            for other in self.shards.iter().filter(|other| other.stream != shard.stream) {
+                let extents = take_finished(other, Class::Large, pick)?;
+                if !extents.is_empty() {
+                    self.turns.note_taking(shard.stream, now);
+                    give(shard, Class::Large, extents);
+                    if let Some(block) = place() {
+                        return Ok(Some(block));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes back what small blocks have borrowed, and their own pages if many of those are idle.
+    fn reclaim_from_small(&mut self, shard: &Shard, effort: Effort) -> gpu_sys::Result<()> {
+        let has_surplus = self.store.reserved_for(Class::Small) > sizing::SMALL_ALLOWANCE
+            && self.idle_small_bytes() > sizing::SMALL_ALLOWANCE;
         let is_borrowed = |range: &FreeRange| self.store.class_at(range.start) == Class::Large;
         let pick = match effort {
-            Effort::Usual => Pick::Where { min_len: MIB, wanted: &is_borrowed },
             Effort::Utmost => Pick::MOVABLE,
+            Effort::Usual if has_surplus => {
+                Pick::Where { min_len: sizing::SMALL_STEP, wanted: &|_| true }
+            }
+            Effort::Usual if self.lent_to_small => {
+                Pick::Where { min_len: MIB, wanted: &is_borrowed }
+            }
+            Effort::Usual => return Ok(()),
         };
         for holder in &self.shards {
             let extents = match std::ptr::eq(&**holder, shard) {
@@ -75,7 +96,17 @@ impl State {
             };
             give(shard, Class::Large, extents);
         }
+        if has_surplus || effort == Effort::Utmost {
+            give(shard, Class::Large, self.take_unowned(Class::Small));
+        }
         Ok(())
+    }
+
+    fn idle_small_bytes(&self) -> u64 {
+        let idle = |shard: &Shard| {
+            shard.state.with(|state| state.heaps[Class::Small].free_len() + state.recent.bytes())
+        };
+        self.unowned[Class::Small].free_len() + self.shards.iter().map(|it| idle(it)).sum::<u64>()
     }
 
     fn stitch_or_grow(

@@ -14,6 +14,7 @@ mod small;
 mod stitch;
 mod store;
 mod trim;
+mod turns;
 mod views;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -29,12 +30,12 @@ use crate::stats::Usage;
 use crate::{Backing, Config, Instance, Result};
 use large::Stitching;
 use store::Store;
+use turns::Turns;
 pub(crate) use views::ViewUses;
 use views::Views;
 
 /// Where a buffer lies.
 pub(crate) enum Placement {
-    Empty,
     Block(Block),
     /// In several blocks, which a view shows side by side from `ptr` on.
     Stitched {
@@ -71,6 +72,7 @@ struct State {
     unowned: ByClass<Heap>,
     store: Store,
     views: Views,
+    turns: Turns,
     /// Exact if the shards update it. Otherwise only its peaks count, as sampled on misses.
     usage: Arc<Usage>,
     exact_peaks: bool,
@@ -78,6 +80,7 @@ struct State {
     demand: u64,
     /// Whether small blocks have taken memory from large ones.
     lent_to_small: bool,
+    placed_by_retired: u64,
     refusals: u64,
 }
 
@@ -95,6 +98,8 @@ impl Pool {
             unowned: ByClass::default(),
             store: Store::new(device, &config),
             views: Views::new(device),
+            turns: Turns::default(),
+            placed_by_retired: 0,
             usage: Arc::default(),
             exact_peaks: config.exact_peaks,
             demand: 0,

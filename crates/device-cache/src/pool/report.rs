@@ -18,6 +18,7 @@ impl Pool {
             reserved_bytes: state.store.reserved() as usize,
             peak_reserved_bytes: state.store.peak_reserved as usize,
             live_buffers: state.shards.iter().map(|shard| buffers(shard)).sum(),
+            allocations: state.placed(),
             driver_allocations: state.store.outstanding(),
             driver_calls: state.store.driver_calls() + state.views.driver_calls(),
             pages_moved: state.views.pages_moved,
@@ -70,6 +71,11 @@ impl Pool {
 impl State {
     pub(super) fn allocated(&self) -> u64 {
         self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
+    }
+
+    /// How many buffers the pool has ever placed.
+    pub(super) fn placed(&self) -> u64 {
+        self.placed_by_retired + self.shards.iter().map(|shard| shard.placed()).sum::<u64>()
     }
 
     fn requested(&self) -> u64 {

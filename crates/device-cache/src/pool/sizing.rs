@@ -2,9 +2,9 @@
 
 use crate::request::MIB;
 
-/// Small blocks get this much in pages of their own. Beyond it they borrow from large ones.
-pub(super) const SMALL_ALLOWANCE: u64 = 64 * MIB;
-/// What small blocks grow by.
+/// Small blocks may keep this much in pages of their own, idle or not.
+pub(super) const SMALL_ALLOWANCE: u64 = 128 * MIB;
+/// The least that small blocks grow by.
 pub(super) const SMALL_STEP: u64 = 2 * MIB;
 
 const MIN_PAGE: u64 = 16 * MIB;
@@ -19,6 +19,11 @@ const PAGES_PER_REQUEST: u64 = 16;
 pub(super) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
     let len = (reserved / PAGES_PER_POOL).max(request / PAGES_PER_REQUEST);
     len.clamp(MIN_PAGE, MAX_PAGE).min(capacity / PAGES_PER_POOL)
+}
+
+/// What small blocks grow by when they have `reserved` bytes.
+pub(super) fn small_step(reserved: u64) -> u64 {
+    (reserved / 64).clamp(SMALL_STEP, MIN_PAGE)
 }
 
 /// Up to this many reserved bytes, a pool grows rather than stitch holes.

@@ -1,4 +1,4 @@
-//! Finding room for a small block: pages of its own up to an allowance, then a loan.
+//! Finding room for a small block: pages of its own while little is wasted, else a loan.
 
 use vramp_placement::{Block, Extent};
 
@@ -36,10 +36,8 @@ impl State {
                 }
             }
         }
-        let within_allowance =
-            self.store.reserved_for(Class::Small) + len <= sizing::SMALL_ALLOWANCE;
         // A loan from a segment would keep the whole of it from the driver.
-        if within_allowance || !self.store.has_pages() {
+        if self.small_may_grow(len) || !self.store.has_pages() {
             let growth = Growth { class: Class::Small, at: None, least: len, request: len };
             if let Some(extent) = self.store.grow(growth)? {
                 return Ok(place(vec![extent]));
@@ -50,6 +48,13 @@ impl State {
             Effort::Utmost => len,
         };
         Ok(self.borrow(shard, slab, len, effort)?.and_then(|extent| place(vec![extent])))
+    }
+
+    /// Whether small blocks may have more pages of their own, rather than use idle large ones.
+    fn small_may_grow(&self, len: u64) -> bool {
+        let ceiling = sizing::relaxed_ceiling(self.demand.max(self.allocated() + len));
+        self.store.reserved_for(Class::Small) + len <= sizing::SMALL_ALLOWANCE
+            || self.store.reserved() + len <= ceiling + sizing::SMALL_ALLOWANCE / 2
     }
 
     /// Takes `slab` bytes from large blocks' memory, or `least` if that saves looking further.

@@ -72,7 +72,7 @@ impl Store {
             (Backing::Pages, Some(granule)) => granule as u64,
             _ => SEGMENT_GRANULE,
         };
-        let homes = [2 * sizing::SMALL_ALLOWANCE, 2 * total];
+        let homes = [total, 2 * total];
         Self {
             device: device.clone(),
             backing: config.backing,
@@ -157,7 +157,7 @@ impl Store {
         self.device.poll_deferred();
         let least = growth.least.next_multiple_of(self.granule);
         let generous = match (growth.class, self.backing) {
-            (Class::Small, _) => sizing::SMALL_STEP,
+            (Class::Small, _) => sizing::small_step(self.reserved[Class::Small]),
             (Class::Large, Backing::Pages) => self.page_len(0),
             (Class::Large, Backing::Segments) => sizing::segment_len(least),
         };

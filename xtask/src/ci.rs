@@ -1,0 +1,98 @@
+//! Every check, as rows of a matrix.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+/// The oldest bindings of cudarc that we support, a common one, and the newest, in which
+/// `CUmemLocation` has other fields. `.cargo/config.toml` pins one more.
+const BINDINGS: [&str; 3] = ["12030", "12080", "13040"];
+
+struct Row<'a> {
+    name: String,
+    commands: Vec<Cmd<'a>>,
+    needs_gpu: bool,
+}
+
+fn row<'a>(name: impl Into<String>, commands: impl IntoIterator<Item = Cmd<'a>>) -> Row<'a> {
+    Row { name: name.into(), commands: commands.into_iter().collect(), needs_gpu: false }
+}
+
+pub fn run(shell: &Shell) -> Result<()> {
+    let no_gpu = gpu_sys::Driver::cuda().err();
+    let (mut report, mut failed) = (Vec::new(), 0);
+    for Row { name, commands, needs_gpu } in rows(shell)? {
+        if needs_gpu && let Some(why) = &no_gpu {
+            report.push(format!("skipped  {name} ({why})"));
+            continue;
+        }
+        let start = Instant::now();
+        let passed = commands.iter().all(|command| command.run().is_ok());
+        failed += usize::from(!passed);
+        let verdict = if passed { "passed" } else { "FAILED" };
+        report.push(format!("{verdict}   {name} ({} s)", start.elapsed().as_secs()));
+    }
+    println!("\n{}", report.join("\n"));
+    ensure!(failed == 0, "{failed} of {} rows failed", report.len());
+    Ok(())
+}
+
+fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
+    let all = ["--locked", "--workspace", "--all-features"];
+    let mut rows = vec![
+        row("format", [cmd!(shell, "cargo fmt --all --check")]),
+        row("clippy", [cmd!(shell, "cargo clippy {all...} --all-targets -- -D warnings")]),
+        row("tests", [cmd!(shell, "cargo test {all...} --all-targets")]),
+        row("doc tests", [cmd!(shell, "cargo test {all...} --doc")]),
+        row(
+            "docs",
+            [cmd!(shell, "cargo doc {all...} --no-deps").env("RUSTDOCFLAGS", "-D warnings")],
+        ),
+    ];
+    for features in ["", "cuda", "sim"] {
+        let only = [
+            "--locked",
+            "-p",
+            "gpu-sys",
+            "-p",
+            "device-cache",
+            "--no-default-features",
+            "--features",
+            features,
+        ];
+        let commands = [
+            // Without the tests first, since those of device-cache always bring the simulator.
+            cmd!(shell, "cargo clippy {only...} -- -D warnings"),
+            cmd!(shell, "cargo clippy {only...} --all-targets -- -D warnings"),
+            cmd!(shell, "cargo test -p gpu-sys --no-default-features --features {features}"),
+        ];
+        rows.push(row(format!("features [{features}]"), commands));
+    }
+    // These builds get folders of their own, or each would make the others start afresh.
+    let check_with = |version| {
+        cmd!(shell, "cargo check -p gpu-sys --target-dir target/bindings")
+            .env("CUDARC_CUDA_VERSION", version)
+    };
+    rows.push(row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)));
+    let loom = cmd!(
+        shell,
+        "cargo test -p device-cache --no-default-features --lib --target-dir target/loom lock::model"
+    );
+    rows.push(row("loom", [loom.env("RUSTFLAGS", "--cfg vramp_loom")]));
+
+    let mut traces = shell.read_dir("traces")?;
+    traces.retain(|path| path.extension().is_some_and(|extension| extension == "gz"));
+    let replay =
+        |trace| cmd!(shell, "cargo run --quiet -p vramp -- replay --backend cuda --verify {trace}");
+    let on_gpu = [
+        // They read the device's free memory, so they must not run side by side.
+        row(
+            "cuda: tests",
+            [cmd!(shell, "cargo test {all...} --tests -- --ignored --test-threads=1")],
+        ),
+        row("cuda: verified replays", traces.iter().map(replay)),
+    ];
+    rows.extend(on_gpu.map(|row| Row { needs_gpu: true, ..row }));
+    Ok(rows)
+}

@@ -1,0 +1,54 @@
+//! A folder of prebuilt programs that runs on a GPU host.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+const SCRIPT: &str = "run-gpu-checks.sh";
+
+pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
+    if shell.path_exists(folder) {
+        let is_ours = shell.path_exists(folder.join(SCRIPT)) || shell.read_dir(folder)?.is_empty();
+        ensure!(is_ours, "{} is neither empty nor an earlier pack", folder.display());
+        shell.remove_path(folder)?;
+    }
+    let script = folder.join(SCRIPT);
+    shell.write_file(&script, include_str!("run-gpu-checks.sh"))?;
+    std::fs::set_permissions(shell.current_dir().join(&script), PermissionsExt::from_mode(0o755))?;
+
+    let selection =
+        ["--workspace", "--exclude", "xtask", "--all-features", "--bins", "--examples", "--tests"];
+    let messages = cmd!(
+        shell,
+        "cargo build --release {selection...} --message-format=json-render-diagnostics"
+    )
+    .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
+    .args(["--target-dir", "target/pack"])
+    .read()?;
+    for line in messages.lines() {
+        let message: Value = serde_json::from_str(line)?;
+        let Some(executable) = message["executable"].as_str().map(Path::new) else { continue };
+        let is_test = message["profile"]["test"] == true;
+        if is_test && !has_gpu_tests(shell, executable)? {
+            continue;
+        }
+        let kind = match message["target"]["kind"][0].as_str() {
+            _ if is_test => "tests",
+            Some("example") => "examples",
+            _ => "bin",
+        };
+        let name = executable.file_name().context("an executable has no name")?;
+        shell.copy_file(executable, shell.create_dir(folder.join(kind))?.join(name))?;
+    }
+    let traces = shell.create_dir(folder.join("traces"))?;
+    shell.read_dir("traces")?.iter().try_for_each(|trace| shell.copy_file(trace, &traces))?;
+    println!("Copy {} to the GPU host, and run {SCRIPT} there.", folder.display());
+    Ok(())
+}
+
+fn has_gpu_tests(shell: &Shell, executable: &Path) -> Result<bool> {
+    Ok(cmd!(shell, "{executable} --list --ignored").read()?.contains(": test"))
+}
