@@ -138,6 +138,7 @@ impl Drop for Buffer {
 
 impl General {
     #[inline(never)]
+    #[allow(clippy::boxed_local, reason = "the box is freed here, not in every inlined drop")]
     fn free(mut self: Box<Self>, shard: &Shard, len: usize) -> Option<Arc<Lease>> {
         let (size, blocks) = (size_for(len), std::mem::take(&mut self.blocks));
         let until: Vec<_> =

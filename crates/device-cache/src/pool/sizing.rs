@@ -8,7 +8,6 @@ pub(super) const SMALL_ALLOWANCE: u64 = 128 * MIB;
 pub(super) const SMALL_STEP: u64 = 2 * MIB;
 
 const MIN_PAGE: u64 = 16 * MIB;
-const MAX_PAGE: u64 = 128 * MIB;
 /// A pool is about this many pages across. A driver call costs the same for any page, and the
 /// waste at the ends of holes then stays a fixed share of the pool.
 const PAGES_PER_POOL: u64 = 128;
@@ -17,8 +16,10 @@ const PAGES_PER_REQUEST: u64 = 16;
 
 /// The longest page that a pool of `reserved` bytes, `capacity` at most, makes for a request.
 pub(super) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
-    let len = (reserved / PAGES_PER_POOL).max(request / PAGES_PER_REQUEST);
-    len.clamp(MIN_PAGE, MAX_PAGE).min(capacity / PAGES_PER_POOL)
+    // Short blocks leave short holes, which would hold no long page.
+    let for_pool = (reserved / PAGES_PER_POOL).min((2 * request).clamp(32 * MIB, 64 * MIB));
+    let for_request = (request / PAGES_PER_REQUEST).min(128 * MIB);
+    for_pool.max(for_request).max(MIN_PAGE).min(capacity / PAGES_PER_POOL)
 }
 
 /// What small blocks grow by when they have `reserved` bytes.

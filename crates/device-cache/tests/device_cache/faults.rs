@@ -1,0 +1,96 @@
+//! Every driver call fails in turn, and nothing is lost.
+
+use std::time::Duration;
+
+use device_cache::{Backing, Config, DeviceCache, Error, Instance};
+use gpu_sys::sim::Fault;
+use gpu_sys::{Call, ErrorKind};
+
+use crate::rig::*;
+
+#[test]
+fn a_half_failed_growth_is_rolled_back_and_can_be_retried() {
+    for call in [Call::CreatePage, Call::Map, Call::SetAccess] {
+        let fails_at = |k: &u64| {
+            let rig = Rig::sim();
+            let (cache, [a]) = rig.cache(Config::new());
+            rig.simulator().inject(Fault::after(*k).of(call));
+            let Err(error) = a.alloc(200 * MIB) else { return false };
+            assert!(matches!(error, Error::Driver(error) if error.call() == Some(call)));
+            let (ledger, stats) = (rig.simulator().ledger(), cache.stats());
+            assert_eq!((ledger.pages, ledger.mappings), (0, 0));
+            assert_eq!((stats.reserved_bytes, stats.driver_allocations), (0, 0));
+            assert_holds(&filled(&a, 200 * MIB, 1), 1);
+            true
+        };
+        assert_eq!((0..).take_while(fails_at).count(), 13, "200 MiB is 13 pages");
+    }
+}
+
+/// Grows, stitches, passes memory between streams, runs short, trims, and ends a stream.
+fn busy_life(cache: &DeviceCache, a: &Instance, b: Instance) {
+    let checked = |outcome: Result<(), Error>| {
+        assert!(matches!(outcome, Ok(()) | Err(Error::Driver(_) | Error::OutOfMemory(_))));
+        cache.check_invariants().unwrap();
+    };
+    let write = |instance: &Instance, len| {
+        let mut buffer = instance.alloc(len).map_err(|error| checked(Err(error))).ok()?;
+        checked(buffer.fill(1));
+        Some(buffer)
+    };
+    let [first, _second, third, _small] = [8 * MIB, 8 * MIB, 8 * MIB, 100].map(|len| write(a, len));
+    drop((first, third));
+    if let Some(mut joined) = write(a, 14 * MIB) {
+        joined.record_use(&b).unwrap();
+        if b.stream().wait_stream(a.stream()).is_ok() {
+            checked(unsafe { b.stream().fill(joined.ptr(), joined.len(), 2) }.map_err(Into::into));
+        }
+    }
+    drop((write(&b, 16 * MIB), write(&b, 100), b));
+    drop(write(a, 18 * MIB));
+    checked(cache.trim().map(drop));
+}
+
+#[test]
+fn any_call_may_fail_once_or_for_good() {
+    let kinds = [ErrorKind::Other, ErrorKind::OutOfMemory];
+    for backing in [Backing::Pages, Backing::Segments] {
+        for (kind, lasting) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+            let fails_at = |k: &u64| {
+                let rig = Rig::sim();
+                let config = limited(30 * MIB).backing(backing).max_wait(Duration::from_millis(1));
+                let (cache, [a, b]) = rig.cache(config);
+                let fault = Fault::after(*k).with(kind);
+                rig.simulator().inject(if lasting { fault.lasting() } else { fault });
+                busy_life(&cache, &a, b);
+                let fired = rig.simulator().clear_faults() > 0;
+
+                cache.trim().unwrap();
+                let (ledger, stats) = (rig.simulator().ledger(), cache.stats());
+                assert_eq!((stats.reserved_bytes, stats.driver_allocations), (0, 0), "call {k}");
+                assert_eq!(
+                    ledger.pages + ledger.mappings + ledger.plain_allocations,
+                    0,
+                    "call {k}"
+                );
+                assert_holds(&filled(&a, 30 * MIB, 1), 1);
+                fired
+            };
+            assert!((0..).take_while(fails_at).count() > 20);
+        }
+    }
+}
+
+#[test]
+fn a_teardown_that_fails_is_finished_later() {
+    let fails_at = |k: &u64| {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(Config::new());
+        let buffers = (every_second(&a, 4, 32 * MIB), filled(&a, 64 * MIB, 1));
+        rig.simulator().finish_all();
+        rig.simulator().inject(Fault::after(*k).with(ErrorKind::DeviceLost).lasting());
+        drop((cache, a, buffers));
+        rig.simulator().clear_faults() > 0
+    };
+    assert!((0..).take_while(fails_at).count() > 20);
+}

@@ -1,0 +1,128 @@
+//! Random programs on a GPU that finishes work at random, with the invariants checked at each step.
+
+use std::time::Duration;
+
+use device_cache::{Backing, Buffer, DeviceCache, Error, Instance};
+use gpu_sys::sim::{self, Progress};
+use proptest::prelude::*;
+use proptest::sample::Index;
+
+use crate::rig::*;
+
+const STREAMS: usize = 3;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Alloc { stream: usize, len: usize, align: usize },
+    Free(Index),
+    ReadElsewhere(Index, usize),
+    Synchronize(usize),
+    ReplaceStream(usize),
+    Trim,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let len = prop_oneof![0..2 * KIB, 1..=MIB, MIB..24 * MIB, MIB..90 * MIB];
+    let align = prop_oneof![9 => Just(256), 1 => (9..24).prop_map(|bits| 1_usize << bits)];
+    prop_oneof![
+        20 => (0..STREAMS, len, align).prop_map(|(stream, len, align)| Step::Alloc { stream, len, align }),
+        16 => any::<Index>().prop_map(Step::Free),
+        5 => (any::<Index>(), 0..STREAMS).prop_map(|(block, stream)| Step::ReadElsewhere(block, stream)),
+        2 => (0..STREAMS).prop_map(Step::Synchronize),
+        1 => (0..STREAMS).prop_map(Step::ReplaceStream),
+        1 => Just(Step::Trim),
+    ]
+}
+
+/// Each buffer is filled with a word of its own. Every read counts the words that differ.
+struct Program {
+    cache: DeviceCache,
+    instances: [Instance; STREAMS],
+    live: Vec<(Buffer, u32)>,
+    counters: gpu_sys::PlainMemory,
+    reads: u64,
+}
+
+impl Program {
+    fn read(&mut self, block: usize, stream: &gpu_sys::Stream) {
+        let ((buffer, word), counter) = (&self.live[block], self.counters.ptr() + 8 * self.reads);
+        unsafe { stream.count_unequal_words(buffer.ptr(), buffer.capacity() / 4, *word, counter) }
+            .unwrap();
+        self.reads += 1;
+    }
+
+    fn free(&mut self, block: usize) {
+        self.read(block, &self.live[block].0.stream().clone());
+        self.live.swap_remove(block);
+    }
+
+    fn take(&mut self, step: Step, word: u32) {
+        match step {
+            Step::Alloc { stream, len, align } => {
+                match self.instances[stream].alloc_aligned(len, align) {
+                    Ok(buffer) => {
+                        assert_eq!(buffer.ptr() % align as u64, 0);
+                        unsafe {
+                            buffer.stream().fill_words(buffer.ptr(), buffer.capacity() / 4, word)
+                        }
+                        .unwrap();
+                        self.live.push((buffer, word));
+                    }
+                    Err(error) => assert!(
+                        matches!(error, Error::OutOfMemory(_)) && !self.live.is_empty(),
+                        "{error}"
+                    ),
+                }
+            }
+            Step::Free(_) | Step::ReadElsewhere(..) if self.live.is_empty() => {}
+            Step::Free(block) => self.free(block.index(self.live.len())),
+            Step::ReadElsewhere(block, stream) => {
+                let (block, reader) =
+                    (block.index(self.live.len()), self.instances[stream].clone());
+                reader.stream().wait_stream(self.live[block].0.stream()).unwrap();
+                self.live[block].0.record_use(&reader).unwrap();
+                self.read(block, reader.stream());
+            }
+            Step::Synchronize(stream) => self.instances[stream].stream().synchronize().unwrap(),
+            Step::ReplaceStream(stream) => {
+                self.instances[stream] = self.cache.new_instance().unwrap()
+            }
+            Step::Trim => drop(self.cache.trim().unwrap()),
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn any_program_keeps_the_invariants_and_its_bytes(
+        steps in prop::collection::vec(step(), 1..300),
+        progress in prop_oneof![Just(Progress::Manual), Just(Progress::Lag(0)), any::<u64>().prop_map(Progress::Seeded)],
+        backing in prop_oneof![3 => Just(Backing::Pages), 1 => Just(Backing::Segments)],
+        limit in prop_oneof![Just(128 * MIB), Just(400 * MIB), Just(usize::MAX)],
+    ) {
+        let rig = Rig::sim_with(sim::Config::new().progress(progress));
+        let config = limited(limit).backing(backing).exact_peaks(true).max_wait(Duration::from_secs(1));
+        let (cache, instances) = rig.cache(config);
+        let counters = rig.device.alloc(8 * 600).unwrap();
+        let mut program = Program { cache, instances, live: Vec::new(), counters, reads: 0 };
+        let mut peak = 0;
+        for (step, word) in steps.into_iter().zip(1..) {
+            program.take(step, word);
+            program.cache.check_invariants().unwrap();
+            let (stats, ledger) = (program.cache.stats(), rig.simulator().ledger());
+            let requested = program.live.iter().map(|(buffer, _)| buffer.len()).sum();
+            peak = peak.max(requested);
+            prop_assert_eq!((stats.requested_bytes, stats.peak_requested_bytes), (requested, peak));
+            prop_assert_eq!(stats.driver_allocations, ledger.pages + ledger.plain_allocations - 1);
+            prop_assert!(stats.peak_reserved_bytes <= limit);
+        }
+        (0..program.live.len()).rev().for_each(|block| program.free(block));
+        program.cache.trim().unwrap();
+        prop_assert_eq!(program.cache.stats().reserved_bytes, 0);
+
+        rig.device.synchronize().unwrap();
+        let mut wrong = vec![0; program.counters.size()];
+        unsafe { program.instances[0].stream().download(program.counters.ptr(), &mut wrong) }.unwrap();
+        prop_assert!(wrong.iter().all(|&byte| byte == 0), "a buffer was overwritten");
+    }
+}
