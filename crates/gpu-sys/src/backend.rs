@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use crate::gate::Latch;
 use crate::owned::Handle;
-use crate::{DevicePtr, MemoryInfo, RawStream, Result};
+use crate::{DevicePtr, MemoryInfo, PoolSharing, RawStream, Result};
 
 pub(crate) type RawEvent = u64;
 pub(crate) type RawPage = u64;
+pub(crate) type RawPool = u64;
 
 /// What never changes about a device.
 #[derive(Clone, Debug)]
@@ -26,6 +27,8 @@ pub(crate) struct Properties {
 pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> Properties;
     fn memory_info(&self) -> Result<MemoryInfo>;
+    /// False where the driver cannot tell.
+    fn is_idle(&self) -> Result<bool>;
     fn synchronize(&self) -> Result<()>;
     /// Waits for the whole device if the handle is plain memory, and otherwise for nothing.
     unsafe fn release(&self, handle: Handle) -> Result<()>;
@@ -33,6 +36,7 @@ pub(crate) trait Backend: Send + Sync {
     fn create_stream(&self) -> Result<RawStream>;
     /// Also refuses a stream of another device.
     unsafe fn stream_id(&self, stream: RawStream) -> Result<u64>;
+    unsafe fn stream_is_capturing(&self, stream: RawStream) -> Result<bool>;
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()>;
@@ -41,6 +45,8 @@ pub(crate) trait Backend: Send + Sync {
 
     fn create_event(&self) -> Result<RawEvent>;
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Records the work of all streams, dead ones too. Old drivers do not support it.
+    unsafe fn record_device_event(&self, event: RawEvent) -> Result<()>;
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
     unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
 
@@ -50,6 +56,18 @@ pub(crate) trait Backend: Send + Sync {
     /// The addresses must lie in one reservation, and `len` be that of the page.
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
     unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()>;
+
+    fn create_pool(&self, sharing: PoolSharing, max_size: Option<usize>) -> Result<RawPool>;
+    unsafe fn alloc_from_pool(
+        &self,
+        pool: RawPool,
+        stream: RawStream,
+        len: usize,
+    ) -> Result<DevicePtr>;
+    unsafe fn free_to_pool(&self, ptr: DevicePtr, stream: RawStream) -> Result<()>;
+    unsafe fn pool_reserved(&self, pool: RawPool) -> Result<(usize, usize)>;
+    unsafe fn reset_pool_peak(&self, pool: RawPool) -> Result<()>;
+    unsafe fn trim_pool(&self, pool: RawPool) -> Result<()>;
 
     /// Lengths are never zero.
     unsafe fn transfer(&self, stream: RawStream, transfer: Transfer<'_>) -> Result<()>;
@@ -75,6 +93,7 @@ pub(crate) fn poll_for(timeout: Duration, mut done: impl FnMut() -> Result<bool>
             return Ok(false);
         }
         std::thread::sleep((waited / 8).min(Duration::from_millis(1)));
+        crate::process::check_not_exiting()?;
     }
     Ok(true)
 }

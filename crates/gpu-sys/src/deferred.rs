@@ -1,6 +1,8 @@
 //! Releases that a drop could not make without waiting for the GPU.
 
-use crate::{Device, Result, lock};
+use std::time::Duration;
+
+use crate::{Device, ErrorKind, Result, lock};
 
 /// Something to give back to the driver once the GPU has finished with it.
 pub trait Deferred: Send + 'static {
@@ -17,22 +19,58 @@ impl Device {
     /// The queue is tried again by [`poll_deferred`](Self::poll_deferred), and emptied by
     /// [`synchronize`](Self::synchronize). Releases that the driver refused are queued too.
     pub fn defer(&self, item: impl Deferred) {
-        self.release_or_queue(vec![Box::new(item)], false);
+        if self.origin().is_usable() {
+            self.release_or_queue(vec![Box::new(item)], false);
+        } else {
+            std::mem::forget(item);
+        }
+    }
+
+    /// Queues `item` without trying it, for code that must not call the driver.
+    pub fn defer_untried(&self, item: impl Deferred) {
+        if self.origin().is_usable() {
+            lock(self.deferred()).push(Box::new(item));
+        } else {
+            std::mem::forget(item);
+        }
     }
 
     /// Makes the queued releases that need no wait, and says whether the queue is now empty.
     pub fn poll_deferred(&self) -> bool {
+        if !self.origin().is_usable() {
+            return false;
+        }
         self.release_or_queue(self.take_deferred(), false);
         lock(self.deferred()).is_empty()
     }
 
     /// Waits for all work on the device, then makes the queued releases.
     pub fn synchronize(&self) -> Result<()> {
+        self.release_after(|| self.backend()?.synchronize().map(|()| true)).map(drop)
+    }
+
+    /// As [`synchronize`](Self::synchronize), but gives up after `timeout` and then returns false.
+    /// Drivers before CUDA 12.5 have no such wait, and get the unbounded one.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
+        self.release_after(|| {
+            let (event, backend) = (self.new_event()?, self.backend()?);
+            // SAFETY: the event is live, and of this device.
+            match unsafe { backend.record_device_event(event.as_raw()) } {
+                Err(error) if error.kind() == ErrorKind::NotSupported => {
+                    backend.synchronize().map(|()| true)
+                }
+                recorded => recorded.and_then(|()| event.wait_timeout(timeout)),
+            }
+        })
+    }
+
+    fn release_after(&self, wait: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        self.backend()?;
         // Taken first: the wait says nothing about what another thread defers meanwhile.
         let items = self.take_deferred();
-        let waited = self.backend().synchronize();
-        self.release_or_queue(items, waited.is_ok());
-        waited
+        let finished = wait();
+        self.release_or_queue(items, finished == Ok(true));
+        finished
     }
 
     fn take_deferred(&self) -> Vec<Box<dyn Deferred>> {

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Properties};
-use crate::{Deferred, Resources, Result, lock};
+use crate::free_guard::Frees;
+use crate::process::Admission;
+use crate::{Deferred, Origin, Resources, Result, lock};
 
 /// One GPU. Clones are cheap, and work on any thread without changing its current context.
 #[derive(Clone)]
@@ -12,7 +14,9 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     driver_id: u64,
+    origin: Origin,
     ordinal: usize,
+    frees: Frees,
     backend: Box<dyn Backend>,
     properties: Properties,
     resources: Mutex<Resources>,
@@ -30,10 +34,24 @@ pub struct MemoryInfo {
 }
 
 impl Device {
-    pub(crate) fn new(driver_id: u64, ordinal: usize, backend: Box<dyn Backend>) -> Self {
+    pub(crate) fn new(
+        driver_id: u64,
+        origin: Origin,
+        ordinal: usize,
+        backend: Box<dyn Backend>,
+    ) -> Self {
         let properties = backend.properties();
-        let (resources, deferred) = Default::default();
-        Self(Arc::new(Inner { driver_id, ordinal, backend, properties, resources, deferred }))
+        let (resources, deferred, frees) = Default::default();
+        Self(Arc::new(Inner {
+            driver_id,
+            origin,
+            ordinal,
+            frees,
+            backend,
+            properties,
+            resources,
+            deferred,
+        }))
     }
 
     /// Its place in the driver's list.
@@ -58,16 +76,33 @@ impl Device {
 
     /// Asks the driver how much memory is free.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
-        self.backend().memory_info()
+        self.backend()?.memory_info()
     }
 
     /// What this crate has acquired on the device and not yet given back to the driver.
     pub fn resources(&self) -> Resources {
-        *lock(&self.0.resources)
+        if self.origin().is_forked() { Resources::default() } else { *lock(&self.0.resources) }
     }
 
-    pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.0.backend
+    /// Whether all work on the device has finished. Never waits, but breaks any open graph capture.
+    /// It is always false on drivers before CUDA 12.5.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.backend()?.is_idle()
+    }
+
+    /// The process that opened it.
+    #[inline]
+    pub fn origin(&self) -> Origin {
+        self.0.origin
+    }
+
+    /// The only way to the driver.
+    pub(crate) fn backend(&self) -> Result<Admitted<'_>> {
+        Ok(Admitted { _admission: self.origin().admit()?, backend: &*self.0.backend })
+    }
+
+    pub(crate) fn frees(&self) -> &Frees {
+        &self.0.frees
     }
 
     pub(crate) fn ledger(&self) -> &Mutex<Resources> {
@@ -80,6 +115,19 @@ impl Device {
 
     pub(crate) fn shares_driver_with(&self, other: &Device) -> bool {
         self.0.driver_id == other.0.driver_id
+    }
+}
+
+pub(crate) struct Admitted<'a> {
+    backend: &'a dyn Backend,
+    _admission: Admission,
+}
+
+impl<'a> std::ops::Deref for Admitted<'a> {
+    type Target = dyn Backend + 'a;
+
+    fn deref(&self) -> &Self::Target {
+        self.backend
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::backend::Backend;
-use crate::{Device, Error, ErrorKind, Result, lock};
+use crate::{Device, Error, ErrorKind, Origin, Result, lock};
 
 type OpenDevice = dyn Fn(usize) -> Result<Box<dyn Backend>> + Send + Sync;
 
@@ -16,16 +16,22 @@ pub struct Driver(Arc<Inner>);
 struct Inner {
     id: u64,
     name: &'static str,
+    origin: Origin,
     open: Box<OpenDevice>,
     devices: Vec<Mutex<Option<Device>>>,
 }
 
 impl Driver {
-    pub(crate) fn new(name: &'static str, device_count: usize, open: Box<OpenDevice>) -> Self {
+    pub(crate) fn new(
+        name: &'static str,
+        origin: Origin,
+        device_count: usize,
+        open: Box<OpenDevice>,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let devices = (0..device_count).map(|_| Mutex::default()).collect();
-        Self(Arc::new(Inner { id, name, open, devices }))
+        Self(Arc::new(Inner { id, name, origin, open, devices }))
     }
 
     /// `"cuda"` or `"sim"`.
@@ -46,11 +52,14 @@ impl Driver {
             let message = format!("no device {ordinal}: the driver sees {}", self.device_count());
             Error::new(ErrorKind::NoDevice, message)
         })?;
+        let _admission = self.0.origin.admit()?;
         let mut slot = lock(slot);
         if let Some(device) = &*slot {
             return Ok(device.clone());
         }
-        Ok(slot.insert(Device::new(self.0.id, ordinal, (self.0.open)(ordinal)?)).clone())
+        Ok(slot
+            .insert(Device::new(self.0.id, self.0.origin, ordinal, (self.0.open)(ordinal)?))
+            .clone())
     }
 }
 

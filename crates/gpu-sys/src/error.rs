@@ -28,6 +28,12 @@ pub enum ErrorKind {
     InvalidArgument,
     /// A kernel faulted or the device went away. Later calls will fail too.
     DeviceLost,
+    /// A [`FreeGuard`](crate::FreeGuard) is holding off frees.
+    HeldOff,
+    /// This is a forked child, and the device is its parent's.
+    Forked,
+    /// The process's exit hook has run.
+    Exiting,
     /// Any other failure.
     Other,
 }
@@ -39,11 +45,13 @@ pub enum ErrorKind {
 pub enum Call {
     OpenDevice,
     MemoryInfo,
+    QueryDevice,
     SynchronizeDevice,
     CreateStream,
     DestroyStream,
     IdentifyStream,
     QueryStream,
+    QueryCapture,
     SynchronizeStream,
     HoldStream,
     WaitOnStream,
@@ -61,6 +69,12 @@ pub enum Call {
     Map,
     SetAccess,
     Unmap,
+    CreatePool,
+    DestroyPool,
+    QueryPool,
+    TrimPool,
+    AllocFromPool,
+    FreeToPool,
     Fill,
     Copy,
     Compare,

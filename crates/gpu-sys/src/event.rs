@@ -17,7 +17,7 @@ pub struct Event {
 impl Device {
     /// Creates an event, without timing.
     pub fn new_event(&self) -> Result<Event> {
-        let raw = self.backend().create_event()?;
+        let raw = self.backend()?.create_event()?;
         Ok(Event { raw, owned: Owned::new(self, Handle::Event(raw), None) })
     }
 }
@@ -31,20 +31,26 @@ impl Event {
     /// Moves the event to the present end of `stream`, which must be of the same device.
     pub fn record(&self, stream: &Stream) -> Result<()> {
         require(stream.device() == self.device(), "the event and the stream differ in device")?;
+        let backend = self.device().backend()?;
         // SAFETY: both handles are borrowed from their owners, and are of this device.
-        unsafe { self.device().backend().record_event(self.raw, stream.as_raw()) }
+        unsafe {
+            match stream.handle() {
+                Ok(stream) => backend.record_event(self.raw, stream),
+                Err(_) => backend.record_device_event(self.raw),
+            }
+        }
     }
 
     /// Whether all work before the event has finished. Never waits.
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: `self` owns the handle.
-        unsafe { self.device().backend().event_is_done(self.raw) }
+        unsafe { self.device().backend()?.event_is_done(self.raw) }
     }
 
     /// Waits for the event for at most `timeout`, and says whether it is done.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
         // SAFETY: `self` owns the handle.
-        unsafe { self.device().backend().wait_for_event(self.raw, timeout) }
+        unsafe { self.device().backend()?.wait_for_event(self.raw, timeout) }
     }
 
     pub(crate) fn as_raw(&self) -> RawEvent {

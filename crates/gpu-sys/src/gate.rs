@@ -33,7 +33,7 @@ impl Stream {
         let latch = Latch { opened: AtomicBool::new(false), since: Instant::now(), timeout };
         let gate = Gate(Arc::new(latch));
         // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().backend().hold_stream(self.as_raw(), gate.0.clone()) }?;
+        unsafe { self.device().backend()?.hold_stream(self.handle()?, gate.0.clone()) }?;
         Ok(gate)
     }
 }

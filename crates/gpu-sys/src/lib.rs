@@ -6,7 +6,8 @@
 //! | `sim` | The `sim` module: a GPU that reports races, bad accesses and leaks. |
 //!
 //! Nothing here falls back to the simulator by itself. Every resource is released by its owner's
-//! drop, which never waits for the GPU: see [`Device::defer`].
+//! drop, which never waits for the GPU: see [`Device::defer`]. Once the process is exiting, and
+//! in a forked child, calls fail and drops do nothing: see [`Origin`].
 //!
 //! ```
 //! # #[cfg(feature = "sim")]
@@ -41,12 +42,15 @@ mod cuda;
 mod deferred;
 mod device;
 mod driver;
+mod driver_pool;
 mod error;
 mod event;
+mod free_guard;
 mod gate;
 mod mapped;
 mod owned;
 mod plain;
+mod process;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod stream;
@@ -55,12 +59,15 @@ mod transfer;
 pub use deferred::Deferred;
 pub use device::{Device, MemoryInfo};
 pub use driver::Driver;
+pub use driver_pool::{DriverPool, PoolMemory, PoolSharing};
 pub use error::{Call, Error, ErrorKind, Result};
 pub use event::Event;
+pub use free_guard::FreeGuard;
 pub use gate::Gate;
 pub use mapped::{AddressRange, Mapping, Page};
 pub use owned::Resources;
 pub use plain::PlainMemory;
+pub use process::Origin;
 pub use stream::{RawStream, Stream, StreamId};
 
 /// An address on a device, as CUDA's `CUdeviceptr`.

@@ -37,14 +37,14 @@ impl Device {
     /// Creates a page. `size` must be a positive multiple of the page granularity.
     pub fn create_page(&self, size: usize) -> Result<Page> {
         self.check_granular(size)?;
-        let raw = self.backend().create_page(size)?;
+        let raw = self.backend()?.create_page(size)?;
         Ok(Page { raw, size, owned: Owned::new(self, Handle::Page(raw), None) })
     }
 
     /// Reserves addresses. `size` must be a positive multiple of the page granularity.
     pub fn reserve_addresses(&self, size: usize) -> Result<AddressRange> {
         self.check_granular(size)?;
-        let start = self.backend().reserve_addresses(size)?;
+        let start = self.backend()?.reserve_addresses(size)?;
         let owned = Owned::new(self, Handle::Addresses { start, len: size }, None);
         Ok(AddressRange { start, size, owned: Arc::new(owned) })
     }
@@ -114,11 +114,11 @@ impl AddressRange {
         require(ptr.is_multiple_of(device.granularity()? as u64), "the address is not aligned")?;
 
         // SAFETY: the page is live and of this device, and the addresses lie in this range.
-        unsafe { device.backend().map(ptr, size, page.raw) }?;
+        unsafe { device.backend()?.map(ptr, size, page.raw) }?;
         let handle = Handle::Mapping { start: ptr, len: size };
         let owned = Owned::new(device, handle, Some(self.owned.clone()));
         // SAFETY: these addresses were just mapped.
-        if let Err(error) = unsafe { device.backend().set_access(ptr, size) } {
+        if let Err(error) = unsafe { device.backend()?.set_access(ptr, size) } {
             device.defer(Unused(owned));
             return Err(error);
         }

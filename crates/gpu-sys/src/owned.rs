@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{RawEvent, RawPage};
+use crate::backend::{Backend, RawEvent, RawPage, RawPool};
 use crate::{Call, Deferred, Device, DevicePtr, RawStream, Result, lock};
 
 /// How many resources of each kind are alive.
@@ -21,13 +21,18 @@ pub struct Resources {
     pub pages: usize,
     /// Mappings of pages.
     pub mappings: usize,
+    /// Memory pools of the driver.
+    pub driver_pools: usize,
+    /// Allocations from those.
+    pub pool_allocations: usize,
 }
 
 impl Resources {
     /// The sum over all kinds.
     pub fn total(&self) -> usize {
-        let Self { streams, events, plain_allocations, address_ranges, pages, mappings } = self;
-        streams + events + plain_allocations + address_ranges + pages + mappings
+        let mapped = self.address_ranges + self.pages + self.mappings;
+        let pooled = self.driver_pools + self.pool_allocations;
+        self.streams + self.events + self.plain_allocations + mapped + pooled
     }
 
     fn count_of(&mut self, handle: Handle) -> &mut usize {
@@ -38,6 +43,8 @@ impl Resources {
             Handle::Addresses { .. } => &mut self.address_ranges,
             Handle::Page(_) => &mut self.pages,
             Handle::Mapping { .. } => &mut self.mappings,
+            Handle::Pool(_) => &mut self.driver_pools,
+            Handle::PoolMemory(_) => &mut self.pool_allocations,
         }
     }
 }
@@ -50,6 +57,8 @@ pub(crate) enum Handle {
     Addresses { start: DevicePtr, len: usize },
     Page(RawPage),
     Mapping { start: DevicePtr, len: usize },
+    Pool(RawPool),
+    PoolMemory(DevicePtr),
 }
 
 impl Handle {
@@ -57,7 +66,8 @@ impl Handle {
         match self {
             Self::Stream(_) => Call::DestroyStream,
             Self::Event(_) => Call::DestroyEvent,
-            Self::Plain(_) => Call::Free,
+            Self::Plain(_) | Self::PoolMemory(_) => Call::Free,
+            Self::Pool(_) => Call::DestroyPool,
             Self::Addresses { .. } => Call::FreeAddresses,
             Self::Page(_) => Call::ReleasePage,
             Self::Mapping { .. } => Call::Unmap,
@@ -70,7 +80,7 @@ pub(crate) struct Owned {
     device: Device,
     /// `None` once released.
     handle: Option<Handle>,
-    /// What must be released after this: a mapping's address range.
+    /// What must be released after this: a mapping's address range, or an allocation's pool.
     parent: Option<Arc<Owned>>,
 }
 
@@ -91,9 +101,23 @@ impl Owned {
 
     /// Does nothing the second time. After a failure the resource is still owned.
     pub fn release(&mut self) -> Result<()> {
+        let device = self.device.clone();
+        self.release_by(|backend, handle| {
+            // SAFETY: this is the handle's only owner, and forgets it after a success.
+            let release = || unsafe { backend.release(handle) };
+            match handle.release_call() {
+                Call::Free => device.frees().unless_held_off(release),
+                _ => release(),
+            }
+        })
+    }
+
+    pub fn release_by(
+        &mut self,
+        release: impl FnOnce(&dyn Backend, Handle) -> Result<()>,
+    ) -> Result<()> {
         let Some(handle) = self.handle else { return Ok(()) };
-        // SAFETY: this is the handle's only owner, and forgets it below.
-        unsafe { self.device.backend().release(handle) }?;
+        release(&*self.device.backend()?, handle)?;
         *lock(self.device.ledger()).count_of(handle) -= 1;
         (self.handle, self.parent) = (None, None);
         Ok(())
@@ -103,7 +127,8 @@ impl Owned {
 impl Deferred for Owned {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
         // Freeing plain memory waits for the GPU, and unmapping pulls memory from under it.
-        let needs_idle = matches!(self.handle, Some(Handle::Plain(_) | Handle::Mapping { .. }));
+        let needs_idle =
+            self.handle.is_some_and(|it| matches!(it.release_call(), Call::Free | Call::Unmap));
         (after_synchronize || !needs_idle)
             && self.release().inspect_err(|error| tracing::warn!(%error, "release put off")).is_ok()
     }

@@ -18,7 +18,7 @@ impl Device {
     /// Allocates `size` bytes, which must not be zero.
     pub fn alloc(&self, size: usize) -> Result<PlainMemory> {
         require(size > 0, "cannot allocate zero bytes")?;
-        let ptr = self.backend().alloc(size)?;
+        let ptr = self.backend()?.alloc(size)?;
         Ok(PlainMemory { ptr, size, owned: Owned::new(self, Handle::Plain(ptr), None) })
     }
 }

@@ -1,10 +1,12 @@
-//! Streams, owned and borrowed.
+//! Streams: owned, borrowed, and known by their id alone.
 
+use std::any::Any;
 use std::sync::Arc;
+use std::thread::ThreadId;
 
 use crate::error::require;
 use crate::owned::{Handle, Owned};
-use crate::{Device, Event, Result};
+use crate::{Device, Error, ErrorKind, Event, Result};
 
 /// A driver's stream handle: a `CUstream` as an integer. The driver reuses these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +16,8 @@ pub struct RawStream(usize);
 impl RawStream {
     /// The legacy default stream.
     pub const DEFAULT: Self = Self(0);
-    pub(crate) const PER_THREAD_DEFAULT: Self = Self(2);
+    /// The calling thread's default stream, which is another on each thread.
+    pub const PER_THREAD_DEFAULT: Self = Self(2);
 
     /// Wraps a `CUstream`.
     pub fn from_ptr(stream: *mut std::ffi::c_void) -> Self {
@@ -33,9 +36,15 @@ pub struct StreamId(pub(crate) u64);
 
 /// A queue of GPU work. The last clone destroys an owned stream, and queued work still runs.
 ///
+/// # Streams out of reach
+/// A [foreign](Device::foreign_stream) stream cannot be named to the driver, and neither can a
+/// thread's [default stream](Device::per_thread_stream) from another thread. Nothing can be queued
+/// on such a stream. An event recorded on it, or a wait for it, covers the whole device instead,
+/// which breaks any graph capture that is open there.
+///
 /// # Queueing work on memory
 /// The methods that take a [`DevicePtr`](crate::DevicePtr) are `unsafe`. Their caller must see that
-/// - each range lies in one plain allocation or in adjacent mappings, which the caller may use;
+/// - each range lies in one allocation or in adjacent mappings, which the caller may use;
 /// - it is not freed, unmapped or reused before the work is ordered ahead of that;
 /// - other work on the same bytes is ordered before or after, unless both only read.
 #[derive(Clone, Debug)]
@@ -46,45 +55,82 @@ struct Inner {
     device: Device,
     raw: RawStream,
     id: StreamId,
-    owned: Option<Owned>,
+    kind: Kind,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Owned(#[allow(dead_code, reason = "it is there to be dropped")] Owned),
+    /// With whatever keeps it alive.
+    Borrowed(Option<Box<dyn Any + Send + Sync>>),
+    OfThread(ThreadId),
+    Foreign,
 }
 
 impl Device {
     /// Creates a stream that does not synchronise with the default stream.
     pub fn new_stream(&self) -> Result<Stream> {
-        let raw = self.backend().create_stream()?;
+        let raw = self.backend()?.create_stream()?;
         // SAFETY: the stream will own the handle.
-        unsafe { self.wrap_stream(raw, Some(Owned::new(self, Handle::Stream(raw), None))) }
+        unsafe { self.wrap_stream(raw, Kind::Owned(Owned::new(self, Handle::Stream(raw), None))) }
     }
 
     /// The legacy default stream.
     pub fn default_stream(&self) -> Result<Stream> {
         // SAFETY: the default stream lives as long as the context, which is never released.
-        unsafe { self.wrap_stream(RawStream::DEFAULT, None) }
+        unsafe { self.borrow_stream(RawStream::DEFAULT) }
+    }
+
+    /// The calling thread's default stream. It is out of reach from other threads.
+    pub fn per_thread_stream(&self) -> Result<Stream> {
+        // SAFETY: this handle is valid on every thread.
+        unsafe { self.borrow_stream(RawStream::PER_THREAD_DEFAULT) }
     }
 
     /// Uses a stream that other code owns, and never destroys it.
     ///
-    /// Refused are a stream of another context, one under graph capture, and the per-thread
-    /// default stream, whose handle means another stream on each thread.
+    /// A stream of another context is refused, and so is one under graph capture.
     ///
     /// # Safety
     /// `raw` must be a live stream of this driver until the result and all its clones are dropped.
     pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Stream> {
-        require(
-            raw != RawStream::PER_THREAD_DEFAULT,
-            "the per-thread default stream cannot be borrowed",
-        )?;
         // SAFETY: the caller keeps the stream alive.
-        unsafe { self.wrap_stream(raw, None) }
+        unsafe { self.wrap_stream(raw, Kind::Borrowed(None)) }
+    }
+
+    /// As [`borrow_stream`](Self::borrow_stream), and keeps `owner` for as long as it is needed.
+    ///
+    /// # Safety
+    /// `raw` must be a live stream of this driver until `owner` is dropped.
+    pub unsafe fn borrow_stream_from(
+        &self,
+        raw: RawStream,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Stream> {
+        // SAFETY: the stream holds the owner.
+        unsafe { self.wrap_stream(raw, Kind::Borrowed(Some(Box::new(owner)))) }
+    }
+
+    /// A stream that other code may destroy at any time. Its handle is used only in this call.
+    ///
+    /// # Safety
+    /// `raw` must be a live stream of this driver during the call.
+    pub unsafe fn foreign_stream(&self, raw: RawStream) -> Result<Stream> {
+        let kind = if raw == RawStream::DEFAULT { Kind::Borrowed(None) } else { Kind::Foreign };
+        // SAFETY: a foreign stream's handle is never used again.
+        unsafe { self.wrap_stream(raw, kind) }
     }
 
     /// # Safety
-    /// `raw` must outlive the result.
-    unsafe fn wrap_stream(&self, raw: RawStream, owned: Option<Owned>) -> Result<Stream> {
+    /// `raw` must be live for as long as `kind` lets it be used.
+    unsafe fn wrap_stream(&self, raw: RawStream, kind: Kind) -> Result<Stream> {
+        let kind = match raw {
+            RawStream::PER_THREAD_DEFAULT => Kind::OfThread(std::thread::current().id()),
+            _ => kind,
+        };
         // SAFETY: passed on to the caller.
-        let id = StreamId(unsafe { self.backend().stream_id(raw) }?);
-        Ok(Stream(Arc::new(Inner { device: self.clone(), raw, id, owned })))
+        let id = StreamId(unsafe { self.backend()?.stream_id(raw) }?);
+        Ok(Stream(Arc::new(Inner { device: self.clone(), raw, id, kind })))
     }
 }
 
@@ -99,26 +145,47 @@ impl Stream {
         self.0.id
     }
 
-    /// The driver's handle, for launching kernels.
+    /// The driver's handle, for launching kernels. It is valid while the stream is in reach.
     pub fn as_raw(&self) -> RawStream {
         self.0.raw
     }
 
     /// Whether the last clone destroys the stream.
     pub fn is_owned(&self) -> bool {
-        self.0.owned.is_some()
+        matches!(self.0.kind, Kind::Owned(_))
     }
 
-    /// Whether all queued work has finished. Never waits.
-    pub fn is_idle(&self) -> Result<bool> {
+    /// Whether the calling thread can queue work on it.
+    pub fn is_in_reach(&self) -> bool {
+        match self.0.kind {
+            Kind::Owned(_) | Kind::Borrowed(_) => true,
+            Kind::OfThread(thread) => thread == std::thread::current().id(),
+            Kind::Foreign => false,
+        }
+    }
+
+    /// Whether it is in reach and being captured into a graph. Any other query would break that.
+    pub fn is_capturing(&self) -> Result<bool> {
+        let Ok(raw) = self.handle() else { return Ok(false) };
         // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().backend().stream_is_idle(self.as_raw()) }
+        unsafe { self.device().backend()?.stream_is_capturing(raw) }
+    }
+
+    /// Whether it is in reach and all queued work has finished. Never waits.
+    pub fn is_idle(&self) -> Result<bool> {
+        let Ok(raw) = self.handle() else { return Ok(false) };
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device().backend()?.stream_is_idle(raw) }
     }
 
     /// Waits until all queued work has finished.
     pub fn synchronize(&self) -> Result<()> {
+        let backend = self.device().backend()?;
         // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().backend().synchronize_stream(self.as_raw()) }
+        self.handle().map_or_else(
+            |_| backend.synchronize(),
+            |raw| unsafe { backend.synchronize_stream(raw) },
+        )
     }
 
     /// A new event, recorded at the present end of the stream.
@@ -130,12 +197,10 @@ impl Stream {
 
     /// Makes later work on this stream wait for `event`. The host does not wait.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        require(
-            self.device().shares_driver_with(event.device()),
-            "the event and the stream differ in driver",
-        )?;
+        let same_driver = self.device().shares_driver_with(event.device());
+        require(same_driver, "the event and the stream differ in driver")?;
         // SAFETY: both handles are borrowed from their owners, and are of one driver.
-        unsafe { self.device().backend().wait_on_stream(self.as_raw(), event.as_raw()) }
+        unsafe { self.device().backend()?.wait_on_stream(self.handle()?, event.as_raw()) }
     }
 
     /// Makes later work on this stream wait for what `other` has queued so far.
@@ -144,5 +209,24 @@ impl Stream {
             return Ok(());
         }
         self.wait_event(&other.record_event()?)
+    }
+
+    /// The handle, if it may be passed to the driver on this thread.
+    pub(crate) fn handle(&self) -> Result<RawStream> {
+        let message = "the stream is foreign, or another thread's default stream";
+        self.is_in_reach()
+            .then_some(self.0.raw)
+            .ok_or_else(|| Error::new(ErrorKind::NotSupported, message))
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // The owner's drop would call the driver.
+        if let Kind::Borrowed(owner) = &mut self.kind
+            && !self.device.origin().is_usable()
+        {
+            std::mem::forget(owner.take());
+        }
     }
 }

@@ -82,7 +82,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: `self` keeps the stream alive, and the caller vouches for the memory.
-        unsafe { self.device().backend().transfer(self.as_raw(), transfer) }
+        unsafe { self.device().backend()?.transfer(self.handle()?, transfer) }
     }
 }
 

@@ -7,18 +7,23 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
 use super::compare::CompareKernel;
 use super::context::Context;
+use super::load::RECORD_CONTEXT_EVENT;
+use super::pool::{self, cu_pool};
 use super::status::{check, is_ready};
-use crate::backend::{Backend, Properties, RawEvent, RawPage, Transfer, poll_for};
+use crate::backend::{Backend, Properties, RawEvent, RawPage, RawPool, Transfer, poll_for};
 use crate::error::require;
 use crate::gate::Latch;
 use crate::owned::Handle;
-use crate::{Call, DevicePtr, MemoryInfo, RawStream, Result};
+use crate::{Call, DevicePtr, Error, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result};
+
+/// Even an idle device takes a moment to answer an event.
+const EVENT_ROUND_TRIP: Duration = Duration::from_micros(50);
 
 pub(super) struct CudaDevice {
     device: sys::CUdevice,
@@ -94,6 +99,22 @@ impl Backend for CudaDevice {
         Ok(MemoryInfo { free, total })
     }
 
+    fn is_idle(&self) -> Result<bool> {
+        if RECORD_CONTEXT_EVENT.get().is_none() {
+            return Ok(false);
+        }
+        let (event, start) = (self.create_event()?, Instant::now());
+        let idle = unsafe { self.record_device_event(event) }.and_then(|()| {
+            while !unsafe { self.event_is_done(event) }? {
+                if start.elapsed() > EVENT_ROUND_TRIP {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        });
+        unsafe { self.release(Handle::Event(event)) }.and(idle)
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.context.call(Call::SynchronizeDevice, || unsafe { sys::cuCtxSynchronize() })
     }
@@ -103,7 +124,8 @@ impl Backend for CudaDevice {
             match handle {
                 Handle::Stream(stream) => sys::cuStreamDestroy_v2(cu_stream(stream)),
                 Handle::Event(event) => sys::cuEventDestroy_v2(cu_event(event)),
-                Handle::Plain(ptr) => sys::cuMemFree_v2(ptr),
+                Handle::Pool(pool) => sys::cuMemPoolDestroy(cu_pool(pool)),
+                Handle::Plain(ptr) | Handle::PoolMemory(ptr) => sys::cuMemFree_v2(ptr),
                 Handle::Addresses { start, len } => sys::cuMemAddressFree(start, len),
                 Handle::Page(page) => sys::cuMemRelease(page),
                 Handle::Mapping { start, len } => sys::cuMemUnmap(start, len),
@@ -118,18 +140,21 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
-        let (call, stream) = (Call::IdentifyStream, cu_stream(stream));
         // Asked first, because asking for the id would break a capture.
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let capture = self
-            .context
-            .fetch(call, none, |out| unsafe { sys::cuStreamIsCapturing(stream, out) })?;
-        require(capture == none, "the stream is being captured into a graph")?;
+        let is_capturing = unsafe { self.stream_is_capturing(stream) }?;
+        require(!is_capturing, "the stream is being captured into a graph")?;
+        let (call, stream) = (Call::IdentifyStream, cu_stream(stream));
         let context = self
             .context
             .fetch(call, null_mut(), |out| unsafe { sys::cuStreamGetCtx(stream, out) })?;
         require(self.context.is(context), "the stream is not of this device's primary context")?;
         self.context.fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) })
+    }
+
+    unsafe fn stream_is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let query = |status| unsafe { sys::cuStreamIsCapturing(cu_stream(stream), status) };
+        Ok(self.context.fetch(Call::QueryCapture, none, query)? != none)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
@@ -167,6 +192,14 @@ impl Backend for CudaDevice {
         self.context.call(Call::RecordEvent, record)
     }
 
+    unsafe fn record_device_event(&self, event: RawEvent) -> Result<()> {
+        let record = RECORD_CONTEXT_EVENT.get().ok_or_else(|| {
+            Error::in_call(Call::RecordEvent, ErrorKind::NotSupported, "it needs CUDA 12.5")
+        })?;
+        self.context
+            .call(Call::RecordEvent, || unsafe { record(self.context.as_raw(), cu_event(event)) })
+    }
+
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
         let query = || unsafe { sys::cuEventQuery(cu_event(event)) };
         is_ready(Call::QueryEvent, self.context.enter(Call::QueryEvent, query)?)
@@ -202,6 +235,38 @@ impl Backend for CudaDevice {
         };
         self.context
             .call(Call::SetAccess, || unsafe { sys::cuMemSetAccess(start, len, &access, 1) })
+    }
+
+    fn create_pool(&self, sharing: PoolSharing, max_size: Option<usize>) -> Result<RawPool> {
+        pool::create(&self.context, location(self.device), sharing, max_size)
+    }
+
+    unsafe fn alloc_from_pool(
+        &self,
+        pool: RawPool,
+        stream: RawStream,
+        len: usize,
+    ) -> Result<DevicePtr> {
+        self.context.fetch(Call::AllocFromPool, 0, |ptr| unsafe {
+            sys::cuMemAllocFromPoolAsync(ptr, len, cu_pool(pool), cu_stream(stream))
+        })
+    }
+
+    unsafe fn free_to_pool(&self, ptr: DevicePtr, stream: RawStream) -> Result<()> {
+        self.context
+            .call(Call::FreeToPool, || unsafe { sys::cuMemFreeAsync(ptr, cu_stream(stream)) })
+    }
+
+    unsafe fn pool_reserved(&self, pool: RawPool) -> Result<(usize, usize)> {
+        unsafe { pool::reserved(&self.context, pool) }
+    }
+
+    unsafe fn reset_pool_peak(&self, pool: RawPool) -> Result<()> {
+        unsafe { pool::reset_peak(&self.context, pool) }
+    }
+
+    unsafe fn trim_pool(&self, pool: RawPool) -> Result<()> {
+        self.context.call(Call::TrimPool, || unsafe { sys::cuMemPoolTrimTo(cu_pool(pool), 0) })
     }
 
     unsafe fn transfer(&self, raw: RawStream, transfer: Transfer<'_>) -> Result<()> {

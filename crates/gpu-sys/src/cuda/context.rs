@@ -24,6 +24,10 @@ impl Context {
         Ok(Self(context))
     }
 
+    pub fn as_raw(&self) -> sys::CUcontext {
+        self.0
+    }
+
     pub fn is(&self, context: sys::CUcontext) -> bool {
         self.0 == context
     }

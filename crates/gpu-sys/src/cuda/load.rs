@@ -1,5 +1,7 @@
 //! Finding the driver before cudarc does, since cudarc panics on a missing library or symbol.
 
+use std::sync::OnceLock;
+
 use cudarc::driver::sys;
 use libloading::Library;
 
@@ -7,8 +9,13 @@ use super::status::check;
 use crate::{Call, Error, ErrorKind, Result};
 
 const LIBRARY: &str = "libcuda.so.1";
-/// The newest call in use. A driver that has it has all the others.
+/// The newest call that is required. A driver that has it has all the others.
 const NEWEST_SYMBOL: &str = "cuStreamGetId";
+
+type RecordContextEvent = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
+
+/// `cuCtxRecordEvent`, which drivers and bindings before CUDA 12.5 lack.
+pub(super) static RECORD_CONTEXT_EVENT: OnceLock<RecordContextEvent> = OnceLock::new();
 
 /// Starts the driver and counts its devices.
 pub(super) fn start_driver() -> Result<usize> {
@@ -20,7 +27,10 @@ pub(super) fn start_driver() -> Result<usize> {
     // SAFETY: the symbol is looked up and never called.
     unsafe { library.get::<*const ()>(NEWEST_SYMBOL) }
         .map_err(|_| no_driver("the CUDA driver is too old: 12.0 or later is needed".into()))?;
-    // Unloading the driver between here and cudarc's first call would gain nothing.
+    // SAFETY: this is the function's signature, and the library is never unloaded.
+    if let Ok(function) = unsafe { library.get::<RecordContextEvent>("cuCtxRecordEvent") } {
+        RECORD_CONTEXT_EVENT.get_or_init(|| *function);
+    }
     std::mem::forget(library);
 
     // SAFETY: the library and the symbol are present.

@@ -4,11 +4,12 @@ mod backend;
 mod compare;
 mod context;
 mod load;
+mod pool;
 mod status;
 
 use std::sync::OnceLock;
 
-use crate::{Driver, Result};
+use crate::{Driver, Origin, Result};
 
 impl Driver {
     /// Loads and starts the CUDA driver, once for the process. This creates no context.
@@ -19,7 +20,8 @@ impl Driver {
         static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
         let start = || {
             let open = |ordinal| Ok(Box::new(backend::CudaDevice::open(ordinal)?) as _);
-            Ok(Driver::new("cuda", load::start_driver()?, Box::new(open)))
+            let device_count = load::start_driver()?;
+            Ok(Driver::new("cuda", Origin::here(true), device_count, Box::new(open)))
         };
         DRIVER.get_or_init(start).clone()
     }

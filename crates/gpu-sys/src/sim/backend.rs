@@ -6,11 +6,12 @@ use std::time::Duration;
 use super::machine::Machine;
 use super::memory::{GRANULARITY, Outcome};
 use super::order::Access::{Read, Write};
+use super::pools::Pool;
 use super::queues::{Mark, Work};
-use crate::backend::{Backend, Properties, RawEvent, RawPage, Transfer, poll_for};
+use crate::backend::{Backend, Properties, RawEvent, RawPage, RawPool, Transfer, poll_for};
 use crate::gate::Latch;
 use crate::owned::Handle;
-use crate::{Call, DevicePtr, MemoryInfo, RawStream, Result, lock};
+use crate::{Call, DevicePtr, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result, lock};
 
 pub(super) struct SimDevice {
     machine: Arc<Mutex<Machine>>,
@@ -26,17 +27,17 @@ impl SimDevice {
         lock(&self.machine).call(call, body)
     }
 
-    /// Finishes the work before `marks`. Behind a gate it waits, with the machine unlocked.
-    fn wait_for(&self, marks: &[Mark], timeout: Duration) -> Result<bool> {
+    /// Finishes the work before `mark`. Behind a gate it waits, with the machine unlocked.
+    fn wait_for(&self, mark: &Mark, timeout: Duration) -> Result<bool> {
         poll_for(timeout, || {
             let queues = &mut lock(&self.machine).queues;
-            Ok(marks.iter().all(|mark| queues.force(mark)))
+            Ok(queues.force(mark))
         })
     }
 
     fn wait_for_device(&self, call: Call) -> Result<()> {
-        let ends = self.call(call, |machine| Ok(machine.queues.ends_on(self.ordinal)))?;
-        self.wait_for(&ends, Duration::MAX)?;
+        let end = self.call(call, |machine| Ok(machine.queues.end_of_device(self.ordinal)))?;
+        self.wait_for(&end, Duration::MAX)?;
         lock(&self.machine).queues.forget_destroyed();
         Ok(())
     }
@@ -74,12 +75,19 @@ impl Backend for SimDevice {
         })
     }
 
+    fn is_idle(&self) -> Result<bool> {
+        self.call(Call::QueryDevice, |machine| {
+            let end = machine.queues.end_of_device(self.ordinal);
+            Ok(machine.config.device_events && machine.queues.observe(&end))
+        })
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.wait_for_device(Call::SynchronizeDevice)
     }
 
     unsafe fn release(&self, handle: Handle) -> Result<()> {
-        if let Handle::Plain(_) = handle {
+        if handle.release_call() == Call::Free {
             self.wait_for_device(Call::Free)?;
             return lock(&self.machine).resume(Call::Free, |machine| machine.release(handle));
         }
@@ -96,6 +104,11 @@ impl Backend for SimDevice {
         self.call(Call::IdentifyStream, |machine| machine.stream(self.ordinal, stream))
     }
 
+    unsafe fn stream_is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // Nothing can begin a capture here.
+        self.call(Call::QueryCapture, |machine| machine.stream(self.ordinal, stream).map(|_| false))
+    }
+
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
         self.call(Call::QueryStream, |machine| {
             let end = machine.end_of(self.ordinal, stream)?;
@@ -106,7 +119,7 @@ impl Backend for SimDevice {
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
         let end =
             self.call(Call::SynchronizeStream, |machine| machine.end_of(self.ordinal, stream))?;
-        self.wait_for(&[end], Duration::MAX).map(drop)
+        self.wait_for(&end, Duration::MAX).map(drop)
     }
 
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
@@ -133,6 +146,17 @@ impl Backend for SimDevice {
         })
     }
 
+    unsafe fn record_device_event(&self, event: RawEvent) -> Result<()> {
+        self.call(Call::RecordEvent, |machine| {
+            if !machine.config.device_events {
+                return Err(ErrorKind::NotSupported);
+            }
+            let end = machine.queues.end_of_device(self.ordinal);
+            let recorded = machine.queues.event(event).map(|mark| *mark = end);
+            machine.alive(recorded)
+        })
+    }
+
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
         self.call(Call::QueryEvent, |machine| {
             let mark = machine.event(event)?;
@@ -142,7 +166,7 @@ impl Backend for SimDevice {
 
     unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         let mark = self.call(Call::SynchronizeEvent, |machine| machine.event(event))?;
-        self.wait_for(&[mark], timeout)
+        self.wait_for(&mark, timeout)
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
@@ -165,6 +189,43 @@ impl Backend for SimDevice {
         self.call(Call::SetAccess, |machine| machine.memory.set_access(start))
     }
 
+    fn create_pool(&self, _: PoolSharing, max_size: Option<usize>) -> Result<RawPool> {
+        let pool = Pool { max_size: max_size.unwrap_or(usize::MAX), reserved: 0, peak: 0 };
+        self.call(Call::CreatePool, |machine| Ok(machine.pools.pools.insert(pool)))
+    }
+
+    unsafe fn alloc_from_pool(
+        &self,
+        pool: RawPool,
+        stream: RawStream,
+        len: usize,
+    ) -> Result<DevicePtr> {
+        self.call(Call::AllocFromPool, |machine| {
+            machine.stream(self.ordinal, stream)?;
+            machine.pools.alloc(&mut machine.memory, self.ordinal, pool, len)
+        })
+    }
+
+    unsafe fn free_to_pool(&self, ptr: DevicePtr, stream: RawStream) -> Result<()> {
+        self.queue(Call::FreeToPool, stream, |machine, by| machine.free_to_pool(by, ptr))
+    }
+
+    unsafe fn pool_reserved(&self, pool: RawPool) -> Result<(usize, usize)> {
+        self.call(Call::QueryPool, |machine| {
+            machine.pools.get(pool).map(|pool| (pool.reserved, pool.peak))
+        })
+    }
+
+    unsafe fn reset_pool_peak(&self, pool: RawPool) -> Result<()> {
+        self.call(Call::QueryPool, |machine| {
+            machine.pools.get(pool).map(|pool| pool.peak = pool.reserved)
+        })
+    }
+
+    unsafe fn trim_pool(&self, pool: RawPool) -> Result<()> {
+        self.call(Call::TrimPool, |machine| machine.pools.get(pool).map(drop))
+    }
+
     unsafe fn transfer(&self, stream: RawStream, transfer: Transfer<'_>) -> Result<()> {
         let fill = |dst, len, word| {
             self.queue(Call::Fill, stream, |machine, by| {
@@ -174,7 +235,7 @@ impl Backend for SimDevice {
         let drain = || {
             let end =
                 lock(&self.machine).resume(Call::Copy, |it| it.end_of(self.ordinal, stream))?;
-            self.wait_for(&[end], Duration::MAX).map(drop)
+            self.wait_for(&end, Duration::MAX).map(drop)
         };
         match transfer {
             Transfer::FillBytes { dst, len, value } => {

@@ -20,6 +20,7 @@ pub struct Config {
     pub(super) devices: usize,
     pub(super) capacity: usize,
     pub(super) virtual_memory: bool,
+    pub(super) device_events: bool,
     pub(super) progress: Progress,
 }
 
@@ -32,7 +33,13 @@ impl Default for Config {
 impl Config {
     /// One device of 80 GiB with virtual memory, and [`Progress::Manual`].
     pub fn new() -> Self {
-        Self { devices: 1, capacity: 80 << 30, virtual_memory: true, progress: Progress::Manual }
+        Self {
+            devices: 1,
+            capacity: 80 << 30,
+            virtual_memory: true,
+            device_events: true,
+            progress: Progress::Manual,
+        }
     }
 
     /// The number of devices.
@@ -48,6 +55,11 @@ impl Config {
     /// Whether the devices can map pages.
     pub fn virtual_memory(self, virtual_memory: bool) -> Self {
         Self { virtual_memory, ..self }
+    }
+
+    /// Whether an event can cover a whole device, as from CUDA 12.5 on.
+    pub fn device_events(self, device_events: bool) -> Self {
+        Self { device_events, ..self }
     }
 
     /// When work finishes.

@@ -5,7 +5,8 @@ use super::faults::Faults;
 use super::hazard::Hazards;
 use super::memory::{Memory, Outcome};
 use super::order::{Access, History};
-use super::queues::{Mark, Queues};
+use super::pools::Pools;
+use super::queues::{Mark, Queues, Work};
 use super::{Config, Hazard};
 use crate::backend::RawEvent;
 use crate::owned::Handle;
@@ -16,6 +17,7 @@ pub(super) struct Machine {
     pub faults: Faults,
     pub hazards: Hazards,
     pub memory: Memory,
+    pub pools: Pools,
     pub queues: Queues,
     history: History,
     current_call: Call,
@@ -28,6 +30,7 @@ impl Machine {
             hazards: Hazards::default(),
             memory: Memory::new(config.devices, config.capacity),
             queues: Queues::new(config.devices, config.progress),
+            pools: Pools::new(),
             history: History::default(),
             current_call: Call::OpenDevice,
             config,
@@ -55,6 +58,9 @@ impl Machine {
     pub fn stream(&mut self, device: usize, raw: RawStream) -> Outcome<u64> {
         if raw == RawStream::DEFAULT {
             return Ok(device as u64);
+        }
+        if raw == RawStream::PER_THREAD_DEFAULT {
+            return Ok(self.queues.stream_of_thread(device));
         }
         let found = self.queues.identify(raw.as_ptr().addr() as u64);
         let (stream, owner) = self.alive(found)?;
@@ -95,12 +101,24 @@ impl Machine {
         Ok(pieces)
     }
 
+    /// Frees pool memory in stream order. That conflicts with other work as a write does.
+    pub fn free_to_pool(&mut self, by: (usize, u64), ptr: DevicePtr) -> Outcome<Work> {
+        let found = self.pools.allocations.get(&ptr).copied();
+        let (_, len) = self.alive(found)?;
+        let pieces = self.access(by, ptr, len, Access::Write)?;
+        self.pools.free(&mut self.memory, ptr)?;
+        self.memory.returned.drain(..).for_each(|range| self.history.forget(range));
+        Ok(Work::Forget(pieces))
+    }
+
     pub fn release(&mut self, handle: Handle) -> Outcome<()> {
         let released = match handle {
             Handle::Stream(raw) => self.queues.destroy_stream(raw.as_ptr().addr() as u64),
             Handle::Event(event) => self.queues.destroy_event(event),
             Handle::Plain(ptr) => self.memory.free(ptr).ok(),
             Handle::Addresses { start, len } => self.memory.unreserve(start, len as u64).ok(),
+            Handle::Pool(pool) => self.pools.pools.remove(pool).map(drop),
+            Handle::PoolMemory(ptr) => self.pools.free(&mut self.memory, ptr).ok(),
             Handle::Page(page) => self.memory.release_page(page).ok(),
             Handle::Mapping { start, .. } => self.memory.unmap(start).ok().map(|accesses| {
                 if let Some(work) = accesses.points().find(|&at| !self.queues.host_has_seen(at)) {

@@ -31,6 +31,7 @@ mod hazard;
 mod machine;
 mod memory;
 mod order;
+mod pools;
 mod queues;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -39,7 +40,7 @@ pub use config::{Config, Progress};
 pub use faults::Fault;
 pub use hazard::Hazard;
 
-use crate::{Call, Driver, Resources, Stream, lock};
+use crate::{Call, Driver, Origin, Resources, Stream, lock};
 use machine::Machine;
 
 /// A simulated machine with one or more GPUs, and the controls of a test over it.
@@ -67,7 +68,10 @@ impl Simulator {
         let machine = Arc::new(Mutex::new(Machine::new(config)));
         let shared = machine.clone();
         let open = move |ordinal| Ok(Box::new(backend::SimDevice::open(&shared, ordinal)?) as _);
-        Self { machine, driver: Driver::new("sim", device_count, Box::new(open)) }
+        Self {
+            machine,
+            driver: Driver::new("sim", Origin::here(false), device_count, Box::new(open)),
+        }
     }
 
     /// The driver of this machine.
@@ -105,7 +109,11 @@ impl Simulator {
     pub fn ledger(&self) -> Resources {
         let machine = self.machine();
         let (streams, events) = machine.queues.live_handles();
-        Resources { streams, events, ..machine.memory.ledger() }
+        let (driver_pools, pool_allocations) =
+            (machine.pools.pools.live.len(), machine.pools.allocations.len());
+        let memory = machine.memory.ledger();
+        let plain_allocations = memory.plain_allocations - pool_allocations;
+        Resources { streams, events, driver_pools, pool_allocations, plain_allocations, ..memory }
     }
 
     /// The most memory that was ever in use on a device, in bytes.

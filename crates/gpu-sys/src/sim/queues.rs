@@ -1,7 +1,8 @@
 //! Streams and events, and running the work queued on them.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
 
 use super::Progress;
 use super::contents::{Contents, Pieces};
@@ -13,11 +14,29 @@ use crate::lock;
 pub(super) enum Work {
     Wait(Point),
     Hold(Arc<Latch>),
-    Fill { dst: Pieces, word: u32 },
-    Copy { dst: Pieces, src: Pieces },
-    Write { dst: Pieces, bytes: Arc<[u8]> },
-    Read { src: Pieces, bytes: Arc<Mutex<Vec<u8>>> },
-    CountUnequal { src: Pieces, word: u32, counter: Pieces },
+    /// Drops the contents of memory that was freed in stream order.
+    Forget(Pieces),
+    Fill {
+        dst: Pieces,
+        word: u32,
+    },
+    Copy {
+        dst: Pieces,
+        src: Pieces,
+    },
+    Write {
+        dst: Pieces,
+        bytes: Arc<[u8]>,
+    },
+    Read {
+        src: Pieces,
+        bytes: Arc<Mutex<Vec<u8>>>,
+    },
+    CountUnequal {
+        src: Pieces,
+        word: u32,
+        counter: Pieces,
+    },
 }
 
 #[derive(Default)]
@@ -31,12 +50,8 @@ struct Queue {
     destroyed: bool,
 }
 
-/// Where a stream ended at some moment. An event holds one.
-#[derive(Clone, Default)]
-pub(super) struct Mark {
-    point: Option<Point>,
-    clock: Clock,
-}
+/// The work that an event stands for.
+pub(super) type Mark = Clock;
 
 pub(super) struct Queues {
     pub contents: Contents,
@@ -45,6 +60,7 @@ pub(super) struct Queues {
     busy: BTreeSet<u64>,
     next_id: u64,
     streams: Handles<u64>,
+    of_thread: HashMap<(usize, ThreadId), u64>,
     events: Handles<Mark>,
     /// What the host has seen finish.
     host: Clock,
@@ -63,6 +79,7 @@ impl Queues {
             busy: BTreeSet::new(),
             next_id: devices as u64,
             streams: Handles::new(),
+            of_thread: HashMap::new(),
             events: Handles::new(),
             host: Clock::default(),
             progress,
@@ -76,9 +93,21 @@ impl Queues {
     }
 
     pub fn create_stream(&mut self, device: usize) -> u64 {
+        let stream = self.add_queue(device);
+        self.streams.insert(stream)
+    }
+
+    /// The id of the calling thread's default stream.
+    pub fn stream_of_thread(&mut self, device: usize) -> u64 {
+        let key = (device, std::thread::current().id());
+        let stream = self.of_thread.get(&key).copied().unwrap_or_else(|| self.add_queue(device));
+        *self.of_thread.entry(key).or_insert(stream)
+    }
+
+    fn add_queue(&mut self, device: usize) -> u64 {
         self.queues.insert(self.next_id, Queue { device, ..Queue::default() });
         self.next_id += 1;
-        self.streams.insert(self.next_id - 1)
+        self.next_id - 1
     }
 
     pub fn destroy_stream(&mut self, handle: u64) -> Option<()> {
@@ -106,14 +135,17 @@ impl Queues {
     }
 
     pub fn end_of(&self, stream: u64) -> Mark {
-        let queue = &self.queues[&stream];
-        let count = queue.finished + queue.work.len() as u64;
-        Mark { point: Some(Point { stream, count }), clock: queue.clock.clone() }
+        self.queues[&stream].clock.clone()
     }
 
-    pub fn ends_on(&self, device: usize) -> Vec<Mark> {
-        let on_device = self.queues.iter().filter(|(_, queue)| queue.device == device);
-        on_device.map(|(&stream, _)| self.end_of(stream)).collect()
+    /// The end of every stream of a device.
+    pub fn end_of_device(&self, device: usize) -> Mark {
+        let mut end = Mark::default();
+        self.queues
+            .values()
+            .filter(|queue| queue.device == device)
+            .for_each(|it| end.join(&it.clock));
+        end
     }
 
     /// The point that the next piece of work on `stream` will reach.
@@ -142,24 +174,26 @@ impl Queues {
     }
 
     pub fn push_wait(&mut self, stream: u64, mark: &Mark) {
-        if let Some(point) = mark.point {
-            self.queue(stream).clock.join(&mark.clock);
-            self.push(stream, Work::Wait(point));
+        self.queue(stream).clock.join(mark);
+        for point in mark.points() {
+            if !self.is_reached(point) {
+                self.push(stream, Work::Wait(point));
+            }
         }
     }
 
     /// Says whether `mark` is reached, and if so the host now knows it.
     pub fn observe(&mut self, mark: &Mark) -> bool {
-        let reached = mark.point.is_none_or(|point| self.is_reached(point));
+        let reached = mark.points().all(|point| self.is_reached(point));
         if reached {
-            self.host.join(&mark.clock);
+            self.host.join(mark);
         }
         reached
     }
 
     /// As `observe`, after running all that `mark` needs and no gate holds.
     pub fn force(&mut self, mark: &Mark) -> bool {
-        mark.point.into_iter().for_each(|point| self.run_to(point));
+        mark.points().for_each(|point| self.run_to(point));
         self.observe(mark)
     }
 
@@ -243,6 +277,9 @@ impl Queues {
             None => return false,
             Some(Work::Hold(latch)) if !latch.is_open() => return false,
             Some(Work::Wait(_) | Work::Hold(_)) => {}
+            Some(Work::Forget(pieces)) => {
+                pieces.iter().for_each(|piece| contents.forget(piece.clone()))
+            }
             Some(Work::Fill { dst, word }) => contents.fill(dst, *word),
             Some(Work::Copy { dst, src }) => contents.copy(dst, src),
             Some(Work::Write { dst, bytes }) => contents.write(dst, bytes.clone()),

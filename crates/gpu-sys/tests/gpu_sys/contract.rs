@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpu_sys::{Device, DevicePtr, Driver, ErrorKind, RawStream, Result, Stream};
+use gpu_sys::{Device, DevicePtr, Driver, ErrorKind, PoolSharing, Result, Stream};
 
 const MIB: usize = 1 << 20;
 const LONG: Duration = Duration::from_secs(20);
@@ -57,6 +57,11 @@ contract![
     mapping_and_dropping_never_wait,
     freeing_plain_memory_waits_for_the_device,
     a_thread_with_no_context_can_do_everything,
+    an_event_on_a_foreign_stream_covers_it_after_its_death,
+    each_thread_has_a_default_stream_of_its_own,
+    the_device_is_idle_only_when_every_stream_is,
+    a_guard_holds_off_frees_without_blocking,
+    a_driver_pool_allocates_and_frees_in_stream_order,
 ];
 
 fn kind<T: std::fmt::Debug>(result: Result<T>) -> ErrorKind {
@@ -122,10 +127,9 @@ fn bad_sizes_and_addresses_are_refused(_: &Driver, device: &Device) {
             kind(stream.fill(memory.ptr(), usize::MAX, 0)),
             kind(stream.fill_words(memory.ptr() + 1, 1, 0)),
             kind(stream.copy(memory.ptr(), memory.ptr() + 4, 8)),
-            kind(device.borrow_stream(RawStream::from_ptr(std::ptr::without_provenance_mut(2)))),
         ]
     };
-    assert_eq!(refusals, [ErrorKind::InvalidArgument; 8]);
+    assert_eq!(refusals, [ErrorKind::InvalidArgument; 7]);
 }
 
 fn running_out_of_memory_is_not_sticky(_: &Driver, device: &Device) {
@@ -261,4 +265,73 @@ fn a_thread_with_no_context_can_do_everything(driver: &Driver, device: &Device) 
         scope.spawn(|| bytes_survive_fills_and_unaligned_copies(driver, device));
         scope.spawn(|| a_page_shows_through_two_mappings(driver, device));
     });
+}
+
+fn an_event_on_a_foreign_stream_covers_it_after_its_death(_: &Driver, device: &Device) {
+    let owner = device.new_stream().unwrap();
+    let foreign = unsafe { device.foreign_stream(owner.as_raw()) }.unwrap();
+    assert_eq!(foreign.id(), owner.id());
+    let gate = owner.hold(LONG).unwrap();
+    drop(owner);
+    let event = foreign.record_event().unwrap();
+    assert!(!event.wait_timeout(Duration::from_millis(5)).unwrap());
+    assert_eq!(kind(foreign.wait_event(&event)), ErrorKind::NotSupported);
+    gate.open();
+    assert!(event.wait_timeout(LONG).unwrap());
+}
+
+fn each_thread_has_a_default_stream_of_its_own(_: &Driver, device: &Device) {
+    let hold_own = || {
+        let stream = device.per_thread_stream().unwrap();
+        assert!(stream.is_in_reach());
+        (stream.hold(LONG).unwrap(), stream)
+    };
+    let (gate, theirs) = std::thread::scope(|scope| scope.spawn(hold_own).join().unwrap());
+    let mine = device.per_thread_stream().unwrap();
+    assert!(mine.id() != theirs.id() && mine.as_raw() == theirs.as_raw() && !theirs.is_in_reach());
+    let event = theirs.record_event().unwrap();
+    assert!(!event.wait_timeout(Duration::from_millis(5)).unwrap());
+    gate.open();
+    assert!(event.wait_timeout(LONG).unwrap());
+}
+
+fn the_device_is_idle_only_when_every_stream_is(_: &Driver, device: &Device) {
+    let gate = device.new_stream().unwrap().hold(LONG).unwrap();
+    assert!(!device.is_idle().unwrap());
+    assert!(!device.synchronize_timeout(Duration::from_millis(5)).unwrap());
+    gate.open();
+    assert!(device.synchronize_timeout(LONG).unwrap());
+    assert!((0..100).any(|_| device.is_idle().unwrap()));
+}
+
+fn a_guard_holds_off_frees_without_blocking(_: &Driver, device: &Device) {
+    let (mut freed, dropped) = (device.alloc(MIB).unwrap(), device.alloc(MIB).unwrap());
+    let guards = [device.hold_off_frees(), device.hold_off_frees()];
+    drop(dropped);
+    for guard in guards {
+        assert_eq!(kind(freed.free()), ErrorKind::HeldOff);
+        device.synchronize().unwrap();
+        assert_eq!(device.resources().plain_allocations, 2);
+        drop(guard);
+    }
+    freed.free().unwrap();
+}
+
+fn a_driver_pool_allocates_and_frees_in_stream_order(_: &Driver, device: &Device) {
+    let stream = device.new_stream().unwrap();
+    let pool = device.new_driver_pool(PoolSharing::Freely, Some(256 * MIB)).unwrap();
+    let (mut first, second) =
+        (pool.alloc(&stream, 64 * MIB).unwrap(), pool.alloc(&stream, 4).unwrap());
+    assert_eq!(kind(pool.alloc(&stream, 256 * MIB)), ErrorKind::OutOfMemory);
+    unsafe {
+        stream.fill(first.ptr(), 64 * MIB, 1).unwrap();
+        stream.copy(second.ptr(), first.ptr(), 4).unwrap();
+    }
+    first.free_on(&stream).unwrap();
+    assert_eq!(read(&stream, second.ptr(), 4), [1; 4]);
+    pool.trim().unwrap();
+    let (now, peak) = pool.reserved().unwrap();
+    assert!(now < 64 * MIB && peak > 64 * MIB, "{now} and {peak}");
+    pool.reset_peak().unwrap();
+    assert_eq!(pool.reserved().unwrap(), (now, now));
 }

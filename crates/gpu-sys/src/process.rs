@@ -1,0 +1,90 @@
+//! When the driver must not be called: once the process is exiting, and in a forked child.
+
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use crate::{Error, ErrorKind, Result};
+
+/// A call that waits for a stuck GPU must not keep the process from ending.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+static CALLS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+
+/// The process in which something was made. A forked child inherits memory and locked locks, but
+/// no GPU context and no other thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin(u32);
+
+impl Origin {
+    /// Installs the hooks. A later exit hook runs earlier, so CUDA calls this after `cuInit`.
+    pub(crate) fn here(driver_has_exit_hooks: bool) -> Self {
+        static HOOKS: Once = Once::new();
+        // SAFETY: the handlers only use atomics and sleep, and never unwind.
+        unsafe {
+            HOOKS.call_once(|| {
+                libc::pthread_atfork(None, None, Some(after_fork_in_child));
+                libc::atexit(at_exit);
+            });
+            if driver_has_exit_hooks {
+                libc::atexit(at_exit);
+            }
+        }
+        Self(FORKS.load(Relaxed))
+    }
+
+    /// Whether this is a forked child of that process. It costs one load.
+    #[inline(always)]
+    pub fn is_forked(self) -> bool {
+        FORKS.load(Relaxed) != self.0
+    }
+
+    /// Whether the driver may still be called: neither after a fork, nor after the exit hook.
+    pub fn is_usable(self) -> bool {
+        !self.is_forked() && !EXITING.load(SeqCst)
+    }
+
+    /// Lets one driver call begin. The exit hook waits for it to end.
+    pub(crate) fn admit(self) -> Result<Admission> {
+        if self.is_forked() {
+            let message = "this process is a forked child, which cannot use its parent's GPU";
+            return Err(Error::new(ErrorKind::Forked, message));
+        }
+        CALLS_UNDER_WAY.fetch_add(1, SeqCst);
+        let admission = Admission(());
+        check_not_exiting().map(|()| admission)
+    }
+}
+
+pub(crate) fn check_not_exiting() -> Result<()> {
+    match EXITING.load(SeqCst) {
+        true => Err(Error::new(ErrorKind::Exiting, "the process is exiting")),
+        false => Ok(()),
+    }
+}
+
+pub(crate) struct Admission(());
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        CALLS_UNDER_WAY.fetch_sub(1, SeqCst);
+    }
+}
+
+extern "C" fn after_fork_in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    CALLS_UNDER_WAY.store(0, Relaxed);
+}
+
+extern "C" fn at_exit() {
+    if EXITING.swap(true, SeqCst) {
+        return;
+    }
+    let start = Instant::now();
+    while CALLS_UNDER_WAY.load(SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
