@@ -75,6 +75,13 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
             .env("CUDARC_CUDA_VERSION", version)
     };
     rows.push(row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)));
+    // It links the toolkit's libraries, so it is checked and not built.
+    let candle = ["--manifest-path", "crates/device-cache/tests/with-candle-features/Cargo.toml"];
+    let lint = cmd!(shell, "cargo clippy {candle...} --target-dir target/bindings -- -D warnings");
+    rows.push(row(
+        "candle's cudarc features",
+        [cmd!(shell, "cargo fmt {candle...} --check"), lint],
+    ));
     let loom = cmd!(
         shell,
         "cargo test -p device-cache --no-default-features --lib --target-dir target/loom lock::model"

@@ -5,12 +5,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use gpu_sys::{DevicePtr, Stream};
-use vramp_placement::{Block, BlockId};
+use vramp_placement::Block;
 
+use crate::holding::{General, Holding};
 use crate::instance::Lease;
-use crate::pool::ViewUses;
 use crate::request::size_for;
-use crate::shard::{Lingering, Shard};
 use crate::timeline::Moment;
 use crate::{Error, Instance, Result};
 
@@ -23,39 +22,6 @@ pub struct Buffer {
     lease: NonNull<Lease>,
     len: usize,
     holding: Holding,
-}
-
-/// A buffer's memory. It is flat, so that a hit keeps it in registers.
-pub(crate) struct Holding {
-    ptr: DevicePtr,
-    /// The one block of a buffer that only its own stream uses. Unused if there is `general`.
-    block: BlockId,
-    general: Option<Box<General>>,
-}
-
-#[derive(Default)]
-struct General {
-    blocks: Vec<BlockId>,
-    /// The view that joins the blocks, if the buffer is stitched.
-    view: Option<Arc<ViewUses>>,
-    other_users: Vec<Instance>,
-}
-
-impl Holding {
-    #[inline(always)]
-    pub fn block(block: Block) -> Self {
-        Self { ptr: block.start, block: block.id, general: None }
-    }
-
-    pub fn empty() -> Self {
-        Self { ptr: 0, block: BlockId::NONE, general: Some(Box::default()) }
-    }
-
-    /// Several blocks, which a view shows side by side from `ptr` on.
-    pub fn stitched(ptr: DevicePtr, blocks: Vec<BlockId>, view: Arc<ViewUses>) -> Self {
-        let general = General { blocks, view: Some(view), other_users: Vec::new() };
-        Self { ptr, block: BlockId::NONE, general: Some(Box::new(general)) }
-    }
 }
 
 // SAFETY: the pointer acts as a shared reference to a `Lease`, which is `Send` and `Sync`.
@@ -88,37 +54,87 @@ impl Buffer {
         self.len == 0
     }
 
-    /// The bytes that it owns: its length rounded up to [`ALIGNMENT`](crate::ALIGNMENT).
+    /// The bytes that it owns from its first address on. The strategy decides how it rounds.
     pub fn capacity(&self) -> usize {
-        size_for(self.len) as usize
+        self.holding.general.as_ref().map_or(size_for(self.len), |general| general.capacity)
+            as usize
     }
 
     /// The stream on which it was allocated.
+    #[inline]
     pub fn stream(&self) -> &Stream {
-        // SAFETY: the shard keeps the lease while it counts this buffer.
-        &unsafe { self.lease.as_ref() }.stream
+        &self.lease().stream
     }
 
     /// Declares that `other`'s stream uses the buffer too. After the drop, its memory is not reused
     /// ahead of the work that this stream has been given by then.
     ///
-    /// This orders nothing before the drop. In particular the other stream must first wait for the
-    /// buffer's own, where the memory's previous owner may still be at work.
+    /// This orders nothing before the drop. In particular the other stream must first
+    /// [wait for](Instance::wait_for) the buffer's own, where the memory's last owner may be at work.
     pub fn record_use(&mut self, other: &Instance) -> Result<()> {
+        if let Some(general) = self.shared_with(other)?
+            && !general.users.iter().any(|user| Arc::ptr_eq(user.timeline(), other.timeline()))
+        {
+            general.users.push(other.clone());
+        }
+        Ok(())
+    }
+
+    /// Declares that the work which `other`'s stream has been given so far is its last on the buffer.
+    ///
+    /// If the buffer's own stream then [waits for](Instance::wait_for) it, the memory is reusable
+    /// right at the drop.
+    pub fn record_last_use(&mut self, other: &Instance) -> Result<()> {
+        if let Some(general) = self.shared_with(other)? {
+            general.past_uses.retain(|used| !Arc::ptr_eq(&used.timeline, other.timeline()));
+            general.past_uses.push(Moment::now(other.timeline()));
+            general.users.retain(|user| !Arc::ptr_eq(user.timeline(), other.timeline()));
+        }
+        Ok(())
+    }
+
+    /// Frees the buffer in the order of `instance`'s stream, which may have used it too.
+    ///
+    /// That stream waits on the GPU for all work on the buffer, and can reuse the memory at once.
+    /// The host does not wait. After an error the buffer is freed as by a drop.
+    pub fn free_on(mut self, instance: &Instance) -> Result<()> {
+        self.record_last_use(instance)?;
+        // SAFETY: as in `lease`. The borrow ends before the shard stops counting this buffer.
+        let (len, from, to) = (self.len, unsafe { self.lease.as_ref() }, instance.lease());
+        let general = self.holding.generalise(len);
+        for moment in general.other_uses().chain([Moment::now(&from.shard.timeline)]) {
+            instance.wait_until(&moment)?;
+        }
+        let is_own_stream = Arc::ptr_eq(&from.shard, &to.shard);
+        if is_own_stream || to.pool.can_move_from(&from.pool) {
+            (general.users, general.past_uses) = Default::default();
+            if !is_own_stream {
+                let last_user = to.pool.move_buffer(general, len, &from.shard, &to.shard);
+                self.lease = to.into();
+                drop(last_user);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn lease(&self) -> &Lease {
+        // SAFETY: the shard keeps the lease while it counts this buffer.
+        unsafe { self.lease.as_ref() }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.holding.general.as_ref().is_some_and(|general| general.other_uses().next().is_some())
+    }
+
+    /// Where to record `other`'s use, unless that needs no record.
+    fn shared_with(&mut self, other: &Instance) -> Result<Option<&mut General>> {
         if other.stream().device() != self.stream().device() {
             return Err(Error::WrongDevice);
         }
-        if self.is_empty() || other.stream().id() == self.stream().id() {
-            return Ok(());
-        }
-        let Holding { block, general, .. } = &mut self.holding;
-        let general = general.get_or_insert_with(|| {
-            Box::new(General { blocks: vec![*block], ..General::default() })
-        });
-        if !general.other_users.iter().any(|user| Arc::ptr_eq(user.shard(), other.shard())) {
-            general.other_users.push(other.clone());
-        }
-        Ok(())
+        self.lease().check_not_forked()?;
+        let needs_record = !self.is_empty() && other.stream().id() != self.stream().id();
+        Ok(needs_record.then(|| self.holding.generalise(self.len)))
     }
 }
 
@@ -126,34 +142,14 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
-        let shard = &*unsafe { self.lease.as_ref() }.shard;
+        let lease = unsafe { self.lease.as_ref() };
         let Holding { ptr, block, .. } = self.holding;
         let last_user = match self.holding.general.take() {
-            None => shard.free(Block { id: block, start: ptr }, self.len),
-            Some(general) => general.free(shard, self.len),
+            general if lease.origin.is_forked() => return std::mem::forget(general),
+            None => lease.shard.free(Block { id: block, start: ptr }, self.len),
+            Some(general) => general.free(lease, self.len),
         };
         drop(last_user);
-    }
-}
-
-impl General {
-    #[inline(never)]
-    #[allow(clippy::boxed_local, reason = "the box is freed here, not in every inlined drop")]
-    fn free(mut self: Box<Self>, shard: &Shard, len: usize) -> Option<Arc<Lease>> {
-        let (size, blocks) = (size_for(len), std::mem::take(&mut self.blocks));
-        let until: Vec<_> =
-            self.other_users.iter().map(|user| Moment::now(&user.shard().timeline)).collect();
-        if let Some(view) = self.view.take() {
-            view.record(until.iter().cloned().chain([Moment::now(&shard.timeline)]));
-        }
-        shard.state.with(|state| {
-            if until.is_empty() {
-                state.free_all(size, &blocks, shard.timeline.now());
-            } else {
-                shard.linger(state, Lingering { size, blocks, until });
-            }
-            shard.count_free(state, len)
-        })
     }
 }
 

@@ -1,89 +1,192 @@
-//! The cache of one device.
+//! The cache of one device, and its named pools.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use gpu_sys::{Device, Stream};
 
+use crate::family::Family;
+use crate::lock::{BiasedLock, lock};
 use crate::pool::Pool;
-use crate::{Backing, Config, Error, Instance, Result, Stats};
+use crate::raw::RawBlocks;
+use crate::{Config, Error, Instance, Result, Site, Stats, Strategy};
 
 /// A pool of one device's memory, which serves all streams. Clones are cheap and share it.
 ///
 /// The memory returns to the driver after the last clone, [`Instance`] and
-/// [`Buffer`](crate::Buffer) have gone. That never waits: if work is still queued, or the cache
-/// uses segments, the release is [deferred](Device::defer). To be sure of it,
+/// [`Buffer`](crate::Buffer) have gone. That never waits: if work is still queued, or the strategy
+/// is not `paged`, the release is [deferred](Device::defer). To be sure of it,
 /// [`trim`](Self::trim) before the drop or [synchronise](Device::synchronize) after it.
 #[derive(Clone)]
-pub struct DeviceCache(Arc<Pool>);
+pub struct DeviceCache(Arc<Front>);
+
+/// What holds instances or buffers, and so cannot be held by the pool.
+struct Front {
+    pool: Arc<Pool>,
+    name: Option<Box<str>>,
+    default_instance: OnceLock<Instance>,
+    shared: Arc<Shared>,
+}
+
+/// The part of that which named pools share with their cache.
+struct Shared {
+    raw_blocks: RawBlocks,
+    named: Mutex<BTreeMap<Box<str>, Weak<Front>>>,
+}
 
 impl DeviceCache {
-    /// A cache with default settings. It reserves nothing until asked to.
-    pub fn new(device: &Device) -> Self {
-        Self::with_config(device, Config::new())
+    /// A cache with the settings of [`Config::from_env`]. It reserves nothing until asked to.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_config(device, Config::from_env()?)
     }
 
-    /// A cache with these settings.
-    pub fn with_config(device: &Device, config: Config) -> Self {
-        Self(Arc::new(Pool::new(device, config)))
+    /// A cache with exactly these settings.
+    pub fn with_config(device: &Device, config: Config) -> Result<Self> {
+        let pool = Pool::new(device, Arc::new(Family::new(&config)), config)?;
+        let shared = Arc::new(Shared {
+            raw_blocks: BiasedLock::new(BTreeMap::new()),
+            named: Mutex::default(),
+        });
+        Ok(Self(Arc::new(Front { pool, name: None, default_instance: OnceLock::new(), shared })))
+    }
+
+    /// A named pool: a cache with memory, settings, statistics and trims of its own.
+    ///
+    /// The first cache's limit and headroom cover all its pools, and one that runs short trims the
+    /// others. The name is taken for as long as a clone of the result lives.
+    pub fn create_pool(&self, name: &str, config: Config) -> Result<Self> {
+        let pool = Pool::new(self.device(), self.pool().family.clone(), config)?;
+        let shared = self.0.shared.clone();
+        let front = Arc::new(Front {
+            pool,
+            name: Some(name.into()),
+            default_instance: OnceLock::new(),
+            shared,
+        });
+        let mut named = lock(&self.0.shared.named);
+        named.retain(|_, front| front.strong_count() > 0);
+        if named.contains_key(name) {
+            return Err(Error::PoolExists(name.into()));
+        }
+        named.insert(name.into(), Arc::downgrade(&front));
+        Ok(Self(front))
+    }
+
+    /// The pool of this name, if there is one.
+    pub fn find_pool(&self, name: &str) -> Option<Self> {
+        self.check_not_forked().ok()?;
+        lock(&self.0.shared.named).get(name)?.upgrade().map(Self)
+    }
+
+    /// Its name, if it is a named pool.
+    pub fn name(&self) -> Option<&str> {
+        self.0.name.as_deref()
     }
 
     /// The device whose memory this is.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.pool().device
     }
 
-    /// The backing in use.
-    pub fn backing(&self) -> Backing {
-        self.0.config.backing
+    /// The strategy in use.
+    pub fn strategy(&self) -> Strategy {
+        self.pool().config.strategy
     }
 
     /// Why the cache uses segments, if it was asked for pages.
     pub fn fallback_reason(&self) -> Option<&gpu_sys::Error> {
-        self.0.fallback_reason.as_ref()
+        self.pool().fallback_reason.as_ref()
     }
 
-    /// The cache on `stream`. Instances of one stream share their cached memory.
+    /// The cache on `stream`. While one instance of a stream lives, this gives a clone of it.
     ///
     /// Keep the instance: this call takes the pool's lock, which allocation hits do not.
     pub fn instance(&self, stream: &Stream) -> Result<Instance> {
+        self.check_not_forked()?;
         if stream.device() != self.device() {
             return Err(Error::WrongDevice);
         }
-        Ok(self.0.instance(stream))
+        Ok(self.pool().instance(stream))
     }
 
-    /// The cache on a new stream.
+    /// The cache on a new stream, which it owns.
     pub fn new_instance(&self) -> Result<Instance> {
         self.instance(&self.device().new_stream()?)
     }
 
-    /// Returns every idle page or segment to the driver, and says how many bytes that was.
+    /// The cache on the legacy default stream. Dropping clones of it never finalises it.
+    pub fn default_instance(&self) -> Result<Instance> {
+        if let Some(instance) = self.0.default_instance.get() {
+            return Ok(instance.clone());
+        }
+        let instance = self.instance(&self.device().default_stream()?)?;
+        Ok(self.0.default_instance.get_or_init(|| instance).clone())
+    }
+
+    /// Returns all idle memory to the driver, and says how many bytes that was.
     ///
     /// It first waits for queued work, for at most [`Config::max_wait`]; what is busy after that
-    /// stays cached. Freeing segments, or what a dropped cache left, waits for the whole device.
+    /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it does nothing.
     pub fn trim(&self) -> Result<usize> {
-        Ok(self.0.trim()? as usize)
+        self.check_not_forked()?;
+        Ok(self.pool().trim(self.pool().deadline())? as usize)
     }
 
-    /// The present figures.
+    /// The present figures. In a forked child they are all zero.
     pub fn stats(&self) -> Stats {
-        self.0.stats()
+        self.check_not_forked().map(|()| self.pool().stats()).unwrap_or_default()
     }
 
-    /// Lowers every peak to its present value.
+    /// Lowers every peak of the statistics to its present value.
     pub fn reset_peaks(&self) {
-        self.0.reset_peaks();
+        self.check_not_forked().into_iter().for_each(|()| self.pool().reset_peaks());
+    }
+
+    /// The longest idle range of any stream. Longer requests may still be served without growing.
+    pub fn largest_free_block(&self) -> usize {
+        self.check_not_forked().map_or(0, |()| self.pool().largest_free_block() as usize)
+    }
+
+    /// Memory by tag and call site, the most live bytes first. It is empty unless the cache
+    /// [tracks](Config::track).
+    pub fn sites(&self) -> Vec<Site> {
+        let sites = |()| self.pool().tracker.sites(self.device().ordinal());
+        self.check_not_forked().map(sites).unwrap_or_default()
     }
 
     /// Checks the cache's internal invariants, in time linear in its blocks. This is for tests.
     pub fn check_invariants(&self) -> Result<()> {
-        self.0.check().map_err(Error::Corrupt)
+        self.check_not_forked()?;
+        self.pool().check().map_err(|broken| Error::Corrupt(broken.into()))
+    }
+
+    pub(crate) fn pool(&self) -> &Arc<Pool> {
+        &self.0.pool
+    }
+
+    pub(crate) fn raw_blocks(&self) -> &RawBlocks {
+        &self.0.shared.raw_blocks
+    }
+
+    /// A lock that another thread held at the fork stays locked in the child.
+    pub(crate) fn check_not_forked(&self) -> Result<()> {
+        if self.device().origin().is_forked() { Err(Error::Forked) } else { Ok(()) }
+    }
+}
+
+impl Drop for Front {
+    fn drop(&mut self) {
+        // Another thread may have been half-way through changing it at the fork.
+        if self.pool.device.origin().is_forked() {
+            std::mem::forget(self.shared.clone());
+        }
     }
 }
 
 impl fmt::Debug for DeviceCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DeviceCache").field(self.device()).field(&self.0.config).finish()
+        let mut tuple = f.debug_tuple("DeviceCache");
+        tuple.field(&self.name()).field(self.device()).field(&self.pool().config).finish()
     }
 }

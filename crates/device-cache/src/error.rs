@@ -3,6 +3,9 @@
 use std::fmt;
 
 use bytesize::ByteSize;
+use gpu_sys::{DevicePtr, ErrorKind};
+
+use crate::ConfigError;
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -36,10 +39,40 @@ pub enum Error {
     },
     /// A driver call failed.
     #[error(transparent)]
-    Driver(#[from] gpu_sys::Error),
+    Driver(gpu_sys::Error),
+    /// A setting is unknown or has a bad value.
+    #[error(transparent)]
+    Config(Box<ConfigError>),
+    /// The pointer is not that of a live raw block.
+    #[error("{0:#x} is not a live block: it was never allocated here, or is freed already")]
+    UnknownPointer(DevicePtr),
+    /// The name is taken.
+    #[error("a pool named {0:?} exists already")]
+    PoolExists(Box<str>),
+    /// No event can be recorded on the stream to wait for.
+    #[error("cannot wait for a stream that is being captured, or is out of this driver's reach")]
+    Unordered,
+    /// The stream or context cannot be used with this cache.
+    #[error("{0}")]
+    Unsupported(&'static str),
+    /// This is a forked child, and the cache is its parent's.
+    #[error("this process is a forked child, which cannot use its parent's GPU memory")]
+    Forked,
     /// [`check_invariants`](crate::DeviceCache::check_invariants) found a bug in the cache.
     #[error("the cache is corrupt: {0}")]
-    Corrupt(String),
+    Corrupt(Box<str>),
+}
+
+impl From<gpu_sys::Error> for Error {
+    fn from(error: gpu_sys::Error) -> Self {
+        if error.kind() == ErrorKind::Forked { Self::Forked } else { Self::Driver(error) }
+    }
+}
+
+impl From<ConfigError> for Error {
+    fn from(error: ConfigError) -> Self {
+        Self::Config(Box::new(error))
+    }
 }
 
 /// Where the memory was when a request was refused. All sizes are in bytes.
@@ -60,6 +93,10 @@ pub struct OutOfMemory {
     pub device_free: Option<usize>,
     /// The cache's limit.
     pub limit: Option<usize>,
+    /// What the cache leaves free on the device for others.
+    pub headroom: usize,
+    /// Reserved by the cache's other pools.
+    pub other_pools: usize,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -72,6 +109,12 @@ impl fmt::Display for OutOfMemory {
         match self.device_free {
             Some(free) => write!(f, "{} free on the device", size(free))?,
             None => write!(f, "an unknown amount free on the device")?,
+        }
+        if self.headroom > 0 {
+            write!(f, " with a headroom of {}", size(self.headroom))?;
+        }
+        if self.other_pools > 0 {
+            write!(f, "; other pools hold {}", size(self.other_pools))?;
         }
         self.limit.map_or(Ok(()), |limit| write!(f, "; the limit is {}", size(limit)))
     }

@@ -1,50 +1,78 @@
 //! Allocating on one stream.
 
 use std::fmt;
-use std::sync::Arc;
+use std::panic::Location;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use gpu_sys::Stream;
+use gpu_sys::{Origin, Stream};
 
-use crate::buffer::Holding;
-use crate::pool::{Placement, Pool};
-use crate::request::{ALIGNMENT, MAX_LEN, Request};
+use crate::holding::Holding;
+use crate::pool::{Patience, Pool};
+use crate::request::{ALIGNMENT, Request};
 use crate::shard::Shard;
-use crate::{Buffer, Result};
+use crate::timeline::{Moment, Timeline};
+use crate::{Buffer, Error, Result};
 
 /// A cache on one stream. Clones are cheap, and any thread may use them.
 ///
-/// It keeps its stream and its cache alive, and so do its buffers. When the last of them has gone,
-/// the memory that it had cached serves other streams.
+/// It owns the stream's [scratch](Self::scratch) and cached memory, and keeps the stream and the
+/// cache alive. The last clone frees the scratch. Once its buffers have gone too, it lets go of the
+/// stream, which destroys an owned one, and what it had cached serves other streams.
 #[derive(Clone)]
-pub struct Instance(Arc<Handle>);
+pub struct Instance(pub(crate) Arc<Handle>);
 
-/// Counts as one user of a lease.
-struct Handle {
+/// What the clones of an instance share. It counts as one user of a lease.
+pub(crate) struct Handle {
     /// The same as the lease's, one pointer closer.
     shard: Arc<Shard>,
+    /// Longer requests, and all when the pool tracks or poisons, take the general path.
+    largest_hit: u64,
+    origin: Origin,
     lease: Arc<Lease>,
+    pub scratch: Mutex<Option<Buffer>>,
 }
 
 /// A shard's hold on its stream and its pool, for as long as it has users.
 pub(crate) struct Lease {
     pub shard: Arc<Shard>,
+    pub origin: Origin,
     pub stream: Stream,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
+    #[cfg(feature = "cuda")]
+    pub adopted: crate::cudarc::Adopted,
 }
 
 impl Instance {
     /// The caller holds the pool's lock, so that the shard is not retired meanwhile.
     pub(crate) fn new(pool: &Arc<Pool>, shard: &Arc<Shard>, stream: &Stream) -> Self {
-        let lease = shard.state.with(|state| {
-            state.handles += 1;
-            state.lease.clone()
+        let (handle, lease) = shard.state.with(|state| {
+            let handle = state.handle.upgrade();
+            state.handles += usize::from(handle.is_none());
+            (handle, state.lease.clone())
         });
+        if let Some(handle) = handle {
+            return Self(handle);
+        }
+        let origin = pool.device.origin();
         let lease = lease.unwrap_or_else(|| {
             shard.timeline.open(stream);
-            let lease = Lease { shard: shard.clone(), stream: stream.clone(), pool: pool.clone() };
-            shard.state.with(|state| state.lease.insert(Arc::new(lease)).clone())
+            Arc::new(Lease {
+                shard: shard.clone(),
+                origin,
+                stream: stream.clone(),
+                pool: pool.clone(),
+                #[cfg(feature = "cuda")]
+                adopted: Default::default(),
+            })
         });
-        Self(Arc::new(Handle { shard: shard.clone(), lease }))
+        let is_plain = !pool.config.track && !pool.config.poison;
+        let largest_hit = if is_plain { pool.placer.largest_hit() } else { 0 };
+        let scratch = Mutex::default();
+        let handle = Arc::new(Handle { shard: shard.clone(), largest_hit, origin, lease, scratch });
+        shard.state.with(|state| {
+            (state.handle, state.lease) = (Arc::downgrade(&handle), Some(handle.lease.clone()));
+        });
+        Self(handle)
     }
 
     /// The stream whose order its buffers follow.
@@ -55,67 +83,120 @@ impl Instance {
     /// Allocates `len` bytes with unspecified contents, for work queued on this stream from now on.
     ///
     /// Zero bytes give an empty buffer with a null pointer, and no driver call. When memory is
-    /// short this may make the stream wait for others, and before refusing may wait on the host.
+    /// short this may make the stream wait for others, and before refusing may wait on the host for
+    /// [`max_wait`](crate::Config::max_wait) and call the [callback](crate::Config::on_pressure).
     #[inline(always)]
+    #[track_caller]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        let hit =
-            if (1..=MAX_LEN).contains(&(len as u64)) { self.0.shard.try_alloc(len) } else { None };
-        let holding = match hit {
+        let handle = &*self.0;
+        let may_hit =
+            (len as u64).wrapping_sub(1) < handle.largest_hit && !handle.origin.is_forked();
+        let holding = match if may_hit { handle.shard.try_alloc(len) } else { None } {
             Some(block) => Holding::block(block),
-            None => self.place(len, ALIGNMENT)?,
+            None => self.place(len, ALIGNMENT, Patience::Bounded)?,
         };
         // SAFETY: both ways have counted the buffer.
-        Ok(unsafe { Buffer::new(&self.0.lease, len, holding) })
+        Ok(unsafe { Buffer::new(&handle.lease, len, holding) })
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align`, which must be a power of two.
+    #[track_caller]
     pub fn alloc_aligned(&self, len: usize, align: usize) -> Result<Buffer> {
         if align.is_power_of_two() && align <= ALIGNMENT {
             return self.alloc(len);
         }
-        let holding = self.place(len, align)?;
+        self.alloc_general(len, align, Patience::Bounded)
+    }
+
+    /// As [`alloc`](Self::alloc), but refuses rather than wait, on the host or on the GPU, or call
+    /// the callback. It may still call the driver for more memory.
+    #[track_caller]
+    pub fn try_alloc(&self, len: usize) -> Result<Buffer> {
+        self.alloc_general(len, ALIGNMENT, Patience::None)
+    }
+
+    /// Makes later work on this stream wait for what `other` has queued so far. The host does not wait.
+    ///
+    /// Unlike [`Stream::wait_stream`], the cache knows of this wait. What `other` has freed, or has
+    /// [last used](Buffer::record_last_use), before it can then be reused here at no further cost.
+    pub fn wait_for(&self, other: &Instance) -> Result<()> {
+        self.lease().check_not_forked()?;
+        self.wait_until(&Moment::now(other.timeline()))
+    }
+
+    pub(crate) fn wait_until(&self, moment: &Moment) -> Result<()> {
+        let timeline = self.timeline();
+        if !timeline.follows(moment) && timeline.follow(self.stream(), moment)? < moment.stamp {
+            return Err(Error::Unordered);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn lease(&self) -> &Lease {
+        &self.0.lease
+    }
+
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.0.shard.timeline
+    }
+
+    #[track_caller]
+    fn alloc_general(&self, len: usize, align: usize, patience: Patience) -> Result<Buffer> {
+        let holding = self.place(len, align, patience)?;
         // SAFETY: `place` has counted the buffer.
-        Ok(unsafe { Buffer::new(&self.0.lease, len, holding) })
+        Ok(unsafe { Buffer::new(self.lease(), len, holding) })
     }
 
     /// Places and counts any buffer.
     #[cold]
-    fn place(&self, len: usize, align: usize) -> Result<Holding> {
-        let (request, Handle { shard, lease }) = (Request::new(len, align)?, &*self.0);
+    #[track_caller]
+    fn place(&self, len: usize, align: usize, patience: Patience) -> Result<Holding> {
+        let (request, lease) = (Request::new(len, align)?, self.lease());
+        let Lease { shard, pool, .. } = lease;
+        lease.check_not_forked()?;
         let at_hand = shard.state.with(|state| {
-            let holding = match len {
+            let holding = match len as u64 {
                 0 => Holding::empty(),
-                _ => Holding::block(request.place(state.heap_at_hand(request.class())?)?),
+                len if len > pool.placer.largest_hit() => return None,
+                _ => Holding::block(state.place_at_hand(request)?),
             };
-            shard.count_alloc(state, len);
+            shard.count_alloc(state, len, request.size);
             Some(holding)
         });
-        match at_hand {
-            Some(holding) => Ok(holding),
-            None => Ok(match lease.pool.alloc(lease, len, request)? {
-                Placement::Block(block) => Holding::block(block),
-                Placement::Stitched { ptr, blocks, view } => Holding::stitched(ptr, blocks, view),
-            }),
+        let mut holding = at_hand.map_or_else(|| pool.alloc(lease, len, request, patience), Ok)?;
+        if pool.config.track {
+            holding.generalise(len).ticket = Some(pool.tracker.ticket(Location::caller(), len));
+        } else if pool.config.poison {
+            holding.generalise(len);
         }
+        Ok(holding)
     }
+}
 
-    pub(crate) fn shard(&self) -> &Arc<Shard> {
-        &self.0.shard
+impl Lease {
+    pub fn check_not_forked(&self) -> Result<()> {
+        if self.origin.is_forked() { Err(Error::Forked) } else { Ok(()) }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        drop(self.shard.state.with(|state| {
-            state.handles -= 1;
-            state.take_unused_lease()
-        }));
+        drop(self.scratch.get_mut().unwrap_or_else(PoisonError::into_inner).take());
+        // In a forked child the shard then keeps the lease, so nothing more is dropped.
+        if !self.origin.is_forked() {
+            drop(self.shard.state.with(|state| {
+                state.handles -= 1;
+                state.take_unused_lease()
+            }));
+        }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         self.shard.timeline.close();
+        #[cfg(feature = "cuda")]
+        self.adopted.let_go(self.origin);
     }
 }
 

@@ -10,7 +10,7 @@
 //! # let driver = gpu_sys::sim::Simulator::new().driver();
 //! # #[cfg(any())]
 //! let driver = device_cache::gpu_sys::Driver::cuda()?;
-//! let cache = DeviceCache::new(&driver.device(0)?);
+//! let cache = DeviceCache::new(&driver.device(0)?)?;
 //! let instance = cache.new_instance()?;
 //!
 //! let mut buffer = instance.alloc(4096)?;
@@ -25,27 +25,41 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`].
+//! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`]. The first also adds the
+//! module `cudarc`, with typed buffers for programs that use that crate.
 
 mod buffer;
 mod cache;
 mod config;
+#[cfg(feature = "cuda")]
+pub mod cudarc;
 mod error;
+mod family;
+mod holding;
 mod instance;
 mod lock;
 mod pool;
+mod raw;
 mod recent;
 mod request;
+mod scoped;
+mod scratch;
 mod shard;
 mod stats;
+mod strategy;
 mod timeline;
+mod tracking;
 mod transfer;
 
 pub use buffer::Buffer;
 pub use cache::DeviceCache;
-pub use config::{Backing, Config};
+pub use config::{Config, ConfigError, Reuse, Strategy};
 pub use error::{Error, OutOfMemory, Result};
 pub use gpu_sys;
+pub use holding::POISON;
 pub use instance::Instance;
+pub use raw::{CurrentGuard, RawBlock};
 pub use request::ALIGNMENT;
+pub use scratch::Scratch;
 pub use stats::Stats;
+pub use tracking::{Site, TagGuard, tag};

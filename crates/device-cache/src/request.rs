@@ -1,10 +1,10 @@
-//! Sizes, alignment, and the two classes of block.
+//! Sizes, alignment, and the classes of block.
 
-use vramp_placement::{Block, Heap};
+use vramp_placement::{Block, Heap, Search};
 
 use crate::{Error, Result};
 
-/// Every buffer starts at a multiple of this many bytes, and occupies a multiple of it.
+/// Every buffer starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 256;
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -17,10 +17,12 @@ pub(crate) const MAX_LEN: u64 = 1 << 60;
 pub(crate) enum Class {
     Small,
     Large,
+    /// Segments that are never split. A hit never looks at these.
+    Whole,
 }
 
 impl Class {
-    pub const ALL: [Self; 2] = [Self::Small, Self::Large];
+    pub const ALL: [Self; 3] = [Self::Small, Self::Large, Self::Whole];
 
     #[inline(always)]
     pub fn of(size: u64) -> Self {
@@ -30,7 +32,7 @@ impl Class {
 
 /// One value for each class.
 #[derive(Debug, Default)]
-pub(crate) struct ByClass<T>(pub [T; 2]);
+pub(crate) struct ByClass<T>(pub [T; 3]);
 
 impl<T> std::ops::Index<Class> for ByClass<T> {
     type Output = T;
@@ -84,10 +86,10 @@ impl Request {
         self.size + (self.align - ALIGNMENT as u64)
     }
 
-    /// Places the request if any range of `heap` holds it.
-    pub fn place(self, heap: &mut Heap) -> Option<Block> {
+    /// Places the request in a range of `heap`.
+    pub fn place(self, heap: &mut Heap, search: Search) -> Option<Block> {
         // A freed block of the same request is an exact fit, with no room for padding.
-        let exact = heap.alloc_aligned(self.size, self.align, self.size);
-        exact.or_else(|| heap.alloc_aligned(self.size, self.align, self.span()))
+        let exact = heap.alloc_aligned(self.size, self.align, self.size, search);
+        exact.or_else(|| heap.alloc_aligned(self.size, self.align, self.span(), search))
     }
 }

@@ -1,15 +1,15 @@
 //! One stream's share of a pool. A hit touches nothing else.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use gpu_sys::{Stream, StreamId};
-use vramp_placement::{Block, BlockId, Heap};
+use vramp_placement::{Block, BlockId, Heap, Search};
 
-use crate::instance::Lease;
+use crate::instance::{Handle, Lease};
 use crate::lock::BiasedLock;
 use crate::recent::Recent;
-use crate::request::{ByClass, Class, size_for};
+use crate::request::{ByClass, Class, Request, size_for};
 use crate::stats::Usage;
 use crate::timeline::{Moment, Timeline};
 
@@ -17,7 +17,8 @@ use crate::timeline::{Moment, Timeline};
 #[derive(Debug)]
 #[repr(align(128))]
 pub(crate) struct Shard {
-    pub stream: StreamId,
+    /// Its stream, and whether that was in reach.
+    pub key: (StreamId, bool),
     pub timeline: Arc<Timeline>,
     /// Written only under the lock.
     pub usage: Usage,
@@ -41,7 +42,9 @@ pub(crate) struct ShardState {
     /// it would fit in what has been freed here since.
     pub out_of_turn: bool,
     pub buffers: usize,
+    /// Instances whose drop has not got here yet, and the latest of them.
     pub handles: usize,
+    pub handle: Weak<Handle>,
     /// Set while there is a buffer or a handle, which spares buffers a reference count.
     pub lease: Option<Arc<Lease>>,
 }
@@ -49,6 +52,7 @@ pub(crate) struct ShardState {
 /// A freed buffer that other streams may still use. Its blocks count as used in their heap.
 #[derive(Debug)]
 pub(crate) struct Lingering {
+    pub class: Class,
     pub size: u64,
     pub blocks: Vec<BlockId>,
     pub until: Vec<Moment>,
@@ -63,10 +67,11 @@ impl Shard {
             out_of_turn: false,
             buffers: 0,
             handles: 0,
+            handle: Weak::new(),
             lease: None,
         };
         Self {
-            stream: stream.id(),
+            key: (stream.id(), stream.is_in_reach()),
             timeline: Arc::new(Timeline::new(stream.device())),
             usage: Usage::default(),
             placed: AtomicU64::new(0),
@@ -89,7 +94,7 @@ impl Shard {
                     Some(block) => block,
                     None => state.heap_at_hand(class)?.alloc(size)?,
                 };
-                self.count_alloc(state, len);
+                self.count_alloc(state, len, size);
                 Some(block)
             },
         )
@@ -103,11 +108,11 @@ impl Shard {
             move |state| {
                 let size = size_for(len);
                 match Class::of(size) {
-                    Class::Large => state.heaps[Class::Large].free(block.id, self.timeline.now()),
                     Class::Small if state.recent.keep(block, size) => {}
                     Class::Small => self.flush_and_free(state, block.id),
+                    class => state.heaps[class].free(block.id, self.timeline.now()),
                 }
-                self.count_free(state, len)
+                self.count_free(state, len, size)
             },
         )
     }
@@ -137,7 +142,7 @@ impl Shard {
         self.state.with(|state| {
             let mut lingering = std::mem::take(&mut state.lingering);
             for passed in lingering.extract_if(.., |it| it.until.iter().all(&has_passed)) {
-                state.free_all(passed.size, &passed.blocks, self.timeline.now());
+                state.free_all(passed.class, &passed.blocks, self.timeline.now());
             }
             self.has_lingering.store(!lingering.is_empty(), Ordering::Relaxed);
             state.lingering = lingering;
@@ -149,24 +154,29 @@ impl Shard {
     }
 
     #[inline(always)]
-    pub fn count_alloc(&self, state: &mut ShardState, len: usize) {
-        state.buffers += 1;
+    pub fn count_alloc(&self, state: &mut ShardState, len: usize, size: u64) {
         self.placed.store(self.placed() + 1, Ordering::Relaxed);
+        self.count_live(state, len, size);
+    }
+
+    #[inline(always)]
+    pub fn count_live(&self, state: &mut ShardState, len: usize, size: u64) {
+        state.buffers += 1;
         self.usage.requested.add_locked(len as u64);
-        self.usage.allocated.add_locked(size_for(len));
+        self.usage.allocated.add_locked(size);
         if let Some(shared) = &self.shared_usage {
-            shared.add_shared(len);
+            shared.add_shared(len, size);
         }
     }
 
     /// Returns the lease if this was its last user. The caller drops it outside the lock.
     #[inline(always)]
-    pub fn count_free(&self, state: &mut ShardState, len: usize) -> Option<Arc<Lease>> {
+    pub fn count_free(&self, state: &mut ShardState, len: usize, size: u64) -> Option<Arc<Lease>> {
         state.buffers -= 1;
         self.usage.requested.sub_locked(len as u64);
-        self.usage.allocated.sub_locked(size_for(len));
+        self.usage.allocated.sub_locked(size);
         if let Some(shared) = &self.shared_usage {
-            shared.sub_shared(len);
+            shared.sub_shared(len, size);
         }
         state.take_unused_lease()
     }
@@ -175,7 +185,7 @@ impl Shard {
 impl ShardState {
     /// The heap in which a request may be placed without asking the pool.
     #[inline(always)]
-    pub fn heap_at_hand(&mut self, class: Class) -> Option<&mut Heap> {
+    fn heap_at_hand(&mut self, class: Class) -> Option<&mut Heap> {
         (class == Class::Small || !self.out_of_turn).then(|| &mut self.heaps[class])
     }
 
@@ -184,8 +194,15 @@ impl ShardState {
         if self.handles | self.buffers == 0 { self.lease.take() } else { None }
     }
 
-    pub fn free_all(&mut self, size: u64, blocks: &[BlockId], stamp: u64) {
-        blocks.iter().for_each(|&id| self.heaps[Class::of(size)].free(id, stamp));
+    /// Places a request of any alignment without asking the pool.
+    pub fn place_at_hand(&mut self, request: Request) -> Option<Block> {
+        let is_plain_small = request.class() == Class::Small && request.span() == request.size;
+        let kept = is_plain_small.then(|| self.recent.take(request.size)).flatten();
+        kept.or_else(|| request.place(self.heap_at_hand(request.class())?, Search::Quick))
+    }
+
+    pub fn free_all(&mut self, class: Class, blocks: &[BlockId], stamp: u64) {
+        blocks.iter().for_each(|&id| self.heaps[class].free(id, stamp));
     }
 
     pub fn lingering_bytes(&self) -> u64 {

@@ -3,8 +3,6 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::request::size_for;
-
 /// A cache's figures at one moment. Sizes are in bytes.
 ///
 /// Peaks of requested and allocated bytes are exact with one stream or with
@@ -16,7 +14,7 @@ pub struct Stats {
     pub requested_bytes: usize,
     /// The highest `requested_bytes`.
     pub peak_requested_bytes: usize,
-    /// What live buffers occupy, each rounded up to [`ALIGNMENT`](crate::ALIGNMENT).
+    /// What live buffers occupy, after the strategy's rounding.
     pub allocated_bytes: usize,
     /// The highest `allocated_bytes`.
     pub peak_allocated_bytes: usize,
@@ -28,7 +26,7 @@ pub struct Stats {
     pub live_buffers: usize,
     /// Buffers ever allocated.
     pub allocations: u64,
-    /// Pages or segments got from the driver and not yet returned.
+    /// Pages, segments or other allocations got from the driver and not yet returned.
     pub driver_allocations: usize,
     /// Driver calls that got, mapped or returned memory or addresses.
     pub driver_calls: u64,
@@ -69,11 +67,11 @@ impl Gauge {
         self.now.store(self.now() - bytes, Relaxed);
     }
 
-    fn add_shared(&self, bytes: u64) {
+    pub fn add_shared(&self, bytes: u64) {
         self.raise_peak(self.now.fetch_add(bytes, Relaxed) + bytes);
     }
 
-    fn sub_shared(&self, bytes: u64) {
+    pub fn sub_shared(&self, bytes: u64) {
         self.now.fetch_sub(bytes, Relaxed);
     }
 
@@ -98,15 +96,15 @@ pub(crate) struct Usage {
 
 impl Usage {
     #[inline(never)]
-    pub fn add_shared(&self, len: usize) {
+    pub fn add_shared(&self, len: usize, size: u64) {
         self.requested.add_shared(len as u64);
-        self.allocated.add_shared(size_for(len));
+        self.allocated.add_shared(size);
     }
 
     #[inline(never)]
-    pub fn sub_shared(&self, len: usize) {
+    pub fn sub_shared(&self, len: usize, size: u64) {
         self.requested.sub_shared(len as u64);
-        self.allocated.sub_shared(size_for(len));
+        self.allocated.sub_shared(size);
     }
 
     pub fn reset_peaks(&self) {

@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use gpu_sys::{Device, Event, Result, Stream};
+use gpu_sys::{Device, ErrorKind, Event, Result, Stream};
 
 use crate::lock::lock;
 
@@ -23,6 +23,8 @@ pub(crate) struct Timeline {
     finished: AtomicU64,
     device: Device,
     state: Mutex<State>,
+    /// How far other streams are ordered ahead of this one's next work.
+    followed: Mutex<Vec<(Weak<Timeline>, u64)>>,
 }
 
 #[derive(Debug, Default)]
@@ -52,7 +54,22 @@ impl Moment {
 impl Timeline {
     pub fn new(device: &Device) -> Self {
         let (clock, finished) = (AtomicU64::new(FINISHED + 1), AtomicU64::new(FINISHED));
-        Self { clock, finished, device: device.clone(), state: Mutex::default() }
+        Self {
+            clock,
+            finished,
+            device: device.clone(),
+            state: Mutex::default(),
+            followed: Mutex::default(),
+        }
+    }
+
+    /// The present end of a stream that will not be named again.
+    pub fn end_of(stream: &Stream) -> Moment {
+        let timeline = Arc::new(Self::new(stream.device()));
+        timeline.open(stream);
+        let moment = Moment::now(&timeline);
+        timeline.close();
+        moment
     }
 
     /// A stamp for all work queued so far.
@@ -81,7 +98,7 @@ impl Timeline {
         let mut state = lock(&self.state);
         state.openings -= 1;
         if state.openings == 0 {
-            state.unmarked = self.mark(&mut state).is_err();
+            state.unmarked = self.mark(&mut state) != Ok(true);
             state.stream = None;
         }
     }
@@ -105,8 +122,8 @@ impl Timeline {
             if event.wait_timeout(timeout)? {
                 self.finish(stamp);
             }
-        } else if self.finished() < stamp {
-            self.wait_for_device()?;
+        } else if self.finished() < stamp && !self.is_capturing()? {
+            self.wait_for_device(timeout)?;
         }
         self.poll(stamp)
     }
@@ -117,6 +134,35 @@ impl Timeline {
             Some((stamp, event)) => other.wait_event(&event).map(|()| stamp),
             None => Ok(self.finished()),
         }
+    }
+
+    /// Makes `stream`, which is this timeline's, wait for `moment`, and remembers that. Returns the
+    /// highest stamp that it now follows, which is lower if no event could be recorded.
+    pub fn follow(&self, stream: &Stream, moment: &Moment) -> Result<u64> {
+        let stamp = moment
+            .timeline
+            .order_before(stream, moment.stamp)?
+            .max(self.followed(&moment.timeline));
+        let mut followed = lock(&self.followed);
+        followed.retain(|(other, _)| {
+            other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(&moment.timeline)
+        });
+        followed.push((Arc::downgrade(&moment.timeline), stamp));
+        Ok(stamp)
+    }
+
+    /// The highest stamp of `other` that has finished, or is ordered ahead of this stream's next work.
+    pub fn followed(&self, other: &Timeline) -> u64 {
+        if std::ptr::eq(self, other) {
+            return self.now();
+        }
+        let followed = lock(&self.followed);
+        let known = followed.iter().find(|(timeline, _)| std::ptr::eq(timeline.as_ptr(), other));
+        known.map_or(FINISHED, |&(_, stamp)| stamp).max(other.finished())
+    }
+
+    pub fn follows(&self, moment: &Moment) -> bool {
+        self.followed(&moment.timeline) >= moment.stamp
     }
 
     /// The earliest pending mark that covers `stamp`, recorded now if there is none.
@@ -138,11 +184,17 @@ impl Timeline {
     }
 
     /// Advances the clock, and leaves a mark for the stamps behind it unless they have finished.
-    fn mark(&self, state: &mut State) -> Result<()> {
+    /// Says whether the stream allowed that.
+    fn mark(&self, state: &mut State) -> Result<bool> {
         let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
         match (&state.stream, state.marks.back_mut()) {
+            // A query would break the capture, and an event would become part of the graph.
+            (Some(stream), _) if stream.is_capturing()? => return Ok(false),
             (Some(stream), _) if !stream.is_idle()? => {
-                let event = Arc::new(stream.record_event()?);
+                let event = match stream.record_event() {
+                    Err(error) if error.kind() == ErrorKind::NotSupported => return Ok(false),
+                    event => Arc::new(event?),
+                };
                 state.marks.truncate(MAX_MARKS - 1);
                 state.marks.push_back((stamp, event));
             }
@@ -152,12 +204,19 @@ impl Timeline {
                 state.marks.clear();
             }
         }
-        Ok(())
+        Ok(true)
     }
 
-    fn wait_for_device(&self) -> Result<()> {
+    fn is_capturing(&self) -> Result<bool> {
+        lock(&self.state).stream.as_ref().map_or(Ok(false), Stream::is_capturing)
+    }
+
+    fn wait_for_device(&self, timeout: Duration) -> Result<()> {
         let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
-        self.device.synchronize()?;
+        // An old driver can only wait without a bound.
+        if timeout.is_zero() || !self.device.synchronize_timeout(timeout)? {
+            return Ok(());
+        }
         self.finish(stamp);
         let mut state = lock(&self.state);
         // A clock that has moved means that the stream was opened and closed again meanwhile.

@@ -1,4 +1,6 @@
 //! Safe fills and copies. All of them are queued on the buffer's own stream.
+//!
+//! They are refused during a capture, since the graph would not keep the buffer alive.
 
 use gpu_sys::DevicePtr;
 
@@ -7,6 +9,10 @@ use crate::{Buffer, Error, Result};
 impl Buffer {
     /// Queues setting every byte to `value`.
     pub fn fill(&mut self, value: u8) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        self.stream().refuse_capture()?;
         // SAFETY: the buffer owns these bytes in the order of its own stream.
         Ok(unsafe { self.stream().fill(self.ptr(), self.len(), value) }?)
     }
@@ -33,6 +39,7 @@ impl Buffer {
             return Err(Error::WrongDevice);
         }
         let (dst, stream) = (self.ptr_to(0, src.len())?, self.stream());
+        stream.refuse_capture().and(src.stream().refuse_capture())?;
         stream.wait_stream(src.stream())?;
         // SAFETY: this stream has waited for the source's, which in turn waits for the copy below.
         unsafe { stream.copy(dst, src.ptr(), src.len()) }?;

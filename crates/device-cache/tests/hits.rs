@@ -1,12 +1,15 @@
-//! A hit makes no driver call and no heap allocation. It has its own binary for the global allocator.
+//! A hit makes no driver call, heap allocation or trace event. The global allocator needs this binary.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use device_cache::DeviceCache;
 use gpu_sys::sim::Simulator;
+use tracing::span::{Attributes, Id, Record};
 
 thread_local!(static HEAP_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+thread_local!(static EVENTS: Cell<u64> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -24,18 +27,41 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
+impl tracing::Subscriber for Counting {
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn event(&self, _: &tracing::Event<'_>) {
+        EVENTS.set(EVENTS.get() + 1);
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        EVENTS.set(EVENTS.get() + 1);
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
 #[test]
-fn a_hit_calls_neither_the_driver_nor_the_heap() {
+fn a_hit_calls_neither_the_driver_nor_the_heap_and_is_not_traced() {
     let simulator = Simulator::new();
-    let instance = DeviceCache::new(&simulator.driver().device(0).unwrap()).new_instance().unwrap();
+    let instance =
+        DeviceCache::new(&simulator.driver().device(0).unwrap()).unwrap().new_instance().unwrap();
+    let _subscriber = tracing::subscriber::set_default(Counting);
     let step = || {
         let lens: [usize; 600] = std::array::from_fn(|index| (index + 1) << (index % 16));
         drop(lens.map(|len| instance.alloc(len).unwrap()));
-        (HEAP_ALLOCATIONS.get(), simulator.total_calls())
+        (HEAP_ALLOCATIONS.get(), EVENTS.get(), simulator.total_calls())
     };
     let warm = [(); 5].map(|()| step())[4];
+    assert!(warm.1 > 0, "growing is traced");
     assert_eq!([(); 20].map(|()| step()), [warm; 20]);
 }

@@ -40,6 +40,7 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()>;
+    unsafe fn delay_stream(&self, stream: RawStream, time: Duration) -> Result<()>;
     /// The event may belong to any device of the same driver.
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()>;
 
@@ -70,17 +71,17 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn trim_pool(&self, pool: RawPool) -> Result<()>;
 
     /// Lengths are never zero.
-    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer<'_>) -> Result<()>;
+    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()>;
 }
 
-/// Work on memory. The two kinds that borrow host memory have finished when the call returns.
+/// Work on memory. The two kinds that use host memory have finished when the call returns.
 #[derive(Debug)]
-pub(crate) enum Transfer<'a> {
+pub(crate) enum Transfer {
     FillBytes { dst: DevicePtr, len: usize, value: u8 },
     FillWords { dst: DevicePtr, words: usize, value: u32 },
     Copy { dst: DevicePtr, src: DevicePtr, len: usize },
-    Upload { dst: DevicePtr, src: &'a [u8] },
-    Download { dst: &'a mut [u8], src: DevicePtr },
+    Upload { dst: DevicePtr, src: *const u8, len: usize },
+    Download { dst: *mut u8, src: DevicePtr, len: usize },
     CountUnequal { src: DevicePtr, words: usize, value: u32, counter: DevicePtr },
 }
 

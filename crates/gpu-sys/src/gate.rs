@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::error::require;
 use crate::{Result, Stream};
 
 /// Holds back a stream's later work until it is opened or dropped.
@@ -25,6 +26,13 @@ impl Latch {
 }
 
 impl Stream {
+    /// Queues a kernel of one thread that only takes `time`, at most ten seconds. This is for tests.
+    pub fn delay(&self, time: Duration) -> Result<()> {
+        require(time <= Duration::from_secs(10), "a delay is at most ten seconds")?;
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device().backend()?.delay_stream(self.handle()?, time) }
+    }
+
     /// Holds back work queued from now on, until the gate opens or `timeout` has passed.
     ///
     /// This is for tests. On CUDA the wait occupies the driver's callback thread, so of several

@@ -171,6 +171,11 @@ impl Stream {
         unsafe { self.device().backend()?.stream_is_capturing(raw) }
     }
 
+    /// An error if it [is being captured](Self::is_capturing).
+    pub fn refuse_capture(&self) -> Result<()> {
+        require(!self.is_capturing()?, "the stream is being captured into a graph")
+    }
+
     /// Whether it is in reach and all queued work has finished. Never waits.
     pub fn is_idle(&self) -> Result<bool> {
         let Ok(raw) = self.handle() else { return Ok(false) };

@@ -37,24 +37,44 @@ impl Stream {
     }
 
     /// Copies from the host, and waits for the stream: `src` might be pinned, and then the driver
-    /// would read it after returning.
+    /// would read it after returning. For the same reason it is refused during a capture.
     ///
     /// # Safety
     /// See [`Stream`].
     pub unsafe fn upload(&self, dst: DevicePtr, src: &[u8]) -> Result<()> {
-        check_range::<u8>(dst, src.len())?;
         // SAFETY: passed on to the caller.
-        unsafe { self.queue(src.len(), Transfer::Upload { dst, src }) }
+        unsafe { self.upload_elements(dst, src) }
     }
 
-    /// Copies to the host, and waits for the stream.
+    /// As [`upload`](Self::upload), for the bytes of any type.
+    ///
+    /// # Safety
+    /// See [`Stream`]. On the simulator, `T` must have no padding.
+    pub unsafe fn upload_elements<T>(&self, dst: DevicePtr, src: &[T]) -> Result<()> {
+        let (src, len) = (src.as_ptr().cast(), size_of_val(src));
+        check_range::<u8>(dst, len)?;
+        // SAFETY: the host's bytes are borrowed for the call, and the rest is the caller's.
+        unsafe { self.queue(len, Transfer::Upload { dst, src, len }) }
+    }
+
+    /// Copies to the host, and waits for the stream. It is refused during a capture.
     ///
     /// # Safety
     /// See [`Stream`].
     pub unsafe fn download(&self, src: DevicePtr, dst: &mut [u8]) -> Result<()> {
-        check_range::<u8>(src, dst.len())?;
-        // SAFETY: passed on to the caller.
-        unsafe { self.queue(dst.len(), Transfer::Download { dst, src }) }
+        // SAFETY: any bytes are valid here, and the rest is the caller's.
+        unsafe { self.download_elements(src, dst) }
+    }
+
+    /// As [`download`](Self::download), for the bytes of any type.
+    ///
+    /// # Safety
+    /// See [`Stream`]. The bytes must be valid for `T`.
+    pub unsafe fn download_elements<T>(&self, src: DevicePtr, dst: &mut [T]) -> Result<()> {
+        let (len, dst) = (size_of_val(dst), dst.as_mut_ptr().cast());
+        check_range::<u8>(src, len)?;
+        // SAFETY: the host's bytes are borrowed for the call, and the rest is the caller's.
+        unsafe { self.queue(len, Transfer::Download { dst, src, len }) }
     }
 
     /// Queues counting the 32-bit words that differ from `value`, and adding that to the `u64` at
@@ -77,9 +97,12 @@ impl Stream {
 
     /// # Safety
     /// See [`Stream`].
-    unsafe fn queue(&self, count: usize, transfer: Transfer<'_>) -> Result<()> {
+    unsafe fn queue(&self, count: usize, transfer: Transfer) -> Result<()> {
         if count == 0 {
             return Ok(());
+        }
+        if matches!(transfer, Transfer::Upload { .. } | Transfer::Download { .. }) {
+            self.refuse_capture()?;
         }
         // SAFETY: `self` keeps the stream alive, and the caller vouches for the memory.
         unsafe { self.device().backend()?.transfer(self.handle()?, transfer) }

@@ -30,8 +30,41 @@ pub struct Figures {
     pub traces: Vec<TraceFigures>,
     pub small_pair_ns: f64,
     pub large_pair_ns: f64,
-    pub threaded_pairs_per_second: f64,
+    pub threaded: Threaded,
+    /// For the first trace of several streams.
+    pub busy: Option<Busy>,
+    /// The rest is measured for vramp alone.
+    pub busy_with_waits: Option<Busy>,
     pub scale: Option<Scale>,
+    pub launches: Option<Launches>,
+}
+
+/// Pairs a second.
+#[derive(Serialize, Deserialize)]
+pub struct Threaded {
+    pub stream_each: f64,
+    pub one_stream: f64,
+    pub freed_elsewhere: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Busy {
+    pub trace: String,
+    /// Peak reserved over peak requested: the median, and that of each run.
+    pub ratio: f64,
+    pub ratios: Vec<f64>,
+    /// The share of changes of stream at which the GPU had not finished the last one.
+    pub behind: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Launches {
+    pub bare_pointer_ns: f64,
+    pub kept_buffer_ns: f64,
+    pub fresh_buffer_ns: f64,
+    pub fresh_cudarc_slice_ns: f64,
+    pub overlap_kept_ms: f64,
+    pub overlap_fresh_ms: f64,
 }
 
 #[derive(Serialize, Deserialize)]

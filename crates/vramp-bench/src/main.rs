@@ -3,7 +3,9 @@
 //! Every allocator is driven by the same loops, each in a process of its own.
 
 mod allocator;
+mod busy;
 mod figures;
+mod launches;
 mod pairs;
 mod replay;
 mod scale;
@@ -11,6 +13,7 @@ mod shims;
 mod subjects;
 mod tables;
 mod targets;
+mod threads;
 mod worker;
 
 use std::path::{Path, PathBuf};

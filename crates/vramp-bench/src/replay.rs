@@ -15,19 +15,19 @@ const LATER_PASSES: usize = 5;
 const POOL_STEP: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
-struct Row {
-    bytes: usize,
+pub struct Row {
+    pub bytes: usize,
     slot: u32,
-    stream: u16,
+    pub stream: u16,
     allocates: bool,
 }
 
 pub struct Trace {
-    name: String,
+    pub name: String,
     rows: Vec<Row>,
     slots: usize,
     pub streams: usize,
-    peak_requested: usize,
+    pub peak_requested: usize,
 }
 
 impl Trace {
@@ -63,11 +63,11 @@ impl Trace {
     }
 
     /// Times one pass, and frees what is left untimed. `None` means out of memory.
-    fn pass<S: Subject>(
+    pub fn pass<S: Subject>(
         &self,
         subject: &S,
         device: &Device,
-        mut after_alloc: impl FnMut(usize),
+        mut after_alloc: impl FnMut(usize, &Row, &S::Block),
     ) -> Result<Option<Duration>> {
         let mut blocks: Vec<Option<S::Block>> = (0..self.slots).map(|_| None).collect();
         let start = Instant::now();
@@ -75,7 +75,7 @@ impl Trace {
             let block = &mut blocks[row.slot as usize];
             if row.allocates {
                 *block = subject.alloc(row.bytes, row.stream.into());
-                after_alloc(index);
+                block.iter().for_each(|block| after_alloc(index, row, block));
                 return block.is_none();
             }
             block.take().into_iter().for_each(|it| subject.free(it, row.bytes, row.stream.into()));
@@ -115,11 +115,11 @@ fn replay(
     fixed_size: bool,
 ) -> Result<Option<Replayed>> {
     let free = || device.memory_info().map(|info| info.free);
-    let roomy_pool = device.total_memory() * 7 / 8 / POOL_STEP * POOL_STEP;
+    let roomy_pool = roomy_pool(device);
     subject.reset(roomy_pool)?;
     let (free_before, mut least_free) = (free()?, free());
     let (mut calls, mut last_call) = (None, 0);
-    let watched = trace.pass(subject, device, |row| {
+    let watched = trace.pass(subject, device, |row, _, _| {
         least_free = least_free.clone().and_then(|least| Ok(free()?.min(least)));
         let now = subject.driver_calls();
         if std::mem::replace(&mut calls, now) != now {
@@ -129,8 +129,13 @@ fn replay(
     if watched.is_none() {
         return Ok(None);
     }
-    let smallest_pool =
-        fixed_size.then(|| smallest_pool(subject, device, trace, roomy_pool)).transpose()?;
+    let smallest_pool = fixed_size
+        .then(|| {
+            smallest_pool(subject, device, trace, |it| {
+                Ok(trace.pass(it, device, |_, _, _| ())?.is_some())
+            })
+        })
+        .transpose()?;
 
     let (mut first_passes, mut later_passes_ns, mut totals) = (vec![], vec![], vec![]);
     for pass in 0..COLD_STARTS + LATER_PASSES {
@@ -138,7 +143,7 @@ fn replay(
             subject.reset(roomy_pool)?;
             totals = vec![0];
         }
-        let Some(time) = trace.pass(subject, device, |_| ())? else { return Ok(None) };
+        let Some(time) = trace.pass(subject, device, |_, _, _| ())? else { return Ok(None) };
         totals.extend(subject.driver_calls());
         if pass < COLD_STARTS {
             first_passes.push(time.as_secs_f64() * 1e3);
@@ -158,19 +163,24 @@ fn replay(
     }))
 }
 
-/// The least size at which a fixed pool completes the trace, to within 0.2%, by bisection.
-fn smallest_pool(
-    subject: &mut impl Subject,
+/// The size at which a fixed pool is timed.
+pub fn roomy_pool(device: &Device) -> usize {
+    device.total_memory() * 7 / 8 / POOL_STEP * POOL_STEP
+}
+
+/// The least size at which a fixed pool `completes` the trace, to within 0.2%, by bisection.
+pub fn smallest_pool<S: Subject>(
+    subject: &mut S,
     device: &Device,
     trace: &Trace,
-    enough: usize,
+    completes: impl Fn(&S) -> Result<bool>,
 ) -> Result<usize> {
-    let (mut too_little, mut enough) = (trace.peak_requested / POOL_STEP, enough / POOL_STEP);
+    let (mut too_little, mut enough) =
+        (trace.peak_requested / POOL_STEP, roomy_pool(device) / POOL_STEP);
     while enough - too_little > 1 + too_little / 500 {
         let middle = too_little.midpoint(enough);
-        let completes = subject.reset(middle * POOL_STEP).is_ok()
-            && trace.pass(subject, device, |_| ())?.is_some();
-        *(if completes { &mut enough } else { &mut too_little }) = middle;
+        let is_enough = subject.reset(middle * POOL_STEP).is_ok() && completes(subject)?;
+        *(if is_enough { &mut enough } else { &mut too_little }) = middle;
     }
     Ok(enough * POOL_STEP)
 }

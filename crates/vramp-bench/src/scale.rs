@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use device_cache::{ALIGNMENT, Buffer, DeviceCache, Instance};
+use device_cache::{ALIGNMENT, Buffer, Config, DeviceCache, Instance};
 use gpu_sys::Device;
 
 use crate::figures::{Scale, median};
@@ -39,8 +39,10 @@ struct Population {
 
 impl Population {
     fn new(device: &Device, count: usize, sizes: usize) -> Result<Self> {
-        let (instance, mut random) =
-            (DeviceCache::new(device).new_instance()?, fastrand::Rng::with_seed(1));
+        let (instance, mut random) = (
+            DeviceCache::with_config(device, Config::new())?.new_instance()?,
+            fastrand::Rng::with_seed(1),
+        );
         let mut buffers = Vec::with_capacity(count);
         for _ in 0..count {
             buffers.push(instance.alloc(random.usize(1..=sizes) * ALIGNMENT)?);

@@ -1,8 +1,8 @@
 //! The figures as Markdown tables.
 
 use crate::allocator::Allocator;
-use crate::figures::{Figures, Replayed, Run, TraceFigures};
-use crate::pairs::THREADS;
+use crate::figures::{Figures, Launches, Replayed, Run, Threaded, TraceFigures};
+use crate::threads::THREADS;
 
 pub fn print_table(title: &str, header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) {
     println!("\n### {title}\n\n| {} |\n|{}", header.join(" | "), "---|".repeat(header.len()));
@@ -17,6 +17,7 @@ pub fn print(run: &Run) {
         by_trace("Later passes, ns per operation", |_, it| format!("{:.0}", it.later_ns()));
         by_trace("First pass, ms", |_, it| format!("{:.1}", it.first_pass_ms));
         print_pairs(run);
+        print_busy(run);
     }
     run.of(Allocator::Vramp).into_iter().for_each(print_ours);
     println!();
@@ -49,13 +50,59 @@ fn print_by_trace(
 }
 
 fn print_pairs(run: &Run) {
-    let threaded = format!("{THREADS} threads, a stream each, M pairs/s");
+    let millions = |label: &str, pairs: fn(&Threaded) -> f64| {
+        row(run, &format!("{label}, M pairs/s"), |_, it| {
+            format!("{:.2}", pairs(&it.threaded) / 1e6)
+        })
+    };
     let rows = [
         row(run, "4 to 32 KiB, ns", |_, it| format!("{:.1}", it.small_pair_ns)),
         row(run, "2 to 16 MiB, ns", |_, it| format!("{:.1}", it.large_pair_ns)),
-        row(run, &threaded, |_, it| format!("{:.2}", it.threaded_pairs_per_second / 1e6)),
+        millions(&format!("{THREADS} threads, a stream each"), |it| it.stream_each),
+        millions(&format!("{THREADS} threads, one stream"), |it| it.one_stream),
+        millions("Freed by another thread", |it| it.freed_elsewhere),
     ];
     print_table("Hot alloc + free", row(run, "Case", |allocator, _| allocator.to_string()), rows);
+}
+
+fn print_busy(run: &Run) {
+    let named = run.measured.iter().flat_map(|(allocator, it)| {
+        [
+            (allocator.to_string(), &it.busy),
+            (format!("{allocator}, reuse:wait"), &it.busy_with_waits),
+        ]
+    });
+    let all: Vec<_> = named.filter_map(|(name, busy)| Some((name, busy.as_ref()?))).collect();
+    let Some((_, first)) = all.first() else { return };
+    let rows = all.iter().map(|(name, busy)| {
+        let runs: Vec<_> = busy.ratios.iter().map(|ratio| format!("{ratio:.2}")).collect();
+        vec![
+            name.clone(),
+            format!("{:.3}", busy.ratio),
+            runs.join(", "),
+            format!("{:.0}%", busy.behind * 100.0),
+        ]
+    });
+    let header = [
+        "Allocator",
+        "Peak reserved / requested",
+        "Each run",
+        "Stream changes with the GPU behind",
+    ];
+    print_table(&format!("{} on a busy GPU", first.trace), header.map(Into::into).into(), rows);
+}
+
+fn print_launches(launches: &Launches) {
+    let rows = [
+        ("Launch on a bare pointer, ns", launches.bare_pointer_ns),
+        ("Launch on a kept typed buffer, ns", launches.kept_buffer_ns),
+        ("Alloc, launch, drop, ns", launches.fresh_buffer_ns),
+        ("The same with cudarc's own allocation, ns", launches.fresh_cudarc_slice_ns),
+        ("Four streams with kept buffers, µs", launches.overlap_kept_ms * 1e3),
+        ("Four streams that allocate at each step, µs", launches.overlap_fresh_ms * 1e3),
+    ];
+    let rows = rows.map(|(label, time)| vec![label.into(), format!("{time:.0}")]);
+    print_table("vramp, with real launches", vec!["Case".into(), "Time".into()], rows);
 }
 
 fn print_ours(ours: &Figures) {
@@ -82,6 +129,7 @@ fn print_ours(ours: &Figures) {
     });
     print_table("vramp, pass by pass", header.map(Into::into).into(), rows);
 
+    ours.launches.iter().for_each(print_launches);
     if let Some(scale) = &ours.scale {
         let times = |label: &str, [few, many]: [f64; 2]| {
             vec![label.into(), format!("{few:.1}"), format!("{many:.1}")]

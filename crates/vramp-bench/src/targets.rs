@@ -1,7 +1,7 @@
 //! The project's targets, judged on one run.
 
 use crate::allocator::Allocator;
-use crate::figures::{Figures, Replayed, Run, TraceFigures, geometric_mean};
+use crate::figures::{Figures, Replayed, Run, Threaded, TraceFigures, geometric_mean};
 use crate::tables::print_table;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -13,28 +13,33 @@ enum Bound {
     AtLeast(f64),
 }
 
+/// A figure's name, its bound, and its value if it was measured.
+type Target = (&'static str, Bound, Option<f64>);
+
 pub fn print(run: &Run) {
     let Some(ours) = run.of(Allocator::Vramp) else { return };
-    let rows = targets(run, ours).into_iter().map(|(name, bound, value)| {
-        let (target, met) = match bound {
-            Bound::AtMost(most) => (format!("at most {most}"), value.map(|it| it <= most)),
-            Bound::AtLeast(least) => (format!("at least {least}"), value.map(|it| it >= least)),
-        };
-        let verdict = met.map_or("not measured", |met| if met { "met" } else { "MISSED" });
-        vec![
-            name.into(),
-            target,
-            value.map_or(String::new(), |it| format!("{it:.3}")),
-            verdict.into(),
-        ]
-    });
+    let rows = targets(run, ours).into_iter().chain(stream_targets(run, ours)).map(
+        |(name, bound, value)| {
+            let (target, met) = match bound {
+                Bound::AtMost(most) => (format!("at most {most}"), value.map(|it| it <= most)),
+                Bound::AtLeast(least) => (format!("at least {least}"), value.map(|it| it >= least)),
+            };
+            let verdict = met.map_or("not measured", |met| if met { "met" } else { "MISSED" });
+            vec![
+                name.into(),
+                target,
+                value.map_or(String::new(), |it| format!("{it:.3}")),
+                verdict.into(),
+            ]
+        },
+    );
     print_table("Targets", ["Figure", "Target", "Measured", ""].map(Into::into).into(), rows);
     if run.measured.len() < <Allocator as clap::ValueEnum>::value_variants().len() {
         println!("\nNot every peer ran, so the comparisons are incomplete.");
     }
 }
 
-fn targets(run: &Run, ours: &Figures) -> Vec<(&'static str, Bound, Option<f64>)> {
+fn targets(run: &Run, ours: &Figures) -> Vec<Target> {
     use Bound::{AtLeast, AtMost};
     // One trace that we did not complete leaves every figure over traces unmeasured.
     let traces: Vec<(usize, &TraceFigures, &Replayed)> = (ours.traces.iter().enumerate())
@@ -96,5 +101,69 @@ fn targets(run: &Run, ours: &Figures) -> Vec<(&'static str, Bound, Option<f64>)>
             slowdown.map(|[few, many]| few.max(many)),
         ),
         ("Host bytes per block", AtMost(128.0), scale.map(|it| it.host_bytes_per_block)),
+    ]
+}
+
+fn stream_targets(run: &Run, ours: &Figures) -> Vec<Target> {
+    use Bound::{AtLeast, AtMost};
+    let excess = ours.traces.iter().filter(|trace| trace.streams > 1).filter_map(|trace| {
+        let it = trace.replayed.as_ref()?;
+        Some(
+            (it.peak_reserved.max(it.final_reserved) as f64 - 1.02 * trace.peak_requested as f64)
+                / MIB,
+        )
+    });
+    let busy = |figures: &Figures| Some(figures.busy.as_ref()?.ratio);
+    let beside_driver = busy(ours).zip(run.of(Allocator::DriverPool).and_then(busy));
+    let lead = |pairs: fn(&Threaded) -> f64| {
+        Some(
+            pairs(&ours.threaded)
+                / run.peers().map(|peer| pairs(&peer.threaded)).reduce(f64::max)?,
+        )
+    };
+    let launches = ours.launches.as_ref();
+    let added = |time: f64, base: f64| (time / base - 1.0) * 100.0;
+    vec![
+        (
+            "MiB beyond 1.02 x requested, several streams, idle GPU",
+            AtMost(192.0),
+            excess.reduce(f64::max),
+        ),
+        (
+            "Busy GPU: reserved / the driver pool's",
+            AtMost(1.0),
+            beside_driver.map(|(ours, theirs)| ours / theirs),
+        ),
+        (
+            "Busy GPU with waits: reserved / requested",
+            AtMost(1.15),
+            ours.busy_with_waits.as_ref().map(|it| it.ratio),
+        ),
+        (
+            "Threads with a stream each, times the best peer",
+            AtLeast(100.0),
+            lead(|it| it.stream_each),
+        ),
+        ("Threads on one stream, times the best peer", AtLeast(1.0), lead(|it| it.one_stream)),
+        (
+            "Frees from another thread, times the best peer",
+            AtLeast(1.0),
+            lead(|it| it.freed_elsewhere),
+        ),
+        (
+            "% that allocating adds to a launch on a kept buffer",
+            AtMost(2.0),
+            launches.map(|it| added(it.fresh_buffer_ns, it.kept_buffer_ns)),
+        ),
+        (
+            "% that it adds to a launch on a bare pointer",
+            AtMost(2.0),
+            launches.map(|it| added(it.fresh_buffer_ns, it.bare_pointer_ns)),
+        ),
+        (
+            "% that it adds to four overlapping streams",
+            AtMost(1.0),
+            launches.map(|it| added(it.overlap_fresh_ms, it.overlap_kept_ms)),
+        ),
     ]
 }

@@ -4,15 +4,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cudarc::driver::CudaContext;
+use device_cache::{Config, Reuse};
 use gpu_sys::sim::Simulator;
-use gpu_sys::{Device, Driver};
+use gpu_sys::{Driver, Stream};
 
 use crate::allocator::Allocator;
-use crate::figures::Figures;
+use crate::figures::{Busy, Figures};
 use crate::replay::{self, Trace};
 use crate::subjects::Subject;
 use crate::subjects::{driver_pool::DriverPool, ours::Ours, shim::Shim};
-use crate::{pairs, scale};
+use crate::{busy, launches, pairs, scale, threads};
 
 pub fn measure(
     allocator: Allocator,
@@ -24,41 +25,58 @@ pub fn measure(
     // Every thread has the context current, as in a program that launches kernels.
     let context = (!simulated).then(|| CudaContext::new(0)).transpose()?;
     let enter = || Ok(context.iter().try_for_each(|context| context.bind_to_thread())?);
-    let stream_count = traces.iter().map(|trace| trace.streams).fold(pairs::THREADS, usize::max);
-    let streams = (0..stream_count).map(|_| device.new_stream()).collect::<Result<_, _>>()?;
+    let stream_count = traces.iter().map(|trace| trace.streams).fold(threads::THREADS, usize::max);
+    let streams: Vec<_> =
+        (0..stream_count).map(|_| device.new_stream()).collect::<Result<_, _>>()?;
 
     let bench =
-        Bench { device: &device, traces, enter: &enter, fixed_size: allocator.has_fixed_size() };
+        Bench { streams: &streams, traces, enter: &enter, fixed_size: allocator.has_fixed_size() };
     match allocator {
         Allocator::Vramp => {
             // First, while the process has no freed host memory for the million blocks to hide in.
             let scale = Some(scale::measure(&device)?);
-            Ok(Figures { scale, ..bench.run(Ours::new(streams))? })
+            let figures = bench.run(Ours::new(streams.clone(), Config::new())?)?;
+            let busy_with_waits =
+                bench.busy(&mut Ours::new(streams.clone(), Config::new().reuse(Reuse::Wait))?)?;
+            let launches = context.as_ref().map(launches::measure).transpose()?;
+            Ok(Figures { scale, busy_with_waits, launches, ..figures })
         }
-        Allocator::DriverPool => bench.run(DriverPool(streams)),
-        _ => bench.run(Shim::load(shim.context("this allocator needs a shim")?, streams)?),
+        Allocator::DriverPool => bench.run(DriverPool(streams.clone())),
+        _ => bench.run(Shim::load(shim.context("this allocator needs a shim")?, streams.clone())?),
     }
 }
 
 struct Bench<'a> {
-    device: &'a Device,
+    streams: &'a [Stream],
     traces: &'a [Trace],
-    enter: &'a (dyn Fn() -> Result<()> + Sync),
+    enter: threads::Enter<'a>,
     fixed_size: bool,
 }
 
 impl Bench<'_> {
     fn run(&self, mut subject: impl Subject) -> Result<Figures> {
-        let replay = |trace| replay::measure(&mut subject, self.device, trace, self.fixed_size);
+        let device = self.streams[0].device();
+        let replay = |trace| replay::measure(&mut subject, device, trace, self.fixed_size);
         let traces = self.traces.iter().map(replay).collect::<Result<_>>()?;
-        subject.reset((8 << 30).min(self.device.total_memory() / 2))?;
+        let busy = self.busy(&mut subject)?;
+        subject.reset((8 << 30).min(device.total_memory() / 2))?;
         Ok(Figures {
-            device: self.device.name().into(),
+            device: device.name().into(),
             traces,
+            busy,
             small_pair_ns: pairs::pair_ns(&subject, 4 << 10)?,
             large_pair_ns: pairs::pair_ns(&subject, 2 << 20)?,
-            threaded_pairs_per_second: pairs::threaded(&subject, self.enter)?,
+            threaded: threads::measure(&subject, self.enter)?,
+            busy_with_waits: None,
             scale: None,
+            launches: None,
         })
+    }
+
+    fn busy(&self, subject: &mut impl Subject) -> Result<Option<Busy>> {
+        let Some(trace) = self.traces.iter().find(|trace| trace.streams > 1) else {
+            return Ok(None);
+        };
+        busy::measure(subject, self.streams, trace, self.fixed_size)
     }
 }

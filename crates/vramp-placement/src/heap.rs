@@ -1,6 +1,7 @@
 //! Finding, splitting and merging ranges.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::bins::{Bins, bin_of};
 use crate::nodes::{BlockId, EDGE, MAX_STAMP, NIL, Node, Nodes, USED};
@@ -9,6 +10,16 @@ use crate::spans::Span;
 /// How many ranges of a request's own bin are looked at. Exact fits dominate real programs, and
 /// plain TLSF would skip that bin.
 const PROBES: usize = 8;
+
+/// How hard to look for a range that is only just long enough.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Search {
+    /// In constant time. It may overlook a range that is under 1/32 longer than needed.
+    Quick,
+    /// It overlooks none, and is linear in the number of ranges of nearly that length.
+    Full,
+}
 
 /// A block in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +42,8 @@ pub struct FreeRange {
     pub len: u64,
     /// The highest stamp of its parts.
     pub stamp: u64,
+    /// From this address to its end, the range was only ever stamped zero.
+    pub stamped_end: u64,
     /// Whether it borders on addresses that this heap does not hold.
     pub at_edge: bool,
 }
@@ -39,6 +52,12 @@ impl FreeRange {
     /// The first address past the range.
     pub fn end(&self) -> u64 {
         self.start + self.len
+    }
+
+    /// The part at its end whose stamp is at most `max_stamp`, if there is one.
+    pub fn up_to(self, max_stamp: u64) -> Option<Range<u64>> {
+        let start = if self.stamp <= max_stamp { self.start } else { self.stamped_end };
+        (start < self.end()).then(|| start..self.end())
     }
 }
 
@@ -79,44 +98,52 @@ impl Heap {
         Some(self.take_front(id, len))
     }
 
-    /// Takes `len` addresses that start at a multiple of `align`, from a range of at least
-    /// `search_len`. That must leave room for the alignment, or nothing may be found.
-    ///
-    /// It overlooks no range, and so is linear in the number of ranges close to `search_len`.
-    pub fn alloc_aligned(&mut self, len: u64, align: u64, search_len: u64) -> Option<Block> {
-        let id = self.find(search_len, usize::MAX)?;
-        let Node { start, len: available, stamp, .. } = self.nodes[id];
-        let padding = start.checked_next_multiple_of(align)? - start;
-        if padding.checked_add(len)? > available {
-            return None;
-        }
-        self.claim(id);
-        let start = start + padding;
-        Some(Block { id: self.shrink(id, start, len, stamp), start })
+    /// Takes `len` addresses that start at a multiple of `align`, from the range that
+    /// [`best_fit`](Self::best_fit) gives for `search_len`, if that has room for the alignment.
+    pub fn alloc_aligned(
+        &mut self,
+        len: u64,
+        align: u64,
+        search_len: u64,
+        search: Search,
+    ) -> Option<Block> {
+        let range = self.best_fit(search_len, search)?;
+        let start = range.start.checked_next_multiple_of(align)?;
+        (len > 0 && start.checked_add(len)? <= range.end())
+            .then(|| self.carve(&range, start..start + len))
+    }
+
+    /// A free range of at least `len`, and within 1/32 of the shortest such.
+    pub fn best_fit(&self, len: u64, search: Search) -> Option<FreeRange> {
+        let probes = if search == Search::Quick { PROBES } else { usize::MAX };
+        self.find(len, probes).map(|id| self.describe(id))
+    }
+
+    /// Turns `part` of a free range into a block in use.
+    pub fn carve(&mut self, range: &FreeRange, part: Range<u64>) -> Block {
+        self.claim(range.id);
+        Block { start: part.start, id: self.shrink(range.id, part, range) }
     }
 
     /// Returns a block and merges it with its free neighbours, in constant time.
     ///
     /// # Panics
     /// If the block is not in use, or `stamp` is one of the three highest values.
-    pub fn free(&mut self, id: BlockId, mut stamp: u64) {
-        let Node { mut start, mut len, stamp: state, mut below, mut above, .. } = self.nodes[id];
-        assert!(state == USED && stamp <= MAX_STAMP, "bad block or stamp");
-        self.free_len += len;
-        if let Some(lower) = self.absorb(below) {
-            (start, below) = (lower.start, lower.below);
-            len += lower.len;
-            stamp = stamp.max(lower.stamp);
-            self.nodes[below].above = id;
+    pub fn free(&mut self, id: BlockId, stamp: u64) {
+        self.free_stamped(id, stamp, u64::MAX);
+    }
+
+    /// Frees a block that was claimed or cut from `origin`, with the stamps that it had there.
+    pub fn put_back(&mut self, id: BlockId, origin: &FreeRange) {
+        self.free_stamped(id, origin.stamp, origin.stamped_end);
+    }
+
+    /// Lowers to zero the stamps that are at most `max_stamp`, in time linear in the free ranges.
+    pub fn clear_stamps(&mut self, max_stamp: u64) {
+        let old = self.free_ranges(0).filter(|range| (1..=max_stamp).contains(&range.stamp));
+        for id in old.map(|range| range.id).collect::<Vec<_>>() {
+            (self.nodes[id].stamp, self.nodes[id].stamped_end) = (0, 0);
         }
-        if let Some(upper) = self.absorb(above) {
-            above = upper.above;
-            len += upper.len;
-            stamp = stamp.max(upper.stamp);
-            self.nodes[above].below = id;
-        }
-        self.nodes[id] = Node { below, above, ..Node::new(start, len, stamp) };
-        self.bins.insert(&mut self.nodes, id);
     }
 
     /// The free ranges of at least `min_len`, longest first to within 1/32.
@@ -130,11 +157,7 @@ impl Heap {
                     listed(self.nodes[id].next_in_bin)
                 })
             })
-            .map(|id| {
-                let Node { start, len, stamp, below, above, .. } = self.nodes[id];
-                let at_edge = self.nodes[below].stamp == EDGE || self.nodes[above].stamp == EDGE;
-                FreeRange { id, start, len, stamp, at_edge }
-            })
+            .map(|id| self.describe(id))
             .filter(move |range| range.len >= min_len)
     }
 
@@ -155,18 +178,47 @@ impl Heap {
         self.cut(id, at - start, USED)
     }
 
-    /// Keeps `len` addresses of a block from `start` on, and frees the rest with `stamp`.
-    pub fn shrink(&mut self, mut id: BlockId, start: u64, len: u64, stamp: u64) -> BlockId {
-        if start != self.nodes[id].start {
+    /// Keeps `part` of a block that came from `origin`, and puts back the rest.
+    pub fn shrink(&mut self, mut id: BlockId, part: Range<u64>, origin: &FreeRange) -> BlockId {
+        if part.start != self.nodes[id].start {
             let front = id;
-            id = self.split(front, start);
-            self.free(front, stamp);
+            id = self.split(front, part.start);
+            self.put_back(front, origin);
         }
-        if len != self.nodes[id].len {
-            let back = self.split(id, start + len);
-            self.free(back, stamp);
+        if part.end != part.start + self.nodes[id].len {
+            let back = self.split(id, part.end);
+            self.put_back(back, origin);
         }
         id
+    }
+
+    fn describe(&self, id: BlockId) -> FreeRange {
+        let Node { start, len, stamp, stamped_end, below, above, .. } = self.nodes[id];
+        let at_edge = self.nodes[below].stamp == EDGE || self.nodes[above].stamp == EDGE;
+        let stamp = if stamped_end > start { stamp } else { 0 };
+        FreeRange { id, start, len, stamp, stamped_end: stamped_end.max(start), at_edge }
+    }
+
+    #[inline(always)]
+    fn free_stamped(&mut self, id: BlockId, mut stamp: u64, stamped_end: u64) {
+        let Node { mut start, mut len, stamp: state, mut below, mut above, .. } = self.nodes[id];
+        assert!(state == USED && stamp <= MAX_STAMP, "bad block or stamp");
+        let mut stamped_end = if stamp == 0 { 0 } else { stamped_end.min(start + len) };
+        self.free_len += len;
+        if let Some(lower) = self.absorb(below) {
+            (start, below) = (lower.start, lower.below);
+            len += lower.len;
+            (stamp, stamped_end) = (stamp.max(lower.stamp), stamped_end.max(lower.stamped_end));
+            self.nodes[below].above = id;
+        }
+        if let Some(upper) = self.absorb(above) {
+            above = upper.above;
+            len += upper.len;
+            (stamp, stamped_end) = (stamp.max(upper.stamp), stamped_end.max(upper.stamped_end));
+            self.nodes[above].below = id;
+        }
+        self.nodes[id] = Node { stamped_end, below, above, ..Node::new(start, len, stamp) };
+        self.bins.insert(&mut self.nodes, id);
     }
 
     #[inline(always)]
@@ -210,9 +262,13 @@ impl Heap {
     /// Shortens `id` to `keep`, and makes a node with `stamp` for the remainder.
     #[inline(always)]
     fn cut(&mut self, id: BlockId, keep: u64, stamp: u64) -> BlockId {
-        let Node { start, len, above, .. } = self.nodes[id];
-        let rest =
-            self.nodes.add(Node { below: id, above, ..Node::new(start + keep, len - keep, stamp) });
+        let Node { start, len, stamped_end, above, .. } = self.nodes[id];
+        let rest = self.nodes.add(Node {
+            stamped_end,
+            below: id,
+            above,
+            ..Node::new(start + keep, len - keep, stamp)
+        });
         self.nodes[above].below = rest;
         let node = &mut self.nodes[id];
         node.above = rest;

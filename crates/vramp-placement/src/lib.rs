@@ -3,6 +3,7 @@
 //! A [`Heap`] is a two-level segregated fit allocator that does arithmetic on addresses and never
 //! touches the memory behind them. Its ranges can be handed from one heap to another, and every
 //! free range carries a *stamp*: the latest value passed to [`Heap::free`] for any part of it.
+//! Blocks are cut from the front, so a range also remembers how much of its end was never stamped.
 //!
 //! ```
 //! use vramp_placement::{Extent, Heap};
@@ -26,6 +27,6 @@ mod nodes;
 mod spans;
 
 pub use check::Corruption;
-pub use heap::{Block, FreeRange, Heap};
+pub use heap::{Block, FreeRange, Heap, Search};
 pub use nodes::BlockId;
 pub use spans::Extent;

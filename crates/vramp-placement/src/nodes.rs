@@ -27,6 +27,8 @@ pub(crate) struct Node {
     pub start: u64,
     pub len: u64,
     pub stamp: u64,
+    /// In a free range, the stamp applies only below this address.
+    pub stamped_end: u64,
     pub below: BlockId,
     pub above: BlockId,
     pub prev_in_bin: BlockId,
@@ -36,7 +38,16 @@ pub(crate) struct Node {
 impl Node {
     #[inline(always)]
     pub const fn new(start: u64, len: u64, stamp: u64) -> Self {
-        Self { start, len, stamp, below: NIL, above: NIL, prev_in_bin: NIL, next_in_bin: NIL }
+        Self {
+            start,
+            len,
+            stamp,
+            stamped_end: 0,
+            below: NIL,
+            above: NIL,
+            prev_in_bin: NIL,
+            next_in_bin: NIL,
+        }
     }
 
     #[inline(always)]

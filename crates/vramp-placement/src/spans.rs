@@ -33,7 +33,13 @@ impl Heap {
     /// # Panics
     /// If the extent is empty, passes the last address, or overlaps what the heap holds.
     pub fn attach(&mut self, extent: Extent) {
-        let Extent { start, len, stamp, region } = extent;
+        let id = self.attach_in_use(extent);
+        self.free(id, extent.stamp);
+    }
+
+    /// As [`attach`](Self::attach), but the addresses become one block in use.
+    pub fn attach_in_use(&mut self, extent: Extent) -> BlockId {
+        let Extent { start, len, region, .. } = extent;
         let end = start.checked_add(len).expect("the extent passes the last address");
         let lower = self.spans.range(..end).next_back().map(|(&start, &span)| (start, span));
         assert!(len > 0 && lower.is_none_or(|(_, span)| span.end <= start), "bad extent");
@@ -57,7 +63,7 @@ impl Heap {
             _ => (end, self.add_edge_above(id)),
         };
         self.spans.insert(span_start, Span { end, region, lower_edge, upper_edge });
-        self.free(id, stamp);
+        id
     }
 
     /// Takes the addresses of a block in use out of the heap. The extent's stamp is zero.

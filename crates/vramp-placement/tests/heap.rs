@@ -1,7 +1,7 @@
 //! The heap against a model that tracks every address.
 
 use proptest::prelude::*;
-use vramp_placement::{Block, Extent, Heap};
+use vramp_placement::{Block, Extent, Heap, Search};
 
 fn heap_of(extents: &[(u64, u64, u64)]) -> Heap {
     let mut heap = Heap::new();
@@ -22,6 +22,15 @@ fn an_exact_fit_is_preferred_to_a_longer_range() {
 fn adjacent_extents_merge_only_within_a_region() {
     assert!(heap_of(&[(0, 100, 1), (100, 100, 2)]).alloc(101).is_none());
     assert!(heap_of(&[(100, 100, 1), (0, 100, 1)]).alloc(200).is_some());
+}
+
+#[test]
+fn the_end_that_no_block_reached_stays_unstamped() {
+    let mut heap = heap_of(&[(0, 1000, 0)]);
+    let blocks = [100, 200].map(|len| heap.alloc(len).unwrap());
+    blocks.iter().for_each(|block| heap.free(block.id, 5));
+    let range = heap.free_ranges(0).next().unwrap();
+    assert_eq!((range.up_to(4), range.up_to(5)), (Some(300..1000), Some(0..1000)));
 }
 
 #[test]
@@ -67,7 +76,7 @@ proptest! {
                         .map(|run| run.len() as u64).max().unwrap();
                     let found = match kind {
                         0 => heap.alloc(number),
-                        _ => heap.alloc_aligned(number, align, search_len),
+                        _ => heap.alloc_aligned(number, align, search_len, Search::Full),
                     };
                     let Some(block) = found else {
                         let overlooked = if kind == 0 { number / 32 } else { 0 };
@@ -104,6 +113,10 @@ proptest! {
             for range in heap.free_ranges(0) {
                 let covered = |cell: &Cell| matches!(*cell, Cell::Free { stamp } if stamp <= range.stamp);
                 prop_assert!(cells[span(range.start, range.len)].iter().all(covered));
+                if let Some(end) = range.up_to(0) {
+                    let unstamped = &cells[end.start as usize..end.end as usize];
+                    prop_assert!(unstamped.iter().all(|&cell| cell == Cell::Free { stamp: 0 }), "stamped");
+                }
             }
         }
     }

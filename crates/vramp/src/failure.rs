@@ -12,6 +12,8 @@ pub enum Failure {
     #[error("{path}: {1}", path = .0.display())]
     Trace(PathBuf, vramp_trace::Error),
     #[error(transparent)]
+    Config(#[from] device_cache::ConfigError),
+    #[error(transparent)]
     Driver(#[from] gpu_sys::Error),
     #[error(transparent)]
     Cache(#[from] device_cache::Error),
@@ -22,7 +24,9 @@ pub enum Failure {
 impl Failure {
     pub fn exit_code(&self) -> ExitCode {
         match self {
-            Self::Usage(_) | Self::NoGpu(_) | Self::Trace(..) => ExitCode::from(2),
+            Self::Usage(_) | Self::Config(_) | Self::NoGpu(_) | Self::Trace(..) => {
+                ExitCode::from(2)
+            }
             Self::Driver(_) | Self::Cache(_) | Self::Output(_) => ExitCode::FAILURE,
         }
     }

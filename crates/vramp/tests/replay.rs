@@ -17,10 +17,16 @@ impl Ran {
     }
 }
 
+/// `args` may begin with `VRAMP_CONF=...`, as in a shell.
 fn replay(file: &Path, args: &str) -> Ran {
+    let (conf, args) =
+        args.strip_prefix("VRAMP_CONF=").and_then(|it| it.split_once(' ')).unwrap_or(("", args));
     let mut command = Command::new(env!("CARGO_BIN_EXE_vramp"));
     // With no device visible, these tests give the same on a machine with a GPU.
-    command.env("CUDA_VISIBLE_DEVICES", "").current_dir(file.parent().unwrap());
+    command
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .env("VRAMP_CONF", conf)
+        .current_dir(file.parent().unwrap());
     let output = command
         .arg("replay")
         .arg(file.file_name().unwrap())
@@ -128,6 +134,35 @@ fn a_limit_caps_reserved_memory_on_a_lagging_gpu() {
 }
 
 #[test]
+fn every_strategy_and_way_of_reuse_replays_four_streams_cleanly() {
+    for strategy in ["paged", "segments", "binned", "driver-pool", "direct"] {
+        for reuse in ["finished", "wait", "never"] {
+            let args =
+                format!("--lag 200 --verify --json --strategy {strategy} --conf reuse:{reuse}");
+            let ran = replay(&bundled("two_models_four_streams"), &args);
+            assert_eq!(
+                (ran.code, &ran.json()["strategy"]),
+                (0, &strategy.into()),
+                "{}",
+                ran.stdout
+            );
+        }
+    }
+}
+
+#[test]
+fn flags_override_the_environment() {
+    let strategy = |args| {
+        replay_rows("", &format!("VRAMP_CONF=strategy:binned --json {args}")).json()["strategy"]
+            .clone()
+    };
+    assert_eq!(
+        ["", "--conf strategy:direct", "--strategy paged"].map(strategy),
+        ["binned", "direct", "paged"]
+    );
+}
+
+#[test]
 fn bad_input_exits_with_2_and_names_the_cause() {
     let runs = [
         replay_rows("alloc,0,8,0 free,1,8,0", "--json"),
@@ -135,6 +170,8 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         replay_rows("", "--limit lots"),
         replay_rows("", "--limit 99999999999999999999GiB"),
         replay_rows("", "--backend cuda --lag 1"),
+        replay_rows("", "--strategy best"),
+        replay_rows("", "--conf limt:1GiB"),
     ];
     assert!(runs.iter().all(|ran| ran.code == 2 && ran.stdout.is_empty()));
     insta::assert_snapshot!(

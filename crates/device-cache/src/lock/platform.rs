@@ -10,7 +10,6 @@ pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
 pub(super) use std::thread::yield_now;
 
 use super::biased::Seat;
-use super::lock;
 
 /// Turns in a row that make a thread the favourite of a lock that never lost one.
 pub(super) const FIRST_STREAK: u32 = 16;
@@ -37,9 +36,11 @@ static VACANT_SEATS: Mutex<Vec<&'static Seat>> = Mutex::new(Vec::new());
 
 struct VacateOnExit;
 
+/// In a forked child the list may be locked for good, so it is never waited for.
 impl Drop for VacateOnExit {
     fn drop(&mut self) {
-        lock(&VACANT_SEATS).extend(SEAT.take());
+        let seat = SEAT.take();
+        VACANT_SEATS.try_lock().into_iter().for_each(|mut seats| seats.extend(seat));
     }
 }
 
@@ -57,7 +58,8 @@ pub(super) fn current_seat() -> Option<&'static Seat> {
 /// The thread's seat, made on first use. A thread that is ending gets none.
 pub(super) fn take_seat() -> Option<&'static Seat> {
     if SEAT.get().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
-        SEAT.set(Some(lock(&VACANT_SEATS).pop().unwrap_or_else(|| Box::leak(Box::default()))));
+        let vacant = VACANT_SEATS.try_lock().ok().and_then(|mut seats| seats.pop());
+        SEAT.set(Some(vacant.unwrap_or_else(|| Box::leak(Box::default()))));
     }
     SEAT.get()
 }

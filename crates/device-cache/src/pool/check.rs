@@ -17,10 +17,10 @@ impl Pool {
     pub fn check(&self) -> Outcome {
         let state = self.state();
         let store = &state.store;
-        let mut spans = Vec::new();
+        let (mut spans, uses_heaps) = (Vec::new(), self.placer.outside().is_none());
         let used = check_heaps(&state.unowned.0, &mut spans)?;
         require(used == 0, "unowned memory is in use")?;
-        state.shards.iter().try_for_each(|shard| check_shard(shard, &mut spans))?;
+        state.shards.iter().try_for_each(|shard| check_shard(shard, uses_heaps, &mut spans))?;
 
         let homes: Vec<_> = store.homes_within(0..u64::MAX).collect();
         let (stranded, stranded_bytes) = store.stranded();
@@ -34,11 +34,11 @@ impl Pool {
     }
 }
 
-fn check_shard(shard: &Shard, spans: &mut Vec<Range<u64>>) -> Outcome {
+fn check_shard(shard: &Shard, uses_heaps: bool, spans: &mut Vec<Range<u64>>) -> Outcome {
     shard.state.with(|state| {
         let used = check_heaps(&state.heaps.0, spans)?;
         let owned = shard.usage.allocated.now() + state.recent.bytes() + state.lingering_bytes();
-        require(used == owned, "a block in use has no owner")?;
+        require(used == if uses_heaps { owned } else { 0 }, "a block in use has no owner")?;
         let has_users = state.handles + state.buffers > 0;
         require(state.lease.is_some() == has_users, "the lease does not follow its users")?;
         let mut ranges = state.heaps.0.iter().flat_map(|heap| heap.free_ranges(0));

@@ -1,11 +1,15 @@
 //! Passing free memory between streams, once that is safe.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gpu_sys::Result;
 use vramp_placement::{Extent, FreeRange, Heap};
 
-use super::{State, sizing};
+use super::{Miss, Pool, State, sizing};
+use crate::Reuse;
+use crate::holding::General;
+use crate::instance::Lease;
 use crate::request::Class;
 use crate::shard::{Shard, ShardState};
 use crate::timeline::{FINISHED, Moment, Timeline};
@@ -14,8 +18,8 @@ use crate::timeline::{FINISHED, Moment, Timeline};
 #[derive(Clone, Copy)]
 pub(super) enum Pick<'a> {
     All,
-    /// The shortest of at least this length.
-    BestFit(u64),
+    /// The shortest whose length is within these bounds.
+    BestFit(u64, u64),
     Where {
         min_len: u64,
         wanted: &'a dyn Fn(&FreeRange) -> bool,
@@ -30,35 +34,41 @@ impl Pick<'_> {
         wanted: &|range| range.at_edge || range.len >= sizing::SMALL_STEP,
     };
 
-    fn ranges(self, heap: &Heap, max_stamp: u64) -> Vec<FreeRange> {
-        let from =
-            |min_len| heap.free_ranges(min_len).filter(move |range| range.stamp <= max_stamp);
+    /// The picked ranges, each with its part whose stamps are at most `max_stamp`.
+    fn parts(self, heap: &Heap, max_stamp: u64) -> Vec<(FreeRange, Range<u64>)> {
+        let from = |min_len| {
+            heap.free_ranges(min_len)
+                .filter_map(move |range| Some((range, range.up_to(max_stamp)?)))
+        };
+        let len = |(_, part): &(FreeRange, Range<u64>)| part.end - part.start;
         match self {
             Self::All => from(0).collect(),
-            Self::BestFit(len) => from(len).min_by_key(|range| range.len).into_iter().collect(),
-            Self::Where { min_len, wanted } => from(min_len).filter(wanted).collect(),
+            Self::BestFit(least, most) => from(least)
+                .filter(|it| (least..=most).contains(&len(it)))
+                .min_by_key(len)
+                .into_iter()
+                .collect(),
+            Self::Where { min_len, wanted } => {
+                from(min_len).filter(|(range, _)| wanted(range)).collect()
+            }
         }
     }
 
-    /// Detaches the picked ranges with stamps up to `max_stamp`. They keep their stamps.
+    /// Detaches what is picked of the memory with stamps up to `max_stamp`. It keeps its stamps.
     pub fn take(self, heap: &mut Heap, max_stamp: u64) -> Vec<Extent> {
-        let ranges = self.ranges(heap, max_stamp);
-        let detach = |range: FreeRange| {
-            heap.claim(range.id);
-            Extent { stamp: range.stamp, ..heap.detach(range.id) }
+        let parts = self.parts(heap, max_stamp);
+        let detach = |(range, part): (FreeRange, Range<u64>)| {
+            let stamp = if part.start < range.stamped_end { range.stamp } else { FINISHED };
+            let block = heap.carve(&range, part);
+            Extent { stamp, ..heap.detach(block.id) }
         };
-        ranges.into_iter().map(detach).collect()
-    }
-
-    /// Detaches ranges for further use on the same stream.
-    pub fn take_own(self, shard: &Shard, class: Class) -> Vec<Extent> {
-        shard.state.with(|state| self.take(heap_of(shard, state, class), u64::MAX))
+        parts.into_iter().map(detach).collect()
     }
 
     /// The highest stamp among the picked ranges, if there are any.
     pub fn newest(self, shard: &Shard, class: Class) -> Option<u64> {
-        let ranges = shard.state.with(|state| self.ranges(heap_of(shard, state, class), u64::MAX));
-        ranges.iter().map(|range| range.stamp).max()
+        let parts = shard.state.with(|state| self.parts(heap_of(shard, state, class), u64::MAX));
+        parts.iter().map(|(range, _)| range.stamp).max()
     }
 }
 
@@ -70,43 +80,150 @@ fn heap_of<'a>(shard: &Shard, state: &'a mut ShardState, class: Class) -> &'a mu
     &mut state.heaps[class]
 }
 
-/// Detaches those of the picked ranges whose work has finished.
-pub(super) fn take_finished(shard: &Shard, class: Class, pick: Pick<'_>) -> Result<Vec<Extent>> {
-    let Some(newest) = pick.newest(shard, class) else { return Ok(Vec::new()) };
-    shard.timeline.poll(newest)?;
-    let finished = shard.timeline.finished();
-    let mut extents = shard.state.with(|state| pick.take(&mut state.heaps[class], finished));
-    extents.iter_mut().for_each(|extent| extent.stamp = FINISHED);
+/// Detaches what is picked of `holder`'s memory and safe for `user` to use, stamped for `user`.
+/// With no user, that is what has finished.
+pub(super) fn take_safe(
+    holder: &Shard,
+    class: Class,
+    pick: Pick<'_>,
+    user: Option<&Shard>,
+) -> Result<Vec<Extent>> {
+    let Some(newest) = pick.newest(holder, class) else { return Ok(Vec::new()) };
+    let safe =
+        || user.map_or(holder.timeline.finished(), |user| user.timeline.followed(&holder.timeline));
+    if safe() < newest {
+        holder.timeline.poll(newest)?;
+    }
+    let safe = safe();
+    let mut extents = holder.state.with(|state| pick.take(&mut state.heaps[class], safe));
+    for extent in &mut extents {
+        let has_finished = extent.stamp <= holder.timeline.finished();
+        extent.stamp = user.filter(|_| !has_finished).map_or(FINISHED, |user| user.timeline.now());
+    }
     Ok(extents)
 }
 
-/// Attaches ranges that are finished, or stamped by this shard's timeline.
-pub(super) fn give(shard: &Shard, class: Class, extents: Vec<Extent>) {
-    if !extents.is_empty() {
+/// Attaches ranges that are finished, or stamped by this shard's timeline. Says if there were any.
+pub(super) fn give(shard: &Shard, class: Class, extents: Vec<Extent>) -> bool {
+    let any = !extents.is_empty();
+    if any {
         shard.state.with(|state| extents.into_iter().for_each(|it| state.heaps[class].attach(it)));
     }
+    any
 }
 
-/// The latest moment of each timeline among `moments`.
-pub(super) fn latest<'a>(moments: impl Iterator<Item = &'a Moment>) -> Vec<Moment> {
+/// Moves to `user` what is picked of `holder`'s memory and safe for it. Says if there was any.
+pub(super) fn pass(holder: &Shard, class: Class, pick: Pick<'_>, user: &Shard) -> Result<bool> {
+    Ok(give(user, class, take_safe(holder, class, pick, Some(user))?))
+}
+
+/// The latest moment of each timeline that a shard's lingering blocks wait for.
+fn awaited_by(shard: &Shard) -> Vec<Moment> {
     let mut latest: Vec<Moment> = Vec::new();
-    for moment in moments {
-        match latest.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &moment.timeline)) {
-            Some(known) => known.stamp = known.stamp.max(moment.stamp),
-            None => latest.push(moment.clone()),
+    shard.state.with(|state| {
+        for moment in state.lingering.iter().flat_map(|lingering| &lingering.until) {
+            match latest.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &moment.timeline)) {
+                Some(known) => known.stamp = known.stamp.max(moment.stamp),
+                None => latest.push(moment.clone()),
+            }
         }
-    }
+    });
     latest
 }
 
-/// The moments that a shard's lingering blocks wait for.
-pub(super) fn awaited_by(shard: &Shard) -> Vec<Moment> {
-    shard.state.with(|state| latest(state.lingering.iter().flat_map(|it| &it.until)))
+/// Makes the missing stream wait on the GPU for the work on `holder`'s free memory of `classes`,
+/// and takes that memory. Says whether there was any.
+pub(super) fn take_busy(holder: &Shard, classes: &[Class], miss: &Miss<'_>) -> Result<bool> {
+    let (shard, stream) = (miss.shard(), &miss.lease.stream);
+    let follow = |moment: &Moment| match shard.timeline.follows(moment) {
+        true => Ok(()),
+        false => shard.timeline.follow(stream, moment).map(drop),
+    };
+    // Only blocks that linger at this point are covered by the waits below.
+    let lingered = holder.state.with(|state| state.lingering.len());
+    let is_useful =
+        |range: &FreeRange| range.at_edge || range.len >= miss.request.size.min(sizing::SMALL_STEP);
+    let pick = Pick::Where { min_len: 0, wanted: &is_useful };
+    let classes = if std::ptr::eq(holder, shard) { &[] } else { classes };
+    let newest = classes.iter().filter_map(|&class| pick.newest(holder, class)).max();
+    let Some(stamp) = (lingered > 0).then(|| holder.timeline.now()).or(newest) else {
+        return Ok(false);
+    };
+    let own_work = Moment { timeline: holder.timeline.clone(), stamp };
+    awaited_by(holder).iter().chain([&own_work]).try_for_each(follow)?;
+
+    let mut gained = false;
+    for &class in classes {
+        gained |= pass(holder, class, pick, shard)?;
+    }
+    let lingered = if shard.timeline.follows(&own_work) { lingered } else { 0 };
+    let taken: Vec<_> = holder.state.with(|state| {
+        let ready = state
+            .lingering
+            .extract_if(..lingered, |it| it.until.iter().all(|it| shard.timeline.follows(it)));
+        let blocks = ready.flat_map(|it| it.blocks.into_iter().map(move |id| (it.class, id)));
+        blocks.map(|(class, id)| (class, state.heaps[class].detach(id))).collect()
+    });
+    for (class, extent) in taken {
+        gained |= give(shard, class, vec![Extent { stamp: shard.timeline.now(), ..extent }]);
+    }
+    Ok(gained)
+}
+
+impl Pool {
+    /// Whether a buffer of `other` can become one of any stream of this pool.
+    pub fn can_move_from(&self, other: &Pool) -> bool {
+        std::ptr::eq(self, other) && self.config.reuse != Reuse::Never
+    }
+
+    /// Makes a buffer `to`'s, whose stream follows all work on it. The result is `count_free`'s.
+    pub fn move_buffer(
+        &self,
+        buffer: &mut General,
+        len: usize,
+        from: &Shard,
+        to: &Shard,
+    ) -> Option<Arc<Lease>> {
+        // Nobody then sees the blocks in no heap.
+        let _state = self.state();
+        let (extents, last_user): (Vec<_>, _) = from.state.with(|state| {
+            let extents = buffer.blocks.iter().map(|&id| state.heaps[buffer.class].detach(id));
+            (extents.collect(), from.count_free(state, len, buffer.size))
+        });
+        to.state.with(|state| {
+            let attach = |extent| state.heaps[buffer.class].attach_in_use(extent);
+            buffer.blocks = extents.into_iter().map(attach).collect();
+            to.count_live(state, len, buffer.size);
+        });
+        last_user
+    }
 }
 
 impl State {
-    pub(super) fn others(&self, shard: &Shard) -> impl Iterator<Item = &Shard> {
-        self.shards.iter().map(|other| &**other).filter(move |&other| !std::ptr::eq(other, shard))
+    /// The other shards whose memory `shard` may take.
+    pub(super) fn donors(&self, shard: &Shard) -> impl Iterator<Item = &Shard> {
+        let shards = if self.reuse == Reuse::Never { &[] } else { &self.shards[..] };
+        shards.iter().map(|other| &**other).filter(move |&other| !std::ptr::eq(other, shard))
+    }
+
+    /// If the settings say so, makes the stream wait for one holder after another until `place`
+    /// succeeds with their memory.
+    pub(super) fn place_by_waiting<T>(
+        &self,
+        miss: &Miss<'_>,
+        class: Class,
+        place: impl Fn() -> Option<T>,
+    ) -> Result<Option<T>> {
+        if self.reuse == Reuse::Wait && miss.can_wait_on_gpu()? {
+            for holder in [miss.shard()].into_iter().chain(self.donors(miss.shard())) {
+                if take_busy(holder, &[class], miss)?
+                    && let Some(placed) = place()
+                {
+                    return Ok(Some(placed));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// The timelines of all work that may still use the pool's free memory.
@@ -121,9 +238,15 @@ impl State {
     }
 
     /// Moves a shard's finished ranges to the pool, each to the class that it was got for.
-    pub(super) fn disown(&mut self, shard: &Shard, pick: Pick<'_>) -> Result<()> {
+    pub(super) fn disown(
+        &mut self,
+        shard: &Shard,
+        pick: Pick<'_>,
+        mut moved: impl FnMut(Range<u64>, Class),
+    ) -> Result<()> {
         for class in Class::ALL {
-            for extent in take_finished(shard, class, pick)? {
+            for extent in take_safe(shard, class, pick, None)? {
+                moved(extent.start..extent.start + extent.len, class);
                 self.unowned[self.store.class_at(extent.start)].attach(extent);
             }
         }
@@ -135,7 +258,7 @@ impl State {
             for moment in awaited_by(shard) {
                 moment.timeline.poll(moment.stamp)?;
             }
-            shard.free_lingering(|moment| moment.timeline.finished() >= moment.stamp);
+            shard.free_lingering(|moment| shard.timeline.follows(moment));
         }
         Ok(())
     }
@@ -147,7 +270,7 @@ impl State {
                 continue;
             }
             let shard = self.shards[index].clone();
-            self.disown(&shard, Pick::All)?;
+            self.disown(&shard, Pick::All, |_, _| ())?;
             let is_empty = |heap: &Heap| heap.spans().next().is_none();
             // Its work may have been on memory that now waits in another shard.
             if shard.state.with(|state| state.heaps.0.iter().all(is_empty))

@@ -58,9 +58,9 @@ impl Holes {
                 && let Some(piece) = pieces.next_if(|piece| piece.start < hole.end())
             {
                 rest = (piece.end < hole.end()).then(|| heap.split(id, piece.end));
-                blocks.push(heap.shrink(id, piece.start, piece.end - piece.start, hole.stamp));
+                blocks.push(heap.shrink(id, piece, &hole));
             }
-            rest.into_iter().for_each(|id| heap.free(id, hole.stamp));
+            rest.into_iter().for_each(|id| heap.put_back(id, &hole));
         }
         blocks
     }

@@ -1,136 +1,60 @@
-//! Finding room for a large block: gather idle memory, then stitch or grow.
+//! Finding room for a large block when no idle range holds it: stitch holes, or grow.
 
-use vramp_placement::{Block, Extent, FreeRange};
+use vramp_placement::{Block, Extent, FreeRange, Search};
 
-use super::exchange::{Pick, give, take_finished};
 use super::holes::Holes;
 use super::stitch::{self, Hole};
 use super::store::{Growth, unless_short};
 use super::views::Run;
-use super::{Attempt, Effort, Placement, State, sizing};
-use crate::request::{Class, MIB, Request};
-use crate::shard::Shard;
+use super::{Attempt, Miss, State, sizing};
+use crate::holding::Holding;
+use crate::request::{Class, Request};
 
-/// What to do when no hole fits.
 enum Remedy {
     Grown(Extent),
     Stitched(Run),
 }
 
-/// Whether a block may be made of several holes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stitching {
-    Allowed,
-    Never,
-}
-
 impl State {
-    pub(super) fn place_large(
-        &mut self,
-        shard: &Shard,
-        request: Request,
-        effort: Effort,
-        stitching: Stitching,
-    ) -> Attempt<Placement> {
-        give(shard, Class::Large, self.take_unowned(Class::Large));
-        if let Some(block) = self.place_in_idle(shard, request)? {
-            return Ok(Some(Placement::Block(block)));
+    pub(crate) fn place_large(&mut self, miss: &Miss<'_>) -> Attempt<Holding> {
+        match self.place_in_idle(miss)? {
+            Some(block) => Ok(Some(Holding::block(block))),
+            None => self.stitch_or_grow(miss, self.store.has_pages()),
         }
-        self.reclaim_from_small(shard, effort)?;
-        self.stitch_or_grow(shard, request, effort, stitching)
     }
 
-    /// Places the request in the shard's own memory, or with the finished memory of others.
-    fn place_in_idle(&mut self, shard: &Shard, request: Request) -> Attempt<Block> {
-        let place = || shard.state.with(|state| request.place(&mut state.heaps[Class::Large]));
-        let was_out_of_turn = shard.state.with(|state| std::mem::take(&mut state.out_of_turn));
-        if !was_out_of_turn && let Some(block) = place() {
-            return Ok(Some(block));
+    pub(super) fn place_in_one_piece(&mut self, miss: &Miss<'_>) -> Attempt<Block> {
+        match self.place_in_idle(miss)? {
+            Some(block) => Ok(Some(block)),
+            None => Ok(self
+                .stitch_or_grow(miss, false)?
+                .map(|it| Block { id: it.block, start: it.ptr })),
         }
-        let now = self.placed();
-        if self.turns.is_turn_of(shard.stream, now) {
-            self.turns.note_taking(shard.stream, now);
-            for other in self.others(shard) {
-                other.state.with(|state| state.out_of_turn = true);
-                give(shard, Class::Large, take_finished(other, Class::Large, Pick::All)?);
-            }
-            return Ok(place());
-        }
-        if was_out_of_turn && let Some(block) = place() {
-            return Ok(Some(block));
-        }
-        for pick in [Pick::BestFit(request.span()), Pick::All] {
-            for other in self.shards.iter().filter(|other| other.stream != shard.stream) {
-                let extents = take_finished(other, Class::Large, pick)?;
-                if !extents.is_empty() {
-                    self.turns.note_taking(shard.stream, now);
-                    give(shard, Class::Large, extents);
-                    if let Some(block) = place() {
-                        return Ok(Some(block));
-                    }
-                }
-            }
-        }
-        Ok(None)
     }
 
-    /// Takes back what small blocks have borrowed, and their own pages if many of those are idle.
-    fn reclaim_from_small(&mut self, shard: &Shard, effort: Effort) -> gpu_sys::Result<()> {
-        let has_surplus = self.store.reserved_for(Class::Small) > sizing::SMALL_ALLOWANCE
-            && self.idle_small_bytes() > sizing::SMALL_ALLOWANCE;
-        let is_borrowed = |range: &FreeRange| self.store.class_at(range.start) == Class::Large;
-        let pick = match effort {
-            Effort::Utmost => Pick::MOVABLE,
-            Effort::Usual if has_surplus => {
-                Pick::Where { min_len: sizing::SMALL_STEP, wanted: &|_| true }
-            }
-            Effort::Usual if self.lent_to_small => {
-                Pick::Where { min_len: MIB, wanted: &is_borrowed }
-            }
-            Effort::Usual => return Ok(()),
-        };
-        for holder in &self.shards {
-            let extents = match std::ptr::eq(&**holder, shard) {
-                true => pick.take_own(shard, Class::Small),
-                false => take_finished(holder, Class::Small, pick)?,
-            };
-            give(shard, Class::Large, extents);
-        }
-        if has_surplus || effort == Effort::Utmost {
-            give(shard, Class::Large, self.take_unowned(Class::Small));
-        }
-        Ok(())
+    /// Up to how many reserved bytes the pool may grow freely for a request of `len`.
+    pub(super) fn relaxed_ceiling(&self, len: u64) -> u64 {
+        let demand = self.demand.max(self.allocated() + len);
+        sizing::relaxed_ceiling(demand, self.store.outstanding() as u64, self.views.pages_moved)
     }
 
-    fn idle_small_bytes(&self) -> u64 {
-        let idle = |shard: &Shard| {
-            shard.state.with(|state| state.heaps[Class::Small].free_len() + state.recent.bytes())
-        };
-        self.unowned[Class::Small].free_len() + self.shards.iter().map(|it| idle(it)).sum::<u64>()
-    }
-
-    fn stitch_or_grow(
-        &mut self,
-        shard: &Shard,
-        request: Request,
-        effort: Effort,
-        stitching: Stitching,
-    ) -> Attempt<Placement> {
+    fn stitch_or_grow(&mut self, miss: &Miss<'_>, may_stitch: bool) -> Attempt<Holding> {
+        let (shard, request) = (miss.shard(), miss.request);
         let (mut holes, mut grown) = (Holes::default(), None);
         let outcome = loop {
             let block = shard.state.with(|state| {
                 let heap = &mut state.heaps[Class::Large];
                 holes.put_back(heap);
                 grown.take().into_iter().for_each(|extent| heap.attach(extent));
-                request.place(heap).or_else(|| {
-                    holes = Holes::claim(heap, request.span(), effort);
+                request.place(heap, Search::Full).or_else(|| {
+                    holes = Holes::claim(heap, request.span(), miss.effort);
                     None
                 })
             });
             if let Some(block) = block {
-                return Ok(Some(Placement::Block(block)));
+                return Ok(Some(Holding::block(block)));
             }
-            match self.remedy(&holes, request.span(), stitching) {
+            match self.remedy(&holes, request, may_stitch) {
                 Ok(Some(Remedy::Grown(extent))) => grown = Some(extent),
                 Ok(Some(Remedy::Stitched(run))) => break Ok(Some(run)),
                 Ok(None) => break Ok(None),
@@ -144,21 +68,30 @@ impl State {
                 return outcome.map(|_| None);
             };
             run.narrow(run.ptr.next_multiple_of(request.align), request.size);
-            let blocks = holes.carve(heap, run.pieces);
-            Ok(Some(Placement::Stitched { ptr: run.ptr, blocks, view: run.view }))
+            Ok(Some(Holding::stitched(
+                run.ptr,
+                request.size,
+                holes.carve(heap, run.pieces),
+                run.view,
+            )))
         })
     }
 
-    fn remedy(&mut self, holes: &Holes, len: u64, stitching: Stitching) -> Attempt<Remedy> {
-        let in_one_piece = self.growth(holes, len, |hole| len.saturating_sub(hole).max(1));
-        if stitching == Stitching::Never || !self.store.has_pages() {
+    fn remedy(&mut self, holes: &Holes, request: Request, may_stitch: bool) -> Attempt<Remedy> {
+        let len = request.span();
+        // With no hole to extend, the block starts with a new page, which is aligned already.
+        let starts_aligned = self.store.has_pages()
+            && request.align <= sizing::SMALL_STEP
+            && holes.iter().next().is_none();
+        let needed = if starts_aligned { request.size } else { len };
+        let in_one_piece = self.growth(holes, len, |hole| needed.saturating_sub(hole).max(1));
+        if !may_stitch {
             return Ok(self.store.grow(in_one_piece)?.map(Remedy::Grown));
         }
         if let Some(run) = self.views.find(holes, len) {
             return Ok(Some(Remedy::Stitched(run)));
         }
-        let ceiling = sizing::relaxed_ceiling(self.demand.max(self.allocated() + len));
-        if self.store.reserved() + in_one_piece.least <= ceiling
+        if self.store.reserved() + in_one_piece.least <= self.relaxed_ceiling(len)
             && let Some(extent) = self.store.grow(in_one_piece)?
         {
             return Ok(Some(Remedy::Grown(extent)));

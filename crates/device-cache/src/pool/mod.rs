@@ -1,10 +1,12 @@
 //! What the streams of a cache share. Only misses, trims and statistics come here.
 //!
-//! The pool's lock is taken before a shard's, and is not held while waiting for queued work.
+//! The pool's lock is taken before a shard's. It is not held while waiting for queued work, though
+//! a free of plain memory waits for any that was queued since the device was seen idle.
 
 mod addresses;
 mod check;
 mod exchange;
+mod gather;
 mod holes;
 mod large;
 mod pressure;
@@ -16,63 +18,96 @@ mod store;
 mod trim;
 mod turns;
 mod views;
+mod whole;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use gpu_sys::{Device, DevicePtr, Stream};
-use vramp_placement::{Block, BlockId, Heap};
+use gpu_sys::{Device, ErrorKind, Stream};
+use vramp_placement::{Heap, Search};
 
+use crate::family::Family;
+use crate::holding::Holding;
 use crate::instance::Lease;
 use crate::lock::lock;
-use crate::request::{ByClass, Class, Request};
+use crate::request::{ByClass, Request};
 use crate::shard::Shard;
 use crate::stats::Usage;
-use crate::{Backing, Config, Instance, Result};
-use large::Stitching;
+use crate::strategy::{Placer, placer_for};
+use crate::tracking::Tracker;
+use crate::{Config, Error, Instance, Result, Reuse, Strategy};
 use store::Store;
+pub(crate) use store::unless_short;
 use turns::Turns;
 pub(crate) use views::ViewUses;
 use views::Views;
 
-/// Where a buffer lies.
-pub(crate) enum Placement {
-    Block(Block),
-    /// In several blocks, which a view shows side by side from `ptr` on.
-    Stitched {
-        ptr: DevicePtr,
-        blocks: Vec<BlockId>,
-        view: Arc<ViewUses>,
-    },
+/// `None` means that memory is short, which more effort may mend.
+pub(crate) type Attempt<T> = gpu_sys::Result<Option<T>>;
+
+/// Whether a request may wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Patience {
+    None,
+    Bounded,
 }
 
-/// `None` means that memory is short, which more effort may mend.
-type Attempt<T> = gpu_sys::Result<Option<T>>;
-
 /// How hard an attempt looks for room.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 enum Effort {
     /// It overlooks scraps, and leaves small blocks their own pages.
     Usual,
     /// It uses every idle byte.
     Utmost,
+    /// It even pins a segment for a small block, since a trim has not helped.
+    LastResort,
+}
+
+/// A request for which its shard has no room at hand.
+#[derive(Clone, Copy)]
+pub(crate) struct Miss<'a> {
+    pub lease: &'a Lease,
+    pub len: usize,
+    pub request: Request,
+    patience: Patience,
+    effort: Effort,
+}
+
+impl Miss<'_> {
+    fn shard(&self) -> &Shard {
+        &self.lease.shard
+    }
+
+    fn search(&self) -> Search {
+        if self.effort == Effort::Usual { Search::Quick } else { Search::Full }
+    }
+
+    /// Whether its stream may be made to wait for others.
+    fn can_wait_on_gpu(&self) -> gpu_sys::Result<bool> {
+        let stream = &self.lease.stream;
+        Ok(self.patience == Patience::Bounded && stream.is_in_reach() && !stream.is_capturing()?)
+    }
 }
 
 pub(crate) struct Pool {
     pub device: Device,
-    /// With the backing that is really in use.
+    /// With the strategy that is really in use.
     pub config: Config,
     pub fallback_reason: Option<gpu_sys::Error>,
+    pub placer: Box<dyn Placer>,
+    pub family: Arc<Family>,
+    pub tracker: Tracker,
     /// Shared only with the release that the drop defers.
     state: Arc<Mutex<State>>,
 }
 
-struct State {
+pub(crate) struct State {
     shards: Vec<Arc<Shard>>,
     /// Finished memory that no shard holds.
     unowned: ByClass<Heap>,
     store: Store,
     views: Views,
     turns: Turns,
+    reuse: Reuse,
     /// Exact if the shards update it. Otherwise only its peaks count, as sampled on misses.
     usage: Arc<Usage>,
     exact_peaks: bool,
@@ -85,33 +120,53 @@ struct State {
 }
 
 impl Pool {
-    pub fn new(device: &Device, mut config: Config) -> Self {
+    pub fn new(device: &Device, family: Arc<Family>, mut config: Config) -> Result<Arc<Self>> {
+        config.validate()?;
+        if device.origin().is_forked() {
+            return Err(Error::Forked);
+        }
         device.poll_deferred();
-        let wants_pages = config.backing == Backing::Pages;
+        let wants_pages = config.strategy == Strategy::Paged;
         let fallback_reason = wants_pages.then(|| device.probe_mapping().err()).flatten();
         if let Some(error) = &fallback_reason {
+            if matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Exiting) {
+                return Err(error.clone().into());
+            }
             tracing::warn!(%error, "mapped memory does not work, so the cache uses segments");
-            config.backing = Backing::Segments;
+            config.strategy = Strategy::Segments;
         }
         let state = State {
             shards: Vec::new(),
             unowned: ByClass::default(),
-            store: Store::new(device, &config),
+            store: Store::new(device, &config, family.budget.clone()),
             views: Views::new(device),
             turns: Turns::default(),
-            placed_by_retired: 0,
+            reuse: config.reuse,
             usage: Arc::default(),
             exact_peaks: config.exact_peaks,
             demand: 0,
             lent_to_small: false,
+            placed_by_retired: 0,
             refusals: 0,
         };
-        Self { device: device.clone(), config, fallback_reason, state: Arc::new(Mutex::new(state)) }
+        let pool = Arc::new(Self {
+            device: device.clone(),
+            placer: placer_for(device, &config)?,
+            config,
+            fallback_reason,
+            family,
+            tracker: Tracker::default(),
+            state: Arc::new(Mutex::new(state)),
+        });
+        pool.family.add(&pool);
+        Ok(pool)
     }
 
     pub fn instance(self: &Arc<Self>, stream: &Stream) -> Instance {
         let mut state = self.state();
-        if let Some(shard) = state.shards.iter().find(|shard| shard.stream == stream.id()) {
+        // What can be done with a stream depends on how it is known, not only on which it is.
+        let key = (stream.id(), stream.is_in_reach());
+        if let Some(shard) = state.shards.iter().find(|shard| shard.key == key) {
             return Instance::new(self, shard, stream);
         }
         // A program that makes streams and never misses would otherwise pile up shards. If this
@@ -124,21 +179,34 @@ impl Pool {
     }
 
     /// Places and counts a buffer for which its shard has no room at hand.
-    pub fn alloc(&self, lease: &Lease, len: usize, request: Request) -> Result<Placement> {
-        let attempt = |state: &mut State, effort| state.attempt(&lease.shard, len, request, effort);
-        let mut state = self.state();
-        if state.allocated() + request.size > state.store.capacity() {
-            return Err(self.refuse(&mut state, &lease.shard, len));
+    pub fn alloc(
+        &self,
+        lease: &Lease,
+        len: usize,
+        request: Request,
+        patience: Patience,
+    ) -> Result<Holding> {
+        let miss = Miss { lease, len, request, patience, effort: Effort::Usual };
+        if let Some(holding) = self.attempt(&mut self.state(), &miss)? {
+            return Ok(holding);
         }
-        if let Some(placement) = attempt(&mut state, Effort::Usual)? {
-            return Ok(placement);
-        }
-        drop(state);
         tracing::debug!(len, "memory is short");
-        match self.alloc_under_pressure(lease, request, |state| attempt(state, Effort::Utmost))? {
-            Some(placement) => Ok(placement),
-            None => Err(self.refuse(&mut self.state(), &lease.shard, len)),
+        self.alloc_under_pressure(&Miss { effort: Effort::Utmost, ..miss })
+    }
+
+    fn attempt(&self, state: &mut State, miss: &Miss<'_>) -> Attempt<Holding> {
+        if state.is_beyond_limit(miss) {
+            return Ok(None);
         }
+        state.retire_closed_shards()?;
+        state.free_finished_lingering()?;
+        let holding = self.placer.place(state, miss)?;
+        if let Some(holding) = &holding {
+            let (shard, size) = (miss.shard(), holding.size(miss.len));
+            shard.state.with(|state| shard.count_alloc(state, miss.len, size));
+            state.sample_usage();
+        }
+        Ok(holding)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -147,23 +215,8 @@ impl Pool {
 }
 
 impl State {
-    fn attempt(
-        &mut self,
-        shard: &Shard,
-        len: usize,
-        request: Request,
-        effort: Effort,
-    ) -> Attempt<Placement> {
-        self.retire_closed_shards()?;
-        self.free_finished_lingering()?;
-        let placement = match request.class() {
-            Class::Small => self.place_small(shard, request, effort)?.map(Placement::Block),
-            Class::Large => self.place_large(shard, request, effort, Stitching::Allowed)?,
-        };
-        if placement.is_some() {
-            shard.state.with(|state| shard.count_alloc(state, len));
-            self.sample_usage();
-        }
-        Ok(placement)
+    /// Whether live buffers alone leave the request no room.
+    fn is_beyond_limit(&self, miss: &Miss<'_>) -> bool {
+        self.allocated() + miss.len as u64 > self.store.capacity()
     }
 }

@@ -1,46 +1,102 @@
 //! What is tried before a request is refused, the least disruptive first.
 
-use std::sync::Arc;
+use std::cell::Cell;
 
-use gpu_sys::{Result, Stream};
-use vramp_placement::FreeRange;
-
-use super::exchange::{Pick, awaited_by, give};
-use super::sizing::SMALL_STEP;
-use super::{Attempt, Placement, Pool, State};
-use crate::instance::Lease;
-use crate::request::{Class, Request};
-use crate::shard::Shard;
-use crate::timeline::Moment;
+use super::exchange::take_busy;
+use super::trim::Deadline;
+use super::{Attempt, Effort, Miss, Patience, Pool};
+use crate::holding::Holding;
+use crate::request::Class;
+use crate::{Error, OutOfMemory, Result, Reuse};
 
 /// Other threads may free and merge ranges while they are being ordered, or take what was gathered.
-const ROUNDS: usize = 3;
+const GPU_WAIT_ROUNDS: usize = 3;
+/// Other threads can make it look as if the callback kept making room.
+const MAX_CALLBACKS: usize = 1024;
+
+thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+
+struct LeaveCallback;
+
+impl Drop for LeaveCallback {
+    fn drop(&mut self) {
+        IN_CALLBACK.set(false);
+    }
+}
 
 impl Pool {
-    pub(super) fn alloc_under_pressure(
-        &self,
-        lease: &Lease,
-        request: Request,
-        attempt: impl Fn(&mut State) -> Attempt<Placement>,
-    ) -> Attempt<Placement> {
-        if let Some(placement) = attempt(&mut self.state())? {
-            return Ok(Some(placement));
+    pub(super) fn alloc_under_pressure(&self, miss: &Miss<'_>) -> Result<Holding> {
+        // One bound for all the waits of this request.
+        let deadline =
+            if miss.patience == Patience::None { Deadline::now() } else { self.deadline() };
+        let (mut last_report, mut callbacks) = (None, 0);
+        loop {
+            if let Some(holding) = self.reclaim(miss, deadline)? {
+                return Ok(holding);
+            }
+            let report = self.describe_shortage(miss);
+            let is_worth_asking =
+                last_report.as_ref() != Some(&report) && callbacks < MAX_CALLBACKS;
+            if !(is_worth_asking && self.ask_callback(miss, &report)) {
+                self.state().refusals += 1;
+                tracing::debug!(%report);
+                return Err(Error::OutOfMemory(Box::new(report)));
+            }
+            (last_report, callbacks) = (Some(report), callbacks + 1);
         }
-        for _ in 0..ROUNDS {
+    }
+
+    fn reclaim(&self, miss: &Miss<'_>, deadline: Deadline) -> Attempt<Holding> {
+        let attempt = || self.attempt(&mut self.state(), miss);
+        if self.state().is_beyond_limit(miss) {
+            return Ok(None);
+        }
+        if let Some(holding) = attempt()? {
+            return Ok(Some(holding));
+        }
+        if let Some(holding) = self.attempt_with_gpu_waits(miss)? {
+            return Ok(Some(holding));
+        }
+        // Idle pages are usable as they are, so they stay. Other memory must be got anew.
+        let is_usable_as_it_is =
+            self.state().store.has_pages() && self.config.reuse != Reuse::Never;
+        if !is_usable_as_it_is {
+            self.trim(deadline)?;
+        } else if self.describe_shortage(miss).pending > 0 {
+            self.wait_for_work(deadline)?;
+        }
+        self.state().release_leftovers()?;
+        if let Some(holding) = attempt()? {
+            return Ok(Some(holding));
+        }
+        self.release_deferred(deadline)?;
+        for sibling in self.family.pools().iter().filter(|&pool| !std::ptr::eq(&**pool, self)) {
+            sibling.trim(deadline)?;
+        }
+        self.attempt(&mut self.state(), &Miss { effort: Effort::LastResort, ..*miss })
+    }
+
+    fn attempt_with_gpu_waits(&self, miss: &Miss<'_>) -> Attempt<Holding> {
+        if self.placer.outside().is_some() || !miss.can_wait_on_gpu()? {
+            return Ok(None);
+        }
+        for _ in 0..GPU_WAIT_ROUNDS {
             let mut state = self.state();
             // Ordering streams behind each other is not worth it for a request that cannot fit.
-            let idle = state.store.reserved().saturating_sub(state.allocated());
-            if idle + (self.device.memory_info()?.free as u64) < request.size {
+            if state.idle_bytes() + state.store.room(true)? < miss.request.size {
                 break;
             }
             let mut holders = state.shards.clone();
-            holders.sort_by_key(|holder| !Arc::ptr_eq(holder, &lease.shard));
+            holders.retain(|holder| {
+                state.reuse != Reuse::Never || std::ptr::eq(&**holder, miss.shard())
+            });
+            holders.sort_by_key(|holder| !std::ptr::eq(&**holder, miss.shard()));
             let mut gained_any = false;
             for holder in holders {
-                if take_busy(&holder, lease, request)? {
+                if take_busy(&holder, &Class::ALL, miss)? {
                     gained_any = true;
-                    if let Some(placement) = attempt(&mut state)? {
-                        return Ok(Some(placement));
+                    if let Some(holding) = self.attempt(&mut state, miss)? {
+                        return Ok(Some(holding));
                     }
                 }
             }
@@ -48,79 +104,22 @@ impl Pool {
                 break;
             }
         }
-        // Idle pages have all been usable as they are, but segments must be got anew.
-        if !self.state().store.has_pages() || !self.device.poll_deferred() {
-            self.trim()?;
+        Ok(None)
+    }
+
+    /// Says whether to try again. An allocation made by the callback does not call it again.
+    fn ask_callback(&self, miss: &Miss<'_>, report: &OutOfMemory) -> bool {
+        let could_fit = miss.len as u64 <= self.state().store.capacity();
+        match &self.config.on_pressure {
+            Some(callback)
+                if could_fit
+                    && miss.patience == Patience::Bounded
+                    && !IN_CALLBACK.replace(true) =>
+            {
+                let _leave = LeaveCallback;
+                callback.0(report)
+            }
+            _ => false,
         }
-        let mut state = self.state();
-        state.views.evict_down_to(0)?;
-        state.store.release_stranded()?;
-        attempt(&mut state)
     }
-}
-
-/// Makes the lease's stream wait on the GPU for the work on `holder`'s free memory, and takes that
-/// memory. Says whether there was any.
-fn take_busy(holder: &Shard, lease: &Lease, request: Request) -> Result<bool> {
-    let (shard, stream) = (&*lease.shard, &lease.stream);
-    let ordered = order_all_before(awaited_by(holder), stream)?;
-    let is_ordered = |moment: &Moment| {
-        let covers =
-            |it: &Moment| Arc::ptr_eq(&it.timeline, &moment.timeline) && it.stamp >= moment.stamp;
-        ordered.iter().any(covers)
-    };
-    if std::ptr::eq(holder, shard) {
-        shard.free_lingering(is_ordered);
-        return Ok(!ordered.is_empty());
-    }
-
-    let is_useful = |range: &FreeRange| range.at_edge || range.len >= request.size.min(SMALL_STEP);
-    let pick = Pick::Where { min_len: 0, wanted: &is_useful };
-    if ordered.is_empty() && Class::ALL.iter().all(|&class| pick.newest(holder, class).is_none()) {
-        return Ok(false);
-    }
-    // Only blocks that lingered before this point are covered by the wait below.
-    let lingered = holder.state.with(|state| state.lingering.len());
-    let stamp = holder.timeline.now();
-    let passed = holder.timeline.order_before(stream, stamp)?;
-    let mut gained = false;
-    for class in Class::ALL {
-        let mut extents = holder.state.with(|state| pick.take(&mut state.heaps[class], passed));
-        gained |= !extents.is_empty();
-        extents.iter_mut().for_each(|extent| extent.stamp = shard.timeline.now());
-        give(shard, class, extents);
-    }
-    if passed >= stamp {
-        gained |= take_lingering(holder, lingered, is_ordered, shard);
-    }
-    Ok(gained)
-}
-
-/// Returns how far each timeline is now ordered before `stream`.
-fn order_all_before(moments: Vec<Moment>, stream: &Stream) -> Result<Vec<Moment>> {
-    let order = |moment: Moment| {
-        Ok(Moment { stamp: moment.timeline.order_before(stream, moment.stamp)?, ..moment })
-    };
-    moments.into_iter().map(order).collect()
-}
-
-/// Moves to `shard` those of `holder`'s first `count` lingering blocks that are ordered before it.
-fn take_lingering(
-    holder: &Shard,
-    count: usize,
-    is_ordered: impl Fn(&Moment) -> bool,
-    shard: &Shard,
-) -> bool {
-    let taken: Vec<_> = holder.state.with(|state| {
-        let ready = state.lingering.extract_if(..count, |it| it.until.iter().all(&is_ordered));
-        let blocks =
-            ready.flat_map(|it| it.blocks.into_iter().map(move |id| (Class::of(it.size), id)));
-        blocks.map(|(class, id)| (class, state.heaps[class].detach(id))).collect()
-    });
-    let gained = !taken.is_empty();
-    for (class, mut extent) in taken {
-        extent.stamp = shard.timeline.now();
-        give(shard, class, vec![extent]);
-    }
-    gained
 }

@@ -1,8 +1,11 @@
 //! The pool's figures, for statistics and for refusals.
 
-use super::{Pool, State};
+use vramp_placement::Heap;
+
+use super::{Attempt, Miss, Pool, State};
+use crate::family::Charge;
 use crate::shard::Shard;
-use crate::{Error, OutOfMemory, Stats};
+use crate::{OutOfMemory, Stats};
 
 impl Pool {
     pub fn stats(&self) -> Stats {
@@ -10,7 +13,7 @@ impl Pool {
         state.sample_usage();
         state.shards.iter().for_each(|shard| state.note_peaks_of(shard));
         let buffers = |shard: &Shard| shard.state.with(|state| state.buffers);
-        Stats {
+        let stats = Stats {
             requested_bytes: state.requested() as usize,
             peak_requested_bytes: state.usage.requested.peak() as usize,
             allocated_bytes: state.allocated() as usize,
@@ -23,7 +26,13 @@ impl Pool {
             driver_calls: state.store.driver_calls() + state.views.driver_calls(),
             pages_moved: state.views.pages_moved,
             out_of_memory: state.refusals,
-        }
+        };
+        let Some(outside) = self.placer.outside() else { return stats };
+        let (driver_allocations, driver_calls) = outside.counts();
+        // If the driver will not say, what is allocated is the least that it holds.
+        let at_least = (stats.allocated_bytes, stats.peak_allocated_bytes);
+        let (reserved_bytes, peak_reserved_bytes) = outside.pool.reserved().unwrap_or(at_least);
+        Stats { reserved_bytes, peak_reserved_bytes, driver_allocations, driver_calls, ..stats }
     }
 
     pub fn reset_peaks(&self) {
@@ -34,42 +43,85 @@ impl Pool {
         state.usage.reset_peaks();
         state.sample_usage();
         state.store.peak_reserved = state.store.reserved();
+        if let Some(Err(error)) = self.placer.outside().map(|outside| outside.pool.reset_peak()) {
+            tracing::warn!(%error, "the peak of reserved bytes was not reset");
+        }
     }
 
-    /// Counts a refusal of `requested` bytes on `shard`, and says where the memory is.
-    pub(super) fn refuse(&self, state: &mut State, shard: &Shard, requested: usize) -> Error {
-        state.refusals += 1;
-        let lingering = |holder: &Shard| holder.state.with(|state| state.lingering_bytes());
-        let unfinished = |other: &Shard| {
-            other.state.with(|state| other.flush_recent(state));
-            // If this fails the report only counts more as pending.
-            let _ = other.timeline.poll(other.timeline.now());
-            other.state.with(|state| {
+    pub fn largest_free_block(&self) -> u64 {
+        let longest = |heaps: &[Heap]| {
+            // The longest is among those within 1/32 of the first listed.
+            let near = |heap: &Heap| {
+                heap.free_ranges(heap.free_ranges(0).next()?.len).map(|it| it.len).max()
+            };
+            heaps.iter().filter_map(near).max()
+        };
+        let state = self.state();
+        let in_shards = state.shards.iter().filter_map(|shard| {
+            shard.state.with(|state| {
+                shard.flush_recent(state);
+                longest(&state.heaps.0)
+            })
+        });
+        in_shards.chain(longest(&state.unowned.0)).max().unwrap_or(0)
+    }
+
+    /// Says where the memory is.
+    pub(super) fn describe_shortage(&self, miss: &Miss<'_>) -> OutOfMemory {
+        let pools = self.family.pools();
+        let others = pools.iter().filter(|&pool| !std::ptr::eq(&**pool, self));
+        let other_pools = others.map(|pool| pool.stats().reserved_bytes).sum();
+        let Stats { allocated_bytes: live, reserved_bytes, .. } = self.stats();
+
+        let state = self.state();
+        // If a poll fails, the report only counts more as pending.
+        let _ = state.free_finished_lingering();
+        let pending_in = |holder: &Shard| {
+            holder.state.with(|state| holder.flush_recent(state));
+            if !std::ptr::eq(holder, miss.shard()) {
+                let _ = holder.timeline.poll(holder.timeline.now());
+            }
+            let safe = miss.shard().timeline.followed(&holder.timeline);
+            holder.state.with(|state| {
                 let ranges = state.heaps.0.iter().flat_map(|heap| heap.free_ranges(0));
-                let busy = ranges.filter(|range| range.stamp > other.timeline.finished());
-                busy.map(|range| range.len).sum::<u64>()
+                let busy = ranges
+                    .filter(|range| range.stamp > safe)
+                    .map(|range| range.stamped_end - range.start);
+                state.lingering_bytes() + busy.sum::<u64>()
             })
         };
-        let _ = state.free_finished_lingering();
-        let pending = lingering(shard)
-            + state.others(shard).map(|other| lingering(other) + unfinished(other)).sum::<u64>();
-        let live = state.allocated();
-        let report = OutOfMemory {
+        let pending = state.shards.iter().map(|holder| pending_in(holder)).sum::<u64>() as usize;
+        let limit = self.config.limit.unwrap_or(usize::MAX).min(self.family.budget.limit as usize);
+        OutOfMemory {
             device: self.device.ordinal(),
-            requested,
-            live: live as usize,
-            cached: state.store.reserved().saturating_sub(live + pending) as usize,
-            pending: pending as usize,
+            requested: miss.len,
+            live,
+            cached: reserved_bytes.saturating_sub(live + pending),
+            pending,
             device_free: self.device.memory_info().ok().map(|info| info.free),
-            limit: self.config.limit,
-        };
-        tracing::debug!(%report);
-        Error::OutOfMemory(Box::new(report))
+            limit: (limit < usize::MAX).then_some(limit),
+            headroom: state.store.headroom() as usize,
+            other_pools,
+        }
     }
 }
 
 impl State {
-    pub(super) fn allocated(&self) -> u64 {
+    /// Reserved, and in no live buffer.
+    pub(crate) fn idle_bytes(&self) -> u64 {
+        self.store.reserved().saturating_sub(self.allocated())
+    }
+
+    /// See `Store::charge_outside`.
+    pub(crate) fn charge_outside(
+        &self,
+        bytes: u64,
+        cached: impl FnOnce() -> gpu_sys::Result<u64>,
+    ) -> Attempt<Charge> {
+        self.store.charge_outside(bytes, cached)
+    }
+
+    pub(crate) fn allocated(&self) -> u64 {
         self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
     }
 

@@ -8,6 +8,7 @@ pub(super) const SMALL_ALLOWANCE: u64 = 128 * MIB;
 pub(super) const SMALL_STEP: u64 = 2 * MIB;
 
 const MIN_PAGE: u64 = 16 * MIB;
+const MAX_PAGE: u64 = 64 * MIB;
 /// A pool is about this many pages across. A driver call costs the same for any page, and the
 /// waste at the ends of holes then stays a fixed share of the pool.
 const PAGES_PER_POOL: u64 = 128;
@@ -17,19 +18,30 @@ const PAGES_PER_REQUEST: u64 = 16;
 /// The longest page that a pool of `reserved` bytes, `capacity` at most, makes for a request.
 pub(super) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
     // Short blocks leave short holes, which would hold no long page.
-    let for_pool = (reserved / PAGES_PER_POOL).min((2 * request).clamp(32 * MIB, 64 * MIB));
-    let for_request = (request / PAGES_PER_REQUEST).min(128 * MIB);
-    for_pool.max(for_request).max(MIN_PAGE).min(capacity / PAGES_PER_POOL)
+    let for_pool = (reserved / PAGES_PER_POOL).min((2 * request).max(2 * MIN_PAGE));
+    for_pool
+        .max(request / PAGES_PER_REQUEST)
+        .clamp(MIN_PAGE, MAX_PAGE)
+        .min(capacity / PAGES_PER_POOL)
 }
 
-/// What small blocks grow by when they have `reserved` bytes.
+/// The least that large blocks grow by. A request of some size gets a page that ends with it, which
+/// its free then leaves wholly idle.
+pub(super) fn growth_step(page_len: u64, request: u64) -> u64 {
+    if request >= MIN_PAGE / 2 { page_len.min(request) } else { page_len }
+}
+
+/// What small blocks grow by when they have `reserved` bytes. It is generous, because their
+/// layout drifts a little in a loop, and should not need a page many steps in.
 pub(super) fn small_step(reserved: u64) -> u64 {
-    (reserved / 64).clamp(SMALL_STEP, MIN_PAGE)
+    (reserved / 4).clamp(SMALL_STEP, MIN_PAGE)
 }
 
-/// Up to this many reserved bytes, a pool grows rather than stitch holes.
-pub(super) fn relaxed_ceiling(demand: u64) -> u64 {
-    demand + demand / 100 + 16 * MIB
+/// Up to this many reserved bytes, a pool grows rather than stitch holes. One that has moved each
+/// of its `pages` several times over has a layout that does not settle, and gets more slack.
+pub(super) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 {
+    let is_restless = pages_moved > 512 + 2 * pages;
+    demand + if is_restless { demand / 64 + 96 * MIB } else { demand / 100 + 16 * MIB }
 }
 
 /// The segment for a large request. Shorter requests share one.

@@ -3,16 +3,18 @@
 //! A page keeps its *home* address for life, and heaps know it by that address alone.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 
 use gpu_sys::{Device, DevicePtr, ErrorKind, Mapping, Page, PlainMemory, Result};
 use vramp_placement::Extent;
 
 use super::addresses::AddressSpace;
 use super::{Attempt, sizing};
+use crate::family::{Budget, Charge};
 use crate::request::{ByClass, Class, MIB};
 use crate::timeline::FINISHED;
-use crate::{Backing, Config};
+use crate::{Config, Strategy};
 
 /// The driver hands out plain memory in these units too.
 const SEGMENT_GRANULE: u64 = 2 * MIB;
@@ -29,6 +31,7 @@ struct Held {
     home: Range<DevicePtr>,
     class: Class,
     memory: Memory,
+    _charge: Charge,
 }
 
 /// A wish for more memory.
@@ -44,9 +47,11 @@ pub(super) struct Growth {
 
 pub(super) struct Store {
     device: Device,
-    backing: Backing,
+    has_pages: bool,
     granule: u64,
     capacity: u64,
+    headroom: u64,
+    budget: Arc<Budget>,
     homes: ByClass<AddressSpace>,
     held: BTreeMap<DevicePtr, Held>,
     /// What the driver refused to take back. It is in no heap, and still counts as reserved.
@@ -58,7 +63,7 @@ pub(super) struct Store {
 }
 
 /// Turns the driver's out-of-memory into a shortage.
-pub(super) fn unless_short<T>(outcome: Result<T>) -> Attempt<T> {
+pub(crate) fn unless_short<T>(outcome: Result<T>) -> Attempt<T> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
         outcome => outcome.map(Some),
@@ -66,18 +71,19 @@ pub(super) fn unless_short<T>(outcome: Result<T>) -> Attempt<T> {
 }
 
 impl Store {
-    pub fn new(device: &Device, config: &Config) -> Self {
+    pub fn new(device: &Device, config: &Config, budget: Arc<Budget>) -> Self {
         let total = device.total_memory() as u64;
-        let granule = match (config.backing, device.page_granularity()) {
-            (Backing::Pages, Some(granule)) => granule as u64,
-            _ => SEGMENT_GRANULE,
-        };
-        let homes = [total, 2 * total];
+        let has_pages = config.strategy == Strategy::Paged;
+        let granule =
+            device.page_granularity().filter(|_| has_pages).map_or(SEGMENT_GRANULE, |it| it as u64);
+        let homes = [total, 2 * total, 0];
         Self {
             device: device.clone(),
-            backing: config.backing,
+            has_pages,
             granule,
-            capacity: config.limit.map_or(total, |limit| total.min(limit as u64)),
+            capacity: config.limit.map_or(total, |limit| total.min(limit as u64)).min(budget.limit),
+            headroom: budget.headroom.max(config.headroom as u64),
+            budget,
             homes: ByClass(homes.map(|step| AddressSpace::new(device, step))),
             held: BTreeMap::new(),
             stranded: Vec::new(),
@@ -89,12 +95,44 @@ impl Store {
     }
 
     pub fn has_pages(&self) -> bool {
-        self.backing == Backing::Pages
+        self.has_pages
     }
 
     /// The most that can be reserved.
     pub fn capacity(&self) -> u64 {
         self.capacity
+    }
+
+    pub fn headroom(&self) -> u64 {
+        self.headroom
+    }
+
+    /// How much more the limits and the headroom allow. It asks the device if `ask` or the
+    /// headroom says so.
+    pub fn room(&self, ask: bool) -> Result<u64> {
+        let free = if ask || self.headroom > 0 {
+            self.device.memory_info()?.free as u64
+        } else {
+            u64::MAX
+        };
+        Ok((self.capacity - self.reserved())
+            .min(self.budget.left())
+            .min(free.saturating_sub(self.headroom)))
+    }
+
+    /// Counts `bytes` that the driver's pool is about to hand out, which has `cached` at hand.
+    pub fn charge_outside(
+        &self,
+        bytes: u64,
+        cached: impl FnOnce() -> Result<u64>,
+    ) -> Attempt<Charge> {
+        let fits = self.headroom == 0 || bytes <= cached()? || bytes <= self.room(true)?;
+        Ok(self.budget.charge(bytes).filter(|_| fits))
+    }
+
+    /// Whether a segment could be freed now without waiting.
+    pub fn can_free_at_once(&self) -> Result<bool> {
+        Ok(!self.device.frees_are_held_off() && self.device.is_idle()?)
     }
 
     pub fn reserved(&self) -> u64 {
@@ -155,22 +193,28 @@ impl Store {
     pub fn grow(&mut self, growth: Growth) -> Attempt<Extent> {
         // A dropped cache's pages, or a half-made mapping in our way, may be releasable by now.
         self.device.poll_deferred();
-        let least = growth.least.next_multiple_of(self.granule);
-        let generous = match (growth.class, self.backing) {
-            (Class::Small, _) => sizing::small_step(self.reserved[Class::Small]),
-            (Class::Large, Backing::Pages) => self.page_len(0),
-            (Class::Large, Backing::Segments) => sizing::segment_len(least),
+        let granule = if growth.class == Class::Whole { 1 } else { self.granule };
+        let least = growth.least.next_multiple_of(granule);
+        let generous = match growth.class {
+            Class::Small => sizing::small_step(self.reserved[Class::Small]),
+            Class::Large if self.has_pages => sizing::growth_step(self.page_len(0), growth.request),
+            Class::Large => sizing::segment_len(least),
+            Class::Whole => least,
         };
-        let allowed = (self.capacity - self.reserved()) / self.granule * self.granule;
-        let generous = generous.next_multiple_of(self.granule).min(allowed);
-        if least > allowed || (least >= ASK_FIRST && least > self.device.memory_info()?.free as u64)
-        {
+        let allowed = self.room(least >= ASK_FIRST)? / granule * granule;
+        if least > allowed {
             return Ok(None);
         }
-        match unless_short(self.acquire(growth, least, generous.max(least)))? {
-            None if generous > least => unless_short(self.acquire(growth, least, least)),
-            extent => Ok(extent),
+        let generous = generous.next_multiple_of(granule).clamp(least, allowed);
+        for most in [generous].into_iter().chain((generous > least).then_some(least)) {
+            if let Some(charge) = self.budget.charge(most)
+                && let Some(extent) = unless_short(self.acquire(growth, least..=most, charge))?
+            {
+                tracing::debug!(bytes = extent.len, reserved = self.reserved(), "grew");
+                return Ok(Some(extent));
+            }
         }
+        Ok(None)
     }
 
     /// Returns the page or segment at `start`, which no work may use and no view may show.
@@ -215,14 +259,19 @@ impl Store {
         outcome
     }
 
-    /// Gets between `least` and `most` bytes.
-    fn acquire(&mut self, growth: Growth, least: u64, most: u64) -> Result<Extent> {
-        let class = growth.class;
-        if self.backing == Backing::Segments {
+    /// `charge` covers the most that may be got.
+    fn acquire(
+        &mut self,
+        growth: Growth,
+        bytes: RangeInclusive<u64>,
+        mut charge: Charge,
+    ) -> Result<Extent> {
+        let (class, (least, most)) = (growth.class, bytes.into_inner());
+        if !self.has_pages {
             self.driver_calls += 1;
             let segment = self.device.alloc(most as usize)?;
             let start = segment.ptr();
-            self.hold(start..start + most, class, Memory::Segment(segment));
+            self.hold(start..start + most, class, Memory::Segment(segment), charge);
             // Each is a region of its own, since a copy cannot span two.
             return Ok(Extent { start, len: most, stamp: FINISHED, region: start });
         }
@@ -232,7 +281,7 @@ impl Store {
         while at < end {
             let pages_left = (end - at).div_ceil(longest);
             let len = ((end - at) / pages_left).next_multiple_of(self.granule);
-            if let Err(error) = self.add_page(at..at + len, class) {
+            if let Err(error) = self.add_page(at..at + len, class, charge.split(len)) {
                 // What cannot be returned now is stranded, and so not lost.
                 let added: Vec<_> = self.homes_within(start..at + len).collect();
                 added.into_iter().for_each(|home| drop(self.release_at(home.start)));
@@ -240,11 +289,10 @@ impl Store {
             }
             at += len;
         }
-        tracing::debug!(bytes = end - start, reserved = self.reserved(), "grew");
         Ok(Extent { start, len: end - start, stamp: FINISHED, region: 0 })
     }
 
-    fn add_page(&mut self, home: Range<DevicePtr>, class: Class) -> Result<()> {
+    fn add_page(&mut self, home: Range<DevicePtr>, class: Class, charge: Charge) -> Result<()> {
         self.driver_calls += 1;
         let page = self.device.create_page((home.end - home.start) as usize)?;
         self.homes[class].occupy(home.clone());
@@ -252,15 +300,15 @@ impl Store {
             Ok(mapping) => (Some(mapping), Ok(())),
             Err(error) => (None, Err(error)),
         };
-        self.hold(home, class, Memory::Page(page, mapping));
+        self.hold(home, class, Memory::Page(page, mapping), charge);
         outcome
     }
 
-    fn hold(&mut self, home: Range<DevicePtr>, class: Class, memory: Memory) {
+    fn hold(&mut self, home: Range<DevicePtr>, class: Class, memory: Memory, charge: Charge) {
         self.outstanding += 1;
         self.reserved[class] += home.end - home.start;
         self.peak_reserved = self.peak_reserved.max(self.reserved());
-        self.held.insert(home.start, Held { home, class, memory });
+        self.held.insert(home.start, Held { home, class, memory, _charge: charge });
     }
 
     fn page_len(&self, request: u64) -> u64 {

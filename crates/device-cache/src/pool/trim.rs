@@ -1,38 +1,80 @@
 //! Returning idle memory to the driver: on request, and when the pool is dropped.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use gpu_sys::{Deferred, Result};
-use vramp_placement::FreeRange;
+use gpu_sys::{Deferred, ErrorKind, Result};
+use rangemap::RangeMap;
+use vramp_placement::{Extent, FreeRange};
 
-use super::exchange::Pick;
+use super::exchange::{Pick, give};
 use super::{Pool, State};
+use crate::Reuse;
 use crate::lock::lock;
 use crate::request::Class;
-use crate::timeline::FINISHED;
+use crate::shard::Shard;
+
+/// When waiting must end.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    start: Instant,
+    allowed: Duration,
+}
+
+impl Deadline {
+    pub fn now() -> Self {
+        Self { start: Instant::now(), allowed: Duration::ZERO }
+    }
+
+    fn left(self) -> Duration {
+        self.allowed.saturating_sub(self.start.elapsed())
+    }
+}
 
 impl Pool {
+    pub fn deadline(&self) -> Deadline {
+        Deadline { start: Instant::now(), allowed: self.config.max_wait }
+    }
+
     /// Returns the number of bytes released.
-    pub fn trim(&self) -> Result<u64> {
-        let all_finished = self.wait_for_work()?;
-        if all_finished && !self.device.poll_deferred() {
-            self.device.synchronize()?;
-        }
-        let mut state = self.state();
-        // Freeing a segment would wait, with no bound, for the work that has just outlasted ours.
-        if !all_finished && !state.store.has_pages() {
+    pub fn trim(&self, deadline: Deadline) -> Result<u64> {
+        if self.device.frees_are_held_off() {
             return Ok(0);
         }
+        if let Some(outside) = self.placer.outside() {
+            // The driver returns only what the host has seen freed, on whichever stream.
+            self.wait_for_device(deadline)?;
+            let (before, _) = outside.pool.reserved()?;
+            outside.pool.trim()?;
+            return Ok(before.saturating_sub(outside.pool.reserved()?.0) as u64);
+        }
+        self.wait_for_work(deadline)?;
+        self.release_deferred(deadline)?;
+        // Freeing a segment waits for all work on the device, with no bound.
+        let has_segments_to_free = {
+            let state = self.state();
+            !state.store.has_pages() && state.idle_bytes() > 0
+        };
+        if has_segments_to_free && !self.wait_for_device(deadline)? {
+            return Ok(0);
+        }
+        let mut state = self.state();
         let before = state.store.reserved();
-        state.release_idle()?;
+        if state.store.has_pages() || has_segments_to_free {
+            state.free_finished_lingering()?;
+            state.retire_closed_shards()?;
+            state.release_leftovers()?;
+            unless_held_off(state.store.release_stranded())?;
+            state.release_picked(Pick::MOVABLE, |_, _| true)?;
+        }
         state.demand = state.allocated();
         tracing::debug!(before, after = state.store.reserved(), "trimmed");
         Ok(before - state.store.reserved())
     }
 
-    /// Says whether the work on all memory freed so far finished in time.
-    fn wait_for_work(&self) -> Result<bool> {
+    /// Waits for the work on all memory freed so far.
+    pub(super) fn wait_for_work(&self, deadline: Deadline) -> Result<()> {
         let timelines = {
             let state = self.state();
             for shard in &state.shards {
@@ -40,26 +82,80 @@ impl Pool {
             }
             state.timelines()
         };
-        let (start, mut all_finished) = (Instant::now(), true);
-        for timeline in timelines {
-            all_finished &= timeline.wait(self.config.max_wait.saturating_sub(start.elapsed()))?;
+        timelines.iter().try_for_each(|timeline| timeline.wait(deadline.left()).map(drop))
+    }
+
+    /// Releases what dropped caches and others have left on the device.
+    pub(super) fn release_deferred(&self, deadline: Deadline) -> Result<()> {
+        if !self.device.poll_deferred() && !self.device.frees_are_held_off() {
+            self.wait_for_device(deadline)?;
         }
-        Ok(all_finished)
+        Ok(())
+    }
+
+    /// Says whether the device was seen idle in time.
+    fn wait_for_device(&self, deadline: Deadline) -> Result<bool> {
+        match deadline.left() {
+            // An old driver can only wait without a bound.
+            Duration::ZERO => self.device.is_idle(),
+            left => self.device.synchronize_timeout(left),
+        }
     }
 }
 
+/// What a guard held off at the last moment stays stranded, for the next trim.
+fn unless_held_off(outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|error| if error.kind() == ErrorKind::HeldOff { Ok(()) } else { Err(error) })
+}
+
 impl State {
-    fn release_idle(&mut self) -> Result<()> {
-        self.free_finished_lingering()?;
-        self.retire_closed_shards()?;
-        for shard in self.shards.clone() {
-            self.disown(&shard, Pick::MOVABLE)?;
-        }
+    /// Unmaps quiet views, and tries again the pages that the driver refused to take back.
+    pub(super) fn release_leftovers(&mut self) -> Result<()> {
         self.views.evict_down_to(0)?;
-        self.store.release_stranded()?;
+        if self.store.has_pages() { self.store.release_stranded() } else { Ok(()) }
+    }
+
+    /// Gathers the finished ranges that `pick` names, and releases those that are then `wanted`.
+    pub(super) fn release_picked(
+        &mut self,
+        pick: Pick<'_>,
+        wanted: impl Fn(&Self, &FreeRange) -> bool,
+    ) -> Result<()> {
+        let (shards, mut owners) = (self.shards.clone(), RangeMap::new());
+        let gathered = shards.iter().enumerate().try_for_each(|(index, shard)| {
+            self.disown(shard, pick, |range, class| owners.insert(range, (index, class)))
+        });
+        let released = gathered.and_then(|()| self.release_unowned(&wanted));
+        if self.reuse == Reuse::Never {
+            self.give_back(&owners, &shards);
+        }
+        released
+    }
+
+    /// Returns what could not be released to the shard and class that it came from.
+    fn give_back(&mut self, owners: &RangeMap<u64, (usize, Class)>, shards: &[Arc<Shard>]) {
+        for home in Class::ALL {
+            for extent in self.take_unowned(home) {
+                let whole = extent.start..extent.start + extent.len;
+                let part = |range: &Range<u64>| {
+                    let (start, end) = (range.start.max(whole.start), range.end.min(whole.end));
+                    Extent { start, len: end - start, ..extent }
+                };
+                for (range, &(owner, class)) in owners.overlapping(&whole) {
+                    give(&shards[owner], class, vec![part(range)]);
+                }
+                owners.gaps(&whole).for_each(|gap| self.unowned[home].attach(part(&gap)));
+            }
+        }
+    }
+
+    fn release_unowned(&mut self, wanted: &impl Fn(&Self, &FreeRange) -> bool) -> Result<()> {
         for class in Class::ALL {
-            let ranges: Vec<_> = self.unowned[class].free_ranges(0).collect();
-            ranges.into_iter().try_for_each(|range| self.release_within(class, range))?;
+            for range in self.unowned[class].free_ranges(0).collect::<Vec<_>>() {
+                if wanted(self, &range) {
+                    unless_held_off(self.release_within(class, range))?;
+                }
+            }
         }
         Ok(())
     }
@@ -69,10 +165,8 @@ impl State {
         let homes: Vec<_> = self.store.homes_within(range.start..range.end()).collect();
         let (Some(first), Some(last)) = (homes.first(), homes.last()) else { return Ok(()) };
         self.views.unmap_pages(&(first.start..last.end))?;
-        let heap = &mut self.unowned[class];
-        heap.claim(range.id);
-        let block = heap.shrink(range.id, first.start, last.end - first.start, FINISHED);
-        heap.detach(block);
+        let block = self.unowned[class].carve(&range, first.start..last.end);
+        self.unowned[class].detach(block.id);
         homes.iter().map(|home| self.store.release_at(home.start)).fold(Ok(()), Result::and)
     }
 }

@@ -27,6 +27,9 @@ fn buffers_are_aligned_as_asked(rig: &Rig) {
     }
     kept.iter().zip(0..).for_each(|(buffer, value)| assert_holds(buffer, value));
     cache.check_invariants().unwrap();
+
+    let (_, [exact]) = rig.cache(limited(GIB));
+    assert_eq!(exact.alloc_aligned(GIB, 4096).unwrap().ptr() % 4096, 0);
 }
 
 fn bad_sizes_and_alignments_are_typed_errors(rig: &Rig) {
@@ -74,7 +77,8 @@ fn a_copy_between_streams_is_ordered_with_both(rig: &Rig) {
 
 fn a_buffer_may_outlive_every_handle_and_drop_on_another_thread(rig: &Rig) {
     let before = rig.device.resources();
-    let buffer = filled(&DeviceCache::new(&rig.device).new_instance().unwrap(), 3 * MIB, 5);
+    let buffer =
+        filled(&DeviceCache::new(&rig.device).unwrap().new_instance().unwrap(), 3 * MIB, 5);
     std::thread::spawn(move || assert_holds(&buffer, 5)).join().unwrap();
     assert_eq!(rig.device.resources(), before);
 }
@@ -98,7 +102,7 @@ fn zero_bytes_need_no_driver_call() {
 fn devices_have_separate_caches_and_refuse_each_others_streams() {
     let rig = Rig::sim_with(sim::Config::new().devices(2).capacity(GIB));
     let other_device = rig.simulator().driver().device(1).unwrap();
-    let ((_, [a]), other) = (rig.cache(Config::new()), DeviceCache::new(&other_device));
+    let ((_, [a]), other) = (rig.cache(Config::new()), DeviceCache::new(&other_device).unwrap());
     let b = other.new_instance().unwrap();
     let (mut here, there) = (filled(&a, GIB, 1), filled(&b, GIB, 2));
     assert_eq!(other.instance(a.stream()).unwrap_err(), Error::WrongDevice);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use device_cache::{Backing, Config, DeviceCache, Error, Instance};
+use device_cache::{Config, DeviceCache, Error, Instance};
 use gpu_sys::sim::Fault;
 use gpu_sys::{Call, ErrorKind};
 
@@ -54,11 +54,12 @@ fn busy_life(cache: &DeviceCache, a: &Instance, b: Instance) {
 #[test]
 fn any_call_may_fail_once_or_for_good() {
     let kinds = [ErrorKind::Other, ErrorKind::OutOfMemory];
-    for backing in [Backing::Pages, Backing::Segments] {
+    for strategy in STRATEGIES {
         for (kind, lasting) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
             let fails_at = |k: &u64| {
                 let rig = Rig::sim();
-                let config = limited(30 * MIB).backing(backing).max_wait(Duration::from_millis(1));
+                let config =
+                    limited(32 * MIB).strategy(strategy).max_wait(Duration::from_millis(1));
                 let (cache, [a, b]) = rig.cache(config);
                 let fault = Fault::after(*k).with(kind);
                 rig.simulator().inject(if lasting { fault.lasting() } else { fault });
@@ -69,7 +70,10 @@ fn any_call_may_fail_once_or_for_good() {
                 let (ledger, stats) = (rig.simulator().ledger(), cache.stats());
                 assert_eq!((stats.reserved_bytes, stats.driver_allocations), (0, 0), "call {k}");
                 assert_eq!(
-                    ledger.pages + ledger.mappings + ledger.plain_allocations,
+                    ledger.pages
+                        + ledger.mappings
+                        + ledger.plain_allocations
+                        + ledger.pool_allocations,
                     0,
                     "call {k}"
                 );
@@ -93,4 +97,17 @@ fn a_teardown_that_fails_is_finished_later() {
         rig.simulator().clear_faults() > 0
     };
     assert!((0..).take_while(fails_at).count() > 20);
+}
+
+#[test]
+fn stitching_works_again_after_a_mapping_could_be_neither_finished_nor_undone() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(Config::new());
+    let _survivors = every_second(&a, 4, 64 * MIB);
+    for call in [Call::SetAccess, Call::Unmap] {
+        rig.simulator().inject(Fault::after(0).of(call));
+    }
+    assert!(matches!(a.alloc(128 * MIB), Err(Error::Driver(_))));
+    assert_holds(&filled(&a, 128 * MIB, 1), 1);
+    assert_eq!(cache.stats().reserved_bytes, 256 * MIB);
 }

@@ -1,6 +1,6 @@
 //! Limits, full devices, and the segment fallback.
 
-use device_cache::{Backing, Config};
+use device_cache::{Config, Strategy};
 use gpu_sys::sim::{self, Fault};
 use gpu_sys::{Call, ErrorKind};
 
@@ -12,11 +12,11 @@ on_both_backends![
     a_full_device_refuses_and_recovers,
 ];
 
-const BACKINGS: [Backing; 2] = [Backing::Pages, Backing::Segments];
+const SPLITTING: [Strategy; 2] = [Strategy::Paged, Strategy::Segments];
 
 fn idle_memory_does_not_count_against_the_limit(rig: &Rig) {
-    for backing in BACKINGS {
-        let (cache, [a]) = rig.cache(limited(GIB).backing(backing));
+    for strategy in SPLITTING {
+        let (cache, [a]) = rig.cache(limited(GIB).strategy(strategy));
         for len in [100, 512 * MIB, 768 * MIB, GIB] {
             drop(filled(&a, len, 1));
         }
@@ -29,8 +29,8 @@ fn idle_memory_does_not_count_against_the_limit(rig: &Rig) {
 }
 
 fn small_and_large_blocks_use_each_others_memory_at_the_limit(rig: &Rig) {
-    for backing in BACKINGS {
-        let (cache, [a, b]) = rig.cache(limited(256 * MIB).backing(backing));
+    for strategy in SPLITTING {
+        let (cache, [a, b]) = rig.cache(limited(256 * MIB).strategy(strategy));
         for (instance, len) in
             [(&a, MIB), (&b, 256 * MIB), (&a, 64 * KIB), (&b, MIB / 2), (&a, 32 * MIB)]
         {
@@ -71,10 +71,10 @@ fn a_refusal_says_where_the_memory_is() {
 
 #[test]
 fn what_a_dropped_cache_left_is_released_for_the_next() {
-    for backing in BACKINGS {
+    for strategy in SPLITTING {
         let rig = Rig::sim_with(sim::Config::new().capacity(GIB));
         for _ in 0..3 {
-            let (_, [a]) = rig.cache(Config::new().backing(backing));
+            let (_, [a]) = rig.cache(Config::new().strategy(strategy));
             drop(filled(&a, GIB, 1));
         }
     }
@@ -94,7 +94,7 @@ fn mapping_that_is_advertised_but_fails_falls_back_to_segments_and_says_so() {
         let rig = Rig::sim();
         rig.simulator().inject(Fault::after(0).of(call).with(ErrorKind::NotSupported).lasting());
         let (cache, [a]) = rig.cache(Config::new());
-        assert_eq!(cache.backing(), Backing::Segments);
+        assert_eq!(cache.strategy(), Strategy::Segments);
         assert_eq!(cache.fallback_reason().unwrap().call(), Some(call));
         assert_holds(&filled(&a, 30 * MIB, 1), 1);
     }

@@ -5,10 +5,19 @@
 mod rig;
 
 mod buffers;
+mod config;
+#[cfg(feature = "cuda")]
+mod cudarc;
 mod faults;
+mod instances;
 mod limits;
 mod model;
+mod pools;
+mod pressure;
+mod raw;
 mod reuse;
 mod stitching;
+mod strategies;
 mod streams;
+mod stress;
 mod teardown;

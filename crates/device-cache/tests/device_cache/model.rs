@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use device_cache::{Backing, Buffer, DeviceCache, Error, Instance};
+use device_cache::{Buffer, DeviceCache, Error, Instance, Reuse, Strategy};
 use gpu_sys::sim::{self, Progress};
 use proptest::prelude::*;
 use proptest::sample::Index;
+use proptest::strategy::Strategy as _;
 
 use crate::rig::*;
 
@@ -16,18 +17,22 @@ enum Step {
     Alloc { stream: usize, len: usize, align: usize },
     Free(Index),
     ReadElsewhere(Index, usize),
+    FreeOn(Index, usize),
+    WaitFor(usize, usize),
     Synchronize(usize),
     ReplaceStream(usize),
     Trim,
 }
 
-fn step() -> impl Strategy<Value = Step> {
+fn step() -> impl proptest::strategy::Strategy<Value = Step> {
     let len = prop_oneof![0..2 * KIB, 1..=MIB, MIB..24 * MIB, MIB..90 * MIB];
     let align = prop_oneof![9 => Just(256), 1 => (9..24).prop_map(|bits| 1_usize << bits)];
     prop_oneof![
         20 => (0..STREAMS, len, align).prop_map(|(stream, len, align)| Step::Alloc { stream, len, align }),
         16 => any::<Index>().prop_map(Step::Free),
         5 => (any::<Index>(), 0..STREAMS).prop_map(|(block, stream)| Step::ReadElsewhere(block, stream)),
+        3 => (any::<Index>(), 0..STREAMS).prop_map(|(block, stream)| Step::FreeOn(block, stream)),
+        3 => (0..STREAMS, 0..STREAMS).prop_map(|(later, earlier)| Step::WaitFor(later, earlier)),
         2 => (0..STREAMS).prop_map(Step::Synchronize),
         1 => (0..STREAMS).prop_map(Step::ReplaceStream),
         1 => Just(Step::Trim),
@@ -51,9 +56,9 @@ impl Program {
         self.reads += 1;
     }
 
-    fn free(&mut self, block: usize) {
+    fn remove(&mut self, block: usize) -> Buffer {
         self.read(block, &self.live[block].0.stream().clone());
-        self.live.swap_remove(block);
+        self.live.swap_remove(block).0
     }
 
     fn take(&mut self, step: Step, word: u32) {
@@ -68,20 +73,34 @@ impl Program {
                         .unwrap();
                         self.live.push((buffer, word));
                     }
-                    Err(error) => assert!(
-                        matches!(error, Error::OutOfMemory(_)) && !self.live.is_empty(),
-                        "{error}"
-                    ),
+                    Err(Error::OutOfMemory(report)) => {
+                        // Nothing is refused without a limit, on an empty cache unless its bin is
+                        // too long, or while waiting could still help.
+                        let (limit, is_binned) =
+                            (report.limit.unwrap(), self.cache.strategy() == Strategy::Binned);
+                        assert!(report.live > 0 || is_binned, "{report}");
+                        assert!(report.pending == 0 || report.live + len > limit, "{report}");
+                    }
+                    Err(error) => panic!("{error}"),
                 }
             }
-            Step::Free(_) | Step::ReadElsewhere(..) if self.live.is_empty() => {}
-            Step::Free(block) => self.free(block.index(self.live.len())),
+            Step::Free(_) | Step::FreeOn(..) | Step::ReadElsewhere(..) if self.live.is_empty() => {}
+            Step::Free(block) => drop(self.remove(block.index(self.live.len()))),
+            Step::FreeOn(block, stream) => {
+                self.remove(block.index(self.live.len())).free_on(&self.instances[stream]).unwrap();
+            }
+            Step::WaitFor(later, earlier) => {
+                self.instances[later].wait_for(&self.instances[earlier]).unwrap()
+            }
             Step::ReadElsewhere(block, stream) => {
                 let (block, reader) =
                     (block.index(self.live.len()), self.instances[stream].clone());
                 reader.stream().wait_stream(self.live[block].0.stream()).unwrap();
                 self.live[block].0.record_use(&reader).unwrap();
                 self.read(block, reader.stream());
+                if word.is_multiple_of(2) {
+                    self.live[block].0.record_last_use(&reader).unwrap();
+                }
             }
             Step::Synchronize(stream) => self.instances[stream].stream().synchronize().unwrap(),
             Step::ReplaceStream(stream) => {
@@ -93,15 +112,18 @@ impl Program {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, ..ProptestConfig::default() })]
     #[test]
     fn any_program_keeps_the_invariants_and_its_bytes(
         steps in prop::collection::vec(step(), 1..300),
         progress in prop_oneof![Just(Progress::Manual), Just(Progress::Lag(0)), any::<u64>().prop_map(Progress::Seeded)],
-        backing in prop_oneof![3 => Just(Backing::Pages), 1 => Just(Backing::Segments)],
+        strategy in prop_oneof![Just(Strategy::Paged), prop::sample::select(&STRATEGIES[..])],
+        reuse in prop::sample::select(&[Reuse::Finished, Reuse::Wait, Reuse::Never][..]),
+        poison in prop::bool::weighted(0.2),
         limit in prop_oneof![Just(128 * MIB), Just(400 * MIB), Just(usize::MAX)],
     ) {
         let rig = Rig::sim_with(sim::Config::new().progress(progress));
-        let config = limited(limit).backing(backing).exact_peaks(true).max_wait(Duration::from_secs(1));
+        let config = limited(limit).strategy(strategy).reuse(reuse).poison(poison).exact_peaks(true).max_wait(Duration::from_secs(1));
         let (cache, instances) = rig.cache(config);
         let counters = rig.device.alloc(8 * 600).unwrap();
         let mut program = Program { cache, instances, live: Vec::new(), counters, reads: 0 };
@@ -113,10 +135,10 @@ proptest! {
             let requested = program.live.iter().map(|(buffer, _)| buffer.len()).sum();
             peak = peak.max(requested);
             prop_assert_eq!((stats.requested_bytes, stats.peak_requested_bytes), (requested, peak));
-            prop_assert_eq!(stats.driver_allocations, ledger.pages + ledger.plain_allocations - 1);
+            prop_assert_eq!(stats.driver_allocations, ledger.pages + ledger.plain_allocations - 1 + ledger.pool_allocations);
             prop_assert!(stats.peak_reserved_bytes <= limit);
         }
-        (0..program.live.len()).rev().for_each(|block| program.free(block));
+        (0..program.live.len()).rev().for_each(|block| drop(program.remove(block)));
         program.cache.trim().unwrap();
         prop_assert_eq!(program.cache.stats().reserved_bytes, 0);
 

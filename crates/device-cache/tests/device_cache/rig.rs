@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use device_cache::{Buffer, Config, DeviceCache, Error, Instance, OutOfMemory};
+use device_cache::{Buffer, Config, DeviceCache, Error, Instance, OutOfMemory, Strategy};
 use gpu_sys::sim::{self, Simulator};
 use gpu_sys::{Device, Gate, Resources};
+
+pub const STRATEGIES: [Strategy; 5] =
+    [Strategy::Paged, Strategy::Segments, Strategy::Binned, Strategy::DriverPool, Strategy::Direct];
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -55,13 +58,25 @@ impl Rig {
         Self { baseline: device.resources(), device, simulator: None }
     }
 
+    pub fn is_simulated(&self) -> bool {
+        self.simulator.is_some()
+    }
+
+    /// How often the simulator has seen these calls. A GPU does not say, and gives zero.
+    pub fn calls(&self, calls: &[gpu_sys::Call]) -> u64 {
+        self.simulator
+            .iter()
+            .flat_map(|simulator| calls.iter().map(|&call| simulator.calls(call)))
+            .sum()
+    }
+
     pub fn simulator(&self) -> &Simulator {
         self.simulator.as_ref().expect("this test needs the simulator")
     }
 
     /// A cache, and instances on `N` new streams.
     pub fn cache<const N: usize>(&self, config: Config) -> (DeviceCache, [Instance; N]) {
-        let cache = DeviceCache::with_config(&self.device, config);
+        let cache = DeviceCache::with_config(&self.device, config).unwrap();
         let instances = std::array::from_fn(|_| cache.new_instance().unwrap());
         (cache, instances)
     }
@@ -80,6 +95,11 @@ impl Drop for Rig {
         }
     }
 }
+
+pub const HOST_WAITS: &[gpu_sys::Call] = {
+    use gpu_sys::Call::*;
+    &[SynchronizeDevice, SynchronizeStream, SynchronizeEvent, Free]
+};
 
 pub fn limited(bytes: usize) -> Config {
     Config::new().limit(bytes)

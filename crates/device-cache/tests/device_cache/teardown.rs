@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use device_cache::{Backing, Config, DeviceCache};
+use device_cache::{Config, DeviceCache, Strategy};
 use gpu_sys::sim;
 
 use crate::rig::*;
@@ -10,9 +10,9 @@ use crate::rig::*;
 on_both_backends![a_trim_leaves_busy_memory_alone, dropping_a_busy_cache_neither_waits_nor_unmaps];
 
 fn a_trim_leaves_busy_memory_alone(rig: &Rig) {
-    for backing in [Backing::Pages, Backing::Segments] {
+    for strategy in [Strategy::Paged, Strategy::Segments] {
         let (cache, [a]) =
-            rig.cache(Config::new().backing(backing).max_wait(Duration::from_millis(200)));
+            rig.cache(Config::new().strategy(strategy).max_wait(Duration::from_millis(200)));
         let gate = hold(&a);
         drop(filled(&a, 256 * MIB, 1));
         assert_eq!(cache.trim().unwrap(), 0);
@@ -24,8 +24,8 @@ fn a_trim_leaves_busy_memory_alone(rig: &Rig) {
 }
 
 fn dropping_a_busy_cache_neither_waits_nor_unmaps(rig: &Rig) {
-    for backing in [Backing::Pages, Backing::Segments] {
-        let (cache, [a]) = rig.cache(Config::new().backing(backing));
+    for strategy in [Strategy::Paged, Strategy::Segments] {
+        let (cache, [a]) = rig.cache(Config::new().strategy(strategy));
         let gate = hold(&a);
         let buffer = filled(&a, 64 * MIB, 1);
         let held = rig.device.resources();
@@ -42,7 +42,7 @@ fn dropping_a_busy_cache_neither_waits_nor_unmaps(rig: &Rig) {
 fn a_trim_on_one_device_waits_for_that_device_and_touches_no_other() {
     let rig = Rig::sim_with(sim::Config::new().devices(2));
     let (_, [here]) = rig.cache(Config::new());
-    let cache = DeviceCache::new(&rig.simulator().driver().device(1).unwrap());
+    let cache = DeviceCache::new(&rig.simulator().driver().device(1).unwrap()).unwrap();
     let there = cache.new_instance().unwrap();
     let (_stuck, gate) = (hold(&here), hold(&there));
     drop((filled(&here, 256 * MIB, 1), filled(&there, 256 * MIB, 1)));

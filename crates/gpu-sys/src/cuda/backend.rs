@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
-use super::compare::CompareKernel;
 use super::context::Context;
+use super::kernels::Kernels;
 use super::load::RECORD_CONTEXT_EVENT;
 use super::pool::{self, cu_pool};
 use super::status::{check, is_ready};
@@ -29,7 +29,7 @@ pub(super) struct CudaDevice {
     device: sys::CUdevice,
     context: Context,
     properties: Properties,
-    compare: CompareKernel,
+    kernels: Kernels,
 }
 
 impl CudaDevice {
@@ -43,7 +43,7 @@ impl CudaDevice {
         open(unsafe { sys::cuDeviceTotalMem_v2(&mut total_memory, device) })?;
         let context = Context::retain(device)?;
         let properties = Properties { name, total_memory, page_granularity: granularity(device) };
-        Ok(Self { device, context, properties, compare: CompareKernel::default() })
+        Ok(Self { device, context, properties, kernels: Kernels::default() })
     }
 }
 
@@ -176,6 +176,10 @@ impl Backend for CudaDevice {
             .inspect_err(|_| drop(unsafe { Arc::from_raw(latch) }))
     }
 
+    unsafe fn delay_stream(&self, stream: RawStream, time: Duration) -> Result<()> {
+        unsafe { self.kernels.delay(&self.context, cu_stream(stream), time) }
+    }
+
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let wait = || unsafe { sys::cuStreamWaitEvent(cu_stream(stream), cu_event(event), 0) };
         self.context.call(Call::WaitOnStream, wait)
@@ -269,7 +273,7 @@ impl Backend for CudaDevice {
         self.context.call(Call::TrimPool, || unsafe { sys::cuMemPoolTrimTo(cu_pool(pool), 0) })
     }
 
-    unsafe fn transfer(&self, raw: RawStream, transfer: Transfer<'_>) -> Result<()> {
+    unsafe fn transfer(&self, raw: RawStream, transfer: Transfer) -> Result<()> {
         let (context, stream) = (&self.context, cu_stream(raw));
         match transfer {
             Transfer::FillBytes { dst, len, value } => context
@@ -278,20 +282,20 @@ impl Backend for CudaDevice {
                 .call(Call::Fill, || unsafe { sys::cuMemsetD32Async(dst, value, words, stream) }),
             Transfer::Copy { dst, src, len } => context
                 .call(Call::Copy, || unsafe { sys::cuMemcpyDtoDAsync_v2(dst, src, len, stream) }),
-            Transfer::Upload { dst, src } => {
+            Transfer::Upload { dst, src, len } => {
                 context.call(Call::Copy, || unsafe {
-                    sys::cuMemcpyHtoDAsync_v2(dst, src.as_ptr().cast(), src.len(), stream)
+                    sys::cuMemcpyHtoDAsync_v2(dst, src.cast(), len, stream)
                 })?;
                 unsafe { self.synchronize_stream(raw) }
             }
-            Transfer::Download { dst, src } => {
+            Transfer::Download { dst, src, len } => {
                 context.call(Call::Copy, || unsafe {
-                    sys::cuMemcpyDtoHAsync_v2(dst.as_mut_ptr().cast(), src, dst.len(), stream)
+                    sys::cuMemcpyDtoHAsync_v2(dst.cast(), src, len, stream)
                 })?;
                 unsafe { self.synchronize_stream(raw) }
             }
             Transfer::CountUnequal { src, words, value, counter } => unsafe {
-                self.compare.launch(context, stream, (src, words, value, counter))
+                self.kernels.count_unequal(context, stream, (src, words, value, counter))
             },
         }
     }

@@ -1,8 +1,8 @@
 //! The real driver, through cudarc's bindings.
 
 mod backend;
-mod compare;
 mod context;
+mod kernels;
 mod load;
 mod pool;
 mod status;

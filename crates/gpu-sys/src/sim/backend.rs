@@ -126,6 +126,11 @@ impl Backend for SimDevice {
         self.queue(Call::HoldStream, stream, |_, _| Ok(Work::Hold(latch)))
     }
 
+    unsafe fn delay_stream(&self, stream: RawStream, _time: Duration) -> Result<()> {
+        // Simulated time does not pass by itself, so this is work that touches no memory.
+        self.queue(Call::HoldStream, stream, |_, _| Ok(Work::Fill { dst: Vec::new(), word: 0 }))
+    }
+
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         self.call(Call::WaitOnStream, |machine| {
             let (stream, mark) = (machine.stream(self.ordinal, stream)?, machine.event(event)?);
@@ -226,7 +231,7 @@ impl Backend for SimDevice {
         self.call(Call::TrimPool, |machine| machine.pools.get(pool).map(drop))
     }
 
-    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer<'_>) -> Result<()> {
+    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()> {
         let fill = |dst, len, word| {
             self.queue(Call::Fill, stream, |machine, by| {
                 Ok(Work::Fill { dst: machine.access(by, dst, len, Write)?, word })
@@ -246,21 +251,24 @@ impl Backend for SimDevice {
                 let src = machine.access(by, src, len, Read)?;
                 Ok(Work::Copy { dst: machine.access(by, dst, len, Write)?, src })
             }),
-            Transfer::Upload { dst, src } => {
+            Transfer::Upload { dst, src, len } => {
+                // SAFETY: the safe layer has borrowed these bytes for the call.
+                let src = unsafe { std::slice::from_raw_parts(src, len) };
                 self.queue(Call::Copy, stream, |machine, by| {
                     let dst = machine.access(by, dst, src.len(), Write)?;
                     Ok(Work::Write { dst, bytes: src.into() })
                 })?;
                 drain()
             }
-            Transfer::Download { dst, src } => {
+            Transfer::Download { dst, src, len } => {
                 let bytes = Arc::default();
                 self.queue(Call::Copy, stream, |machine, by| {
-                    let src = machine.access(by, src, dst.len(), Read)?;
+                    let src = machine.access(by, src, len, Read)?;
                     Ok(Work::Read { src, bytes: Arc::clone(&bytes) })
                 })?;
                 drain()?;
-                dst.copy_from_slice(&lock(&bytes));
+                // SAFETY: the safe layer has borrowed `dst` for the call, and `len` bytes were read.
+                unsafe { dst.copy_from_nonoverlapping(lock::<Vec<u8>>(&bytes).as_ptr(), len) };
                 Ok(())
             }
             Transfer::CountUnequal { src, words, value, counter } => {

@@ -48,6 +48,7 @@ contract![
     running_out_of_memory_is_not_sticky,
     an_event_follows_its_work_and_outlives_its_stream,
     a_stream_waits_for_another,
+    a_delay_keeps_a_stream_busy,
     stream_ids_are_never_reused,
     a_borrowed_stream_is_not_destroyed,
     work_spans_adjacent_mappings,
@@ -164,6 +165,13 @@ fn a_stream_waits_for_another(_: &Driver, device: &Device) {
     assert!(!second.is_idle().unwrap());
     gate.open();
     assert_eq!(read(&second, memory.ptr(), 4), [2, 2, 1, 1]);
+}
+
+fn a_delay_keeps_a_stream_busy(_: &Driver, device: &Device) {
+    let stream = device.new_stream().unwrap();
+    stream.delay(Duration::from_millis(200)).unwrap();
+    assert!(!stream.is_idle().unwrap());
+    assert_eq!(kind(stream.delay(Duration::MAX)), ErrorKind::InvalidArgument);
 }
 
 fn stream_ids_are_never_reused(_: &Driver, device: &Device) {

@@ -17,6 +17,10 @@ impl DriverPool {
 impl Subject for DriverPool {
     type Block = sys::CUdeviceptr;
 
+    fn ptr(block: &u64) -> u64 {
+        *block
+    }
+
     fn reset(&mut self, _pool_bytes: usize) -> Result<()> {
         let (mut pool, mut threshold) = (std::ptr::null_mut(), u64::MAX);
         let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;

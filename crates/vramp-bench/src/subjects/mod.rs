@@ -8,7 +8,9 @@ use anyhow::Result;
 
 /// An allocator with streams that are numbered from zero.
 pub trait Subject: Sync {
-    type Block;
+    type Block: Send;
+
+    fn ptr(block: &Self::Block) -> gpu_sys::DevicePtr;
 
     /// Returns all memory, none of which is live. A pool of fixed size restarts with `pool_bytes`.
     fn reset(&mut self, pool_bytes: usize) -> Result<()>;

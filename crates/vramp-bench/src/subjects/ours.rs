@@ -1,29 +1,35 @@
-//! vramp with default settings, through its safe Rust interface.
+//! vramp, through its safe Rust interface.
 
 use anyhow::Result;
-use device_cache::{Buffer, DeviceCache, Instance};
+use device_cache::{Buffer, Config, DeviceCache, Instance};
 use gpu_sys::Stream;
 
 use super::Subject;
 
 pub struct Ours {
     streams: Vec<Stream>,
+    config: Config,
     cache: DeviceCache,
     instances: Vec<Instance>,
 }
 
 impl Ours {
-    pub fn new(streams: Vec<Stream>) -> Self {
-        Self { cache: DeviceCache::new(streams[0].device()), streams, instances: Vec::new() }
+    pub fn new(streams: Vec<Stream>, config: Config) -> Result<Self> {
+        let cache = DeviceCache::with_config(streams[0].device(), config.clone())?;
+        Ok(Self { cache, config, streams, instances: Vec::new() })
     }
 }
 
 impl Subject for Ours {
     type Block = Buffer;
 
+    fn ptr(block: &Buffer) -> u64 {
+        block.ptr()
+    }
+
     fn reset(&mut self, _pool_bytes: usize) -> Result<()> {
         self.instances.clear();
-        self.cache = DeviceCache::new(self.streams[0].device());
+        self.cache = DeviceCache::with_config(self.streams[0].device(), self.config.clone())?;
         self.cache.device().synchronize()?;
         for stream in &self.streams {
             self.instances.push(self.cache.instance(stream)?);
@@ -31,12 +37,12 @@ impl Subject for Ours {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, bytes: usize, stream: usize) -> Option<Buffer> {
         self.instances[stream].alloc(bytes).ok()
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&self, block: Buffer, _bytes: usize, _stream: usize) {
         drop(block);
     }

@@ -1,8 +1,7 @@
 //! A C++ allocator, through the interface in `peers/peer.h`.
 
-use std::ffi::c_void;
+use std::num::NonZeroU64;
 use std::path::Path;
-use std::ptr::NonNull;
 
 use anyhow::{Result, ensure};
 use gpu_sys::{RawStream, Stream};
@@ -13,8 +12,8 @@ use super::Subject;
 pub struct Shim {
     streams: Vec<Stream>,
     reset: unsafe extern "C" fn(usize) -> bool,
-    alloc: unsafe extern "C" fn(usize, RawStream) -> *mut c_void,
-    free: unsafe extern "C" fn(*mut c_void, usize, RawStream),
+    alloc: unsafe extern "C" fn(usize, RawStream) -> u64,
+    free: unsafe extern "C" fn(u64, usize, RawStream),
 }
 
 impl Shim {
@@ -31,7 +30,11 @@ impl Shim {
 }
 
 impl Subject for Shim {
-    type Block = NonNull<c_void>;
+    type Block = NonZeroU64;
+
+    fn ptr(block: &NonZeroU64) -> u64 {
+        block.get()
+    }
 
     fn reset(&mut self, pool_bytes: usize) -> Result<()> {
         // SAFETY: no block is live.
@@ -41,11 +44,11 @@ impl Subject for Shim {
 
     fn alloc(&self, bytes: usize, stream: usize) -> Option<Self::Block> {
         // SAFETY: the benchmark resets a subject before it allocates, and the stream is live.
-        NonNull::new(unsafe { (self.alloc)(bytes, self.streams[stream].as_raw()) })
+        NonZeroU64::new(unsafe { (self.alloc)(bytes, self.streams[stream].as_raw()) })
     }
 
     fn free(&self, block: Self::Block, bytes: usize, stream: usize) {
         // SAFETY: the benchmark frees each block once, and queues no work on any.
-        unsafe { (self.free)(block.as_ptr(), bytes, self.streams[stream].as_raw()) }
+        unsafe { (self.free)(block.get(), bytes, self.streams[stream].as_raw()) }
     }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
-use device_cache::{Config, DeviceCache};
+use device_cache::{Config, DeviceCache, Strategy};
 use vramp_trace::Reader;
 
 use crate::failure::Failure;
@@ -24,7 +24,8 @@ use work::{Checks, Work};
 Examples:
   vramp replay traces/llama_varlen.csv.gz
   vramp replay traces/gnn_sampled.csv.gz --backend cuda --verify --limit 16GiB
-  vramp replay traces/two_models_four_streams.csv.gz --lag 200 --json
+  vramp replay traces/two_models_four_streams.csv.gz --lag 200 --conf reuse:wait --json
+  vramp replay traces/gpt2_fixed.csv.gz --strategy segments
 
 Exit status: 0 when clean, 1 for a refused request, hazard or leak, 2 for bad input.")]
 pub struct Args {
@@ -36,6 +37,12 @@ pub struct Args {
     /// Cap reserved memory, as in 16GiB or 512MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     limit: Option<usize>,
+    /// One of paged, segments, binned, driver-pool and direct [default: paged]
+    #[arg(long)]
+    strategy: Option<Strategy>,
+    /// Settings as in VRAMP_CONF, which they override
+    #[arg(long, value_name = "KEY:VALUE,...")]
+    conf: Option<String>,
     /// Keep the simulated GPU this many rows behind the host
     #[arg(long, value_name = "N")]
     lag: Option<u64>,
@@ -45,6 +52,14 @@ pub struct Args {
     /// Print one JSON object instead of the summary
     #[arg(long)]
     json: bool,
+}
+
+impl Args {
+    fn config(&self) -> Result<Config, Failure> {
+        let config = Config::from_env()?.apply(self.conf.as_deref().unwrap_or(""))?;
+        let config = self.limit.into_iter().fold(config, Config::limit);
+        Ok(self.strategy.into_iter().fold(config, Config::strategy).exact_peaks(true))
+    }
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {
@@ -71,8 +86,7 @@ fn replay(args: &Args) -> Result<Summary, Failure> {
     let bad_trace = |error| Failure::Trace(args.file.clone(), error);
     let mut reader = Reader::open(&args.file).map_err(bad_trace)?;
     let gpu = Gpu::open(args.backend, args.lag)?;
-    let config = args.limit.into_iter().fold(Config::new().exact_peaks(true), Config::limit);
-    let cache = DeviceCache::with_config(&gpu.device, config);
+    let cache = DeviceCache::with_config(&gpu.device, args.config()?)?;
     let checks = match (args.verify, &gpu.simulator) {
         (true, _) => Checks::Contents,
         (false, Some(_)) => Checks::Ordering,

@@ -1,6 +1,6 @@
 //! Making a trace's calls on a cache.
 
-use device_cache::{Backing, DeviceCache, Error, Instance, Stats};
+use device_cache::{DeviceCache, Error, Instance, Stats, Strategy};
 use vramp_trace::Op;
 
 use super::work::{Marked, Work};
@@ -20,7 +20,7 @@ pub struct Player {
 /// What a replay showed before its teardown.
 pub struct Outcome {
     pub stats: Stats,
-    pub backing: Backing,
+    pub strategy: Strategy,
     pub rows: u64,
     pub streams: usize,
     pub refusals: u64,
@@ -55,11 +55,12 @@ impl Player {
             }
             Op::Use { slot, stream, .. } => {
                 let reader = self.instance(stream)?.clone();
-                if let Some((block, _)) = &mut self.blocks[slot] {
-                    reader.stream().wait_stream(block.buffer.stream())?;
+                if let Some((block, own)) = &mut self.blocks[slot] {
+                    reader.wait_for(&self.instances[*own])?;
                     block.buffer.record_use(&reader)?;
                     // SAFETY: the two calls above are what `read` asks for.
                     unsafe { self.work.read(block, reader.stream(), stream) }?;
+                    block.buffer.record_last_use(&reader)?;
                 }
             }
             Op::Sync { stream, .. } => self.instance(stream)?.stream().synchronize()?,
@@ -73,14 +74,14 @@ impl Player {
     /// Frees the blocks that are still live, and drops everything.
     pub fn finish(self) -> Result<Outcome, Failure> {
         let Self { cache, work, instances, blocks, rows, refusals, first_refusal } = self;
-        let (stats, backing, streams) = (cache.stats(), cache.backing(), instances.len());
+        let (stats, strategy, streams) = (cache.stats(), cache.strategy(), instances.len());
         for (block, stream) in blocks.into_iter().flatten() {
             work.retire(block, stream)?;
         }
         // Dropped with work still queued, so that a teardown that comes too early would show.
         drop((instances, cache));
         let wrong_words = work.wrong_words()?;
-        Ok(Outcome { stats, backing, rows, streams, refusals, first_refusal, wrong_words })
+        Ok(Outcome { stats, strategy, rows, streams, refusals, first_refusal, wrong_words })
     }
 
     fn instance(&mut self, stream: usize) -> Result<&Instance, Failure> {

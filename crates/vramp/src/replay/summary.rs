@@ -3,7 +3,6 @@
 use std::fmt;
 
 use bytesize::ByteSize;
-use device_cache::Backing;
 
 use super::player::Outcome;
 use crate::gpu::{Backend, Gpu};
@@ -14,7 +13,7 @@ pub struct Summary {
     device: String,
     #[serde(skip)]
     fallback_reason: Option<String>,
-    backing: &'static str,
+    strategy: String,
     rows: u64,
     streams: usize,
     peak_requested_bytes: usize,
@@ -41,7 +40,7 @@ impl Summary {
             backend: gpu.backend(),
             device: gpu.device.name().into(),
             fallback_reason: gpu.fallback_reason.as_ref().map(ToString::to_string),
-            backing: if outcome.backing == Backing::Pages { "pages" } else { "segments" },
+            strategy: outcome.strategy.to_string(),
             rows: outcome.rows,
             streams: outcome.streams,
             peak_requested_bytes: stats.peak_requested_bytes,
@@ -82,9 +81,10 @@ impl fmt::Display for Summary {
         let plural = if self.streams == 1 { "" } else { "s" };
         let lines = [
             ("backend", backend),
+            ("strategy", self.strategy.clone()),
             ("trace", format!("{} rows on {} stream{plural}", self.rows, self.streams)),
             ("peak requested", size(requested)),
-            ("peak reserved", format!("{} in {}{}", size(reserved), self.backing, aside(&ratio))),
+            ("peak reserved", format!("{}{}", size(reserved), aside(&ratio))),
             ("driver calls", self.driver_calls.to_string()),
             ("pages moved", self.pages_moved.to_string()),
             ("out of memory", format!("{}{}", self.out_of_memory, aside(&self.first_refusal))),

@@ -83,7 +83,10 @@ mod tests {
     use super::*;
 
     fn overwritten_words_are_found(device: &Device) {
-        let instance = device_cache::DeviceCache::new(device).new_instance().unwrap();
+        let instance = device_cache::DeviceCache::with_config(device, Default::default())
+            .unwrap()
+            .new_instance()
+            .unwrap();
         let mut work = Work::new(device, Checks::Contents).unwrap();
         let intact = work.write(instance.alloc(1000).unwrap()).unwrap();
         let mut damaged = work.write(instance.alloc(1000).unwrap()).unwrap();

@@ -1,0 +1,173 @@
+//! The settings of a cache.
+
+mod parse;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use parse::ConfigError;
+
+use crate::OutOfMemory;
+
+/// How a cache gets memory from the driver and hands it out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Mapped pages. Idle ones can be joined at new addresses, so holes are not wasted.
+    #[default]
+    Paged,
+    /// Plain allocations that are split and merged. One returns to the driver only when wholly
+    /// idle. [`Paged`](Self::Paged) falls back to this where virtual memory does not work.
+    Segments,
+    /// One plain allocation for each buffer, cached by sizes that rise geometrically.
+    Binned,
+    /// The driver's own stream-ordered pool.
+    DriverPool,
+    /// One plain allocation of the exact size for each buffer, never reused, so that Compute
+    /// Sanitizer sees overruns.
+    Direct,
+}
+
+/// When one stream may get memory that another has freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reuse {
+    /// Once the work on it has finished or is ordered ahead. A stream is made to wait for another
+    /// only when memory is short.
+    #[default]
+    Finished,
+    /// Also by making the stream wait on the GPU, rather than reserve more. This saves memory,
+    /// and can cost overlap.
+    Wait,
+    /// Never, while the other has an instance or a buffer. When memory is short, it is returned to
+    /// the driver and got anew.
+    Never,
+}
+
+#[derive(Clone)]
+pub(crate) struct PressureCallback(pub Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>);
+
+impl std::fmt::Debug for PressureCallback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("PressureCallback")
+    }
+}
+
+/// The settings of a [`DeviceCache`](crate::DeviceCache), made in code or [from text](Self::apply).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) strategy: Strategy,
+    pub(crate) reuse: Reuse,
+    pub(crate) limit: Option<usize>,
+    pub(crate) headroom: usize,
+    pub(crate) max_wait: Duration,
+    pub(crate) exact_peaks: bool,
+    pub(crate) track: bool,
+    pub(crate) poison: bool,
+    pub(crate) max_split_size: Option<usize>,
+    pub(crate) bin_growth: usize,
+    pub(crate) min_bin: usize,
+    pub(crate) max_bin: usize,
+    pub(crate) max_cached: Option<usize>,
+    pub(crate) on_pressure: Option<PressureCallback>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Config {
+    /// The defaults. The environment is not read.
+    pub fn new() -> Self {
+        Self {
+            strategy: Strategy::default(),
+            reuse: Reuse::default(),
+            limit: None,
+            headroom: 0,
+            max_wait: Duration::from_secs(10),
+            exact_peaks: false,
+            track: false,
+            poison: false,
+            max_split_size: None,
+            bin_growth: 2,
+            min_bin: 512,
+            max_bin: usize::MAX,
+            max_cached: None,
+            on_pressure: None,
+        }
+    }
+
+    /// How memory is got and handed out.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// When memory passes between streams.
+    pub fn reuse(self, reuse: Reuse) -> Self {
+        Self { reuse, ..self }
+    }
+
+    /// Never reserve more than this many bytes. A cache's limit also covers its named pools.
+    pub fn limit(self, bytes: usize) -> Self {
+        Self { limit: Some(bytes), ..self }
+    }
+
+    /// Do not grow into the device's last so many free bytes, which other libraries may need.
+    pub fn headroom(self, headroom: usize) -> Self {
+        Self { headroom, ..self }
+    }
+
+    /// How long a trim, or an allocation about to be refused, waits for queued work. The default
+    /// is 10 seconds.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+
+    /// Keep the peaks of requested and allocated bytes exact with several streams too.
+    ///
+    /// All streams then update shared counters, which slows each call and caps thread scaling.
+    pub fn exact_peaks(self, exact_peaks: bool) -> Self {
+        Self { exact_peaks, ..self }
+    }
+
+    /// Count memory by [tag](crate::tag) and call site, for [`sites`](crate::DeviceCache::sites).
+    pub fn track(self, track: bool) -> Self {
+        Self { track, ..self }
+    }
+
+    /// Fill each freed buffer with [`POISON`](crate::POISON), after all work on it.
+    pub fn poison(self, poison: bool) -> Self {
+        Self { poison, ..self }
+    }
+
+    /// For [`Strategy::Segments`]: a longer request gets a segment that is never split, so that no
+    /// short-lived neighbour pins it.
+    pub fn max_split_size(self, bytes: usize) -> Self {
+        Self { max_split_size: Some(bytes), ..self }
+    }
+
+    /// For [`Strategy::Binned`]: bins start at `min` bytes and grow by a factor of `growth`. What
+    /// would need a bin above `max` gets its exact size, uncached. The default is 512, 2 and no end.
+    pub fn bins(self, min: usize, growth: usize, max: usize) -> Self {
+        Self { min_bin: min, bin_growth: growth, max_bin: max, ..self }
+    }
+
+    /// For [`Strategy::Binned`]: idle bytes beyond this are released when the device is seen idle.
+    pub fn max_cached(self, bytes: usize) -> Self {
+        Self { max_cached: Some(bytes), ..self }
+    }
+
+    /// Called, with no lock held, when nothing more can be reclaimed for a request.
+    ///
+    /// It may drop buffers, and returns whether to try again. That repeats while it makes room.
+    /// A callback that owns buffers of this cache keeps the cache alive.
+    pub fn on_pressure(
+        self,
+        callback: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_pressure: Some(PressureCallback(Arc::new(callback))), ..self }
+    }
+}

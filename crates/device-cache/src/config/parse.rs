@@ -1,0 +1,151 @@
+//! Settings as text, such as `strategy:segments,limit:16GiB`.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::{Config, Reuse, Strategy};
+
+const VARIABLE: &str = "VRAMP_CONF";
+
+const STRATEGIES: [(&str, Strategy); 5] = [
+    ("paged", Strategy::Paged),
+    ("segments", Strategy::Segments),
+    ("binned", Strategy::Binned),
+    ("driver-pool", Strategy::DriverPool),
+    ("direct", Strategy::Direct),
+];
+const REUSES: [(&str, Reuse); 3] =
+    [("finished", Reuse::Finished), ("wait", Reuse::Wait), ("never", Reuse::Never)];
+const SWITCHES: [(&str, bool); 2] = [("true", true), ("false", false)];
+
+/// Sets a key from its value, or says what values are valid.
+type Setter = fn(&mut Config, &str) -> Result<(), String>;
+
+const KEYS: [(&str, Setter); 13] = [
+    ("strategy", |config, text| choice(&STRATEGIES, text).map(|it| config.strategy = it)),
+    ("reuse", |config, text| choice(&REUSES, text).map(|it| config.reuse = it)),
+    ("limit", |config, text| size(text).map(|it| config.limit = Some(it))),
+    ("headroom", |config, text| size(text).map(|it| config.headroom = it)),
+    ("max_wait_ms", |config, text| {
+        number(text).map(|it| config.max_wait = Duration::from_millis(it))
+    }),
+    ("exact_peaks", |config, text| choice(&SWITCHES, text).map(|it| config.exact_peaks = it)),
+    ("track", |config, text| choice(&SWITCHES, text).map(|it| config.track = it)),
+    ("poison", |config, text| choice(&SWITCHES, text).map(|it| config.poison = it)),
+    ("max_split_size", |config, text| size(text).map(|it| config.max_split_size = Some(it))),
+    ("min_bin", |config, text| size(text).map(|it| config.min_bin = it)),
+    ("bin_growth", |config, text| number(text).map(|it| config.bin_growth = it)),
+    ("max_bin", |config, text| size(text).map(|it| config.max_bin = it)),
+    ("max_cached", |config, text| size(text).map(|it| config.max_cached = Some(it))),
+];
+
+/// A setting that is unknown or has a bad value.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ConfigError {
+    key: Box<str>,
+    message: Box<str>,
+}
+
+impl ConfigError {
+    /// The key at fault, as it was written.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    fn bad_value(key: &str, value: impl fmt::Display, valid: &str) -> Self {
+        Self {
+            key: key.into(),
+            message: format!("bad value `{value}` for `{key}`: expected {valid}").into(),
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by the environment variable `VRAMP_CONF` if that is set.
+    pub fn from_env() -> Result<Self, ConfigError> {
+        let text = std::env::var_os(VARIABLE).unwrap_or_default();
+        Self::new().apply(&text.to_string_lossy()).map_err(|error| ConfigError {
+            message: format!("{VARIABLE}: {error}").into(),
+            ..error
+        })
+    }
+
+    /// Changes the settings that `text` names, as `key:value` or `key=value` between commas.
+    ///
+    /// ```
+    /// let config = device_cache::Config::new().apply("strategy:segments, limit:16GiB")?;
+    /// # Ok::<(), device_cache::ConfigError>(())
+    /// ```
+    pub fn apply(mut self, text: &str) -> Result<Self, ConfigError> {
+        for setting in text.split(',').filter(|setting| !setting.trim().is_empty()) {
+            let (key, value) = setting.split_once([':', '=']).unwrap_or((setting, ""));
+            let (key, value) = (key.trim(), value.trim());
+            let set = choice(&KEYS, key).map_err(|valid| ConfigError {
+                key: key.into(),
+                message: format!("unknown key `{key}`: expected {valid}").into(),
+            })?;
+            set(&mut self, value).map_err(|valid| ConfigError::bad_value(key, value, &valid))?;
+        }
+        self.validate().map(|()| self)
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        let at_least = |key, value: usize, least: usize, valid| match value >= least {
+            true => Ok(()),
+            false => Err(ConfigError::bad_value(key, value, valid)),
+        };
+        at_least("bin_growth", self.bin_growth, 2, "at least 2")?;
+        at_least("min_bin", self.min_bin, 1, "at least 1 byte")?;
+        at_least("max_bin", self.max_bin, self.min_bin, "at least `min_bin`")?;
+        at_least(
+            "max_split_size",
+            self.max_split_size.unwrap_or(usize::MAX),
+            20 << 20,
+            "at least 20MiB",
+        )
+    }
+}
+
+impl FromStr for Config {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Self::new().apply(text)
+    }
+}
+
+impl FromStr for Strategy {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        choice(&STRATEGIES, text).map_err(|valid| ConfigError::bad_value("strategy", text, &valid))
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(STRATEGIES.iter().find(|(_, strategy)| strategy == self).ok_or(fmt::Error)?.0)
+    }
+}
+
+fn choice<T: Copy>(choices: &[(&str, T)], text: &str) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        format!("one of {}", choices.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", "))
+    })
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    // The parser saturates.
+    let size = text.parse::<ByteSize>().ok().filter(|size| size.0 < u64::MAX);
+    size.and_then(|size| size.0.try_into().ok())
+        .ok_or_else(|| "a size such as 16GiB or 512MiB".into())
+}
+
+fn number<T: FromStr>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| "a whole number".into())
+}

@@ -1,0 +1,209 @@
+//! Ordering the streams that touch a typed buffer.
+//!
+//! Nothing is recorded after an access. A later one that conflicts makes its stream wait for the
+//! present end of the earlier stream, and the borrow rules see that the earlier work is queued by then.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaStream, SyncOnDrop};
+use gpu_sys::{DevicePtr, Stream};
+
+use super::capture::{Capture, Keep, relaxed};
+use crate::lock::lock;
+use crate::{Buffer, Instance};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+/// A buffer, and who has touched it besides its own stream.
+pub(super) struct Tracked {
+    buffer: ManuallyDrop<Buffer>,
+    /// Unset while only its own stream has, outside any capture.
+    sharing: OnceLock<Box<Sharing>>,
+}
+
+#[derive(Default)]
+struct Sharing {
+    users: Mutex<Users>,
+    keep: OnceLock<Arc<Keep>>,
+}
+
+/// An adopted stream, or `None` for the buffer's own.
+type User = Option<Instance>;
+
+#[derive(Default)]
+struct Users {
+    /// The memory's last owner counts as a writer on the own stream.
+    writer: User,
+    /// Streams that have waited for the writer, and read since.
+    readers: Vec<User>,
+}
+
+fn is_same(left: &User, right: &User) -> bool {
+    let id = |user: &User| user.as_ref().map(|instance| instance.stream().id());
+    id(left) == id(right)
+}
+
+/// Orders `later`, which is `None` if it is not adopted, after the present end of `earlier`.
+fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
+    match earlier.is_capturing() {
+        // Streams of one capture are ordered by the program's own fork and join. From outside, the
+        // work that came before a capture cannot be named.
+        Ok(true) => is_captured,
+        Ok(false) => {
+            later.is_some_and(|later| !is_captured && later.wait_stream(earlier).is_ok())
+                || relaxed(|| earlier.synchronize()).is_ok()
+        }
+        Err(_) => false,
+    }
+}
+
+impl Tracked {
+    #[inline]
+    pub fn new(buffer: Buffer) -> Self {
+        Self { buffer: ManuallyDrop::new(buffer), sharing: OnceLock::new() }
+    }
+
+    #[inline]
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    #[inline]
+    pub fn own_stream(&self) -> &Arc<CudaStream> {
+        self.buffer.lease().adopted.stream()
+    }
+
+    /// Makes `stream` safe for one access at `ptr`, to be queued before the result is dropped.
+    ///
+    /// cudarc lets this report no error. If the access cannot be ordered, the error is left in the
+    /// context and the pointer is null, so that the call fails instead of racing.
+    #[inline]
+    pub fn begin<'a>(
+        &self,
+        ptr: DevicePtr,
+        stream: &'a CudaStream,
+        access: Access,
+    ) -> (DevicePtr, SyncOnDrop<'a>) {
+        let own = self.own_stream();
+        let is_own = stream.cu_stream() == own.cu_stream()
+            && stream.context().cu_ctx() == own.context().cu_ctx();
+        let is_plain =
+            is_own && self.sharing.get().is_none() && self.buffer.lease().origin.is_usable();
+        if is_plain && matches!(Capture::of(stream), Ok(None)) {
+            return (ptr, SyncOnDrop::Sync(None));
+        }
+        match self.begin_shared(stream, is_own, access) {
+            Some(is_tracked) => (ptr, SyncOnDrop::Sync((!is_tracked).then_some(stream))),
+            None => {
+                stream.context().record_err(CUresult::CUDA_ERROR_ILLEGAL_STATE.result());
+                (0, SyncOnDrop::Sync(None))
+            }
+        }
+    }
+
+    /// Says whether later accesses and the free will be ordered after this one without a host wait.
+    /// `None` means that it could not be ordered after earlier ones.
+    #[cold]
+    fn begin_shared(&self, stream: &CudaStream, is_own: bool, access: Access) -> Option<bool> {
+        let lease = self.buffer.lease();
+        if !lease.origin.is_usable() {
+            return None;
+        }
+        let sharing = self.sharing.get_or_init(Box::default);
+        let capture = stream.context().bind_to_thread().and_then(|()| Capture::of(stream)).ok()?;
+        if let Some(capture) = &capture {
+            sharing.keep.get_or_init(|| Keep::new(lease.stream.device())).tie_to(capture);
+        }
+        let same_context = stream.context().cu_ctx() == self.own_stream().context().cu_ctx();
+        let user: Option<User> = match is_own {
+            true => Some(None),
+            false => {
+                same_context.then(|| lease.pool.family.adopted.find(stream)).flatten().map(Some)
+            }
+        };
+
+        let mut users = lock(&sharing.users);
+        let is_user = |other: &User| user.as_ref().is_some_and(|user| is_same(user, other));
+        let follows_writer = is_user(&users.writer) || users.readers.iter().any(is_user);
+        let readers = if access == Access::Write { &users.readers[..] } else { &[] };
+        for earlier in readers
+            .iter()
+            .chain((!follows_writer || access == Access::Write).then_some(&users.writer))
+        {
+            if !is_user(earlier) {
+                order(
+                    self.stream_of(earlier),
+                    user.as_ref().map(|user| self.stream_of(user)),
+                    capture.is_some(),
+                )
+                .then_some(())?;
+            }
+        }
+        match user {
+            // A captured access happens only at a launch, and has ordered nothing that runs now.
+            _ if capture.is_some() => {}
+            Some(user) if access == Access::Write => {
+                *users = Users { writer: user, readers: Vec::new() }
+            }
+            Some(user) if !follows_writer => users.readers.push(user),
+            Some(_) => {}
+            None => return Some(false),
+        }
+        Some(true)
+    }
+
+    fn stream_of<'a>(&'a self, user: &'a User) -> &'a Stream {
+        user.as_ref().map_or(self.buffer.stream(), Instance::stream)
+    }
+
+    /// Declares every user to the buffer, and hands that over unless a graph keeps it.
+    #[cold]
+    fn wind_up(mut buffer: Buffer, sharing: Box<Sharing>) -> Option<Buffer> {
+        if buffer.lease().origin.is_forked() {
+            std::mem::forget(sharing);
+            return None;
+        }
+        let Users { writer, readers } = std::mem::take(&mut *lock(&sharing.users));
+        for user in readers.iter().chain([&writer]).flatten() {
+            // That fails only for another device or in a forked child, and neither gets here.
+            let _ = buffer.record_last_use(user);
+        }
+        match sharing.keep.get() {
+            Some(keep) => lock(&keep.buffer).replace(buffer),
+            None => Some(buffer),
+        }
+    }
+
+    /// The buffer with its users declared, unless a graph keeps it.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        // SAFETY: `self` is not dropped, and its other field is emptied.
+        unsafe { ManuallyDrop::new(self).take() }
+    }
+
+    /// # Safety
+    /// `self` must not be used again.
+    #[inline]
+    unsafe fn take(&mut self) -> Option<Buffer> {
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
+        match self.sharing.take() {
+            None => Some(buffer),
+            Some(sharing) => Self::wind_up(buffer, sharing),
+        }
+    }
+}
+
+impl Drop for Tracked {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        drop(unsafe { self.take() });
+    }
+}

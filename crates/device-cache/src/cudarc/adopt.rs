@@ -1,0 +1,110 @@
+//! Using cudarc's contexts and streams.
+
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use cudarc::driver::{CudaContext, CudaStream};
+use gpu_sys::{Device, Driver, Origin, RawStream};
+
+use crate::instance::Handle;
+use crate::lock::lock;
+use crate::{Config, DeviceCache, Error, Instance, Result};
+
+/// An [`Instance`] on a stream of cudarc, which also allocates [typed buffers](super::TypedBuffer).
+#[derive(Clone, Debug)]
+pub struct CudaInstance(Instance);
+
+/// cudarc's name for a lease's stream.
+#[derive(Default)]
+pub(crate) struct Adopted(OnceLock<Arc<CudaStream>>);
+
+impl Adopted {
+    #[inline]
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        self.0.get().expect("typed buffers come from adopted streams")
+    }
+
+    /// The stream's drop would call the driver, which is not always allowed.
+    pub fn let_go(&mut self, origin: Origin) {
+        if !origin.is_usable() {
+            std::mem::forget(self.0.take());
+        }
+    }
+}
+
+/// The adopted streams of a cache and its pools. cudarc lends a stream without its owner, so only
+/// one that is found here can be named later.
+#[derive(Default)]
+pub(crate) struct AdoptedStreams(Mutex<Vec<(RawStream, Weak<Handle>)>>);
+
+impl AdoptedStreams {
+    /// An instance keeps its stream, so a handle that matches is not a recycled one.
+    pub fn find(&self, stream: &CudaStream) -> Option<Instance> {
+        let streams = lock(&self.0);
+        let matches = streams.iter().filter(|(raw, _)| *raw == raw_of(stream));
+        matches.map(|(_, handle)| handle).find_map(Weak::upgrade).map(Instance)
+    }
+
+    fn add(&self, instance: &Instance) {
+        let (mut streams, handle) = (lock(&self.0), Arc::downgrade(&instance.0));
+        streams.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&handle));
+        streams.push((instance.stream().as_raw(), handle));
+    }
+}
+
+fn raw_of(stream: &CudaStream) -> RawStream {
+    RawStream::from_ptr(stream.cu_stream().cast())
+}
+
+fn device_of(context: &CudaContext) -> Result<Device> {
+    if !context.is_primary() {
+        return Err(Error::Unsupported("only a device's primary context can be used"));
+    }
+    Ok(Driver::cuda()?.device(context.ordinal())?)
+}
+
+impl DeviceCache {
+    /// A cache on the device of a primary context, with the settings of [`Config::from_env`].
+    pub fn from_context(context: &CudaContext) -> Result<Self> {
+        Self::new(&device_of(context)?)
+    }
+
+    /// As [`from_context`](Self::from_context), with exactly these settings.
+    pub fn from_context_with_config(context: &CudaContext, config: Config) -> Result<Self> {
+        Self::with_config(&device_of(context)?, config)
+    }
+
+    /// The cache on one of cudarc's streams, which it keeps alive.
+    ///
+    /// Adopt every stream that touches the cache's typed buffers, and keep the results. On any
+    /// other stream an access is still safe, but the host waits for it to finish.
+    pub fn adopt(&self, stream: &Arc<CudaStream>) -> Result<CudaInstance> {
+        if &device_of(stream.context())? != self.device() {
+            return Err(Error::WrongDevice);
+        }
+        if raw_of(stream) == RawStream::PER_THREAD_DEFAULT {
+            return Err(Error::Unsupported("the per-thread default stream cannot be adopted"));
+        }
+        // SAFETY: cudarc destroys the stream only with its last owner.
+        let borrowed = unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) }?;
+        let instance = self.instance(&borrowed)?;
+        instance.lease().adopted.0.get_or_init(|| stream.clone());
+        self.pool().family.adopted.add(&instance);
+        Ok(CudaInstance(instance))
+    }
+}
+
+impl CudaInstance {
+    /// The adopted stream.
+    pub fn cuda_stream(&self) -> &Arc<CudaStream> {
+        self.0.lease().adopted.stream()
+    }
+}
+
+impl std::ops::Deref for CudaInstance {
+    type Target = Instance;
+
+    #[inline]
+    fn deref(&self) -> &Instance {
+        &self.0
+    }
+}

@@ -1,0 +1,77 @@
+//! What a cache and its named pools share.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::Config;
+use crate::lock::lock;
+use crate::pool::Pool;
+
+pub(crate) struct Family {
+    pub budget: Arc<Budget>,
+    pools: Mutex<Vec<Weak<Pool>>>,
+    #[cfg(feature = "cuda")]
+    pub adopted: crate::cudarc::AdoptedStreams,
+}
+
+/// The cache's limit, and the bytes that all its pools have reserved against it.
+pub(crate) struct Budget {
+    pub limit: u64,
+    pub headroom: u64,
+    spent: AtomicU64,
+}
+
+/// Reserved bytes, which count against the budget until this is dropped.
+pub(crate) struct Charge {
+    budget: Arc<Budget>,
+    bytes: u64,
+}
+
+impl Family {
+    pub fn new(config: &Config) -> Self {
+        let (limit, headroom) =
+            (config.limit.map_or(u64::MAX, |it| it as u64), config.headroom as u64);
+        Self {
+            budget: Arc::new(Budget { limit, headroom, spent: AtomicU64::new(0) }),
+            pools: Mutex::default(),
+            #[cfg(feature = "cuda")]
+            adopted: Default::default(),
+        }
+    }
+
+    pub fn add(&self, pool: &Arc<Pool>) {
+        let mut pools = lock(&self.pools);
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(Arc::downgrade(pool));
+    }
+
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
+        lock(&self.pools).iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl Budget {
+    pub fn left(&self) -> u64 {
+        self.limit - self.spent.load(Relaxed)
+    }
+
+    pub fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
+        let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= self.limit);
+        self.spent.fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(Charge { budget: self.clone(), bytes })
+    }
+}
+
+impl Charge {
+    /// Moves `bytes` of this charge into one of their own.
+    pub fn split(&mut self, bytes: u64) -> Self {
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), bytes }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.spent.fetch_sub(self.bytes, Relaxed);
+    }
+}

@@ -1,0 +1,159 @@
+//! What a buffer holds, and giving that back after all work on it.
+
+use std::sync::Arc;
+
+use gpu_sys::{DevicePtr, Stream};
+use vramp_placement::{Block, BlockId};
+
+use crate::Instance;
+use crate::instance::Lease;
+use crate::pool::ViewUses;
+use crate::request::{Class, size_for};
+use crate::shard::Lingering;
+use crate::strategy::DriverBlock;
+use crate::timeline::{Moment, Timeline};
+use crate::tracking::Ticket;
+
+/// The byte that [poisoning](crate::Config::poison) writes. In every float type it makes a NaN.
+pub const POISON: u8 = 0xff;
+
+/// It is flat, so that a hit keeps it in registers.
+pub(crate) struct Holding {
+    pub ptr: DevicePtr,
+    /// The one block of a plain buffer. Unused if there is `general`.
+    pub block: BlockId,
+    pub general: Option<Box<General>>,
+}
+
+/// Any buffer but a single block that only its own stream uses.
+pub(crate) struct General {
+    ptr: DevicePtr,
+    /// The bytes that it takes from the pool, and how many of them lie from `ptr` on.
+    pub size: u64,
+    pub capacity: u64,
+    pub class: Class,
+    pub blocks: Vec<BlockId>,
+    /// The view that joins the blocks, if the buffer is stitched.
+    view: Option<Arc<ViewUses>>,
+    of_driver: Option<DriverBlock>,
+    /// Other streams that may use it until the drop.
+    pub users: Vec<Instance>,
+    /// Other streams' last work on it.
+    pub past_uses: Vec<Moment>,
+    pub ticket: Option<Ticket>,
+}
+
+impl Holding {
+    #[inline(always)]
+    pub fn block(block: Block) -> Self {
+        Self { ptr: block.start, block: block.id, general: None }
+    }
+
+    pub fn empty() -> Self {
+        General::new(0, 0, Class::Small, Vec::new()).into()
+    }
+
+    /// Several blocks, which a view shows side by side from `ptr` on.
+    pub fn stitched(ptr: DevicePtr, size: u64, blocks: Vec<BlockId>, view: Arc<ViewUses>) -> Self {
+        General { view: Some(view), ..General::new(ptr, size, Class::Large, blocks) }.into()
+    }
+
+    /// A whole segment of `size` bytes.
+    pub fn whole(block: Block, size: u64, align: u64) -> Self {
+        let ptr = block.start.next_multiple_of(align);
+        let capacity = size - (ptr - block.start);
+        General { capacity, ..General::new(ptr, size, Class::Whole, vec![block.id]) }.into()
+    }
+
+    pub fn of_driver(ptr: DevicePtr, size: u64, block: DriverBlock) -> Self {
+        General { of_driver: Some(block), ..General::new(ptr, size, Class::Whole, Vec::new()) }
+            .into()
+    }
+
+    pub fn size(&self, len: usize) -> u64 {
+        self.general.as_ref().map_or(size_for(len), |general| general.size)
+    }
+
+    pub fn generalise(&mut self, len: usize) -> &mut General {
+        let size = size_for(len);
+        let plain = || Box::new(General::new(self.ptr, size, Class::of(size), vec![self.block]));
+        self.general.get_or_insert_with(plain)
+    }
+}
+
+impl From<General> for Holding {
+    fn from(general: General) -> Self {
+        Self { ptr: general.ptr, block: BlockId::NONE, general: Some(Box::new(general)) }
+    }
+}
+
+impl General {
+    fn new(ptr: DevicePtr, size: u64, class: Class, blocks: Vec<BlockId>) -> Self {
+        let (view, of_driver, users, past_uses, ticket) = Default::default();
+        Self { ptr, size, capacity: size, class, blocks, view, of_driver, users, past_uses, ticket }
+    }
+
+    /// The work of other streams that may still use the buffer.
+    pub fn other_uses(&self) -> impl Iterator<Item = Moment> {
+        let open = self.users.iter().map(|user| Moment::now(user.timeline()));
+        open.chain(self.past_uses.iter().cloned())
+    }
+
+    /// Frees the buffer. The result is that of `Shard::count_free`.
+    #[inline(never)]
+    #[allow(clippy::boxed_local, reason = "the box is freed here, not in every inlined drop")]
+    pub fn free(mut self: Box<Self>, lease: &Lease, len: usize) -> Option<Arc<Lease>> {
+        let shard = &*lease.shard;
+        let mut until: Vec<_> =
+            self.other_uses().filter(|it| !shard.timeline.follows(it)).collect();
+        let is_poisoned = lease.pool.config.poison && self.size > 0;
+        if is_poisoned || self.of_driver.is_some() {
+            self.queue_last_work(lease, is_poisoned, &mut until);
+        }
+        if let Some(view) = self.view.take() {
+            view.record(until.iter().cloned().chain([Moment::now(&shard.timeline)]));
+        }
+        let (class, size, blocks) = (self.class, self.size, std::mem::take(&mut self.blocks));
+        shard.state.with(|state| {
+            if until.is_empty() || blocks.is_empty() {
+                state.free_all(class, &blocks, shard.timeline.now());
+            } else {
+                shard.linger(state, Lingering { class, size, blocks, until });
+            }
+            shard.count_free(state, len, size)
+        })
+    }
+
+    /// Queues the poison and the driver's free behind every use. A stream of their own keeps the
+    /// users' streams from waiting for each other.
+    fn queue_last_work(&mut self, lease: &Lease, is_poisoned: bool, until: &mut Vec<Moment>) {
+        let own_stream_will_do = until.is_empty() && lease.stream.is_in_reach();
+        let stream = match own_stream_will_do {
+            true => Some(lease.stream.clone()),
+            false => stream_behind(lease, until),
+        };
+        if let Some(stream) = stream.as_ref().filter(|_| is_poisoned) {
+            // SAFETY: the buffer still owns these bytes, and the stream follows all work on them.
+            if let Err(error) = unsafe { stream.fill(self.ptr, self.capacity as usize, POISON) } {
+                tracing::warn!(%error, "a freed buffer was not poisoned");
+            }
+            until.extend((!own_stream_will_do).then(|| Timeline::end_of(stream)));
+        }
+        if let Some(block) = self.of_driver.take() {
+            block.release(stream.as_ref());
+        }
+    }
+}
+
+/// A new stream that waits for the lease's stream and for `others`.
+fn stream_behind(lease: &Lease, others: &[Moment]) -> Option<Stream> {
+    let stream = lease.stream.device().new_stream().ok()?;
+    let is_ordered = |moment: &Moment| {
+        moment
+            .timeline
+            .order_before(&stream, moment.stamp)
+            .is_ok_and(|passed| passed >= moment.stamp)
+    };
+    let own = Moment::now(&lease.shard.timeline);
+    others.iter().chain([&own]).all(is_ordered).then(|| stream.clone())
+}

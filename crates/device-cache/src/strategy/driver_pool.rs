@@ -1,0 +1,93 @@
+//! `driver-pool`: every call goes to the driver's stream-ordered allocator.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use gpu_sys::{Device, PoolMemory, PoolSharing, Result, Stream};
+
+use super::Placer;
+use crate::family::Charge;
+use crate::holding::Holding;
+use crate::pool::{Attempt, Miss, State, unless_short};
+use crate::{Config, Reuse};
+
+pub(crate) struct DriverPool {
+    pub pool: gpu_sys::DriverPool,
+    counts: Arc<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    allocs: AtomicUsize,
+    frees: AtomicUsize,
+}
+
+/// One allocation from the driver's pool.
+pub(crate) struct DriverBlock {
+    memory: PoolMemory,
+    counts: Arc<Counts>,
+    _charge: Charge,
+}
+
+impl DriverPool {
+    pub(super) fn new(device: &Device, config: &Config) -> Result<Self> {
+        let sharing = if config.reuse == Reuse::Never {
+            PoolSharing::WhenOrdered
+        } else {
+            PoolSharing::Freely
+        };
+        let max_size = config.limit.filter(|&limit| limit < device.total_memory());
+        Ok(Self { pool: device.new_driver_pool(sharing, max_size)?, counts: Arc::default() })
+    }
+
+    /// The allocations outstanding, and the calls made.
+    pub fn counts(&self) -> (usize, u64) {
+        let frees = self.counts.frees.load(Relaxed);
+        let allocs = self.counts.allocs.load(Relaxed);
+        (allocs.saturating_sub(frees), (allocs + frees) as u64)
+    }
+
+    fn alloc(&self, stream: &Stream, size: usize) -> Result<PoolMemory> {
+        if stream.is_in_reach() {
+            return self.pool.alloc(stream, size);
+        }
+        // Once the host has seen the allocation happen, any stream may use it.
+        let helper = stream.device().new_stream()?;
+        let memory = self.pool.alloc(&helper, size)?;
+        helper.synchronize().map(|()| memory)
+    }
+}
+
+impl Placer for DriverPool {
+    fn largest_hit(&self) -> u64 {
+        0
+    }
+
+    fn place(&self, state: &mut State, miss: &Miss<'_>) -> Attempt<Holding> {
+        let size = miss.request.span();
+        let cached = || Ok((self.pool.reserved()?.0 as u64).saturating_sub(state.allocated()));
+        let Some(charge) = state.charge_outside(size, cached)? else { return Ok(None) };
+        let Some(memory) = unless_short(self.alloc(&miss.lease.stream, size as usize))? else {
+            return Ok(None);
+        };
+        self.counts.allocs.fetch_add(1, Relaxed);
+        let ptr = memory.ptr().next_multiple_of(miss.request.align);
+        let block = DriverBlock { memory, counts: self.counts.clone(), _charge: charge };
+        Ok(Some(Holding::of_driver(ptr, miss.request.size, block)))
+    }
+
+    fn outside(&self) -> Option<&DriverPool> {
+        Some(self)
+    }
+}
+
+impl DriverBlock {
+    /// Frees it behind all that `stream` has queued. With no stream, or if the call fails, the
+    /// device frees it after its next synchronisation.
+    pub fn release(mut self, stream: Option<&Stream>) {
+        if let Some(Err(error)) = stream.map(|stream| self.memory.free_on(stream)) {
+            tracing::warn!(%error, "free put off");
+        }
+        self.counts.frees.fetch_add(1, Relaxed);
+    }
+}

@@ -1,0 +1,140 @@
+//! What happens when memory is short.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use device_cache::{Buffer, Config, DeviceCache, Instance, Strategy};
+use gpu_sys::{Call, sim};
+
+use crate::rig::*;
+
+on_both_backends![
+    the_first_call_gets_the_block_that_recovery_frees,
+    a_no_wait_attempt_neither_waits_nor_orders_streams,
+    waits_on_the_host_are_bounded,
+    a_guard_keeps_drops_and_recovery_from_freeing_during_a_collective,
+];
+
+fn the_first_call_gets_the_block_that_recovery_frees(rig: &Rig) {
+    for strategy in [Strategy::Paged, Strategy::Segments] {
+        let (_, [a, b]) = rig.cache(limited(GIB).strategy(strategy));
+        drop([(); 2].map(|()| a.alloc(512 * MIB).unwrap()));
+        let [mut used, _neighbours @ ..] = [(); 4].map(|()| filled(&a, 256 * MIB, 1));
+        let gate = hold(&b);
+        write_on(&b, &mut used, 2);
+        drop(used);
+        let opener = std::thread::spawn(move || {
+            (std::thread::sleep(Duration::from_millis(20)), gate.open())
+        });
+        assert_holds(&filled(&a, 256 * MIB, 3), 3);
+        opener.join().unwrap();
+    }
+}
+
+fn a_no_wait_attempt_neither_waits_nor_orders_streams(rig: &Rig) {
+    for strategy in [Strategy::Paged, Strategy::Segments] {
+        let config = limited(256 * MIB)
+            .strategy(strategy)
+            .on_pressure(|_| panic!("it was not to be called"));
+        let (_, [a, b]) = rig.cache(config);
+        let gate = hold(&a);
+        drop(filled(&a, 256 * MIB, 1));
+        assert_eq!(refusal(b.try_alloc(256 * MIB)).pending, 256 * MIB);
+        assert!(gate.is_holding() && b.stream().is_idle().unwrap());
+        gate.open();
+        a.stream().synchronize().unwrap();
+        b.try_alloc(256 * MIB).unwrap();
+    }
+}
+
+fn waits_on_the_host_are_bounded(rig: &Rig) {
+    let config =
+        limited(256 * MIB).strategy(Strategy::Segments).max_wait(Duration::from_millis(20));
+    let ((_, [a]), unrelated) = (rig.cache(config), rig.device.new_stream().unwrap());
+    drop((a.alloc(200 * MIB), rig.device.alloc(256)));
+    let gate = unrelated.hold(Duration::from_secs(20)).unwrap();
+    assert_eq!(refusal(a.alloc(256 * MIB)).cached, 200 * MIB);
+    assert!(gate.is_holding());
+    gate.open();
+    rig.device.synchronize().unwrap();
+    a.alloc(256 * MIB).unwrap();
+}
+
+fn a_guard_keeps_drops_and_recovery_from_freeing_during_a_collective(rig: &Rig) {
+    for strategy in STRATEGIES {
+        let (cache, [first_rank, second_rank]) = rig.cache(limited(64 * MIB).strategy(strategy));
+        let buffer = filled(&second_rank, 32 * MIB, 1);
+        // The first rank's kernel waits for what the second has yet to launch.
+        let (guard, kernel) = (rig.device.hold_off_frees(), hold(&first_rank));
+        let host_waits = rig.calls(HOST_WAITS);
+        drop(buffer);
+        drop(second_rank.alloc(64 * MIB));
+        assert_eq!(cache.trim().unwrap(), 0);
+        assert!(kernel.is_holding(), "{strategy}");
+        assert!(rig.calls(HOST_WAITS) == host_waits, "{strategy}");
+        drop((kernel, guard));
+        assert_holds(&filled(&second_rank, 64 * MIB, 2), 2);
+        drop((cache, first_rank, second_rank));
+        rig.device.synchronize().unwrap();
+    }
+}
+
+#[test]
+fn the_callback_runs_last_and_outside_all_locks_and_may_make_room() {
+    type Shared = Option<(DeviceCache, Instance, Vec<Buffer>)>;
+    let (shared, calls) = (Arc::new(Mutex::<Shared>::new(None)), Arc::new(AtomicUsize::new(0)));
+    let evict_one = {
+        let (shared, calls) = (shared.clone(), calls.clone());
+        move |report: &device_cache::OutOfMemory| {
+            calls.fetch_add(1, SeqCst);
+            let mut shared = shared.lock().unwrap();
+            let (cache, instance, evictable) = shared.as_mut().unwrap();
+            assert_eq!(cache.stats().allocated_bytes, report.live);
+            assert!(instance.alloc(GIB).is_err(), "and does not call back again");
+            drop(evictable.pop());
+            true
+        }
+    };
+    let rig = Rig::sim();
+    let (cache, [a, b]) = rig.cache(limited(GIB).on_pressure(evict_one));
+    let (_pinned, evictable) =
+        (filled(&a, 256 * MIB, 1), (0..4).map(|_| filled(&b, 128 * MIB, 1)).collect());
+    *shared.lock().unwrap() = Some((cache, a.clone(), evictable));
+    drop(filled(&b, 256 * MIB, 1));
+
+    let calls_for = |len| (a.alloc(len).is_ok(), calls.swap(0, SeqCst));
+    assert_eq!(calls_for(256 * MIB), (true, 0));
+    assert_eq!(calls_for(512 * MIB), (true, 2));
+    assert_eq!(calls_for(2 * GIB), (false, 0));
+    assert_eq!(calls_for(900 * MIB), (false, 3));
+    shared.lock().unwrap().take();
+}
+
+#[test]
+fn headroom_is_left_for_other_libraries() {
+    for strategy in STRATEGIES {
+        let rig = Rig::sim_with(sim::Config::new().capacity(GIB));
+        let (_, [a]) = rig.cache(Config::new().strategy(strategy).headroom(256 * MIB));
+        let _theirs = rig.device.alloc(256 * MIB).unwrap();
+        let ours: Vec<_> = std::iter::from_fn(|| a.alloc(64 * MIB).ok()).collect();
+        let report = refusal(a.alloc(1));
+        assert_eq!(
+            (ours.len(), report.device_free, report.headroom),
+            (8, Some(256 * MIB), 256 * MIB)
+        );
+    }
+}
+
+#[test]
+fn a_driver_without_device_events_waits_for_the_device_instead() {
+    let rig = Rig::sim_with(sim::Config::new().device_events(false));
+    let ((cache, [a]), owner) = (rig.cache(limited(64 * MIB)), rig.device.new_stream().unwrap());
+    let foreign = unsafe { rig.device.foreign_stream(owner.as_raw()) }.unwrap();
+    let buffer = cache.instance(&foreign).unwrap().alloc(64 * MIB).unwrap();
+    unsafe { owner.fill(buffer.ptr(), buffer.len(), 1) }.unwrap();
+    drop((owner, buffer));
+    assert_eq!(refusal(a.try_alloc(64 * MIB)).pending, 64 * MIB);
+    assert_holds(&filled(&a, 64 * MIB, 2), 2);
+    assert_eq!(rig.calls(&[Call::SynchronizeDevice]), 1);
+}
