@@ -43,7 +43,7 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("clippy", [cmd!(shell, "cargo clippy {all...} --all-targets -- -D warnings")]),
-        row("tests", [cmd!(shell, "cargo test {all...} --all-targets")]),
+        row("tests", [cmd!(shell, "cargo test {all...} --all-targets --no-fail-fast")]),
         row("doc tests", [cmd!(shell, "cargo test {all...} --doc")]),
         row(
             "docs",

@@ -95,8 +95,9 @@ impl Buffer {
 
     /// Frees the buffer in the order of `instance`'s stream, which may have used it too.
     ///
-    /// That stream waits on the GPU for all work on the buffer, and can reuse the memory at once.
-    /// The host does not wait. After an error the buffer is freed as by a drop.
+    /// That stream waits on the GPU for all work on the buffer, and can reuse the memory at once,
+    /// unless it is of another pool or the settings keep memory on its stream. The host does not
+    /// wait. After an error the buffer is freed as by a drop.
     pub fn free_on(mut self, instance: &Instance) -> Result<()> {
         self.record_last_use(instance)?;
         // SAFETY: as in `lease`. The borrow ends before the shard stops counting this buffer.
@@ -147,7 +148,7 @@ impl Drop for Buffer {
         let last_user = match self.holding.general.take() {
             general if lease.origin.is_forked() => return std::mem::forget(general),
             None => lease.shard.free(Block { id: block, start: ptr }, self.len),
-            Some(general) => general.free(lease, self.len),
+            Some(general) => lease.shard.free_general(general.wind_up(lease), self.len),
         };
         drop(last_user);
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use gpu_sys::{Device, Stream};
+use gpu_sys::{Device, RawStream, Stream};
 
 use crate::family::Family;
 use crate::lock::{BiasedLock, lock};
@@ -107,7 +107,11 @@ impl DeviceCache {
         if stream.device() != self.device() {
             return Err(Error::WrongDevice);
         }
-        Ok(self.pool().instance(stream))
+        let instance = self.pool().instance(stream);
+        if stream.as_raw() == RawStream::DEFAULT {
+            self.0.default_instance.get_or_init(|| instance.clone());
+        }
+        Ok(instance)
     }
 
     /// The cache on a new stream, which it owns.
@@ -117,17 +121,17 @@ impl DeviceCache {
 
     /// The cache on the legacy default stream. Dropping clones of it never finalises it.
     pub fn default_instance(&self) -> Result<Instance> {
-        if let Some(instance) = self.0.default_instance.get() {
-            return Ok(instance.clone());
+        match self.0.default_instance.get() {
+            Some(instance) => Ok(instance.clone()),
+            None => self.instance(&self.device().default_stream()?),
         }
-        let instance = self.instance(&self.device().default_stream()?)?;
-        Ok(self.0.default_instance.get_or_init(|| instance).clone())
     }
 
     /// Returns all idle memory to the driver, and says how many bytes that was.
     ///
     /// It first waits for queued work, for at most [`Config::max_wait`]; what is busy after that
-    /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it does nothing.
+    /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for nothing and
+    /// releases only mapped pages.
     pub fn trim(&self) -> Result<usize> {
         self.check_not_forked()?;
         Ok(self.pool().trim(self.pool().deadline())? as usize)

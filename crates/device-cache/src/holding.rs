@@ -99,10 +99,10 @@ impl General {
         open.chain(self.past_uses.iter().cloned())
     }
 
-    /// Frees the buffer. The result is that of `Shard::count_free`.
+    /// Queues what must follow the work on the buffer, and says what its blocks must then wait for.
     #[inline(never)]
     #[allow(clippy::boxed_local, reason = "the box is freed here, not in every inlined drop")]
-    pub fn free(mut self: Box<Self>, lease: &Lease, len: usize) -> Option<Arc<Lease>> {
+    pub fn wind_up(mut self: Box<Self>, lease: &Lease) -> Lingering {
         let shard = &*lease.shard;
         let mut until: Vec<_> =
             self.other_uses().filter(|it| !shard.timeline.follows(it)).collect();
@@ -110,24 +110,26 @@ impl General {
         if is_poisoned || self.of_driver.is_some() {
             self.queue_last_work(lease, is_poisoned, &mut until);
         }
+        if self.blocks.is_empty() {
+            until.clear();
+        }
         if let Some(view) = self.view.take() {
             view.record(until.iter().cloned().chain([Moment::now(&shard.timeline)]));
         }
-        let (class, size, blocks) = (self.class, self.size, std::mem::take(&mut self.blocks));
-        shard.state.with(|state| {
-            if until.is_empty() || blocks.is_empty() {
-                state.free_all(class, &blocks, shard.timeline.now());
-            } else {
-                shard.linger(state, Lingering { class, size, blocks, until });
-            }
-            shard.count_free(state, len, size)
-        })
+        Lingering {
+            class: self.class,
+            size: self.size,
+            blocks: std::mem::take(&mut self.blocks),
+            until,
+        }
     }
 
     /// Queues the poison and the driver's free behind every use. A stream of their own keeps the
-    /// users' streams from waiting for each other.
+    /// users' streams from waiting for each other. Neither may become part of a captured graph.
     fn queue_last_work(&mut self, lease: &Lease, is_poisoned: bool, until: &mut Vec<Moment>) {
-        let own_stream_will_do = until.is_empty() && lease.stream.is_in_reach();
+        let own_stream_will_do = until.is_empty()
+            && lease.stream.is_in_reach()
+            && lease.stream.is_capturing() == Ok(false);
         let stream = match own_stream_will_do {
             true => Some(lease.stream.clone()),
             false => stream_behind(lease, until),

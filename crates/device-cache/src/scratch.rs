@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use crate::instance::Handle;
 use crate::lock::lock;
 use crate::{Buffer, Instance, Result};
 
@@ -18,7 +19,7 @@ impl Instance {
     /// Working memory of at least `len` bytes, with unspecified contents.
     ///
     /// The instance keeps the longest one, so its address stays the same until a longer one is
-    /// needed. While one is on loan, a second request gets another.
+    /// needed or memory runs short. While one is on loan, a second request gets another.
     #[track_caller]
     pub fn scratch(&self, len: usize) -> Result<Scratch<'_>> {
         self.lease().check_not_forked()?;
@@ -28,6 +29,19 @@ impl Instance {
             None => self.alloc(len)?,
         };
         Ok(Scratch { instance: self, buffer: Some(buffer) })
+    }
+
+    /// Frees the scratch that it keeps.
+    pub fn release_scratch(&self) {
+        self.lease().check_not_forked().into_iter().for_each(|()| _ = self.0.release_scratch());
+    }
+}
+
+impl Handle {
+    /// Says whether there was any.
+    pub fn release_scratch(&self) -> bool {
+        let kept = lock(&self.scratch).take();
+        kept.is_some()
     }
 }
 

@@ -132,9 +132,19 @@ impl Shard {
         self.has_lingering.load(Ordering::Relaxed)
     }
 
-    pub fn linger(&self, state: &mut ShardState, lingering: Lingering) {
-        state.lingering.push(lingering);
-        self.has_lingering.store(true, Ordering::Relaxed);
+    /// Takes back any other buffer. The result is that of `count_free`.
+    #[inline(never)]
+    pub fn free_general(&self, freed: Lingering, len: usize) -> Option<Arc<Lease>> {
+        let size = freed.size;
+        self.state.with(|state| {
+            if freed.until.is_empty() {
+                state.free_all(freed.class, &freed.blocks, self.timeline.now());
+            } else {
+                state.lingering.push(freed);
+                self.has_lingering.store(true, Ordering::Relaxed);
+            }
+            self.count_free(state, len, size)
+        })
     }
 
     /// Frees the lingering blocks whose every moment `has_passed`.

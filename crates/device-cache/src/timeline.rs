@@ -119,7 +119,7 @@ impl Timeline {
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let stamp = self.now();
         if let Some((stamp, event)) = self.mark_covering(stamp)? {
-            if event.wait_timeout(timeout)? {
+            if !timeout.is_zero() && event.wait_timeout(timeout)? {
                 self.finish(stamp);
             }
         } else if self.finished() < stamp && !self.is_capturing()? {

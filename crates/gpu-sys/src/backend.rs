@@ -26,6 +26,7 @@ pub(crate) struct Properties {
 /// yet released, and queued work meets the conditions stated on [`Stream`](crate::Stream).
 pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> Properties;
+    fn is_current(&self) -> Result<bool>;
     fn memory_info(&self) -> Result<MemoryInfo>;
     /// False where the driver cannot tell.
     fn is_idle(&self) -> Result<bool>;

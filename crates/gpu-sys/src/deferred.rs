@@ -52,15 +52,11 @@ impl Device {
     /// As [`synchronize`](Self::synchronize), but gives up after `timeout` and then returns false.
     /// Drivers before CUDA 12.5 have no such wait, and get the unbounded one.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
-        self.release_after(|| {
-            let (event, backend) = (self.new_event()?, self.backend()?);
-            // SAFETY: the event is live, and of this device.
-            match unsafe { backend.record_device_event(event.as_raw()) } {
-                Err(error) if error.kind() == ErrorKind::NotSupported => {
-                    backend.synchronize().map(|()| true)
-                }
-                recorded => recorded.and_then(|()| event.wait_timeout(timeout)),
+        self.release_after(|| match self.record_event() {
+            Err(error) if error.kind() == ErrorKind::NotSupported => {
+                self.backend()?.synchronize().map(|()| true)
             }
+            event => event?.wait_timeout(timeout),
         })
     }
 

@@ -90,6 +90,11 @@ impl Device {
         self.backend()?.is_idle()
     }
 
+    /// Whether other code has made its primary context current on this thread.
+    pub fn is_current(&self) -> Result<bool> {
+        self.backend()?.is_current()
+    }
+
     /// The process that opened it.
     #[inline]
     pub fn origin(&self) -> Origin {

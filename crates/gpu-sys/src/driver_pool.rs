@@ -20,7 +20,9 @@ pub struct DriverPool {
 pub enum PoolSharing {
     /// Only where the program's own events order the streams.
     WhenOrdered,
-    /// Also once the work has finished, or by adding a wait. This is the driver's default.
+    /// Also once the work has finished.
+    WhenFinished,
+    /// Also by adding a wait. This is the driver's default.
     Freely,
 }
 
@@ -68,7 +70,7 @@ impl DriverPool {
         unsafe { self.owned.device().backend()?.reset_pool_peak(self.raw) }
     }
 
-    /// Returns the memory whose frees the host has seen finish.
+    /// Returns the memory whose frees a synchronisation has covered. Polling an event is not enough.
     pub fn trim(&self) -> Result<()> {
         // SAFETY: `self` owns the handle.
         unsafe { self.owned.device().backend()?.trim_pool(self.raw) }

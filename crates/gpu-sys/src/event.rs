@@ -20,6 +20,14 @@ impl Device {
         let raw = self.backend()?.create_event()?;
         Ok(Event { raw, owned: Owned::new(self, Handle::Event(raw), None) })
     }
+
+    /// A new event that follows the work of all streams, dead ones too. It breaks any graph capture
+    /// that is open on the device, and needs CUDA 12.5.
+    pub fn record_event(&self) -> Result<Event> {
+        let event = self.new_event()?;
+        // SAFETY: the event is live, and of this device.
+        unsafe { self.backend()?.record_device_event(event.raw) }.map(|()| event)
+    }
 }
 
 impl Event {

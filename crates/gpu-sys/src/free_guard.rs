@@ -1,6 +1,8 @@
 //! Holding off the frees that wait for the whole device.
 
 use std::sync::{Condvar, Mutex, PoisonError};
+use std::thread::ThreadId;
+use std::time::Duration;
 
 use crate::{Device, Error, ErrorKind, Result, lock};
 
@@ -10,38 +12,53 @@ use crate::{Device, Error, ErrorKind, Result, lock};
 /// a collective whose kernels wait for each other, so hold one of these while launching them.
 #[derive(Debug)]
 #[must_use = "frees are held off only while the guard lives"]
-pub struct FreeGuard(Device);
+pub struct FreeGuard(Device, ThreadId);
 
 #[derive(Default)]
 pub(crate) struct Frees {
     counts: Mutex<Counts>,
-    none_under_way: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct Counts {
-    guards: usize,
+    /// The thread that took each guard.
+    guards: Vec<ThreadId>,
     under_way: usize,
 }
 
 impl Device {
     /// Waits for frees that are under way, then holds off others. Guards may overlap.
     ///
-    /// Nothing blocks on a guard: a free fails with [`ErrorKind::HeldOff`], or stays deferred.
+    /// No free blocks on a guard: it fails with [`ErrorKind::HeldOff`], or stays deferred.
     pub fn hold_off_frees(&self) -> FreeGuard {
+        let thread = std::thread::current().id();
         if !self.origin().is_forked() {
             let frees = self.frees();
             let mut counts = lock(&frees.counts);
-            counts.guards += 1;
-            let waited = frees.none_under_way.wait_while(counts, |counts| counts.under_way > 0);
+            counts.guards.push(thread);
+            let waited = frees.changed.wait_while(counts, |counts| counts.under_way > 0);
             drop(waited.unwrap_or_else(PoisonError::into_inner));
         }
-        FreeGuard(self.clone())
+        FreeGuard(self.clone(), thread)
+    }
+
+    /// Waits for at most `timeout` until no [`FreeGuard`] is alive, and says whether none is.
+    /// It does not wait if this thread took one of them.
+    pub fn frees_are_allowed_within(&self, timeout: Duration) -> bool {
+        if self.origin().is_forked() {
+            return false;
+        }
+        let (frees, thread) = (self.frees(), std::thread::current().id());
+        let only_others =
+            |counts: &mut Counts| !counts.guards.is_empty() && !counts.guards.contains(&thread);
+        let waited = frees.changed.wait_timeout_while(lock(&frees.counts), timeout, only_others);
+        waited.unwrap_or_else(PoisonError::into_inner).0.guards.is_empty()
     }
 
     /// Whether a [`FreeGuard`] is alive.
     pub fn frees_are_held_off(&self) -> bool {
-        !self.origin().is_forked() && lock(&self.frees().counts).guards > 0
+        !self.frees_are_allowed_within(Duration::ZERO)
     }
 }
 
@@ -49,14 +66,14 @@ impl Frees {
     pub fn unless_held_off(&self, free: impl FnOnce() -> Result<()>) -> Result<()> {
         {
             let mut counts = lock(&self.counts);
-            if counts.guards > 0 {
+            if !counts.guards.is_empty() {
                 return Err(Error::new(ErrorKind::HeldOff, "frees are held off by a guard"));
             }
             counts.under_way += 1;
         }
         let outcome = free();
         lock(&self.counts).under_way -= 1;
-        self.none_under_way.notify_all();
+        self.changed.notify_all();
         outcome
     }
 }
@@ -64,7 +81,12 @@ impl Frees {
 impl Drop for FreeGuard {
     fn drop(&mut self) {
         if !self.0.origin().is_forked() {
-            lock(&self.0.frees().counts).guards -= 1;
+            let frees = self.0.frees();
+            let guards = &mut lock(&frees.counts).guards;
+            if let Some(index) = guards.iter().position(|&thread| thread == self.1) {
+                guards.swap_remove(index);
+            }
+            frees.changed.notify_all();
         }
     }
 }

@@ -43,6 +43,7 @@ impl Origin {
     }
 
     /// Whether the driver may still be called: neither after a fork, nor after the exit hook.
+    #[inline]
     pub fn is_usable(self) -> bool {
         !self.is_forked() && !EXITING.load(SeqCst)
     }

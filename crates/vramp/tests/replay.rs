@@ -73,6 +73,13 @@ fn every_bundled_trace_replays_cleanly_at_both_lags() {
                 (0, &peak.into()),
                 "{name}: {json}"
             );
+            // The simulator's memory figures do not vary, so a change that loses the bound shows here.
+            let bound = if json["streams"] == 1 || lag == 0 {
+                peak + peak / 50 + (192 << 20)
+            } else {
+                u64::MAX
+            };
+            assert!(json["peak_reserved_bytes"].as_u64().unwrap() <= bound, "{name}: {json}");
             for key in ["hazards", "out_of_memory", "leaked_resources"] {
                 assert_eq!(json[key], 0, "{name} at lag {lag}: {key}");
             }
@@ -148,6 +155,14 @@ fn every_strategy_and_way_of_reuse_replays_four_streams_cleanly() {
             );
         }
     }
+}
+
+#[test]
+fn with_waits_a_lagging_gpu_needs_little_more_memory() {
+    let json =
+        replay(&bundled("two_models_four_streams"), "--lag 200 --conf reuse:wait --json").json();
+    let bytes = |key: &str| json[key].as_f64().unwrap();
+    assert!(bytes("peak_reserved_bytes") <= 1.15 * bytes("peak_requested_bytes"), "{json}");
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub enum Strategy {
     /// The driver's own stream-ordered pool.
     DriverPool,
     /// One plain allocation of the exact size for each buffer, never reused, so that Compute
-    /// Sanitizer sees overruns.
+    /// Sanitizer sees overruns. Freed ones pile up until the device is seen idle or is full.
     Direct,
 }
 
@@ -121,7 +121,7 @@ impl Config {
     }
 
     /// How long a trim, or an allocation about to be refused, waits for queued work. The default
-    /// is 10 seconds.
+    /// is 10 seconds. Drivers before CUDA 12.5 cannot bound a wait for the whole device.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait, ..self }
     }

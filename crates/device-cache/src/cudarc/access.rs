@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, SyncOnDrop};
-use gpu_sys::{DevicePtr, Stream};
+use gpu_sys::{Device, DevicePtr, Stream};
 
+use super::adopt::Current;
 use super::capture::{Capture, Keep, relaxed};
 use crate::lock::lock;
 use crate::{Buffer, Instance};
@@ -42,6 +43,21 @@ struct Users {
     writer: User,
     /// Streams that have waited for the writer, and read since.
     readers: Vec<User>,
+    /// Other devices, on which some stream has read since.
+    peers: Vec<Device>,
+    /// Whether the buffer has been told of all these users' last work.
+    are_declared: bool,
+}
+
+impl Users {
+    fn declare_to(&mut self, buffer: &mut Buffer) {
+        if !std::mem::replace(&mut self.are_declared, true) {
+            for user in self.readers.iter().chain([&self.writer]).flatten() {
+                // That fails only for another device or in a forked child, and neither gets here.
+                let _ = buffer.record_last_use(user);
+            }
+        }
+    }
 }
 
 fn is_same(left: &User, right: &User) -> bool {
@@ -61,6 +77,18 @@ fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
         }
         Err(_) => false,
     }
+}
+
+fn refuse(stream: &CudaStream) -> (DevicePtr, SyncOnDrop<'_>) {
+    stream.context().record_err(CUresult::CUDA_ERROR_ILLEGAL_STATE.result());
+    (0, SyncOnDrop::Sync(None))
+}
+
+/// As `order`, after all of a device's work.
+fn order_after_device(device: &Device, later: Option<&Stream>) -> bool {
+    later.is_some_and(|later| {
+        device.record_event().and_then(|event| later.wait_event(&event)).is_ok()
+    }) || device.synchronize().is_ok()
 }
 
 impl Tracked {
@@ -83,34 +111,53 @@ impl Tracked {
     ///
     /// cudarc lets this report no error. If the access cannot be ordered, the error is left in the
     /// context and the pointer is null, so that the call fails instead of racing.
-    #[inline]
+    #[inline(always)]
     pub fn begin<'a>(
         &self,
         ptr: DevicePtr,
         stream: &'a CudaStream,
         access: Access,
     ) -> (DevicePtr, SyncOnDrop<'a>) {
-        let own = self.own_stream();
-        let is_own = stream.cu_stream() == own.cu_stream()
-            && stream.context().cu_ctx() == own.context().cu_ctx();
-        let is_plain =
-            is_own && self.sharing.get().is_none() && self.buffer.lease().origin.is_usable();
-        if is_plain && matches!(Capture::of(stream), Ok(None)) {
+        let is_plain = std::ptr::eq(stream, &**self.own_stream())
+            && self.sharing.get().is_none()
+            && self.buffer.lease().origin.is_usable();
+        if is_plain && Capture::is_absent(stream) {
             return (ptr, SyncOnDrop::Sync(None));
         }
-        match self.begin_shared(stream, is_own, access) {
+        match self.begin_shared(stream, access) {
             Some(is_tracked) => (ptr, SyncOnDrop::Sync((!is_tracked).then_some(stream))),
-            None => {
-                stream.context().record_err(CUresult::CUDA_ERROR_ILLEGAL_STATE.result());
-                (0, SyncOnDrop::Sync(None))
-            }
+            None => refuse(stream),
         }
+    }
+
+    /// As `begin` for a read by one of cudarc's own calls.
+    ///
+    /// For a copy to another context, cudarc names this buffer's stream and then queues the read on
+    /// the destination's. Only the current context gives that away.
+    pub fn begin_read<'a>(
+        &self,
+        ptr: DevicePtr,
+        stream: &'a CudaStream,
+    ) -> (DevicePtr, SyncOnDrop<'a>) {
+        let begun = self.begin(ptr, stream, Access::Read);
+        if begun.0 == 0 {
+            return begun;
+        }
+        match Current::beside(stream.context()) {
+            Current::SameOrNone => {}
+            Current::Primary(device) => {
+                let peers = &mut lock(&self.sharing.get_or_init(Box::default).users).peers;
+                peers.extend((!peers.contains(&device)).then_some(device));
+            }
+            Current::Other => return refuse(stream),
+        }
+        begun
     }
 
     /// Says whether later accesses and the free will be ordered after this one without a host wait.
     /// `None` means that it could not be ordered after earlier ones.
     #[cold]
-    fn begin_shared(&self, stream: &CudaStream, is_own: bool, access: Access) -> Option<bool> {
+    fn begin_shared(&self, stream: &CudaStream, access: Access) -> Option<bool> {
         let lease = self.buffer.lease();
         if !lease.origin.is_usable() {
             return None;
@@ -121,14 +168,21 @@ impl Tracked {
             sharing.keep.get_or_init(|| Keep::new(lease.stream.device())).tie_to(capture);
         }
         let same_context = stream.context().cu_ctx() == self.own_stream().context().cu_ctx();
-        let user: Option<User> = match is_own {
-            true => Some(None),
-            false => {
-                same_context.then(|| lease.pool.family.adopted.find(stream)).flatten().map(Some)
-            }
-        };
+        let user: Option<User> =
+            match same_context && stream.cu_stream() == self.own_stream().cu_stream() {
+                true => Some(None),
+                false => {
+                    same_context.then(|| lease.pool.family.adopted.find(stream)).flatten().map(Some)
+                }
+            };
 
         let mut users = lock(&sharing.users);
+        users.are_declared = false;
+        if access == Access::Write && !users.peers.is_empty() {
+            let later =
+                user.as_ref().filter(|_| capture.is_none()).map(|user| self.stream_of(user));
+            users.peers.iter().all(|peer| order_after_device(peer, later)).then_some(())?;
+        }
         let is_user = |other: &User| user.as_ref().is_some_and(|user| is_same(user, other));
         let follows_writer = is_user(&users.writer) || users.readers.iter().any(is_user);
         let readers = if access == Access::Write { &users.readers[..] } else { &[] };
@@ -149,7 +203,7 @@ impl Tracked {
             // A captured access happens only at a launch, and has ordered nothing that runs now.
             _ if capture.is_some() => {}
             Some(user) if access == Access::Write => {
-                *users = Users { writer: user, readers: Vec::new() }
+                *users = Users { writer: user, ..Users::default() }
             }
             Some(user) if !follows_writer => users.readers.push(user),
             Some(_) => {}
@@ -162,6 +216,14 @@ impl Tracked {
         user.as_ref().map_or(self.buffer.stream(), Instance::stream)
     }
 
+    pub fn record_last_uses(&mut self) {
+        if let Some(sharing) =
+            self.sharing.get().filter(|_| !self.buffer.lease().origin.is_forked())
+        {
+            lock(&sharing.users).declare_to(&mut self.buffer);
+        }
+    }
+
     /// Declares every user to the buffer, and hands that over unless a graph keeps it.
     #[cold]
     fn wind_up(mut buffer: Buffer, sharing: Box<Sharing>) -> Option<Buffer> {
@@ -169,10 +231,12 @@ impl Tracked {
             std::mem::forget(sharing);
             return None;
         }
-        let Users { writer, readers } = std::mem::take(&mut *lock(&sharing.users));
-        for user in readers.iter().chain([&writer]).flatten() {
-            // That fails only for another device or in a forked child, and neither gets here.
-            let _ = buffer.record_last_use(user);
+        let mut users = std::mem::take(&mut *lock(&sharing.users));
+        users.declare_to(&mut buffer);
+        if !users.peers.iter().all(|peer| order_after_device(peer, Some(buffer.stream()))) {
+            // A device that is lost or being captured may still read it.
+            std::mem::forget(buffer);
+            return None;
         }
         match sharing.keep.get() {
             Some(keep) => lock(&keep.buffer).replace(buffer),
@@ -189,7 +253,6 @@ impl Tracked {
 
     /// # Safety
     /// `self` must not be used again.
-    #[inline]
     unsafe fn take(&mut self) -> Option<Buffer> {
         // SAFETY: passed on to the caller.
         let buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
@@ -201,9 +264,14 @@ impl Tracked {
 }
 
 impl Drop for Tracked {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: this is the last use.
-        drop(unsafe { self.take() });
+        // SAFETY: either way this is the last use.
+        unsafe {
+            match self.sharing.get_mut() {
+                None => ManuallyDrop::drop(&mut self.buffer),
+                Some(_) => drop(self.take()),
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use gpu_sys::{Device, Driver, Origin, RawStream};
 
 use crate::instance::Handle;
@@ -48,6 +48,29 @@ impl AdoptedStreams {
         let (mut streams, handle) = (lock(&self.0), Arc::downgrade(&instance.0));
         streams.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&handle));
         streams.push((instance.stream().as_raw(), handle));
+    }
+}
+
+/// The calling thread's context, compared with a stream's.
+pub(super) enum Current {
+    SameOrNone,
+    Primary(Device),
+    /// It may be destroyed at any time, so nothing can be ordered after its work.
+    Other,
+}
+
+impl Current {
+    pub fn beside(context: &CudaContext) -> Self {
+        if result::ctx::get_current()
+            .is_ok_and(|current| current.is_none_or(|it| it == context.cu_ctx()))
+        {
+            return Self::SameOrNone;
+        }
+        let mut ordinal = -1;
+        // SAFETY: `ordinal` outlives the call. After a failure it names no device.
+        unsafe { sys::cuCtxGetDevice(&mut ordinal) };
+        let device = Driver::cuda().and_then(|driver| driver.device(ordinal as usize)).ok();
+        device.filter(|device| device.is_current() == Ok(true)).map_or(Self::Other, Self::Primary)
     }
 }
 

@@ -10,6 +10,8 @@ use gpu_sys::{Deferred, Device};
 use crate::Buffer;
 use crate::lock::lock;
 
+const NONE: sys::CUstreamCaptureStatus = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+
 /// Receives a buffer when its owner drops it, and is held by every graph that uses it.
 pub(super) struct Keep {
     device: Device,
@@ -26,18 +28,21 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    /// The stream's context must be current.
+    /// Whether the stream is known not to be captured.
     #[inline]
+    pub fn is_absent(stream: &CudaStream) -> bool {
+        let mut status = NONE;
+        // SAFETY: the stream is borrowed from its owner, and `status` outlives the call.
+        let outcome = unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) };
+        outcome == sys::CUresult::CUDA_SUCCESS && status == NONE
+    }
+
+    /// The stream's context must be current.
     pub fn of(stream: &CudaStream) -> Result<Option<Self>, DriverError> {
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (raw, mut status) = (stream.cu_stream(), none);
+        let (raw, mut status) = (stream.cu_stream(), NONE);
         let mut capture = Self { id: 0, graph: null_mut() };
-        // SAFETY: the stream is borrowed from its owner, and the pointers outlive the calls.
+        // SAFETY: the stream is borrowed from its owner, and the pointers outlive the call.
         unsafe {
-            sys::cuStreamIsCapturing(raw, &mut status).result()?;
-            if status == none {
-                return Ok(None);
-            }
             let (mut nodes, mut count) = (null(), 0);
             let Self { id, graph } = &mut capture;
             sys::cuStreamGetCaptureInfo_v3(
@@ -51,7 +56,7 @@ impl Capture {
             )
             .result()?;
         }
-        Ok(Some(capture))
+        Ok((status != NONE).then_some(capture))
     }
 }
 

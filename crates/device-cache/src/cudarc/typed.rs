@@ -99,13 +99,13 @@ impl<T> TypedBuffer<T> {
     }
 
     /// An argument for a kernel that is launched on `stream` and reads the buffer.
-    #[inline]
+    #[inline(always)]
     pub fn on<'a>(&'a self, stream: &'a CudaStream) -> KernelArg<'a> {
         self.as_view().on(stream)
     }
 
     /// An argument for a kernel that is launched on `stream` and may write the buffer.
-    #[inline]
+    #[inline(always)]
     pub fn on_mut<'a>(&'a mut self, stream: &'a CudaStream) -> KernelArg<'a> {
         self.as_view_mut().on_mut(stream)
     }
@@ -116,6 +116,12 @@ impl<T> TypedBuffer<T> {
         T: DeviceRepr,
     {
         self.as_view().download()
+    }
+
+    /// As [`Buffer::record_last_use`](crate::Buffer::record_last_use), for every stream that has
+    /// touched it. Without this, their work up to the drop counts. A later access is still safe.
+    pub fn record_last_uses(&mut self) {
+        self.tracked.record_last_uses();
     }
 
     /// As [`Buffer::free_on`](crate::Buffer::free_on).

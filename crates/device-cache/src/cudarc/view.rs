@@ -73,7 +73,7 @@ impl<'a, T> View<'a, T> {
     }
 
     /// An argument for a kernel that is launched on `stream` and reads these elements.
-    #[inline]
+    #[inline(always)]
     pub fn on(self, stream: &'a CudaStream) -> KernelArg<'a> {
         let (ptr, _access) = self.tracked.begin(self.ptr, stream, Access::Read);
         KernelArg { ptr, _access }
@@ -122,7 +122,7 @@ impl<'a, T> ViewMut<'a, T> {
     }
 
     /// An argument for a kernel that is launched on `stream` and may write these elements.
-    #[inline]
+    #[inline(always)]
     pub fn on_mut(self, stream: &'a CudaStream) -> KernelArg<'a> {
         let (ptr, _access) = self.0.tracked.begin(self.0.ptr, stream, Access::Write);
         KernelArg { ptr, _access }
@@ -147,7 +147,7 @@ macro_rules! readable {
         impl<T> DevicePtr<T> for $type {
             fn device_ptr<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
                 let $this = self;
-                $view.tracked.begin($view.ptr, stream, Access::Read)
+                $view.tracked.begin_read($view.ptr, stream)
             }
         }
     };

@@ -9,7 +9,7 @@
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::platform::{self, AtomicPtr, AtomicUsize, Mutex, UnsafeCell};
+use super::platform::{self, AtomicPtr, AtomicUsize, Mutex, MutexGuard, UnsafeCell};
 
 /// A thread's announcement: the address of the lock that it is in by favour, or zero.
 ///
@@ -29,6 +29,8 @@ struct Streak {
 pub(crate) struct BiasedLock<T> {
     favourite: AtomicPtr<Seat>,
     streak: Mutex<Streak>,
+    /// Threads that want the mutex. A favour would end as soon as one of them got it.
+    waiters: AtomicUsize,
     value: UnsafeCell<T>,
 }
 
@@ -51,6 +53,7 @@ impl<T> BiasedLock<T> {
         Self {
             favourite: AtomicPtr::default(),
             streak: Mutex::new(Streak { seat: 0, length: 0, needed: platform::FIRST_STREAK }),
+            waiters: AtomicUsize::new(0),
             value: UnsafeCell::new(value),
         }
     }
@@ -79,7 +82,7 @@ impl<T> BiasedLock<T> {
     #[cold]
     #[inline(never)]
     fn with_mutex<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
-        let mut streak = self.streak.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut streak = self.streak.try_lock().unwrap_or_else(|_| self.wait_for_mutex());
         let seat = platform::take_seat();
         if self.end_favour(seat) {
             streak.needed = platform::LATER_STREAK;
@@ -92,11 +95,28 @@ impl<T> BiasedLock<T> {
         streak.seat = address;
         if let Some(seat) = seat
             && streak.length >= streak.needed
+            && self.waiters.load(Relaxed) == 0
             && platform::has_heavy_barrier()
         {
             self.favourite.store(std::ptr::from_ref(seat).cast_mut(), Release);
         }
         result
+    }
+
+    /// Backs off before it sleeps. The holder then makes many calls with its data in its own CPU's
+    /// cache, where waking a sleeper would cost more than a hundred of them.
+    #[cold]
+    fn wait_for_mutex(&self) -> MutexGuard<'_, Streak> {
+        self.waiters.fetch_add(1, Relaxed);
+        let try_later = |round| {
+            platform::back_off(round);
+            self.streak.try_lock().ok()
+        };
+        let streak = (0..platform::BACK_OFFS).find_map(try_later);
+        let streak =
+            streak.unwrap_or_else(|| self.streak.lock().unwrap_or_else(PoisonError::into_inner));
+        self.waiters.fetch_sub(1, Relaxed);
+        streak
     }
 
     /// Says whether another thread had to be stopped. The caller holds the mutex.

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::time::Duration;
 
-pub(super) use std::sync::Mutex;
 pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
+pub(super) use std::sync::{Mutex, MutexGuard};
 pub(super) use std::thread::yield_now;
 
 use super::biased::Seat;
@@ -15,6 +15,18 @@ use super::biased::Seat;
 pub(super) const FIRST_STREAK: u32 = 16;
 /// The same afterwards. It spreads the microseconds of a barrier over enough calls.
 pub(super) const LATER_STREAK: u32 = 1024;
+
+/// How often a thread backs off before it sleeps on the mutex.
+pub(super) const BACK_OFFS: u32 = 12;
+
+/// Waits for about a microsecond in the first round, and some tens in the last.
+pub(super) fn back_off(round: u32) {
+    (0..32 << round.min(5)).for_each(|_| std::hint::spin_loop());
+    if round >= 5 {
+        // The holder may be waiting for this CPU.
+        yield_now();
+    }
+}
 
 /// `std`'s cell, with the interface of loom's.
 #[derive(Debug)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpu_sys::Result;
 use vramp_placement::{Extent, FreeRange, Heap};
 
-use super::{Miss, Pool, State, sizing};
+use super::{Pool, State, sizing};
 use crate::Reuse;
 use crate::holding::General;
 use crate::instance::Lease;
@@ -131,45 +131,6 @@ fn awaited_by(shard: &Shard) -> Vec<Moment> {
     latest
 }
 
-/// Makes the missing stream wait on the GPU for the work on `holder`'s free memory of `classes`,
-/// and takes that memory. Says whether there was any.
-pub(super) fn take_busy(holder: &Shard, classes: &[Class], miss: &Miss<'_>) -> Result<bool> {
-    let (shard, stream) = (miss.shard(), &miss.lease.stream);
-    let follow = |moment: &Moment| match shard.timeline.follows(moment) {
-        true => Ok(()),
-        false => shard.timeline.follow(stream, moment).map(drop),
-    };
-    // Only blocks that linger at this point are covered by the waits below.
-    let lingered = holder.state.with(|state| state.lingering.len());
-    let is_useful =
-        |range: &FreeRange| range.at_edge || range.len >= miss.request.size.min(sizing::SMALL_STEP);
-    let pick = Pick::Where { min_len: 0, wanted: &is_useful };
-    let classes = if std::ptr::eq(holder, shard) { &[] } else { classes };
-    let newest = classes.iter().filter_map(|&class| pick.newest(holder, class)).max();
-    let Some(stamp) = (lingered > 0).then(|| holder.timeline.now()).or(newest) else {
-        return Ok(false);
-    };
-    let own_work = Moment { timeline: holder.timeline.clone(), stamp };
-    awaited_by(holder).iter().chain([&own_work]).try_for_each(follow)?;
-
-    let mut gained = false;
-    for &class in classes {
-        gained |= pass(holder, class, pick, shard)?;
-    }
-    let lingered = if shard.timeline.follows(&own_work) { lingered } else { 0 };
-    let taken: Vec<_> = holder.state.with(|state| {
-        let ready = state
-            .lingering
-            .extract_if(..lingered, |it| it.until.iter().all(|it| shard.timeline.follows(it)));
-        let blocks = ready.flat_map(|it| it.blocks.into_iter().map(move |id| (it.class, id)));
-        blocks.map(|(class, id)| (class, state.heaps[class].detach(id))).collect()
-    });
-    for (class, extent) in taken {
-        gained |= give(shard, class, vec![Extent { stamp: shard.timeline.now(), ..extent }]);
-    }
-    Ok(gained)
-}
-
 impl Pool {
     /// Whether a buffer of `other` can become one of any stream of this pool.
     pub fn can_move_from(&self, other: &Pool) -> bool {
@@ -204,26 +165,6 @@ impl State {
     pub(super) fn donors(&self, shard: &Shard) -> impl Iterator<Item = &Shard> {
         let shards = if self.reuse == Reuse::Never { &[] } else { &self.shards[..] };
         shards.iter().map(|other| &**other).filter(move |&other| !std::ptr::eq(other, shard))
-    }
-
-    /// If the settings say so, makes the stream wait for one holder after another until `place`
-    /// succeeds with their memory.
-    pub(super) fn place_by_waiting<T>(
-        &self,
-        miss: &Miss<'_>,
-        class: Class,
-        place: impl Fn() -> Option<T>,
-    ) -> Result<Option<T>> {
-        if self.reuse == Reuse::Wait && miss.can_wait_on_gpu()? {
-            for holder in [miss.shard()].into_iter().chain(self.donors(miss.shard())) {
-                if take_busy(holder, &[class], miss)?
-                    && let Some(placed) = place()
-                {
-                    return Ok(Some(placed));
-                }
-            }
-        }
-        Ok(None)
     }
 
     /// The timelines of all work that may still use the pool's free memory.

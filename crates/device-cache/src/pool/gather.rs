@@ -5,6 +5,7 @@ use vramp_placement::{Block, FreeRange};
 
 use super::exchange::{Pick, give, pass, take_safe};
 use super::{Attempt, Effort, Miss, State, sizing};
+use crate::Reuse;
 use crate::request::{Class, MIB};
 use crate::shard::Shard;
 
@@ -23,7 +24,10 @@ impl State {
             return Ok(block);
         }
         self.reclaim_from_small(miss)?;
-        self.place_by_waiting(miss, Class::Large, place)
+        match self.reuse {
+            Reuse::Wait => self.place_by_waiting(miss, Class::Large, 0..=u64::MAX, place),
+            _ => Ok(None),
+        }
     }
 
     fn place_with_safe_memory(

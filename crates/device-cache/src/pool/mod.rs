@@ -18,6 +18,7 @@ mod store;
 mod trim;
 mod turns;
 mod views;
+mod waiting;
 mod whole;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -73,6 +74,11 @@ pub(crate) struct Miss<'a> {
 }
 
 impl Miss<'_> {
+    /// Whether everything else has been tried.
+    pub fn is_last_resort(&self) -> bool {
+        self.effort == Effort::LastResort
+    }
+
     fn shard(&self) -> &Shard {
         &self.lease.shard
     }
@@ -81,10 +87,14 @@ impl Miss<'_> {
         if self.effort == Effort::Usual { Search::Quick } else { Search::Full }
     }
 
-    /// Whether its stream may be made to wait for others.
+    /// Whether its stream may be made to wait for others. During a collective their present end
+    /// may be a kernel that waits for this stream.
     fn can_wait_on_gpu(&self) -> gpu_sys::Result<bool> {
         let stream = &self.lease.stream;
-        Ok(self.patience == Patience::Bounded && stream.is_in_reach() && !stream.is_capturing()?)
+        Ok(self.patience == Patience::Bounded
+            && stream.is_in_reach()
+            && !stream.device().frees_are_held_off()
+            && !stream.is_capturing()?)
     }
 }
 
@@ -187,6 +197,9 @@ impl Pool {
         patience: Patience,
     ) -> Result<Holding> {
         let miss = Miss { lease, len, request, patience, effort: Effort::Usual };
+        // It may hold a dropped cache's pages, a graph's buffers, or a half-made mapping that is in
+        // our way. It runs other code, and so not under the lock.
+        self.device.poll_deferred();
         if let Some(holding) = self.attempt(&mut self.state(), &miss)? {
             return Ok(holding);
         }

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 
-use super::exchange::take_busy;
 use super::trim::Deadline;
 use super::{Attempt, Effort, Miss, Patience, Pool};
 use crate::holding::Holding;
@@ -26,33 +25,51 @@ impl Drop for LeaveCallback {
 
 impl Pool {
     pub(super) fn alloc_under_pressure(&self, miss: &Miss<'_>) -> Result<Holding> {
-        // One bound for all the waits of this request.
-        let deadline =
-            if miss.patience == Patience::None { Deadline::now() } else { self.deadline() };
-        let (mut last_report, mut callbacks) = (None, 0);
+        let (mut last_live, mut callbacks) = (None, 0);
         loop {
-            if let Some(holding) = self.reclaim(miss, deadline)? {
+            if let Some(holding) = self.reclaim(miss)? {
+                return Ok(holding);
+            }
+            if callbacks == 0
+                && self.drop_idle_scratch()
+                && let Some(holding) = self.reclaim(miss)?
+            {
                 return Ok(holding);
             }
             let report = self.describe_shortage(miss);
-            let is_worth_asking =
-                last_report.as_ref() != Some(&report) && callbacks < MAX_CALLBACKS;
-            if !(is_worth_asking && self.ask_callback(miss, &report)) {
+            let live: u64 = self.family.pools().iter().map(|pool| pool.state().allocated()).sum();
+            let has_changed =
+                last_live.replace((live, report.device_free)) != Some((live, report.device_free));
+            if !(has_changed && callbacks < MAX_CALLBACKS && self.ask_callback(miss, &report)) {
                 self.state().refusals += 1;
                 tracing::debug!(%report);
                 return Err(Error::OutOfMemory(Box::new(report)));
             }
-            (last_report, callbacks) = (Some(report), callbacks + 1);
+            callbacks += 1;
         }
     }
 
-    fn reclaim(&self, miss: &Miss<'_>, deadline: Deadline) -> Attempt<Holding> {
+    /// Says whether there was any.
+    fn drop_idle_scratch(&self) -> bool {
+        let shards = self.state().shards.clone();
+        let handles =
+            shards.iter().filter_map(|shard| shard.state.with(|state| state.handle.upgrade()));
+        handles.filter(|handle| handle.release_scratch()).count() > 0
+    }
+
+    fn reclaim(&self, miss: &Miss<'_>) -> Attempt<Holding> {
         let attempt = || self.attempt(&mut self.state(), miss);
         if self.state().is_beyond_limit(miss) {
             return Ok(None);
         }
         if let Some(holding) = attempt()? {
             return Ok(Some(holding));
+        }
+        // One bound covers all waits. A collective's kernels may be waiting for this very thread.
+        let mut deadline =
+            if miss.patience == Patience::None { Deadline::now() } else { self.deadline() };
+        if !self.device.frees_are_allowed_within(deadline.left()) {
+            deadline = Deadline::now();
         }
         if let Some(holding) = self.attempt_with_gpu_waits(miss)? {
             return Ok(Some(holding));
@@ -71,13 +88,16 @@ impl Pool {
         }
         self.release_deferred(deadline)?;
         for sibling in self.family.pools().iter().filter(|&pool| !std::ptr::eq(&**pool, self)) {
-            sibling.trim(deadline)?;
+            if sibling.placer.outside().is_some() || sibling.state().idle_bytes() > 0 {
+                sibling.trim(deadline)?;
+            }
         }
         self.attempt(&mut self.state(), &Miss { effort: Effort::LastResort, ..*miss })
     }
 
     fn attempt_with_gpu_waits(&self, miss: &Miss<'_>) -> Attempt<Holding> {
-        if self.placer.outside().is_some() || !miss.can_wait_on_gpu()? {
+        // Whole segments are waited for where they are placed, since only some lengths fit.
+        if miss.len as u64 > self.placer.largest_hit() || !miss.can_wait_on_gpu()? {
             return Ok(None);
         }
         for _ in 0..GPU_WAIT_ROUNDS {
@@ -86,14 +106,9 @@ impl Pool {
             if state.idle_bytes() + state.store.room(true)? < miss.request.size {
                 break;
             }
-            let mut holders = state.shards.clone();
-            holders.retain(|holder| {
-                state.reuse != Reuse::Never || std::ptr::eq(&**holder, miss.shard())
-            });
-            holders.sort_by_key(|holder| !std::ptr::eq(&**holder, miss.shard()));
             let mut gained_any = false;
-            for holder in holders {
-                if take_busy(&holder, &Class::ALL, miss)? {
+            for offer in state.offers(miss, &[Class::Large, Class::Small], 0..=u64::MAX) {
+                if offer.take(miss)? {
                     gained_any = true;
                     if let Some(holding) = self.attempt(&mut state, miss)? {
                         return Ok(Some(holding));

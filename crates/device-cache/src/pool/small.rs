@@ -24,7 +24,10 @@ impl State {
         if let Some(block) = place_with(None) {
             return Ok(Some(block));
         }
-        if miss.effort >= Effort::Utmost {
+        // Within the allowance a page of its own is better: streams would keep taking from each other.
+        let is_beyond_allowance =
+            self.store.reserved_for(Class::Small) + len > sizing::SMALL_ALLOWANCE;
+        if miss.effort >= Effort::Utmost || is_beyond_allowance {
             for donor in self.donors(shard) {
                 if pass(donor, Class::Small, Pick::BestFit(len, u64::MAX), shard)?
                     && let Some(block) = place_with(None)

@@ -191,8 +191,6 @@ impl Store {
 
     /// Gets at least `growth.least` bytes, or nothing at all.
     pub fn grow(&mut self, growth: Growth) -> Attempt<Extent> {
-        // A dropped cache's pages, or a half-made mapping in our way, may be releasable by now.
-        self.device.poll_deferred();
         let granule = if growth.class == Class::Whole { 1 } else { self.granule };
         let least = growth.least.next_multiple_of(granule);
         let generous = match growth.class {

@@ -27,7 +27,7 @@ impl Deadline {
         Self { start: Instant::now(), allowed: Duration::ZERO }
     }
 
-    fn left(self) -> Duration {
+    pub fn left(self) -> Duration {
         self.allowed.saturating_sub(self.start.elapsed())
     }
 }
@@ -39,12 +39,17 @@ impl Pool {
 
     /// Returns the number of bytes released.
     pub fn trim(&self, deadline: Deadline) -> Result<u64> {
-        if self.device.frees_are_held_off() {
+        // Releasing a page stalls nobody, but waiting for a collective's kernels would.
+        let is_held_off = self.device.frees_are_held_off();
+        if is_held_off && !self.state().store.has_pages() {
             return Ok(0);
         }
+        let deadline = if is_held_off { Deadline::now() } else { deadline };
         if let Some(outside) = self.placer.outside() {
-            // The driver returns only what the host has seen freed, on whichever stream.
-            self.wait_for_device(deadline)?;
+            // The driver returns only memory whose free a real synchronisation has covered.
+            if self.wait_for_device(deadline)? {
+                self.device.synchronize()?;
+            }
             let (before, _) = outside.pool.reserved()?;
             outside.pool.trim()?;
             return Ok(before.saturating_sub(outside.pool.reserved()?.0) as u64);

@@ -119,7 +119,6 @@ impl View {
 }
 
 pub(super) struct Views {
-    device: Device,
     space: AddressSpace,
     /// Oldest first. Searching in this order repeats earlier choices, so loops settle.
     views: Vec<View>,
@@ -130,7 +129,7 @@ pub(super) struct Views {
 impl Views {
     pub fn new(device: &Device) -> Self {
         let space = AddressSpace::new(device, 4 * device.total_memory() as u64);
-        Self { device: device.clone(), space, views: Vec::new(), choices: 0, pages_moved: 0 }
+        Self { space, views: Vec::new(), choices: 0, pages_moved: 0 }
     }
 
     pub fn driver_calls(&self) -> u64 {
@@ -152,8 +151,6 @@ impl Views {
 
     /// Maps a new view that joins `pieces`. They meet at page boundaries.
     pub fn create(&mut self, store: &Store, pieces: Vec<Range<DevicePtr>>) -> Result<Run> {
-        // A half-made mapping may still be in the way.
-        self.device.poll_deferred();
         if self.mapping_count() > MAX_MAPPINGS {
             self.evict_down_to(MAX_MAPPINGS * 7 / 8)?;
         }

@@ -7,7 +7,8 @@ use vramp_placement::Search;
 
 use super::exchange::{Pick, give, pass};
 use super::store::Growth;
-use super::{Attempt, Miss, State};
+use super::{Attempt, Effort, Miss, State};
+use crate::Reuse;
 use crate::holding::Holding;
 use crate::request::Class;
 
@@ -45,7 +46,10 @@ impl State {
                     return Ok(Some(holding));
                 }
             }
-            if let Some(holding) = self.place_by_waiting(miss, Class::Whole, place)? {
+            if (self.reuse == Reuse::Wait || miss.effort > Effort::Usual)
+                && let Some(holding) =
+                    self.place_by_waiting(miss, Class::Whole, fits.clone(), place)?
+            {
                 return Ok(Some(holding));
             }
         }

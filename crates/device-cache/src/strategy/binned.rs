@@ -12,7 +12,7 @@ pub(super) struct Binned {
     /// Rising.
     bins: Vec<u64>,
     max_cached: u64,
-    /// Whether any request was above all bins. The pool's lock guards it.
+    /// Whether any request got no bin. The pool's lock guards it.
     has_uncached: AtomicBool,
 }
 
@@ -44,12 +44,14 @@ impl Placer for Binned {
             state.shed(self.max_cached, |len| self.bins.contains(&len))?;
         }
         let len = miss.len as u64 + (miss.request.align - ALIGNMENT as u64);
-        match self.bins.iter().find(|&&bin| bin >= len) {
-            Some(&bin) => state.place_whole(miss, bin, Some(bin..=bin)),
-            None => {
-                self.has_uncached.store(true, Relaxed);
-                state.place_whole(miss, len, None)
+        if let Some(&bin) = self.bins.iter().find(|&&bin| bin >= len) {
+            let holding = state.place_whole(miss, bin, Some(bin..=bin))?;
+            // The exact size may fit where the bin does not.
+            if holding.is_some() || !miss.is_last_resort() {
+                return Ok(holding);
             }
         }
+        self.has_uncached.store(true, Relaxed);
+        state.place_whole(miss, len, None)
     }
 }

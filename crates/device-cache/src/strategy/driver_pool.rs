@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use gpu_sys::{Device, PoolMemory, PoolSharing, Result, Stream};
 
@@ -10,6 +11,9 @@ use crate::family::Charge;
 use crate::holding::Holding;
 use crate::pool::{Attempt, Miss, State, unless_short};
 use crate::{Config, Reuse};
+
+/// A new stream answers in microseconds, unless the driver has made it wait for a busy one.
+const HELPER_WAIT: Duration = Duration::from_millis(20);
 
 pub(crate) struct DriverPool {
     pub pool: gpu_sys::DriverPool,
@@ -31,10 +35,10 @@ pub(crate) struct DriverBlock {
 
 impl DriverPool {
     pub(super) fn new(device: &Device, config: &Config) -> Result<Self> {
-        let sharing = if config.reuse == Reuse::Never {
-            PoolSharing::WhenOrdered
-        } else {
-            PoolSharing::Freely
+        let sharing = match config.reuse {
+            Reuse::Never => PoolSharing::WhenOrdered,
+            Reuse::Finished => PoolSharing::WhenFinished,
+            Reuse::Wait => PoolSharing::Freely,
         };
         let max_size = config.limit.filter(|&limit| limit < device.total_memory());
         Ok(Self { pool: device.new_driver_pool(sharing, max_size)?, counts: Arc::default() })
@@ -47,14 +51,19 @@ impl DriverPool {
         (allocs.saturating_sub(frees), (allocs + frees) as u64)
     }
 
-    fn alloc(&self, stream: &Stream, size: usize) -> Result<PoolMemory> {
+    fn alloc(&self, stream: &Stream, size: usize) -> Attempt<PoolMemory> {
         if stream.is_in_reach() {
-            return self.pool.alloc(stream, size);
+            return unless_short(self.pool.alloc(stream, size));
         }
         // Once the host has seen the allocation happen, any stream may use it.
         let helper = stream.device().new_stream()?;
-        let memory = self.pool.alloc(&helper, size)?;
-        helper.synchronize().map(|()| memory)
+        let Some(mut memory) = unless_short(self.pool.alloc(&helper, size))? else {
+            return Ok(None);
+        };
+        if helper.record_event()?.wait_timeout(HELPER_WAIT)? {
+            return Ok(Some(memory));
+        }
+        memory.free_on(&helper).map(|()| None)
     }
 }
 
@@ -67,7 +76,7 @@ impl Placer for DriverPool {
         let size = miss.request.span();
         let cached = || Ok((self.pool.reserved()?.0 as u64).saturating_sub(state.allocated()));
         let Some(charge) = state.charge_outside(size, cached)? else { return Ok(None) };
-        let Some(memory) = unless_short(self.alloc(&miss.lease.stream, size as usize))? else {
+        let Some(memory) = self.alloc(&miss.lease.stream, size as usize)? else {
             return Ok(None);
         };
         self.counts.allocs.fetch_add(1, Relaxed);

@@ -13,6 +13,8 @@ use crate::rig::*;
 
 type Adopted = (Arc<CudaStream>, CudaInstance);
 
+const FLAGS: CUgraphInstantiate_flags =
+    CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
 const SLOW: Duration = Duration::from_millis(30);
 
 fn adopted<const N: usize>(rig: &Rig) -> (Arc<CudaContext>, DeviceCache, [Adopted; N]) {
@@ -135,15 +137,18 @@ fn a_graph_keeps_the_buffers_that_it_captured() {
     stream.memcpy_dtod(&weights, &mut output).unwrap();
     assert!(instance.alloc(64 * MIB).unwrap().fill(1).is_err() && output.download().is_err());
     drop(weights);
-    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    let graph = stream.end_capture(flags).unwrap().unwrap();
+    let graph = stream.end_capture(FLAGS).unwrap().unwrap();
 
     let canary = filled(&instance, 4096, 9);
     cache.trim().unwrap();
     graph.launch().unwrap();
     assert_eq!(output.download().unwrap(), [5; 4096]);
     drop((graph, canary, output));
-    // The driver reports a graph's end from a thread of its own.
+    assert_graphs_let_go(&cache);
+}
+
+/// The driver reports a graph's end from a thread of its own.
+fn assert_graphs_let_go(cache: &DeviceCache) {
     let is_released = |_| {
         std::thread::sleep(Duration::from_millis(10));
         cache.trim().unwrap();
@@ -166,4 +171,50 @@ fn an_adopted_stream_lives_on_and_what_cannot_be_adopted_is_refused() {
     assert!(matches!(cache.adopt(&context.per_thread_stream()), Err(Error::Unsupported(_))));
     let other = CudaContext::new_non_primary(0, 0).unwrap();
     assert!(matches!(DeviceCache::from_context(&other), Err(Error::Unsupported(_))));
+
+    // No later free could be ordered after a copy that runs in such a context.
+    let source = cache.adopt(&context.default_stream()).unwrap().upload(&[1_u8]).unwrap();
+    let elsewhere = other.new_stream().unwrap();
+    assert!(elsewhere.clone_dtod(&source).is_err());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_wait_after_the_last_uses_makes_reuse_immediate() {
+    let rig = Rig::cuda();
+    let (_, cache, [(_, a), (stream, b)]) = adopted(&rig);
+    let gate = hold(&a);
+    for _ in 0..20 {
+        let mut layer = a.alloc_zeros::<u8>(64 * MIB).unwrap();
+        stream.memset_zeros(&mut layer).unwrap();
+        layer.record_last_uses();
+        a.wait_for(&b).unwrap();
+    }
+    assert!(gate.is_holding());
+    assert_eq!(cache.stats().peak_reserved_bytes, 64 * MIB);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_drop_during_a_capture_adds_nothing_to_the_graph() {
+    let _rig = Rig::cuda();
+    let context = CudaContext::new(0).unwrap();
+    for config in
+        [Config::new().poison(true), Config::new().strategy(device_cache::Strategy::DriverPool)]
+    {
+        let cache = DeviceCache::from_context_with_config(&context, config).unwrap();
+        let stream = context.new_stream().unwrap();
+        let instance = cache.adopt(&stream).unwrap();
+        let (older, mut captured) =
+            (filled(&instance, 4096, 1), instance.alloc_zeros::<u8>(8).unwrap());
+        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        stream.memset_zeros(&mut captured).unwrap();
+        drop(older);
+        let graph = stream.end_capture(FLAGS).unwrap().unwrap();
+        let next_owner = filled(&instance, 4096, 2);
+        graph.launch().unwrap();
+        assert_holds(&next_owner, 2);
+        drop((graph, captured, next_owner));
+        assert_graphs_let_go(&cache);
+    }
 }

@@ -39,10 +39,11 @@ fn the_last_clone_frees_the_scratch_and_destroys_only_an_owned_stream(rig: &Rig)
 
 fn the_default_instance_is_never_finalised(rig: &Rig) {
     let (cache, []) = rig.cache(Config::new());
-    let ptr = cache.default_instance().unwrap().scratch(MIB).unwrap().ptr();
+    let ptr =
+        cache.instance(&rig.device.default_stream().unwrap()).unwrap().scratch(MIB).unwrap().ptr();
     cache.trim().unwrap();
     assert_eq!(cache.stats().live_buffers, 1);
-    let again = cache.instance(&rig.device.default_stream().unwrap()).unwrap();
+    let again = cache.default_instance().unwrap();
     assert_eq!(again.scratch(1).unwrap().ptr(), ptr);
 }
 

@@ -74,11 +74,9 @@ impl Program {
                         self.live.push((buffer, word));
                     }
                     Err(Error::OutOfMemory(report)) => {
-                        // Nothing is refused without a limit, on an empty cache unless its bin is
-                        // too long, or while waiting could still help.
-                        let (limit, is_binned) =
-                            (report.limit.unwrap(), self.cache.strategy() == Strategy::Binned);
-                        assert!(report.live > 0 || is_binned, "{report}");
+                        // Nothing is refused without a limit, on an empty cache, or while waiting could still help.
+                        let limit = report.limit.unwrap();
+                        assert!(report.live > 0, "{report}");
                         assert!(report.pending == 0 || report.live + len > limit, "{report}");
                     }
                     Err(error) => panic!("{error}"),

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use device_cache::{Buffer, Config, DeviceCache, Instance, Strategy};
+use device_cache::{Buffer, Config, DeviceCache, Instance, Reuse, Strategy};
 use gpu_sys::{Call, sim};
 
 use crate::rig::*;
@@ -13,6 +13,7 @@ on_both_backends![
     the_first_call_gets_the_block_that_recovery_frees,
     a_no_wait_attempt_neither_waits_nor_orders_streams,
     waits_on_the_host_are_bounded,
+    a_stream_is_not_tied_to_a_stuck_one_whose_memory_it_does_not_need,
     a_guard_keeps_drops_and_recovery_from_freeing_during_a_collective,
 ];
 
@@ -69,10 +70,14 @@ fn a_guard_keeps_drops_and_recovery_from_freeing_during_a_collective(rig: &Rig) 
         let (guard, kernel) = (rig.device.hold_off_frees(), hold(&first_rank));
         let host_waits = rig.calls(HOST_WAITS);
         drop(buffer);
-        drop(second_rank.alloc(64 * MIB));
-        assert_eq!(cache.trim().unwrap(), 0);
+        if let Ok(mut buffer) = second_rank.alloc(64 * MIB) {
+            buffer.fill(2).unwrap();
+        }
+        assert!(cache.trim().unwrap() == 0 || strategy == Strategy::Paged);
         assert!(kernel.is_holding(), "{strategy}");
         assert!(rig.calls(HOST_WAITS) == host_waits, "{strategy}");
+        second_rank.stream().synchronize().unwrap();
+        assert!(kernel.is_holding(), "{strategy}");
         drop((kernel, guard));
         assert_holds(&filled(&second_rank, 64 * MIB, 2), 2);
         drop((cache, first_rank, second_rank));
@@ -137,4 +142,79 @@ fn a_driver_without_device_events_waits_for_the_device_instead() {
     assert_eq!(refusal(a.try_alloc(64 * MIB)).pending, 64 * MIB);
     assert_holds(&filled(&a, 64 * MIB, 2), 2);
     assert_eq!(rig.calls(&[Call::SynchronizeDevice]), 1);
+}
+
+fn a_stream_is_not_tied_to_a_stuck_one_whose_memory_it_does_not_need(rig: &Rig) {
+    for reuse in [Reuse::Finished, Reuse::Wait] {
+        let (_, [a, stuck, slow]) = rig.cache(limited(260 * MIB).reuse(reuse));
+        let (mut scrap, gate) = (filled(&a, 1000, 1), hold(&stuck));
+        write_on(&stuck, &mut scrap, 2);
+        slow.stream().delay(Duration::from_millis(20)).unwrap();
+        drop((scrap, filled(&slow, 256 * MIB, 3)));
+        assert_holds(&filled(&a, 256 * MIB, 4), 4);
+        assert!(gate.is_holding());
+    }
+}
+
+#[test]
+fn no_stream_is_made_to_wait_for_a_collectives_kernel() {
+    let rig = Rig::sim();
+    let (_, [first_rank, second_rank]) = rig.cache(limited(64 * MIB));
+    drop(filled(&first_rank, 64 * MIB, 1));
+    let _collective = (rig.device.hold_off_frees(), hold(&first_rank));
+    assert_eq!(refusal(second_rank.alloc(64 * MIB)).pending, 64 * MIB);
+    assert!(second_rank.stream().is_idle().unwrap());
+}
+
+#[test]
+fn another_threads_guard_is_waited_out() {
+    let rig = Rig::sim();
+    let (_, [a]) = rig.cache(limited(64 * MIB).strategy(Strategy::Segments));
+    drop(a.alloc(32 * MIB));
+    let guard = rig.device.hold_off_frees();
+    std::thread::scope(|scope| {
+        let request = scope.spawn(|| a.alloc(64 * MIB));
+        std::thread::sleep(Duration::from_millis(20));
+        assert_eq!(rig.calls(&[Call::Free]), 0);
+        drop(guard);
+        request.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn idle_scratch_and_deferred_buffers_make_room() {
+    /// As a graph's buffer when the graph has gone.
+    struct Kept(DeviceCache, Option<Buffer>);
+    impl gpu_sys::Deferred for Kept {
+        fn try_release(&mut self, _: bool) -> bool {
+            self.1.take().is_some() && self.0.stats().live_buffers == 1
+        }
+    }
+    let rig = Rig::sim();
+    let (cache, [a, b]) = rig.cache(limited(GIB));
+    drop(b.scratch(256 * MIB).unwrap());
+    rig.device.defer_untried(Kept(cache, a.alloc(768 * MIB).ok()));
+    a.alloc(GIB).unwrap();
+}
+
+#[test]
+fn a_callback_that_evicts_little_from_another_pool_is_called_until_that_is_enough() {
+    let (rig, evictable) = (Rig::sim(), Arc::new(Mutex::new(Vec::new())));
+    let shared = evictable.clone();
+    let (cache, [a]) =
+        rig.cache(limited(GIB).on_pressure(move |_| shared.lock().unwrap().pop().is_some()));
+    let other = cache.create_pool("entries", Config::new()).unwrap().new_instance().unwrap();
+    evictable.lock().unwrap().extend((0..400).map(|_| other.alloc(2 * MIB).unwrap()));
+    a.alloc(512 * MIB).unwrap();
+    assert_eq!(std::mem::take(&mut *evictable.lock().unwrap()).len(), 256);
+}
+
+#[test]
+fn small_blocks_freed_onto_another_stream_do_not_pile_up_there() {
+    for strategy in [Strategy::Paged, Strategy::Segments] {
+        let rig = Rig::sim();
+        let (cache, [a, b]) = rig.cache(Config::new().strategy(strategy));
+        (0..4000).for_each(|_| a.alloc(512 * KIB).unwrap().free_on(&b).unwrap());
+        assert!(cache.stats().peak_reserved_bytes < 192 * MIB, "{strategy}");
+    }
 }

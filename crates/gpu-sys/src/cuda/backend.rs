@@ -92,6 +92,10 @@ impl Backend for CudaDevice {
         self.properties.clone()
     }
 
+    fn is_current(&self) -> Result<bool> {
+        Ok(self.context.is(Context::current(Call::QueryDevice)?))
+    }
+
     fn memory_info(&self) -> Result<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
         self.context

@@ -24,6 +24,12 @@ impl Context {
         Ok(Self(context))
     }
 
+    pub fn current(call: Call) -> Result<sys::CUcontext> {
+        let mut current = null_mut();
+        // SAFETY: `current` outlives the call.
+        check(call, unsafe { sys::cuCtxGetCurrent(&mut current) }).map(|()| current)
+    }
+
     pub fn as_raw(&self) -> sys::CUcontext {
         self.0
     }
@@ -34,9 +40,7 @@ impl Context {
 
     /// Runs `body` with this context current, then restores the caller's.
     pub fn enter<T>(&self, call: Call, body: impl FnOnce() -> T) -> Result<T> {
-        let mut current = null_mut();
-        // SAFETY: `current` outlives the call.
-        check(call, unsafe { sys::cuCtxGetCurrent(&mut current) })?;
+        let mut current = Self::current(call)?;
         if self.is(current) {
             return Ok(body());
         }

@@ -28,11 +28,17 @@ pub(super) fn create(
     // SAFETY: the pointers outlive the call.
     let create = |pool| unsafe { sys::cuMemPoolCreate(pool, &properties) };
     let pool = context.fetch(Call::CreatePool, null_mut(), create)?.expose_provenance() as RawPool;
+    let when_finished = i32::from(sharing != PoolSharing::WhenOrdered);
     let freely = i32::from(sharing == PoolSharing::Freely);
     // SAFETY: the pool was just made, and each value has its attribute's type.
     unsafe {
         set(context, pool, Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)
-            .and(set(context, pool, Attribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC, freely))
+            .and(set(
+                context,
+                pool,
+                Attribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC,
+                when_finished,
+            ))
             .and(set(
                 context,
                 pool,

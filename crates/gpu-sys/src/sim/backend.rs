@@ -68,6 +68,10 @@ impl Backend for SimDevice {
         }
     }
 
+    fn is_current(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.call(Call::MemoryInfo, |machine| {
             let free = machine.memory.free_bytes(self.ordinal);

@@ -120,12 +120,15 @@ impl Machine {
             Handle::Pool(pool) => self.pools.pools.remove(pool).map(drop),
             Handle::PoolMemory(ptr) => self.pools.free(&mut self.memory, ptr).ok(),
             Handle::Page(page) => self.memory.release_page(page).ok(),
-            Handle::Mapping { start, .. } => self.memory.unmap(start).ok().map(|accesses| {
-                if let Some(work) = accesses.points().find(|&at| !self.queues.host_has_seen(at)) {
-                    let stream = StreamId(work.stream);
-                    self.hazards.report(Hazard::UnmapUnderWork { ptr: start, stream });
-                }
-            }),
+            Handle::Mapping { start, len } => {
+                self.memory.unmap(start, len as u64).ok().map(|accesses| {
+                    if let Some(work) = accesses.points().find(|&at| !self.queues.host_has_seen(at))
+                    {
+                        let stream = StreamId(work.stream);
+                        self.hazards.report(Hazard::UnmapUnderWork { ptr: start, stream });
+                    }
+                })
+            }
         };
         for range in self.memory.returned.drain(..) {
             self.history.forget(range.clone());

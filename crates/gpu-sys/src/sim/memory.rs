@@ -148,7 +148,8 @@ impl Memory {
     }
 
     /// Returns the last access that each stream made through the mapping.
-    pub fn unmap(&mut self, start: DevicePtr) -> Outcome<Clock> {
+    pub fn unmap(&mut self, start: DevicePtr, len: u64) -> Outcome<Clock> {
+        require(self.windows.get(&start).is_some_and(|window| window.len == len))?;
         Ok(self.remove_window(start, false)?.accesses)
     }
 
