@@ -11,7 +11,7 @@ use crate::holding::{General, Holding};
 use crate::instance::Lease;
 use crate::request::size_for;
 use crate::timeline::Moment;
-use crate::{Error, Instance, Result};
+use crate::{ErrorKind, Instance, Result};
 
 /// Device memory that returns to its cache when dropped. It never moves.
 ///
@@ -131,7 +131,7 @@ impl Buffer {
     /// Where to record `other`'s use, unless that needs no record.
     fn shared_with(&mut self, other: &Instance) -> Result<Option<&mut General>> {
         if other.stream().device() != self.stream().device() {
-            return Err(Error::WrongDevice);
+            return Err(ErrorKind::WrongDevice.into());
         }
         self.lease().check_not_forked()?;
         let needs_record = !self.is_empty() && other.stream().id() != self.stream().id();

@@ -10,7 +10,7 @@ use crate::family::Family;
 use crate::lock::{BiasedLock, lock};
 use crate::pool::Pool;
 use crate::raw::RawBlocks;
-use crate::{Config, Error, Instance, Result, Site, Stats, Strategy};
+use crate::{Config, ErrorKind, Instance, Result, Site, Stats, Strategy};
 
 /// A pool of one device's memory, which serves all streams. Clones are cheap and share it.
 ///
@@ -67,7 +67,7 @@ impl DeviceCache {
         let mut named = lock(&self.0.shared.named);
         named.retain(|_, front| front.strong_count() > 0);
         if named.contains_key(name) {
-            return Err(Error::PoolExists(name.into()));
+            return Err(ErrorKind::PoolExists(name.into()).into());
         }
         named.insert(name.into(), Arc::downgrade(&front));
         Ok(Self(front))
@@ -105,7 +105,7 @@ impl DeviceCache {
     pub fn instance(&self, stream: &Stream) -> Result<Instance> {
         self.check_not_forked()?;
         if stream.device() != self.device() {
-            return Err(Error::WrongDevice);
+            return Err(ErrorKind::WrongDevice.into());
         }
         let instance = self.pool().instance(stream);
         if stream.as_raw() == RawStream::DEFAULT {
@@ -162,7 +162,7 @@ impl DeviceCache {
     /// Checks the cache's internal invariants, in time linear in its blocks. This is for tests.
     pub fn check_invariants(&self) -> Result<()> {
         self.check_not_forked()?;
-        self.pool().check().map_err(|broken| Error::Corrupt(broken.into()))
+        self.pool().check().map_err(|broken| ErrorKind::Corrupt(broken.into()).into())
     }
 
     pub(crate) fn pool(&self) -> &Arc<Pool> {
@@ -175,7 +175,7 @@ impl DeviceCache {
 
     /// A lock that another thread held at the fork stays locked in the child.
     pub(crate) fn check_not_forked(&self) -> Result<()> {
-        if self.device().origin().is_forked() { Err(Error::Forked) } else { Ok(()) }
+        if self.device().origin().is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
     }
 }
 

@@ -3,20 +3,39 @@
 use std::fmt;
 
 use bytesize::ByteSize;
-use gpu_sys::{DevicePtr, ErrorKind};
+use gpu_sys::DevicePtr;
 
 use crate::ConfigError;
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failed call. The cache stays usable after each of these.
+/// A failed call, after which the cache stays usable. See [`kind`](Self::kind).
+///
+/// It is one pointer wide. A wider error would keep every allocation's result out of registers.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<ErrorKind>);
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0
+    }
+
+    /// What went wrong, by value.
+    pub fn into_kind(self) -> ErrorKind {
+        *self.0
+    }
+}
+
+/// What went wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum ErrorKind {
     /// Neither the cache nor the device has room, within the limit.
     #[error(transparent)]
-    OutOfMemory(Box<OutOfMemory>),
+    OutOfMemory(OutOfMemory),
     /// The size overflows once rounded and aligned.
     #[error("a request for {0} bytes overflows")]
     SizeOverflow(usize),
@@ -42,7 +61,7 @@ pub enum Error {
     Driver(gpu_sys::Error),
     /// A setting is unknown or has a bad value.
     #[error(transparent)]
-    Config(Box<ConfigError>),
+    Config(ConfigError),
     /// The pointer is not that of a live raw block.
     #[error("{0:#x} is not a live block: it was never allocated here, or is freed already")]
     UnknownPointer(DevicePtr),
@@ -63,15 +82,25 @@ pub enum Error {
     Corrupt(Box<str>),
 }
 
+impl From<ErrorKind> for Error {
+    #[cold]
+    fn from(kind: ErrorKind) -> Self {
+        Self(Box::new(kind))
+    }
+}
+
 impl From<gpu_sys::Error> for Error {
     fn from(error: gpu_sys::Error) -> Self {
-        if error.kind() == ErrorKind::Forked { Self::Forked } else { Self::Driver(error) }
+        match error.kind() {
+            gpu_sys::ErrorKind::Forked => ErrorKind::Forked.into(),
+            _ => ErrorKind::Driver(error).into(),
+        }
     }
 }
 
 impl From<ConfigError> for Error {
     fn from(error: ConfigError) -> Self {
-        Self::Config(Box::new(error))
+        ErrorKind::Config(error).into()
     }
 }
 

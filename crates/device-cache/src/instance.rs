@@ -11,7 +11,7 @@ use crate::pool::{Patience, Pool};
 use crate::request::{ALIGNMENT, Request};
 use crate::shard::Shard;
 use crate::timeline::{Moment, Timeline};
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, ErrorKind, Result};
 
 /// A cache on one stream. Clones are cheap, and any thread may use them.
 ///
@@ -127,7 +127,7 @@ impl Instance {
     pub(crate) fn wait_until(&self, moment: &Moment) -> Result<()> {
         let timeline = self.timeline();
         if !timeline.follows(moment) && timeline.follow(self.stream(), moment)? < moment.stamp {
-            return Err(Error::Unordered);
+            return Err(ErrorKind::Unordered.into());
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ impl Instance {
 
 impl Lease {
     pub fn check_not_forked(&self) -> Result<()> {
-        if self.origin.is_forked() { Err(Error::Forked) } else { Ok(()) }
+        if self.origin.is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
     }
 }
 

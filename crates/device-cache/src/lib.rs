@@ -54,7 +54,7 @@ mod transfer;
 pub use buffer::Buffer;
 pub use cache::DeviceCache;
 pub use config::{Config, ConfigError, Reuse, Strategy};
-pub use error::{Error, OutOfMemory, Result};
+pub use error::{Error, ErrorKind, OutOfMemory, Result};
 pub use gpu_sys;
 pub use holding::POISON;
 pub use instance::Instance;

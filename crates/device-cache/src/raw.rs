@@ -7,7 +7,7 @@ use gpu_sys::DevicePtr;
 
 use crate::lock::BiasedLock;
 use crate::scoped::{self, Scope, Stack};
-use crate::{Buffer, DeviceCache, Error, Instance, Result};
+use crate::{Buffer, DeviceCache, ErrorKind, Instance, Result};
 
 thread_local!(static CURRENT: Stack<Instance> = const { Stack::new() });
 
@@ -70,7 +70,7 @@ impl DeviceCache {
             return Ok(());
         }
         let buffer = self.raw_blocks().with(|blocks| blocks.remove(&ptr));
-        buffer.map(drop).ok_or(Error::UnknownPointer(ptr))
+        buffer.map(drop).ok_or_else(|| ErrorKind::UnknownPointer(ptr).into())
     }
 
     /// The live raw block that `ptr` points into.
@@ -91,7 +91,7 @@ impl DeviceCache {
         self.check_not_forked()?;
         self.raw_blocks().with(|blocks| match blocks.range_mut(..=ptr).next_back() {
             Some((&base, buffer)) if ptr - base < buffer.len() as u64 => body(buffer),
-            _ => Err(Error::UnknownPointer(ptr)),
+            _ => Err(ErrorKind::UnknownPointer(ptr).into()),
         })
     }
 }

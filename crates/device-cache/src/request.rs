@@ -2,7 +2,7 @@
 
 use vramp_placement::{Block, Heap, Search};
 
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// Every buffer starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 256;
@@ -65,10 +65,10 @@ pub(crate) struct Request {
 impl Request {
     pub fn new(len: usize, align: usize) -> Result<Self> {
         if !align.is_power_of_two() {
-            return Err(Error::BadAlignment(align));
+            return Err(ErrorKind::BadAlignment(align).into());
         }
         if len.saturating_add(align) as u64 > MAX_LEN {
-            return Err(Error::SizeOverflow(len));
+            return Err(ErrorKind::SizeOverflow(len).into());
         }
         Ok(Self { size: size_for(len), align: align.max(ALIGNMENT) as u64 })
     }

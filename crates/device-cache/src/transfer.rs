@@ -4,7 +4,7 @@
 
 use gpu_sys::DevicePtr;
 
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, ErrorKind, Result};
 
 impl Buffer {
     /// Queues setting every byte to `value`.
@@ -36,7 +36,7 @@ impl Buffer {
     /// If their streams differ, the copy follows the earlier work of both and precedes the later.
     pub fn copy_from(&mut self, src: &Buffer) -> Result<()> {
         if src.stream().device() != self.stream().device() {
-            return Err(Error::WrongDevice);
+            return Err(ErrorKind::WrongDevice.into());
         }
         let (dst, stream) = (self.ptr_to(0, src.len())?, self.stream());
         stream.refuse_capture().and(src.stream().refuse_capture())?;
@@ -54,7 +54,7 @@ impl Buffer {
     fn ptr_to(&self, offset: usize, len: usize) -> Result<DevicePtr> {
         match offset.checked_add(len) {
             Some(end) if end <= self.len() => Ok(self.ptr() + offset as u64),
-            _ => Err(Error::OutOfBounds { offset, len, buffer_len: self.len() }),
+            _ => Err(ErrorKind::OutOfBounds { offset, len, buffer_len: self.len() }.into()),
         }
     }
 }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use device_cache::{Buffer, Config, DeviceCache, Error, Instance};
+use device_cache::{Buffer, Config, DeviceCache, Error, ErrorKind, Instance};
 use gpu_sys::sim::Simulator;
-use gpu_sys::{Device, ErrorKind};
+use gpu_sys::{Device, ErrorKind as DriverError};
 
 const BLOCK: usize = 64 << 20;
 const ROLE: &str = "VRAMP_TEST_EXIT";
@@ -51,7 +51,7 @@ extern "C" fn after_the_librarys_hook() {
     let calls = || SIMULATOR.get().map(Simulator::total_calls);
     let before = calls();
     let (cache, instance, buffer) = STATIC_OWNERS.lock().unwrap().take().unwrap();
-    let is_refused = matches!(instance.alloc(8 * BLOCK), Err(Error::Driver(it)) if it.kind() == ErrorKind::Exiting);
+    let is_refused = matches!(instance.alloc(8 * BLOCK).map_err(Error::into_kind), Err(ErrorKind::Driver(it)) if it.kind() == DriverError::Exiting);
     drop((cache.trim(), cache, instance, buffer));
     std::thread::sleep(Duration::from_millis(2));
     if !is_refused || calls() != before {
@@ -115,7 +115,9 @@ fn is_harmless_in_child((cache, instance, buffer): Owners, raw: u64) -> bool {
         cache.new_instance().err(),
         cache.trim().err(),
         buffer.download(0, &mut [0]).err(),
-    ] == [const { Some(Error::Forked) }; 7];
+    ]
+    .into_iter()
+    .all(|error| error == Some(ErrorKind::Forked.into()));
     let is_quiet = cache.raw_delete(raw).is_ok() && cache.stats().reserved_bytes == 0;
     drop((buffer, instance, cache));
     let fresh = Simulator::new().driver().device(0).unwrap();

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
 use crate::figures::median;
 use crate::subjects::Subject;
@@ -13,13 +13,13 @@ pub const ROUND: Duration = Duration::from_millis(50);
 const BATCH: u32 = 1000;
 
 /// Makes pairs of 1, 2, 4 and 8 times `least_bytes` for one round, and counts them.
-pub fn round(subject: &impl Subject, least_bytes: usize, stream: usize) -> Result<f64> {
+pub fn round<S: Subject>(subject: &S, least_bytes: usize, stream: usize) -> Result<f64> {
     let (start, mut pairs) = (Instant::now(), 0.0);
     while start.elapsed() < ROUND {
         for index in 0..BATCH {
             let bytes = black_box(least_bytes << (index % 4));
-            let block = subject.alloc(bytes, stream).context("out of memory")?;
-            black_box(&block);
+            let Some(block) = subject.alloc(bytes, stream) else { bail!("out of memory") };
+            black_box(S::ptr(&block));
             subject.free(block, bytes, stream);
         }
         pairs += f64::from(BATCH);

@@ -16,6 +16,9 @@ pub(crate) fn bin_of(len: u64) -> usize {
 
 #[derive(Debug)]
 pub(crate) struct Bins {
+    /// The range inserted last, which is in no list yet. The next call often splits it or merges
+    /// with it, and then no list changes.
+    latest: BlockId,
     filled_rows: u64,
     filled_columns: [u32; ROWS],
     heads: [BlockId; ROWS * COLUMNS],
@@ -23,7 +26,12 @@ pub(crate) struct Bins {
 
 impl Bins {
     pub fn new() -> Self {
-        Self { filled_rows: 0, filled_columns: [0; ROWS], heads: [NIL; ROWS * COLUMNS] }
+        Self {
+            latest: NIL,
+            filled_rows: 0,
+            filled_columns: [0; ROWS],
+            heads: [NIL; ROWS * COLUMNS],
+        }
     }
 
     #[inline(always)]
@@ -32,7 +40,16 @@ impl Bins {
     }
 
     #[inline(always)]
+    pub fn latest(&self) -> BlockId {
+        self.latest
+    }
+
+    #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Nodes, id: BlockId) {
+        let id = std::mem::replace(&mut self.latest, id);
+        if id == NIL {
+            return;
+        }
         let node = &mut nodes[id];
         let bin = bin_of(node.len);
         let next = std::mem::replace(&mut self.heads[bin], id);
@@ -45,6 +62,10 @@ impl Bins {
 
     #[inline(always)]
     pub fn remove(&mut self, nodes: &mut Nodes, id: BlockId) {
+        if id == self.latest {
+            self.latest = NIL;
+            return;
+        }
         let node = &nodes[id];
         let (prev, next, bin) = (node.prev_in_bin, node.next_in_bin, bin_of(node.len));
         nodes[next].prev_in_bin = prev;

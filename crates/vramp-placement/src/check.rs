@@ -21,6 +21,8 @@ impl Heap {
         let mut free = self.check_spans()?;
         let free_len: u64 = free.iter().map(|&id| self.nodes[id].len).sum();
         require(free_len == self.free_len, "the free length is miscounted")?;
+        let latest = self.bins.latest();
+        require(latest == NIL || free.remove(&latest), "the latest range is not free")?;
         for bin in self.bins.filled_descending() {
             let (mut prev, mut id) = (NIL, self.bins.head(bin));
             require(id != NIL, "an empty bin is marked as filled")?;

@@ -90,6 +90,12 @@ impl Heap {
         self.free_len
     }
 
+    /// The length of the longest free range.
+    pub fn longest_free(&self) -> u64 {
+        let long = self.free_ranges(0).take(2).map(|range| range.len).max().unwrap_or(0);
+        self.free_ranges(long).map(|range| range.len).max().unwrap_or(0)
+    }
+
     /// Takes `len` addresses from a range that fits well, in constant time.
     ///
     /// It may overlook a range that is under 1/32 longer than `len`.
@@ -146,17 +152,21 @@ impl Heap {
         }
     }
 
-    /// The free ranges of at least `min_len`, longest first to within 1/32.
+    /// The free ranges of at least `min_len`, the one changed last and then the others, longest
+    /// first to within 1/32.
     pub fn free_ranges(&self, min_len: u64) -> impl Iterator<Item = FreeRange> {
         let listed = |id: BlockId| (id != NIL).then_some(id);
-        self.bins
-            .filled_descending()
-            .take_while(move |&bin| bin >= bin_of(min_len))
-            .flat_map(move |bin| {
-                std::iter::successors(listed(self.bins.head(bin)), move |&id| {
-                    listed(self.nodes[id].next_in_bin)
-                })
-            })
+        let in_bins =
+            self.bins.filled_descending().take_while(move |&bin| bin >= bin_of(min_len)).flat_map(
+                move |bin| {
+                    std::iter::successors(listed(self.bins.head(bin)), move |&id| {
+                        listed(self.nodes[id].next_in_bin)
+                    })
+                },
+            );
+        listed(self.bins.latest())
+            .into_iter()
+            .chain(in_bins)
             .map(|id| self.describe(id))
             .filter(move |range| range.len >= min_len)
     }
@@ -226,7 +236,11 @@ impl Heap {
         if len == 0 {
             return None;
         }
-        let bin = bin_of(len);
+        let (bin, latest) = (bin_of(len), self.bins.latest());
+        let latest_len = self.nodes[latest].len;
+        if latest_len == len {
+            return Some(latest);
+        }
         let (mut best, mut best_len) = (NIL, u64::MAX);
         let mut id = self.bins.head(bin);
         while id != NIL && probes > 0 {
@@ -240,10 +254,16 @@ impl Heap {
             id = node.next_in_bin;
             probes -= 1;
         }
-        if best != NIL {
-            return Some(best);
+        if best == NIL
+            && let Some(bin) = self.bins.filled_above(bin)
+        {
+            best = self.bins.head(bin);
+            best_len = self.nodes[best].len;
         }
-        self.bins.filled_above(bin).map(|bin| self.bins.head(bin))
+        if len < latest_len && latest_len <= best_len {
+            best = latest;
+        }
+        (best != NIL).then_some(best)
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use gpu_sys::{Device, Driver, Origin, RawStream};
 
 use crate::instance::Handle;
 use crate::lock::lock;
-use crate::{Config, DeviceCache, Error, Instance, Result};
+use crate::{Config, DeviceCache, ErrorKind, Instance, Result};
 
 /// An [`Instance`] on a stream of cudarc, which also allocates [typed buffers](super::TypedBuffer).
 #[derive(Clone, Debug)]
@@ -80,7 +80,7 @@ fn raw_of(stream: &CudaStream) -> RawStream {
 
 fn device_of(context: &CudaContext) -> Result<Device> {
     if !context.is_primary() {
-        return Err(Error::Unsupported("only a device's primary context can be used"));
+        return Err(ErrorKind::Unsupported("only a device's primary context can be used").into());
     }
     Ok(Driver::cuda()?.device(context.ordinal())?)
 }
@@ -102,10 +102,12 @@ impl DeviceCache {
     /// other stream an access is still safe, but the host waits for it to finish.
     pub fn adopt(&self, stream: &Arc<CudaStream>) -> Result<CudaInstance> {
         if &device_of(stream.context())? != self.device() {
-            return Err(Error::WrongDevice);
+            return Err(ErrorKind::WrongDevice.into());
         }
         if raw_of(stream) == RawStream::PER_THREAD_DEFAULT {
-            return Err(Error::Unsupported("the per-thread default stream cannot be adopted"));
+            return Err(
+                ErrorKind::Unsupported("the per-thread default stream cannot be adopted").into()
+            );
         }
         // SAFETY: cudarc destroys the stream only with its last owner.
         let borrowed = unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) }?;

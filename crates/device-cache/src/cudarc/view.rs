@@ -13,7 +13,7 @@ use cudarc::driver::{
 
 use super::TypedBuffer;
 use super::access::{Access, Tracked};
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// Elements of a [`TypedBuffer`], to read.
 pub struct View<'a, T> {
@@ -67,7 +67,7 @@ impl<'a, T> View<'a, T> {
         let bytes = |elements: usize| elements.saturating_mul(size_of::<T>());
         if start > end || end > self.len {
             let (offset, len) = (bytes(start), bytes(end.saturating_sub(start)));
-            return Err(Error::OutOfBounds { offset, len, buffer_len: bytes(self.len) });
+            return Err(ErrorKind::OutOfBounds { offset, len, buffer_len: bytes(self.len) }.into());
         }
         Ok(Self { ptr: self.ptr + bytes(start) as u64, len: end - start, ..self })
     }
@@ -88,7 +88,7 @@ impl<'a, T> View<'a, T> {
         stream.refuse_capture()?;
         let (ptr, _access) = self.tracked.begin(self.ptr, self.tracked.own_stream(), Access::Read);
         if ptr != self.ptr {
-            return Err(Error::Unordered);
+            return Err(ErrorKind::Unordered.into());
         }
         let mut elements = Vec::with_capacity(self.len);
         // SAFETY: the stream is ordered for the read, and a typed buffer holds valid elements.

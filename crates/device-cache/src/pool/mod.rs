@@ -23,7 +23,7 @@ mod whole;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use gpu_sys::{Device, ErrorKind, Stream};
+use gpu_sys::{Device, Stream};
 use vramp_placement::{Heap, Search};
 
 use crate::family::Family;
@@ -35,7 +35,7 @@ use crate::shard::Shard;
 use crate::stats::Usage;
 use crate::strategy::{Placer, placer_for};
 use crate::tracking::Tracker;
-use crate::{Config, Error, Instance, Result, Reuse, Strategy};
+use crate::{Config, ErrorKind, Instance, Result, Reuse, Strategy};
 use store::Store;
 pub(crate) use store::unless_short;
 use turns::Turns;
@@ -133,13 +133,14 @@ impl Pool {
     pub fn new(device: &Device, family: Arc<Family>, mut config: Config) -> Result<Arc<Self>> {
         config.validate()?;
         if device.origin().is_forked() {
-            return Err(Error::Forked);
+            return Err(ErrorKind::Forked.into());
         }
         device.poll_deferred();
         let wants_pages = config.strategy == Strategy::Paged;
         let fallback_reason = wants_pages.then(|| device.probe_mapping().err()).flatten();
         if let Some(error) = &fallback_reason {
-            if matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Exiting) {
+            if matches!(error.kind(), gpu_sys::ErrorKind::DeviceLost | gpu_sys::ErrorKind::Exiting)
+            {
                 return Err(error.clone().into());
             }
             tracing::warn!(%error, "mapped memory does not work, so the cache uses segments");

@@ -6,7 +6,7 @@ use super::trim::Deadline;
 use super::{Attempt, Effort, Miss, Patience, Pool};
 use crate::holding::Holding;
 use crate::request::Class;
-use crate::{Error, OutOfMemory, Result, Reuse};
+use crate::{ErrorKind, OutOfMemory, Result, Reuse};
 
 /// Other threads may free and merge ranges while they are being ordered, or take what was gathered.
 const GPU_WAIT_ROUNDS: usize = 3;
@@ -43,7 +43,7 @@ impl Pool {
             if !(has_changed && callbacks < MAX_CALLBACKS && self.ask_callback(miss, &report)) {
                 self.state().refusals += 1;
                 tracing::debug!(%report);
-                return Err(Error::OutOfMemory(Box::new(report)));
+                return Err(ErrorKind::OutOfMemory(report).into());
             }
             callbacks += 1;
         }

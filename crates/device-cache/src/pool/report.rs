@@ -49,13 +49,7 @@ impl Pool {
     }
 
     pub fn largest_free_block(&self) -> u64 {
-        let longest = |heaps: &[Heap]| {
-            // The longest is among those within 1/32 of the first listed.
-            let near = |heap: &Heap| {
-                heap.free_ranges(heap.free_ranges(0).next()?.len).map(|it| it.len).max()
-            };
-            heaps.iter().filter_map(near).max()
-        };
+        let longest = |heaps: &[Heap]| heaps.iter().map(Heap::longest_free).max();
         let state = self.state();
         let in_shards = state.shards.iter().filter_map(|shard| {
             shard.state.with(|state| {

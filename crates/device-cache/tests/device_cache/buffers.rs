@@ -1,6 +1,6 @@
 //! What a buffer offers, and what bad input gets.
 
-use device_cache::{ALIGNMENT, Config, DeviceCache, Error};
+use device_cache::{ALIGNMENT, Config, DeviceCache, Error, ErrorKind};
 use gpu_sys::sim;
 
 use crate::rig::*;
@@ -35,11 +35,14 @@ fn buffers_are_aligned_as_asked(rig: &Rig) {
 fn bad_sizes_and_alignments_are_typed_errors(rig: &Rig) {
     let (cache, [a]) = rig.cache(Config::new());
     for len in [usize::MAX, usize::MAX - 255, 1 << 63] {
-        assert_eq!(a.alloc(len).unwrap_err(), Error::SizeOverflow(len));
+        assert_eq!(a.alloc(len).unwrap_err().into_kind(), ErrorKind::SizeOverflow(len));
     }
-    assert_eq!(a.alloc_aligned(1, 1 << 63).unwrap_err(), Error::SizeOverflow(1));
+    assert_eq!(a.alloc_aligned(1, 1 << 63).unwrap_err().into_kind(), ErrorKind::SizeOverflow(1));
     for align in [0, 3, 768] {
-        assert_eq!(a.alloc_aligned(1, align).unwrap_err(), Error::BadAlignment(align));
+        assert_eq!(
+            a.alloc_aligned(1, align).unwrap_err().into_kind(),
+            ErrorKind::BadAlignment(align)
+        );
     }
     assert_eq!(refusal(a.alloc(1 << 59)).requested, 1 << 59);
     assert_eq!(refusal(a.alloc_aligned(1, 1 << 59)).requested, 1);
@@ -59,7 +62,10 @@ fn bytes_go_up_and_come_down_within_bounds(rig: &Rig) {
         buffer.upload(usize::MAX, &[0]),
         buffer.copy_from(&too_long),
     ] {
-        assert!(matches!(outcome, Err(Error::OutOfBounds { buffer_len: 6, .. })));
+        assert!(matches!(
+            outcome.map_err(Error::into_kind),
+            Err(ErrorKind::OutOfBounds { buffer_len: 6, .. })
+        ));
     }
 }
 
@@ -105,9 +111,9 @@ fn devices_have_separate_caches_and_refuse_each_others_streams() {
     let ((_, [a]), other) = (rig.cache(Config::new()), DeviceCache::new(&other_device).unwrap());
     let b = other.new_instance().unwrap();
     let (mut here, there) = (filled(&a, GIB, 1), filled(&b, GIB, 2));
-    assert_eq!(other.instance(a.stream()).unwrap_err(), Error::WrongDevice);
-    assert_eq!(here.record_use(&b), Err(Error::WrongDevice));
-    assert_eq!(here.copy_from(&there), Err(Error::WrongDevice));
+    assert_eq!(other.instance(a.stream()).unwrap_err().into_kind(), ErrorKind::WrongDevice);
+    assert_eq!(here.record_use(&b), Err(ErrorKind::WrongDevice.into()));
+    assert_eq!(here.copy_from(&there), Err(ErrorKind::WrongDevice.into()));
     assert_holds(&here, 1);
     assert_holds(&there, 2);
 }

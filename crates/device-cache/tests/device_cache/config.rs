@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use device_cache::{Config, DeviceCache, Error, POISON, Reuse, Strategy, tag};
+use device_cache::{Config, DeviceCache, Error, ErrorKind, POISON, Reuse, Strategy, tag};
 
 use crate::rig::*;
 
@@ -44,7 +44,9 @@ fn a_bad_setting_is_named_with_the_valid_ones() {
         texts.map(|text| text.parse::<Config>().unwrap_err().to_string()).join("\n")
     );
     let made = DeviceCache::with_config(&Rig::sim().device, Config::new().bins(0, 2, 8));
-    assert!(matches!(made, Err(Error::Config(error)) if error.key() == "min_bin"));
+    assert!(
+        matches!(made.map_err(Error::into_kind), Err(ErrorKind::Config(error)) if error.key() == "min_bin")
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use cudarc::cublas::{CudaBlas, Gemv, GemvConfig, sys::cublasOperation_t};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
 use device_cache::cudarc::CudaInstance;
-use device_cache::{Config, DeviceCache, Error};
+use device_cache::{Config, DeviceCache, Error, ErrorKind};
 
 use crate::rig::*;
 
@@ -66,8 +66,11 @@ fn buffers_and_views_work_in_copies_launches_and_cublas() {
     .unwrap();
     assert_eq!(product.download().unwrap(), [45.0, 62.0]);
 
-    assert!(matches!(x.slice(2..5), Err(Error::OutOfBounds { .. })));
-    assert!(matches!(instance.alloc_zeros::<f32>(usize::MAX / 2), Err(Error::SizeOverflow(_))));
+    assert!(matches!(x.slice(2..5).map_err(Error::into_kind), Err(ErrorKind::OutOfBounds { .. })));
+    assert!(matches!(
+        instance.alloc_zeros::<f32>(usize::MAX / 2).map_err(Error::into_kind),
+        Err(ErrorKind::SizeOverflow(_))
+    ));
     assert_eq!(instance.upload::<u8>(&[]).unwrap().download().unwrap(), []);
 }
 
@@ -168,9 +171,15 @@ fn an_adopted_stream_lives_on_and_what_cannot_be_adopted_is_refused() {
     drop(buffer);
     escaped.synchronize().unwrap();
 
-    assert!(matches!(cache.adopt(&context.per_thread_stream()), Err(Error::Unsupported(_))));
+    assert!(matches!(
+        cache.adopt(&context.per_thread_stream()).map_err(Error::into_kind),
+        Err(ErrorKind::Unsupported(_))
+    ));
     let other = CudaContext::new_non_primary(0, 0).unwrap();
-    assert!(matches!(DeviceCache::from_context(&other), Err(Error::Unsupported(_))));
+    assert!(matches!(
+        DeviceCache::from_context(&other).map_err(Error::into_kind),
+        Err(ErrorKind::Unsupported(_))
+    ));
 
     // No later free could be ordered after a copy that runs in such a context.
     let source = cache.adopt(&context.default_stream()).unwrap().upload(&[1_u8]).unwrap();

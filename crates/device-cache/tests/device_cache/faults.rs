@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use device_cache::{Config, DeviceCache, Error, Instance};
+use device_cache::{Config, DeviceCache, Error, ErrorKind, Instance};
 use gpu_sys::sim::Fault;
-use gpu_sys::{Call, ErrorKind};
+use gpu_sys::{Call, ErrorKind as DriverError};
 
 use crate::rig::*;
 
@@ -16,7 +16,7 @@ fn a_half_failed_growth_is_rolled_back_and_can_be_retried() {
             let (cache, [a]) = rig.cache(Config::new());
             rig.simulator().inject(Fault::after(*k).of(call));
             let Err(error) = a.alloc(200 * MIB) else { return false };
-            assert!(matches!(error, Error::Driver(error) if error.call() == Some(call)));
+            assert!(matches!(error.kind(), ErrorKind::Driver(error) if error.call() == Some(call)));
             let (ledger, stats) = (rig.simulator().ledger(), cache.stats());
             assert_eq!((ledger.pages, ledger.mappings), (0, 0));
             assert_eq!((stats.reserved_bytes, stats.driver_allocations), (0, 0));
@@ -30,7 +30,10 @@ fn a_half_failed_growth_is_rolled_back_and_can_be_retried() {
 /// Grows, stitches, passes memory between streams, runs short, trims, and ends a stream.
 fn busy_life(cache: &DeviceCache, a: &Instance, b: Instance) {
     let checked = |outcome: Result<(), Error>| {
-        assert!(matches!(outcome, Ok(()) | Err(Error::Driver(_) | Error::OutOfMemory(_))));
+        assert!(matches!(
+            outcome.map_err(Error::into_kind),
+            Ok(()) | Err(ErrorKind::Driver(_) | ErrorKind::OutOfMemory(_))
+        ));
         cache.check_invariants().unwrap();
     };
     let write = |instance: &Instance, len| {
@@ -53,7 +56,7 @@ fn busy_life(cache: &DeviceCache, a: &Instance, b: Instance) {
 
 #[test]
 fn any_call_may_fail_once_or_for_good() {
-    let kinds = [ErrorKind::Other, ErrorKind::OutOfMemory];
+    let kinds = [DriverError::Other, DriverError::OutOfMemory];
     for strategy in STRATEGIES {
         for (kind, lasting) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
             let fails_at = |k: &u64| {
@@ -92,7 +95,7 @@ fn a_teardown_that_fails_is_finished_later() {
         let (cache, [a]) = rig.cache(Config::new());
         let buffers = (every_second(&a, 4, 32 * MIB), filled(&a, 64 * MIB, 1));
         rig.simulator().finish_all();
-        rig.simulator().inject(Fault::after(*k).with(ErrorKind::DeviceLost).lasting());
+        rig.simulator().inject(Fault::after(*k).with(DriverError::DeviceLost).lasting());
         drop((cache, a, buffers));
         rig.simulator().clear_faults() > 0
     };
@@ -107,7 +110,7 @@ fn stitching_works_again_after_a_mapping_could_be_neither_finished_nor_undone() 
     for call in [Call::SetAccess, Call::Unmap] {
         rig.simulator().inject(Fault::after(0).of(call));
     }
-    assert!(matches!(a.alloc(128 * MIB), Err(Error::Driver(_))));
+    assert!(matches!(a.alloc(128 * MIB).map_err(Error::into_kind), Err(ErrorKind::Driver(_))));
     assert_holds(&filled(&a, 128 * MIB, 1), 1);
     assert_eq!(cache.stats().reserved_bytes, 256 * MIB);
 }

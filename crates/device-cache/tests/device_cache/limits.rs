@@ -2,7 +2,7 @@
 
 use device_cache::{Config, Strategy};
 use gpu_sys::sim::{self, Fault};
-use gpu_sys::{Call, ErrorKind};
+use gpu_sys::{Call, ErrorKind as DriverError};
 
 use crate::rig::*;
 
@@ -92,7 +92,7 @@ fn a_limit_between_granules_is_never_passed() {
 fn mapping_that_is_advertised_but_fails_falls_back_to_segments_and_says_so() {
     for call in [Call::ReserveAddresses, Call::CreatePage, Call::Map, Call::SetAccess] {
         let rig = Rig::sim();
-        rig.simulator().inject(Fault::after(0).of(call).with(ErrorKind::NotSupported).lasting());
+        rig.simulator().inject(Fault::after(0).of(call).with(DriverError::NotSupported).lasting());
         let (cache, [a]) = rig.cache(Config::new());
         assert_eq!(cache.strategy(), Strategy::Segments);
         assert_eq!(cache.fallback_reason().unwrap().call(), Some(call));
@@ -104,7 +104,7 @@ fn mapping_that_is_advertised_but_fails_falls_back_to_segments_and_says_so() {
 fn adjacent_segments_are_never_merged() {
     let rig = Rig::sim_with(sim::Config::new().virtual_memory(false));
     let (cache, [a]) = rig.cache(Config::new());
-    assert_eq!(cache.fallback_reason().unwrap().kind(), ErrorKind::NotSupported);
+    assert_eq!(cache.fallback_reason().unwrap().kind(), DriverError::NotSupported);
     let (lower, upper) = (filled(&a, 20 * MIB, 1), filled(&a, 20 * MIB, 1));
     assert_eq!(lower.ptr() + 20 * MIB as u64, upper.ptr());
     drop((lower, upper));

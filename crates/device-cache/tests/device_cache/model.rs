@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use device_cache::{Buffer, DeviceCache, Error, Instance, Reuse, Strategy};
+use device_cache::{Buffer, DeviceCache, Error, ErrorKind, Instance, Reuse, Strategy};
 use gpu_sys::sim::{self, Progress};
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -64,7 +64,7 @@ impl Program {
     fn take(&mut self, step: Step, word: u32) {
         match step {
             Step::Alloc { stream, len, align } => {
-                match self.instances[stream].alloc_aligned(len, align) {
+                match self.instances[stream].alloc_aligned(len, align).map_err(Error::into_kind) {
                     Ok(buffer) => {
                         assert_eq!(buffer.ptr() % align as u64, 0);
                         unsafe {
@@ -73,7 +73,7 @@ impl Program {
                         .unwrap();
                         self.live.push((buffer, word));
                     }
-                    Err(Error::OutOfMemory(report)) => {
+                    Err(ErrorKind::OutOfMemory(report)) => {
                         // Nothing is refused without a limit, on an empty cache, or while waiting could still help.
                         let limit = report.limit.unwrap();
                         assert!(report.live > 0, "{report}");

@@ -1,6 +1,6 @@
 //! Named pools.
 
-use device_cache::{Config, Error, Strategy};
+use device_cache::{Config, ErrorKind, Strategy};
 
 use crate::rig::*;
 
@@ -50,7 +50,10 @@ fn a_pool_has_its_own_limit_and_holds_its_name_while_it_lives() {
     assert_eq!((cache.name(), pool.name()), (None, Some("kv")));
     assert_eq!(refusal(pool.new_instance().unwrap().alloc(65 * MIB)).limit, Some(64 * MIB));
     general.alloc(65 * MIB).unwrap();
-    assert_eq!(pool.create_pool("kv", Config::new()).unwrap_err(), Error::PoolExists("kv".into()));
+    assert_eq!(
+        pool.create_pool("kv", Config::new()).unwrap_err().into_kind(),
+        ErrorKind::PoolExists("kv".into())
+    );
     drop(pool);
     assert!(cache.find_pool("kv").is_none());
     cache.create_pool("kv", Config::new()).unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use device_cache::{Config, DeviceCache, Error};
+use device_cache::{Config, DeviceCache, ErrorKind};
 use gpu_sys::{DevicePtr, Stream};
 
 use crate::rig::*;
@@ -25,7 +25,7 @@ fn a_use_recorded_on_an_inner_pointer_protects_the_whole_block(rig: &Rig) {
     unsafe { b.stream().fill(old, 16 * MIB, 1) }.unwrap();
     cache.raw_record_use(old + 4 * MIB as u64, &b).unwrap();
     cache.raw_delete(old).unwrap();
-    assert_eq!(cache.raw_record_use(old, &b), Err(Error::UnknownPointer(old)));
+    assert_eq!(cache.raw_record_use(old, &b), Err(ErrorKind::UnknownPointer(old).into()));
 
     let new = cache.raw_alloc(16 * MIB).unwrap();
     unsafe { a.stream().fill(new, 16 * MIB, 2) }.and_then(|()| a.stream().synchronize()).unwrap();
@@ -73,11 +73,14 @@ fn null_double_frees_and_unknown_pointers_corrupt_nothing() {
     let block = cache.raw_block(ptr + 999).unwrap();
     assert_eq!((block.base, block.len), (ptr, 1000));
     for unknown in [ptr - 1, ptr + 1000, owned.ptr(), u64::MAX] {
-        assert_eq!(cache.raw_block(unknown), Err(Error::UnknownPointer(unknown)));
-        assert_eq!(cache.raw_delete(unknown), Err(Error::UnknownPointer(unknown)));
+        assert_eq!(cache.raw_block(unknown), Err(ErrorKind::UnknownPointer(unknown).into()));
+        assert_eq!(cache.raw_delete(unknown), Err(ErrorKind::UnknownPointer(unknown).into()));
     }
-    assert_eq!(cache.raw_delete(ptr + 1), Err(Error::UnknownPointer(ptr + 1)));
-    assert_eq!([(); 2].map(|()| cache.raw_delete(ptr)), [Ok(()), Err(Error::UnknownPointer(ptr))]);
+    assert_eq!(cache.raw_delete(ptr + 1), Err(ErrorKind::UnknownPointer(ptr + 1).into()));
+    assert_eq!(
+        [(); 2].map(|()| cache.raw_delete(ptr)),
+        [Ok(()), Err(ErrorKind::UnknownPointer(ptr).into())]
+    );
     assert_eq!(cache.stats().live_buffers, 1);
     cache.check_invariants().unwrap();
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use device_cache::{Buffer, Config, DeviceCache, Error, Instance, OutOfMemory, Strategy};
+use device_cache::{
+    Buffer, Config, DeviceCache, Error, ErrorKind, Instance, OutOfMemory, Strategy,
+};
 use gpu_sys::sim::{self, Simulator};
 use gpu_sys::{Device, Gate, Resources};
 
@@ -134,8 +136,8 @@ pub fn assert_holds(buffer: &Buffer, value: u8) {
 
 #[track_caller]
 pub fn refusal(outcome: Result<Buffer, Error>) -> OutOfMemory {
-    match outcome {
-        Err(Error::OutOfMemory(report)) => *report,
+    match outcome.map_err(Error::into_kind) {
+        Err(ErrorKind::OutOfMemory(report)) => report,
         other => panic!("expected out of memory, got {other:?}"),
     }
 }

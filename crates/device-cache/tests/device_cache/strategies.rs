@@ -68,6 +68,8 @@ fn a_limit_refuses_and_idle_memory_makes_room(rig: &Rig, config: Config) {
     for (instance, len) in [(&a, 512 * MIB), (&b, 768 * MIB), (&a, GIB), (&b, 100)] {
         drop(filled(instance, len, 1));
     }
+    // Where the last small block lay is up to the strategy, and might split the two halves.
+    cache.trim().unwrap();
     let _half = filled(&a, 512 * MIB, 1);
     assert_eq!(refusal(b.alloc(513 * MIB)).live, 512 * MIB);
     assert_holds(&filled(&b, 512 * MIB, 2), 2);

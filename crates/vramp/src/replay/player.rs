@@ -1,6 +1,6 @@
 //! Making a trace's calls on a cache.
 
-use device_cache::{DeviceCache, Error, Instance, Stats, Strategy};
+use device_cache::{DeviceCache, ErrorKind, Instance, Stats, Strategy};
 use vramp_trace::Op;
 
 use super::work::{Marked, Work};
@@ -41,7 +41,12 @@ impl Player {
                 self.blocks.resize_with(self.blocks.len().max(slot + 1), || None);
                 match self.instance(stream)?.alloc(bytes.try_into().unwrap_or(usize::MAX)) {
                     Ok(buffer) => self.blocks[slot] = Some((self.work.write(buffer)?, stream)),
-                    Err(error @ (Error::OutOfMemory(_) | Error::SizeOverflow(_))) => {
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::OutOfMemory(_) | ErrorKind::SizeOverflow(_)
+                        ) =>
+                    {
                         self.refusals += 1;
                         self.first_refusal.get_or_insert_with(|| format!("line {line}: {error}"));
                     }
