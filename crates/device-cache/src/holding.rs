@@ -14,7 +14,7 @@ use crate::strategy::DriverBlock;
 use crate::timeline::{Moment, Timeline};
 use crate::tracking::Ticket;
 
-/// The byte that [poisoning](crate::Config::poison) writes. In every float type it makes a NaN.
+/// The byte that [poisoning](crate::Config::poison) writes. As `f16`, `bf16`, `f32` or `f64` it is a NaN.
 pub const POISON: u8 = 0xff;
 
 /// It is flat, so that a hit keeps it in registers.

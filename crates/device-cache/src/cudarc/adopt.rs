@@ -109,6 +109,15 @@ impl DeviceCache {
                 ErrorKind::Unsupported("the per-thread default stream cannot be adopted").into()
             );
         }
+        let mut version = 0;
+        // SAFETY: `version` outlives the call. After a failure it is too low.
+        unsafe { sys::cuDriverGetVersion(&mut version) };
+        // cudarc would panic on the missing call that finds a capture's graph.
+        if version < 12030 {
+            return Err(
+                ErrorKind::Unsupported("adopting a stream needs a driver of CUDA 12.3").into()
+            );
+        }
         // SAFETY: cudarc destroys the stream only with its last owner.
         let borrowed = unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) }?;
         let instance = self.instance(&borrowed)?;

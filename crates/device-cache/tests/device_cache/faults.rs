@@ -1,7 +1,5 @@
 //! Every driver call fails in turn, and nothing is lost.
 
-use std::time::Duration;
-
 use device_cache::{Config, DeviceCache, Error, ErrorKind, Instance};
 use gpu_sys::sim::Fault;
 use gpu_sys::{Call, ErrorKind as DriverError};
@@ -61,8 +59,7 @@ fn any_call_may_fail_once_or_for_good() {
         for (kind, lasting) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
             let fails_at = |k: &u64| {
                 let rig = Rig::sim();
-                let config =
-                    limited(32 * MIB).strategy(strategy).max_wait(Duration::from_millis(1));
+                let config = limited(32 * MIB).strategy(strategy);
                 let (cache, [a, b]) = rig.cache(config);
                 let fault = Fault::after(*k).with(kind);
                 rig.simulator().inject(if lasting { fault.lasting() } else { fault });

@@ -1,7 +1,5 @@
 //! Random programs on a GPU that finishes work at random, with the invariants checked at each step.
 
-use std::time::Duration;
-
 use device_cache::{Buffer, DeviceCache, Error, ErrorKind, Instance, Reuse, Strategy};
 use gpu_sys::sim::{self, Progress};
 use proptest::prelude::*;
@@ -110,7 +108,7 @@ impl Program {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1000, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig::with_cases(ProptestConfig::default().cases.max(1000)))]
     #[test]
     fn any_program_keeps_the_invariants_and_its_bytes(
         steps in prop::collection::vec(step(), 1..300),
@@ -121,7 +119,7 @@ proptest! {
         limit in prop_oneof![Just(128 * MIB), Just(400 * MIB), Just(usize::MAX)],
     ) {
         let rig = Rig::sim_with(sim::Config::new().progress(progress));
-        let config = limited(limit).strategy(strategy).reuse(reuse).poison(poison).exact_peaks(true).max_wait(Duration::from_secs(1));
+        let config = limited(limit).strategy(strategy).reuse(reuse).poison(poison).exact_peaks(true);
         let (cache, instances) = rig.cache(config);
         let counters = rig.device.alloc(8 * 600).unwrap();
         let mut program = Program { cache, instances, live: Vec::new(), counters, reads: 0 };

@@ -18,6 +18,7 @@ fn a_trim_leaves_busy_memory_alone(rig: &Rig) {
         assert_eq!(cache.trim().unwrap(), 0);
         assert!(gate.is_holding());
         gate.open();
+        a.stream().synchronize().unwrap();
         assert_eq!(cache.trim().unwrap(), 256 * MIB);
         assert_eq!(cache.stats().driver_allocations, 0);
     }
