@@ -5,6 +5,8 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
+use crate::needs::Need;
+
 /// The oldest bindings of cudarc that we support, a common one, and the newest, in which
 /// `CUmemLocation` has other fields. `.cargo/config.toml` pins one more.
 const BINDINGS: [&str; 3] = ["12030", "12080", "13040"];
@@ -12,18 +14,17 @@ const BINDINGS: [&str; 3] = ["12030", "12080", "13040"];
 struct Row<'a> {
     name: String,
     commands: Vec<Cmd<'a>>,
-    needs_gpu: bool,
+    need: Option<Need>,
 }
 
 fn row<'a>(name: impl Into<String>, commands: impl IntoIterator<Item = Cmd<'a>>) -> Row<'a> {
-    Row { name: name.into(), commands: commands.into_iter().collect(), needs_gpu: false }
+    Row { name: name.into(), commands: commands.into_iter().collect(), need: None }
 }
 
 pub fn run(shell: &Shell) -> Result<()> {
-    let no_gpu = gpu_sys::Driver::cuda().err();
     let (mut report, mut failed) = (Vec::new(), 0);
-    for Row { name, commands, needs_gpu } in rows(shell)? {
-        if needs_gpu && let Some(why) = &no_gpu {
+    for Row { name, commands, need } in rows(shell)? {
+        if let Some(Err(why)) = need.map(Need::check) {
             report.push(format!("skipped  {name} ({why})"));
             continue;
         }
@@ -92,14 +93,17 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
     traces.retain(|path| path.extension().is_some_and(|extension| extension == "gz"));
     let replay =
         |trace| cmd!(shell, "cargo run --quiet -p vramp -- replay --backend cuda --verify {trace}");
+    // They read the device's free memory, so they must not run side by side.
+    let gpu_tests = |filter: &[&str]| {
+        [cmd!(shell, "cargo test {all...} --tests -- --ignored --test-threads=1 {filter...}")]
+    };
+    let (cublas, hopper) = ("work_in_cublas", "an_early_started_kernel");
     let on_gpu = [
-        // They read the device's free memory, so they must not run side by side.
-        row(
-            "cuda: tests",
-            [cmd!(shell, "cargo test {all...} --tests -- --ignored --test-threads=1")],
-        ),
-        row("cuda: verified replays", traces.iter().map(replay)),
+        (row("cuda: tests", gpu_tests(&["--skip", cublas, "--skip", hopper])), Need::Gpu),
+        (row("cuda: cuBLAS", gpu_tests(&[cublas])), Need::Cublas),
+        (row("cuda: dependent launch", gpu_tests(&[hopper])), Need::Hopper),
+        (row("cuda: verified replays", traces.iter().map(replay)), Need::Gpu),
     ];
-    rows.extend(on_gpu.map(|row| Row { needs_gpu: true, ..row }));
+    rows.extend(on_gpu.map(|(row, need)| Row { need: Some(need), ..row }));
     Ok(rows)
 }

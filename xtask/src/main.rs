@@ -1,6 +1,7 @@
 //! The workspace's chores, run as `cargo xtask`.
 
 mod ci;
+mod needs;
 mod pack;
 
 use std::path::{Path, PathBuf};

@@ -27,7 +27,7 @@ fn adopted<const N: usize>(rig: &Rig) -> (Arc<CudaContext>, DeviceCache, [Adopte
 
 #[test]
 #[ignore = "needs a GPU"]
-fn buffers_and_views_work_in_copies_launches_and_cublas() {
+fn buffers_and_views_work_in_copies_and_launches() {
     let rig = Rig::cuda();
     let (context, _, [(stream, instance)]) = adopted(&rig);
     drop(filled(&instance, 16, 0xff));
@@ -52,6 +52,21 @@ fn buffers_and_views_work_in_copies_launches_and_cublas() {
     drop(sum);
     assert_eq!(y.download().unwrap(), [2.0, 2.0, 3.0, 14.0]);
 
+    assert!(matches!(x.slice(2..5).map_err(Error::into_kind), Err(ErrorKind::OutOfBounds { .. })));
+    assert!(matches!(
+        instance.alloc_zeros::<f32>(usize::MAX / 2).map_err(Error::into_kind),
+        Err(ErrorKind::SizeOverflow(_))
+    ));
+    assert_eq!(instance.upload::<u8>(&[]).unwrap().download().unwrap(), []);
+}
+
+#[test]
+#[ignore = "needs a GPU and cuBLAS"]
+fn buffers_and_views_work_in_cublas() {
+    let rig = Rig::cuda();
+    let (_, _, [(stream, instance)]) = adopted(&rig);
+    let [x, y] =
+        [[1.0_f32, 2.0, 3.0, 4.0], [0.0, 0.0, 3.0, 14.0]].map(|it| instance.upload(&it).unwrap());
     let (trans, mut product) =
         (cublasOperation_t::CUBLAS_OP_N, instance.alloc_zeros::<f32>(2).unwrap());
     let config = GemvConfig { trans, m: 2, n: 2, alpha: 1.0, lda: 2, incx: 1, beta: 0.0, incy: 1 };
@@ -65,13 +80,6 @@ fn buffers_and_views_work_in_copies_launches_and_cublas() {
     }
     .unwrap();
     assert_eq!(product.download().unwrap(), [45.0, 62.0]);
-
-    assert!(matches!(x.slice(2..5).map_err(Error::into_kind), Err(ErrorKind::OutOfBounds { .. })));
-    assert!(matches!(
-        instance.alloc_zeros::<f32>(usize::MAX / 2).map_err(Error::into_kind),
-        Err(ErrorKind::SizeOverflow(_))
-    ));
-    assert_eq!(instance.upload::<u8>(&[]).unwrap().download().unwrap(), []);
 }
 
 #[test]

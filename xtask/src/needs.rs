@@ -1,0 +1,31 @@
+//! What a check needs of the machine.
+
+use anyhow::{Result, ensure};
+use cudarc::driver::CudaContext;
+
+#[derive(Clone, Copy)]
+pub enum Need {
+    Gpu,
+    Cublas,
+    /// Compute capability 9.0 or later.
+    Hopper,
+}
+
+impl Need {
+    /// The error says what is missing.
+    pub fn check(self) -> Result<()> {
+        gpu_sys::Driver::cuda()?;
+        match self {
+            Self::Gpu => {}
+            // SAFETY: loading the library runs only its own initialisers.
+            Self::Cublas => {
+                ensure!(unsafe { cudarc::cublas::sys::is_culib_present() }, "no cuBLAS")
+            }
+            Self::Hopper => {
+                let (major, minor) = CudaContext::new(0)?.compute_capability()?;
+                ensure!(major >= 9, "compute capability {major}.{minor} is below 9.0");
+            }
+        }
+        Ok(())
+    }
+}
