@@ -17,9 +17,10 @@ impl Need {
         gpu_sys::Driver::cuda()?;
         match self {
             Self::Gpu => {}
-            // SAFETY: loading the library runs only its own initialisers.
             Self::Cublas => {
-                ensure!(unsafe { cudarc::cublas::sys::is_culib_present() }, "no cuBLAS")
+                // SAFETY: loading the library runs only its own initialisers.
+                let is_present = unsafe { cudarc::cublas::sys::is_culib_present() };
+                ensure!(is_present, "cuBLAS is not on the library path");
             }
             Self::Hopper => {
                 let (major, minor) = CudaContext::new(0)?.compute_capability()?;
