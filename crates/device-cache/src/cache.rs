@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use gpu_sys::{Device, RawStream, Stream};
 
+use crate::error::check_not_forked;
 use crate::family::Family;
 use crate::lock::{BiasedLock, lock};
 use crate::pool::Pool;
@@ -144,7 +145,9 @@ impl DeviceCache {
 
     /// Lowers every peak of the statistics to its present value.
     pub fn reset_peaks(&self) {
-        self.check_not_forked().into_iter().for_each(|()| self.pool().reset_peaks());
+        if self.check_not_forked().is_ok() {
+            self.pool().reset_peaks();
+        }
     }
 
     /// The longest idle range of any stream. Longer requests may still be served without growing.
@@ -175,7 +178,7 @@ impl DeviceCache {
 
     /// A lock that another thread held at the fork stays locked in the child.
     pub(crate) fn check_not_forked(&self) -> Result<()> {
-        if self.device().origin().is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
+        check_not_forked(self.device().origin())
     }
 }
 

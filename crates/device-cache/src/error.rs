@@ -82,6 +82,10 @@ pub enum ErrorKind {
     Corrupt(Box<str>),
 }
 
+pub(crate) fn check_not_forked(origin: gpu_sys::Origin) -> Result<()> {
+    if origin.is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
+}
+
 impl From<ErrorKind> for Error {
     #[cold]
     fn from(kind: ErrorKind) -> Self {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gpu_sys::{Origin, Stream};
 
+use crate::error::check_not_forked;
 use crate::holding::Holding;
 use crate::pool::{Patience, Pool};
 use crate::request::{ALIGNMENT, Request};
@@ -175,7 +176,7 @@ impl Instance {
 
 impl Lease {
     pub fn check_not_forked(&self) -> Result<()> {
-        if self.origin.is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
+        check_not_forked(self.origin)
     }
 }
 

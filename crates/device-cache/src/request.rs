@@ -90,6 +90,9 @@ impl Request {
     pub fn place(self, heap: &mut Heap, search: Search) -> Option<Block> {
         // A freed block of the same request is an exact fit, with no room for padding.
         let exact = heap.alloc_aligned(self.size, self.align, self.size, search);
-        exact.or_else(|| heap.alloc_aligned(self.size, self.align, self.span(), search))
+        if exact.is_some() || self.span() == self.size {
+            return exact;
+        }
+        heap.alloc_aligned(self.size, self.align, self.span(), search)
     }
 }

@@ -33,7 +33,9 @@ impl Instance {
 
     /// Frees the scratch that it keeps.
     pub fn release_scratch(&self) {
-        self.lease().check_not_forked().into_iter().for_each(|()| _ = self.0.release_scratch());
+        if self.lease().check_not_forked().is_ok() {
+            self.0.release_scratch();
+        }
     }
 }
 

@@ -49,6 +49,14 @@ impl Moment {
     pub fn now(timeline: &Arc<Timeline>) -> Self {
         Self { timeline: timeline.clone(), stamp: timeline.now() }
     }
+
+    /// Adds it to a list that keeps only the latest moment of each timeline.
+    pub fn merge_into(&self, latest: &mut Vec<Self>) {
+        match latest.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &self.timeline)) {
+            Some(known) => known.stamp = known.stamp.max(self.stamp),
+            None => latest.push(self.clone()),
+        }
+    }
 }
 
 impl Timeline {

@@ -39,6 +39,14 @@ pub fn print(run: &Run) {
     }
 }
 
+fn most_reserved(replayed: &Replayed) -> f64 {
+    replayed.peak_reserved.max(replayed.final_reserved) as f64
+}
+
+fn excess_mib(trace: &TraceFigures, replayed: &Replayed) -> f64 {
+    (most_reserved(replayed) - 1.02 * trace.peak_requested as f64) / MIB
+}
+
 fn targets(run: &Run, ours: &Figures) -> Vec<Target> {
     use Bound::{AtLeast, AtMost};
     // One trace that we did not complete leaves every figure over traces unmeasured.
@@ -46,12 +54,7 @@ fn targets(run: &Run, ours: &Figures) -> Vec<Target> {
         .map(|(index, trace)| Some((index, trace, trace.replayed.as_ref()?)))
         .collect::<Option<_>>()
         .unwrap_or_default();
-    let memory = || {
-        let single_stream = traces.iter().filter(|(_, trace, _)| trace.streams == 1);
-        single_stream.map(|(_, trace, it)| {
-            (it.peak_reserved.max(it.final_reserved) as f64, trace.peak_requested as f64)
-        })
-    };
+    let single_stream = || traces.iter().filter(|(_, trace, _)| trace.streams == 1);
     let speedups = || {
         traces.iter().filter_map(|&(index, _, it)| {
             let peers = run.peers().filter_map(|peer| peer.traces[index].replayed.as_ref());
@@ -72,14 +75,15 @@ fn targets(run: &Run, ours: &Figures) -> Vec<Target> {
         (
             "MiB reserved beyond 1.02 x requested, worst single-stream trace",
             AtMost(192.0),
-            memory()
-                .map(|(reserved, requested)| (reserved - 1.02 * requested) / MIB)
-                .reduce(f64::max),
+            single_stream().map(|(_, trace, it)| excess_mib(trace, it)).reduce(f64::max),
         ),
         (
             "Reserved / requested, geometric mean of those",
             AtMost(1.025),
-            geometric_mean(memory().map(|(reserved, requested)| reserved / requested)),
+            geometric_mean(
+                single_stream()
+                    .map(|(_, trace, it)| most_reserved(it) / trace.peak_requested as f64),
+            ),
         ),
         (
             "Hot small pair, times faster than the fastest peer",
@@ -106,13 +110,11 @@ fn targets(run: &Run, ours: &Figures) -> Vec<Target> {
 
 fn stream_targets(run: &Run, ours: &Figures) -> Vec<Target> {
     use Bound::{AtLeast, AtMost};
-    let excess = ours.traces.iter().filter(|trace| trace.streams > 1).filter_map(|trace| {
-        let it = trace.replayed.as_ref()?;
-        Some(
-            (it.peak_reserved.max(it.final_reserved) as f64 - 1.02 * trace.peak_requested as f64)
-                / MIB,
-        )
-    });
+    let excess = ours
+        .traces
+        .iter()
+        .filter(|trace| trace.streams > 1)
+        .filter_map(|trace| Some(excess_mib(trace, trace.replayed.as_ref()?)));
     let busy = |figures: &Figures| Some(figures.busy.as_ref()?.ratio);
     let beside_driver = busy(ours).zip(run.of(Allocator::DriverPool).and_then(busy));
     let lead = |pairs: fn(&Threaded) -> f64| {

@@ -122,10 +122,7 @@ fn awaited_by(shard: &Shard) -> Vec<Moment> {
     let mut latest: Vec<Moment> = Vec::new();
     shard.state.with(|state| {
         for moment in state.lingering.iter().flat_map(|lingering| &lingering.until) {
-            match latest.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &moment.timeline)) {
-                Some(known) => known.stamp = known.stamp.max(moment.stamp),
-                None => latest.push(moment.clone()),
-            }
+            moment.merge_into(&mut latest);
         }
     });
     latest

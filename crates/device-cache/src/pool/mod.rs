@@ -26,6 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use gpu_sys::{Device, Stream};
 use vramp_placement::{Heap, Search};
 
+use crate::error::check_not_forked;
 use crate::family::Family;
 use crate::holding::Holding;
 use crate::instance::Lease;
@@ -35,7 +36,7 @@ use crate::shard::Shard;
 use crate::stats::Usage;
 use crate::strategy::{Placer, placer_for};
 use crate::tracking::Tracker;
-use crate::{Config, ErrorKind, Instance, Result, Reuse, Strategy};
+use crate::{Config, Instance, Result, Reuse, Strategy};
 use store::Store;
 pub(crate) use store::unless_short;
 use turns::Turns;
@@ -132,9 +133,7 @@ pub(crate) struct State {
 impl Pool {
     pub fn new(device: &Device, family: Arc<Family>, mut config: Config) -> Result<Arc<Self>> {
         config.validate()?;
-        if device.origin().is_forked() {
-            return Err(ErrorKind::Forked.into());
-        }
+        check_not_forked(device.origin())?;
         device.poll_deferred();
         let wants_pages = config.strategy == Strategy::Paged;
         let fallback_reason = wants_pages.then(|| device.probe_mapping().err()).flatten();

@@ -79,7 +79,7 @@ impl Pool {
             self.state().store.has_pages() && self.config.reuse != Reuse::Never;
         if !is_usable_as_it_is {
             self.trim(deadline)?;
-        } else if self.describe_shortage(miss).pending > 0 {
+        } else if self.pending_bytes(miss) > 0 {
             self.wait_for_work(deadline)?;
         }
         self.state().release_leftovers()?;

@@ -60,13 +60,8 @@ impl Pool {
         in_shards.chain(longest(&state.unowned.0)).max().unwrap_or(0)
     }
 
-    /// Says where the memory is.
-    pub(super) fn describe_shortage(&self, miss: &Miss<'_>) -> OutOfMemory {
-        let pools = self.family.pools();
-        let others = pools.iter().filter(|&pool| !std::ptr::eq(&**pool, self));
-        let other_pools = others.map(|pool| pool.stats().reserved_bytes).sum();
-        let Stats { allocated_bytes: live, reserved_bytes, .. } = self.stats();
-
+    /// Freed bytes that are still held for queued work which the request does not follow.
+    pub(super) fn pending_bytes(&self, miss: &Miss<'_>) -> usize {
         let state = self.state();
         // If a poll fails, the report only counts more as pending.
         let _ = state.free_finished_lingering();
@@ -84,7 +79,18 @@ impl Pool {
                 state.lingering_bytes() + busy.sum::<u64>()
             })
         };
-        let pending = state.shards.iter().map(|holder| pending_in(holder)).sum::<u64>() as usize;
+        state.shards.iter().map(|holder| pending_in(holder)).sum::<u64>() as usize
+    }
+
+    /// Says where the memory is.
+    pub(super) fn describe_shortage(&self, miss: &Miss<'_>) -> OutOfMemory {
+        let pools = self.family.pools();
+        let others = pools.iter().filter(|&pool| !std::ptr::eq(&**pool, self));
+        let other_pools = others.map(|pool| pool.stats().reserved_bytes).sum();
+        let Stats { allocated_bytes: live, reserved_bytes, .. } = self.stats();
+
+        let pending = self.pending_bytes(miss);
+        let headroom = self.state().store.headroom() as usize;
         let limit = self.config.limit.unwrap_or(usize::MAX).min(self.family.budget.limit as usize);
         OutOfMemory {
             device: self.device.ordinal(),
@@ -94,7 +100,7 @@ impl Pool {
             pending,
             device_free: self.device.memory_info().ok().map(|info| info.free),
             limit: (limit < usize::MAX).then_some(limit),
-            headroom: state.store.headroom() as usize,
+            headroom,
             other_pools,
         }
     }

@@ -26,10 +26,7 @@ impl ViewUses {
         let mut uses = lock(&self.0);
         for moment in moments {
             uses.retain(|old| old.timeline.finished() < old.stamp);
-            match uses.iter_mut().find(|old| Arc::ptr_eq(&old.timeline, &moment.timeline)) {
-                Some(old) => old.stamp = old.stamp.max(moment.stamp),
-                None => uses.push(moment),
-            }
+            moment.merge_into(&mut uses);
         }
     }
 }
