@@ -84,11 +84,14 @@ fn refuse(stream: &CudaStream) -> (DevicePtr, SyncOnDrop<'_>) {
     (0, SyncOnDrop::Sync(None))
 }
 
+/// Makes `later` wait on the GPU for all of a device's work, if the driver can.
+fn follow_device(later: &Stream, device: &Device) -> bool {
+    device.record_event().and_then(|event| later.wait_event(&event)).is_ok()
+}
+
 /// As `order`, after all of a device's work.
 fn order_after_device(device: &Device, later: Option<&Stream>) -> bool {
-    later.is_some_and(|later| {
-        device.record_event().and_then(|event| later.wait_event(&event)).is_ok()
-    }) || device.synchronize().is_ok()
+    later.is_some_and(|later| follow_device(later, device)) || device.synchronize().is_ok()
 }
 
 impl Tracked {
@@ -224,7 +227,7 @@ impl Tracked {
         }
     }
 
-    /// Declares every user to the buffer, and hands that over unless a graph keeps it.
+    /// Declares every user to the buffer, and hands that over unless it must be kept.
     #[cold]
     fn wind_up(mut buffer: Buffer, sharing: Box<Sharing>) -> Option<Buffer> {
         if buffer.lease().origin.is_forked() {
@@ -233,10 +236,10 @@ impl Tracked {
         }
         let mut users = std::mem::take(&mut *lock(&sharing.users));
         users.declare_to(&mut buffer);
-        if !users.peers.iter().all(|peer| order_after_device(peer, Some(buffer.stream()))) {
-            // A device that is lost or being captured may still read it.
-            std::mem::forget(buffer);
-            return None;
+        let own = buffer.stream();
+        for peer in users.peers.iter().filter(|peer| !follow_device(own, peer)) {
+            // It may still be reading, and a drop must not wait.
+            sharing.keep.get_or_init(|| Keep::new(own.device())).hold_until_synchronized(peer);
         }
         match sharing.keep.get() {
             Some(keep) => lock(&keep.buffer).replace(buffer),
@@ -244,7 +247,7 @@ impl Tracked {
         }
     }
 
-    /// The buffer with its users declared, unless a graph keeps it.
+    /// The buffer with its users declared, unless a graph or another device keeps it.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
         // SAFETY: `self` is not dropped, and its other field is emptied.
@@ -273,5 +276,35 @@ impl Drop for Tracked {
                 Some(_) => drop(self.take()),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use gpu_sys::sim::{self, Simulator};
+
+    use super::*;
+    use crate::{Config, DeviceCache};
+
+    #[test]
+    fn a_drop_does_not_wait_for_a_peer_that_has_no_device_events() {
+        let config = sim::Config::new().devices(2).device_events(false);
+        let simulator = Simulator::with_config(config.progress(sim::Progress::Lag(100)));
+        let [own, peer] = [0, 1].map(|ordinal| simulator.driver().device(ordinal).unwrap());
+        let cache = DeviceCache::with_config(&own, Config::new()).unwrap();
+        let tracked = Tracked::new(cache.new_instance().unwrap().alloc(1024).unwrap());
+        lock(&tracked.sharing.get_or_init(Box::default).users).peers.push(peer.clone());
+        let reader = peer.new_stream().unwrap();
+        reader.delay(Duration::from_millis(1)).unwrap();
+
+        drop(tracked);
+        peer.poll_deferred();
+        assert_eq!(reader.is_idle(), Ok(false));
+        assert_eq!(cache.stats().live_buffers, 1);
+
+        peer.synchronize().unwrap();
+        assert_eq!(cache.stats().live_buffers, 0);
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping a buffer alive for a graph that cudarc captures.
+//! Keeping a buffer alive for a graph that cudarc captures, or for a device that reads it.
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
@@ -12,7 +12,7 @@ use crate::lock::lock;
 
 const NONE: sys::CUstreamCaptureStatus = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 
-/// Receives a buffer when its owner drops it, and is held by every graph that uses it.
+/// Receives a buffer when its owner drops it, and is held by whatever may still use it.
 pub(super) struct Keep {
     device: Device,
     pub buffer: Mutex<Option<Buffer>>,
@@ -69,6 +69,11 @@ impl Keep {
         })
     }
 
+    /// Gives `device` a count, until all that it has queued so far is known to have finished.
+    pub fn hold_until_synchronized(self: &Arc<Self>, device: &Device) {
+        device.defer_untried(Unfinished { _keep: self.clone() });
+    }
+
     /// Gives the graph a count, until it and its executables are destroyed and their launches have
     /// finished. If that fails the count is never returned, which is safe.
     pub fn tie_to(self: &Arc<Self>, capture: &Capture) {
@@ -107,6 +112,16 @@ struct Untied {
 impl Deferred for Untied {
     fn try_release(&mut self, _after_synchronize: bool) -> bool {
         true
+    }
+}
+
+struct Unfinished {
+    _keep: Arc<Keep>,
+}
+
+impl Deferred for Unfinished {
+    fn try_release(&mut self, after_synchronize: bool) -> bool {
+        after_synchronize
     }
 }
 
