@@ -1,13 +1,17 @@
 //! The seam between the safe layer and a driver.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::gate::Latch;
+use crate::kept::DroppedLater;
 use crate::owned::Handle;
-use crate::{DevicePtr, MemoryInfo, PoolSharing, RawStream, Result};
+use crate::{CaptureMode, DevicePtr, MemoryInfo, PoolSharing, RawStream, Result};
 
 pub(crate) type RawEvent = u64;
+pub(crate) type RawExec = u64;
+pub(crate) type RawGraph = u64;
 pub(crate) type RawPage = u64;
 pub(crate) type RawPool = u64;
 
@@ -18,6 +22,16 @@ pub(crate) struct Properties {
     pub total_memory: usize,
     /// `None` if the device has no virtual memory management.
     pub page_granularity: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CaptureStatus {
+    Absent,
+    /// With the capture's id.
+    Active(u64),
+    Broken,
+    /// This is the default stream, and a stream that synchronises with it is being captured.
+    Blocked,
 }
 
 /// One device of one driver. It may be called from any thread, and validates nothing.
@@ -35,9 +49,10 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn release(&self, handle: Handle) -> Result<()>;
 
     fn create_stream(&self) -> Result<RawStream>;
-    /// Also refuses a stream of another device.
-    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64>;
-    unsafe fn stream_is_capturing(&self, stream: RawStream) -> Result<bool>;
+    /// Refuses a stream of another device. A stream under capture has no id to give.
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<Option<u64>>;
+    /// Whether it synchronises with the default stream.
+    unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool>;
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()>;
@@ -51,6 +66,21 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn record_device_event(&self, event: RawEvent) -> Result<()>;
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
     unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
+
+    /// Sets which captures restrict the calling thread, and returns the last setting.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
+    unsafe fn capture_status(&self, stream: RawStream) -> Result<CaptureStatus>;
+    unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()>;
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+    /// Drops `kept` after the stream's graph, its executables and their launches. A failure never does.
+    unsafe fn give_to_capture(
+        &self,
+        stream: RawStream,
+        capture: u64,
+        kept: ManuallyDrop<DroppedLater>,
+    ) -> Result<()>;
+    unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec>;
+    unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()>;
 
     fn alloc(&self, len: usize) -> Result<DevicePtr>;
     fn reserve_addresses(&self, len: usize) -> Result<DevicePtr>;

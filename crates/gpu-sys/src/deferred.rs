@@ -1,8 +1,12 @@
 //! Releases that a drop could not make without waiting for the GPU.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{Device, ErrorKind, Result, lock};
+
+/// One release may defer another: a graph lets go of a buffer, that of its cache, and that of its
+/// memory. Each needs a wait of its own.
+const MAX_ROUNDS: usize = 4;
 
 /// Something to give back to the driver once the GPU has finished with it.
 pub trait Deferred: Send + 'static {
@@ -44,40 +48,64 @@ impl Device {
         lock(self.deferred()).is_empty()
     }
 
-    /// Waits for all work on the device, then makes the queued releases.
+    /// Waits for all work on the device, then makes the queued releases. While a capture is open it
+    /// fails with [`ErrorKind::CaptureOpen`].
     pub fn synchronize(&self) -> Result<()> {
-        self.release_after(|| self.backend()?.synchronize().map(|()| true)).map(drop)
+        self.release_after(|| self.wait_until_idle().map(|()| true)).map(drop)
     }
 
-    /// As [`synchronize`](Self::synchronize), but gives up after `timeout` and then returns false.
-    /// Drivers before CUDA 12.5 have no such wait, and get the unbounded one.
+    /// As [`synchronize`](Self::synchronize), but returns false after `timeout`, and at once while
+    /// a capture is open. Drivers before CUDA 12.5 have no such wait, and get the unbounded one.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
-        self.release_after(|| match self.record_event() {
+        let start = Instant::now();
+        let finished = self.release_after(|| match self.record_event() {
             Err(error) if error.kind() == ErrorKind::NotSupported => {
-                self.backend()?.synchronize().map(|()| true)
+                self.wait_until_idle().map(|()| true)
             }
-            event => event?.wait_timeout(timeout),
-        })
+            event => event?.wait_timeout(timeout.saturating_sub(start.elapsed())),
+        });
+        finished.or_else(|it| if it.kind() == ErrorKind::CaptureOpen { Ok(false) } else { Err(it) })
     }
 
-    fn release_after(&self, wait: impl FnOnce() -> Result<bool>) -> Result<bool> {
-        self.backend()?;
-        // Taken first: the wait says nothing about what another thread defers meanwhile.
-        let items = self.take_deferred();
-        let finished = wait();
-        self.release_or_queue(items, finished == Ok(true));
-        finished
+    pub(crate) fn wait_until_idle(&self) -> Result<()> {
+        let backend = self.backend()?;
+        self.hold_off_captures().and_then(|_hold| backend.synchronize())
+    }
+
+    fn release_after(&self, wait: impl Fn() -> Result<bool>) -> Result<bool> {
+        self.strict_backend()?;
+        if self.has_open_capture() {
+            // It may be one that failed to end, and waits in the queue.
+            self.poll_deferred();
+        }
+        for round in 0..MAX_ROUNDS {
+            // Taken first: the wait says nothing about what another thread defers meanwhile.
+            let items = self.take_deferred();
+            let finished = wait();
+            let released_any = self.release_or_queue(items, finished == Ok(true));
+            if finished != Ok(true) && round == 0 {
+                return finished;
+            }
+            if !released_any || lock(self.deferred()).is_empty() {
+                break;
+            }
+        }
+        Ok(true)
     }
 
     fn take_deferred(&self) -> Vec<Box<dyn Deferred>> {
         std::mem::take(&mut lock(self.deferred()))
     }
 
-    /// Runs outside the queue's lock, since releasing one thing may defer another.
-    fn release_or_queue(&self, mut items: Vec<Box<dyn Deferred>>, after_synchronize: bool) {
+    /// Runs outside the queue's lock, since releasing one thing may defer another. Says whether
+    /// any item was released.
+    fn release_or_queue(&self, mut items: Vec<Box<dyn Deferred>>, after_synchronize: bool) -> bool {
+        let before = items.len();
         items.retain_mut(|item| !item.try_release(after_synchronize));
+        let released_any = items.len() < before;
         if !items.is_empty() {
             lock(self.deferred()).append(&mut items);
         }
+        released_any
     }
 }

@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Properties};
+use crate::capture::OwnCaptures;
+use crate::capture_gate::CaptureGate;
 use crate::free_guard::Frees;
 use crate::process::Admission;
-use crate::{Deferred, Origin, Resources, Result, lock};
+use crate::{CaptureMode, Deferred, Origin, Resources, Result, lock};
 
 /// One GPU. Clones are cheap, and work on any thread without changing its current context.
 #[derive(Clone)]
@@ -17,6 +19,8 @@ struct Inner {
     origin: Origin,
     ordinal: usize,
     frees: Frees,
+    capture_gate: CaptureGate,
+    own_captures: OwnCaptures,
     backend: Box<dyn Backend>,
     properties: Properties,
     resources: Mutex<Resources>,
@@ -41,12 +45,14 @@ impl Device {
         backend: Box<dyn Backend>,
     ) -> Self {
         let properties = backend.properties();
-        let (resources, deferred, frees) = Default::default();
+        let (resources, deferred, frees, capture_gate, own_captures) = Default::default();
         Self(Arc::new(Inner {
             driver_id,
             origin,
             ordinal,
             frees,
+            capture_gate,
+            own_captures,
             backend,
             properties,
             resources,
@@ -84,10 +90,11 @@ impl Device {
         if self.origin().is_forked() { Resources::default() } else { *lock(&self.0.resources) }
     }
 
-    /// Whether all work on the device has finished. Never waits, but breaks any open graph capture.
-    /// It is always false on drivers before CUDA 12.5.
+    /// Whether all work on the device has finished. Never waits. It is always false on drivers
+    /// before CUDA 12.5 and during a capture, and breaks a capture that was not announced.
     pub fn is_idle(&self) -> Result<bool> {
-        self.backend()?.is_idle()
+        let backend = self.backend()?;
+        self.hold_off_captures().map_or(Ok(false), |_hold| backend.is_idle())
     }
 
     /// Whether other code has made its primary context current on this thread.
@@ -101,9 +108,27 @@ impl Device {
         self.0.origin
     }
 
-    /// The only way to the driver.
+    /// The way to the driver. Meanwhile no capture's mode restricts this thread.
     pub(crate) fn backend(&self) -> Result<Admitted<'_>> {
-        Ok(Admitted { _admission: self.origin().admit()?, backend: &*self.0.backend })
+        let mut backend = self.strict_backend()?;
+        backend.mode_to_restore = Some(backend.exchange_capture_mode(CaptureMode::Relaxed));
+        Ok(backend)
+    }
+
+    /// As `backend` and 20 ns sooner, for calls that every capture mode allows.
+    #[inline]
+    pub(crate) fn strict_backend(&self) -> Result<Admitted<'_>> {
+        let _admission = self.origin().admit()?;
+        Ok(Admitted { backend: &*self.0.backend, mode_to_restore: None, _admission })
+    }
+
+    #[inline]
+    pub(crate) fn capture_gate(&self) -> &CaptureGate {
+        &self.0.capture_gate
+    }
+
+    pub(crate) fn own_captures(&self) -> &OwnCaptures {
+        &self.0.own_captures
     }
 
     pub(crate) fn frees(&self) -> &Frees {
@@ -125,7 +150,17 @@ impl Device {
 
 pub(crate) struct Admitted<'a> {
     backend: &'a dyn Backend,
+    mode_to_restore: Option<CaptureMode>,
     _admission: Admission,
+}
+
+impl Drop for Admitted<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(mode) = self.mode_to_restore {
+            self.backend.exchange_capture_mode(mode);
+        }
+    }
 }
 
 impl<'a> std::ops::Deref for Admitted<'a> {

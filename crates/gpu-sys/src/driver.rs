@@ -44,6 +44,11 @@ impl Driver {
         self.0.devices.len()
     }
 
+    #[cfg(feature = "sim")]
+    pub(crate) fn owns(&self, device: &Device) -> bool {
+        self.0.devices.get(device.ordinal()).is_some_and(|slot| lock(slot).as_ref() == Some(device))
+    }
+
     /// Opens a device, or returns it if it is open already.
     ///
     /// On CUDA this retains the device's primary context for the rest of the process.

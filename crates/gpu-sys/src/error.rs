@@ -30,6 +30,18 @@ pub enum ErrorKind {
     DeviceLost,
     /// A [`FreeGuard`](crate::FreeGuard) is holding off frees.
     HeldOff,
+    /// The call would break a graph capture that is open on the device, and was not made.
+    CaptureOpen,
+    /// The stream is being captured, and the call needs one that is not.
+    Capturing,
+    /// The legacy default stream cannot be captured.
+    DefaultStreamCapture,
+    /// This call or an earlier one is not allowed during a capture, which now gives no graph.
+    CaptureBroken,
+    /// A stream did work in the capture, and the stream that began it did not wait for that.
+    CaptureUnjoined,
+    /// Something that a graph uses is not ready for a launch.
+    LaunchRefused,
     /// This is a forked child, and the device is its parent's.
     Forked,
     /// The process's exit hook has run.
@@ -60,6 +72,13 @@ pub enum Call {
     RecordEvent,
     QueryEvent,
     SynchronizeEvent,
+    BeginCapture,
+    EndCapture,
+    RetainInGraph,
+    DestroyGraph,
+    Instantiate,
+    Launch,
+    DestroyGraphExec,
     Alloc,
     Free,
     ReserveAddresses,
@@ -80,6 +99,9 @@ pub enum Call {
     Compare,
 }
 
+const BROKEN_CAPTURE: &str =
+    "the capture is broken by a call that it does not allow, such as a wait on the host";
+
 impl Error {
     /// Why the call failed.
     pub fn kind(&self) -> ErrorKind {
@@ -91,15 +113,30 @@ impl Error {
         self.call
     }
 
+    /// The error with which an [`Attachment`](crate::Attachment) refuses a launch.
+    pub fn launch_refused(reason: &str) -> Self {
+        Self::new(ErrorKind::LaunchRefused, format!("the graph cannot be launched: {reason}"))
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
         Self { kind, call: None, message: message.into() }
     }
 
     pub(crate) fn in_call(call: Call, kind: ErrorKind, cause: impl std::fmt::Display) -> Self {
-        Self {
-            call: Some(call),
-            ..Self::new(kind, format!("driver call {call:?} failed: {cause}"))
-        }
+        let advice = match kind {
+            ErrorKind::CaptureBroken => BROKEN_CAPTURE,
+            ErrorKind::CaptureUnjoined => {
+                "a stream was forked from the captured one and not joined: wait for it before the end"
+            }
+            _ => "",
+        };
+        let separator = if advice.is_empty() { "" } else { "; " };
+        let message = format!("driver call {call:?} failed: {cause}{separator}{advice}");
+        Self { call: Some(call), ..Self::new(kind, message) }
+    }
+
+    pub(crate) fn broken_capture() -> Self {
+        Self::new(ErrorKind::CaptureBroken, BROKEN_CAPTURE)
     }
 }
 

@@ -21,12 +21,11 @@ impl Device {
         Ok(Event { raw, owned: Owned::new(self, Handle::Event(raw), None) })
     }
 
-    /// A new event that follows the work of all streams, dead ones too. It breaks any graph capture
-    /// that is open on the device, and needs CUDA 12.5.
+    /// A new event that follows the work of all streams, dead ones too. It needs CUDA 12.5, is
+    /// refused while a capture is open on the device, and breaks one that was not announced.
     pub fn record_event(&self) -> Result<Event> {
         let event = self.new_event()?;
-        // SAFETY: the event is live, and of this device.
-        unsafe { self.backend()?.record_device_event(event.raw) }.map(|()| event)
+        event.record_on_device().map(|()| event)
     }
 }
 
@@ -39,14 +38,9 @@ impl Event {
     /// Moves the event to the present end of `stream`, which must be of the same device.
     pub fn record(&self, stream: &Stream) -> Result<()> {
         require(stream.device() == self.device(), "the event and the stream differ in device")?;
-        let backend = self.device().backend()?;
+        let Ok(stream) = stream.handle() else { return self.record_on_device() };
         // SAFETY: both handles are borrowed from their owners, and are of this device.
-        unsafe {
-            match stream.handle() {
-                Ok(stream) => backend.record_event(self.raw, stream),
-                Err(_) => backend.record_device_event(self.raw),
-            }
-        }
+        unsafe { self.device().strict_backend()?.record_event(self.raw, stream) }
     }
 
     /// Whether all work before the event has finished. Never waits.
@@ -59,6 +53,12 @@ impl Event {
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
         // SAFETY: `self` owns the handle.
         unsafe { self.device().backend()?.wait_for_event(self.raw, timeout) }
+    }
+
+    fn record_on_device(&self) -> Result<()> {
+        let (backend, _hold) = (self.device().backend()?, self.device().hold_off_captures()?);
+        // SAFETY: `self` owns the handle.
+        unsafe { backend.record_device_event(self.raw) }
     }
 
     pub(crate) fn as_raw(&self) -> RawEvent {

@@ -1,4 +1,4 @@
-//! CUDA devices, streams, events and memory, on the real driver or a simulated GPU.
+//! CUDA devices, streams, events, graphs and memory, on the real driver or a simulated GPU.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -37,6 +37,8 @@
 #![cfg_attr(not(any(feature = "cuda", feature = "sim")), allow(dead_code))]
 
 mod backend;
+mod capture;
+mod capture_gate;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod deferred;
@@ -47,7 +49,10 @@ mod error;
 mod event;
 mod free_guard;
 mod gate;
+mod graph;
+mod kept;
 mod mapped;
+mod mark;
 mod owned;
 mod plain;
 mod process;
@@ -56,6 +61,8 @@ pub mod sim;
 mod stream;
 mod transfer;
 
+pub use capture::{Capture, CaptureId, CaptureMode, OpenCapture};
+pub use capture_gate::{CaptureHold, CaptureNotice};
 pub use deferred::Deferred;
 pub use device::{Device, MemoryInfo};
 pub use driver::Driver;
@@ -64,7 +71,10 @@ pub use error::{Call, Error, ErrorKind, Result};
 pub use event::Event;
 pub use free_guard::FreeGuard;
 pub use gate::Gate;
+pub use graph::{Graph, GraphExec};
+pub use kept::Attachment;
 pub use mapped::{AddressRange, Mapping, Page};
+pub use mark::Mark;
 pub use owned::Resources;
 pub use plain::PlainMemory;
 pub use process::Origin;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Backend, RawEvent, RawPage, RawPool};
+use crate::backend::{Backend, RawEvent, RawExec, RawGraph, RawPage, RawPool};
 use crate::{Call, Deferred, Device, DevicePtr, RawStream, Result, lock};
 
 /// How many resources of each kind are alive.
@@ -13,6 +13,8 @@ pub struct Resources {
     pub streams: usize,
     /// Events.
     pub events: usize,
+    /// Graphs, and their executables.
+    pub graphs: usize,
     /// Allocations of plain memory.
     pub plain_allocations: usize,
     /// Reserved address ranges.
@@ -32,13 +34,14 @@ impl Resources {
     pub fn total(&self) -> usize {
         let mapped = self.address_ranges + self.pages + self.mappings;
         let pooled = self.driver_pools + self.pool_allocations;
-        self.streams + self.events + self.plain_allocations + mapped + pooled
+        self.streams + self.events + self.graphs + self.plain_allocations + mapped + pooled
     }
 
     fn count_of(&mut self, handle: Handle) -> &mut usize {
         match handle {
             Handle::Stream(_) => &mut self.streams,
             Handle::Event(_) => &mut self.events,
+            Handle::Graph(_) | Handle::GraphExec(_) => &mut self.graphs,
             Handle::Plain(_) => &mut self.plain_allocations,
             Handle::Addresses { .. } => &mut self.address_ranges,
             Handle::Page(_) => &mut self.pages,
@@ -53,6 +56,8 @@ impl Resources {
 pub(crate) enum Handle {
     Stream(RawStream),
     Event(RawEvent),
+    Graph(RawGraph),
+    GraphExec(RawExec),
     Plain(DevicePtr),
     Addresses { start: DevicePtr, len: usize },
     Page(RawPage),
@@ -66,6 +71,8 @@ impl Handle {
         match self {
             Self::Stream(_) => Call::DestroyStream,
             Self::Event(_) => Call::DestroyEvent,
+            Self::Graph(_) => Call::DestroyGraph,
+            Self::GraphExec(_) => Call::DestroyGraphExec,
             Self::Plain(_) | Self::PoolMemory(_) => Call::Free,
             Self::Pool(_) => Call::DestroyPool,
             Self::Addresses { .. } => Call::FreeAddresses,
@@ -106,7 +113,10 @@ impl Owned {
             // SAFETY: this is the handle's only owner, and forgets it after a success.
             let release = || unsafe { backend.release(handle) };
             match handle.release_call() {
-                Call::Free => device.frees().unless_held_off(release),
+                Call::Free => {
+                    let _hold = device.hold_off_captures()?;
+                    device.frees().unless_held_off(release)
+                }
                 _ => release(),
             }
         })

@@ -2,7 +2,7 @@
 
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use crate::{Error, ErrorKind, Result};
@@ -10,14 +10,16 @@ use crate::{Error, ErrorKind, Result};
 /// A call that waits for a stuck GPU must not keep the process from ending.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
-static FORKS: AtomicU32 = AtomicU32::new(0);
+/// The forks so far, in units of `FORK`, plus the open captures. A cache hit tests both at once.
+static DISTURBANCES: AtomicU64 = AtomicU64::new(0);
+const FORK: u64 = 1 << 32;
 static EXITING: AtomicBool = AtomicBool::new(false);
 static CALLS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// The process in which something was made. A forked child inherits memory and locked locks, but
 /// no GPU context and no other thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Origin(u32);
+pub struct Origin(u64);
 
 impl Origin {
     /// Installs the hooks. A later exit hook runs earlier, so CUDA calls this after `cuInit`.
@@ -33,13 +35,19 @@ impl Origin {
                 libc::atexit(at_exit);
             }
         }
-        Self(FORKS.load(Relaxed))
+        Self(forks())
     }
 
     /// Whether this is a forked child of that process. It costs one load.
     #[inline(always)]
     pub fn is_forked(self) -> bool {
-        FORKS.load(Relaxed) != self.0
+        forks() != self.0
+    }
+
+    /// Whether this is that process, and no capture is open on any device. It costs one load.
+    #[inline(always)]
+    pub fn is_undisturbed(self) -> bool {
+        DISTURBANCES.load(Relaxed) == self.0
     }
 
     /// Whether the driver may still be called: neither after a fork, nor after the exit hook.
@@ -49,6 +57,7 @@ impl Origin {
     }
 
     /// Lets one driver call begin. The exit hook waits for it to end.
+    #[inline]
     pub(crate) fn admit(self) -> Result<Admission> {
         if self.is_forked() {
             let message = "this process is a forked child, which cannot use its parent's GPU";
@@ -60,6 +69,20 @@ impl Origin {
     }
 }
 
+#[inline(always)]
+fn forks() -> u64 {
+    DISTURBANCES.load(Relaxed) / FORK * FORK
+}
+
+pub(crate) fn count_capture() {
+    DISTURBANCES.fetch_add(1, SeqCst);
+}
+
+pub(crate) fn uncount_capture() {
+    DISTURBANCES.fetch_sub(1, SeqCst);
+}
+
+#[inline]
 pub(crate) fn check_not_exiting() -> Result<()> {
     match EXITING.load(SeqCst) {
         true => Err(Error::new(ErrorKind::Exiting, "the process is exiting")),
@@ -70,13 +93,14 @@ pub(crate) fn check_not_exiting() -> Result<()> {
 pub(crate) struct Admission(());
 
 impl Drop for Admission {
+    #[inline]
     fn drop(&mut self) {
         CALLS_UNDER_WAY.fetch_sub(1, SeqCst);
     }
 }
 
 extern "C" fn after_fork_in_child() {
-    FORKS.fetch_add(1, Relaxed);
+    DISTURBANCES.store(forks() + FORK, Relaxed);
     CALLS_UNDER_WAY.store(0, Relaxed);
 }
 

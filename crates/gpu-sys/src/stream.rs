@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::ThreadId;
 
 use crate::error::require;
@@ -28,11 +29,24 @@ impl RawStream {
     pub fn as_ptr(self) -> *mut std::ffi::c_void {
         std::ptr::with_exposed_provenance_mut(self.0)
     }
+
+    /// The driver also knows that stream as `CU_STREAM_LEGACY`.
+    pub(crate) fn is_legacy_default(self) -> bool {
+        self.0 <= 1
+    }
 }
 
 /// Tells a driver's streams apart. Unlike a handle, it is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StreamId(pub(crate) u64);
+
+impl StreamId {
+    /// One that the driver will never give.
+    fn made_up() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
 
 /// A queue of GPU work. The last clone destroys an owned stream, and queued work still runs.
 ///
@@ -40,7 +54,7 @@ pub struct StreamId(pub(crate) u64);
 /// A [foreign](Device::foreign_stream) stream cannot be named to the driver, and neither can a
 /// thread's [default stream](Device::per_thread_stream) from another thread. Nothing can be queued
 /// on such a stream. An event recorded on it, or a wait for it, covers the whole device instead,
-/// which breaks any graph capture that is open there.
+/// as [`Device::record_event`] does.
 ///
 /// # Queueing work on memory
 /// The methods that take a [`DevicePtr`](crate::DevicePtr) are `unsafe`. Their caller must see that
@@ -89,7 +103,8 @@ impl Device {
 
     /// Uses a stream that other code owns, and never destroys it.
     ///
-    /// A stream of another context is refused, and so is one under graph capture.
+    /// A stream of another context is refused. The driver does not identify one under capture, so
+    /// that gets an [id](Stream::id) of its own, and counts as another stream than other borrows do.
     ///
     /// # Safety
     /// `raw` must be a live stream of this driver until the result and all its clones are dropped.
@@ -112,6 +127,7 @@ impl Device {
     }
 
     /// A stream that other code may destroy at any time. Its handle is used only in this call.
+    /// One under capture is refused.
     ///
     /// # Safety
     /// `raw` must be a live stream of this driver during the call.
@@ -129,18 +145,27 @@ impl Device {
             _ => kind,
         };
         // SAFETY: passed on to the caller.
-        let id = StreamId(unsafe { self.backend()?.stream_id(raw) }?);
+        let id = match unsafe { self.backend()?.stream_id(raw) }? {
+            Some(id) => StreamId(id),
+            None if matches!(kind, Kind::Foreign) => {
+                let message = "a foreign stream cannot be used during its capture: borrow it";
+                return Err(Error::new(ErrorKind::Capturing, message));
+            }
+            None => StreamId::made_up(),
+        };
         Ok(Stream(Arc::new(Inner { device: self.clone(), raw, id, kind })))
     }
 }
 
 impl Stream {
     /// The device that runs its work.
+    #[inline]
     pub fn device(&self) -> &Device {
         &self.0.device
     }
 
     /// Its identity, the same for every borrow of one stream.
+    #[inline]
     pub fn id(&self) -> StreamId {
         self.0.id
     }
@@ -156,24 +181,13 @@ impl Stream {
     }
 
     /// Whether the calling thread can queue work on it.
+    #[inline]
     pub fn is_in_reach(&self) -> bool {
         match self.0.kind {
             Kind::Owned(_) | Kind::Borrowed(_) => true,
             Kind::OfThread(thread) => thread == std::thread::current().id(),
             Kind::Foreign => false,
         }
-    }
-
-    /// Whether it is in reach and being captured into a graph. Any other query would break that.
-    pub fn is_capturing(&self) -> Result<bool> {
-        let Ok(raw) = self.handle() else { return Ok(false) };
-        // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().backend()?.stream_is_capturing(raw) }
-    }
-
-    /// An error if it [is being captured](Self::is_capturing).
-    pub fn refuse_capture(&self) -> Result<()> {
-        require(!self.is_capturing()?, "the stream is being captured into a graph")
     }
 
     /// Whether it is in reach and all queued work has finished. Never waits.
@@ -185,12 +199,9 @@ impl Stream {
 
     /// Waits until all queued work has finished.
     pub fn synchronize(&self) -> Result<()> {
-        let backend = self.device().backend()?;
+        let Ok(raw) = self.handle() else { return self.device().wait_until_idle() };
         // SAFETY: `self` keeps the stream alive.
-        self.handle().map_or_else(
-            |_| backend.synchronize(),
-            |raw| unsafe { backend.synchronize_stream(raw) },
-        )
+        unsafe { self.device().backend()?.synchronize_stream(raw) }
     }
 
     /// A new event, recorded at the present end of the stream.
@@ -205,7 +216,7 @@ impl Stream {
         let same_driver = self.device().shares_driver_with(event.device());
         require(same_driver, "the event and the stream differ in driver")?;
         // SAFETY: both handles are borrowed from their owners, and are of one driver.
-        unsafe { self.device().backend()?.wait_on_stream(self.handle()?, event.as_raw()) }
+        unsafe { self.device().strict_backend()?.wait_on_stream(self.handle()?, event.as_raw()) }
     }
 
     /// Makes later work on this stream wait for what `other` has queued so far.
@@ -217,6 +228,7 @@ impl Stream {
     }
 
     /// The handle, if it may be passed to the driver on this thread.
+    #[inline]
     pub(crate) fn handle(&self) -> Result<RawStream> {
         let message = "the stream is foreign, or another thread's default stream";
         self.is_in_reach()

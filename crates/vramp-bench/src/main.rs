@@ -28,6 +28,9 @@ use figures::{Figures, Run};
 /// Run the vramp allocator beside its peers on the same traces
 #[derive(Parser)]
 struct Args {
+    /// What to measure
+    #[arg(long, value_enum, default_value_t)]
+    suite: Suite,
     /// Traces of alloc and free rows [default: all in the folder `traces`]
     traces: Vec<PathBuf>,
     /// Run only these allocators
@@ -47,8 +50,21 @@ struct Args {
     shim: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Suite {
+    /// The caching allocator, on traces and in loops
+    #[default]
+    Cache,
+}
+
 fn main() -> Result<()> {
-    let mut args = Args::parse();
+    let args = Args::parse();
+    match args.suite {
+        Suite::Cache => run_cache_suite(args),
+    }
+}
+
+fn run_cache_suite(mut args: Args) -> Result<()> {
     if args.traces.is_empty() {
         let folder =
             std::fs::read_dir("traces").context("no traces given, and no folder `traces`")?;

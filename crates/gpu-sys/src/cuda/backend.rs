@@ -5,6 +5,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the one reason is given above")]
 
 use std::ffi::{CStr, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,15 +13,22 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::kernels::Kernels;
 use super::load::RECORD_CONTEXT_EVENT;
 use super::pool::{self, cu_pool};
 use super::status::{check, is_ready};
-use crate::backend::{Backend, Properties, RawEvent, RawPage, RawPool, Transfer, poll_for};
+use crate::backend::{
+    Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
+    poll_for,
+};
 use crate::error::require;
 use crate::gate::Latch;
+use crate::kept::DroppedLater;
 use crate::owned::Handle;
-use crate::{Call, DevicePtr, Error, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result};
+use crate::{
+    Call, CaptureMode, DevicePtr, Error, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result,
+};
 
 /// Even an idle device takes a moment to answer an event.
 const EVENT_ROUND_TRIP: Duration = Duration::from_micros(50);
@@ -128,6 +136,8 @@ impl Backend for CudaDevice {
             match handle {
                 Handle::Stream(stream) => sys::cuStreamDestroy_v2(cu_stream(stream)),
                 Handle::Event(event) => sys::cuEventDestroy_v2(cu_event(event)),
+                Handle::Graph(graph) => sys::cuGraphDestroy(cu_graph(graph)),
+                Handle::GraphExec(exec) => sys::cuGraphExecDestroy(cu_exec(exec)),
                 Handle::Pool(pool) => sys::cuMemPoolDestroy(cu_pool(pool)),
                 Handle::Plain(ptr) | Handle::PoolMemory(ptr) => sys::cuMemFree_v2(ptr),
                 Handle::Addresses { start, len } => sys::cuMemAddressFree(start, len),
@@ -143,22 +153,24 @@ impl Backend for CudaDevice {
         Ok(RawStream::from_ptr(self.context.fetch(Call::CreateStream, null_mut(), create)?.cast()))
     }
 
-    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
-        // Asked first, because asking for the id would break a capture.
-        let is_capturing = unsafe { self.stream_is_capturing(stream) }?;
-        require(!is_capturing, "the stream is being captured into a graph")?;
-        let (call, stream) = (Call::IdentifyStream, cu_stream(stream));
-        let context = self
-            .context
-            .fetch(call, null_mut(), |out| unsafe { sys::cuStreamGetCtx(stream, out) })?;
-        require(self.context.is(context), "the stream is not of this device's primary context")?;
-        self.context.fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) })
+    unsafe fn stream_id(&self, raw: RawStream) -> Result<Option<u64>> {
+        let (call, stream) = (Call::IdentifyStream, cu_stream(raw));
+        if raw != RawStream::DEFAULT {
+            let get = |context| unsafe { sys::cuStreamGetCtx(stream, context) };
+            let is_ours = self.context.is(self.context.fetch(call, null_mut(), get)?);
+            require(is_ours, "the stream is not of this device's primary context")?;
+        }
+        // Asking for the id would break a capture.
+        if unsafe { self.capture_status(raw) }? != CaptureStatus::Absent {
+            return Ok(None);
+        }
+        self.context.fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) }).map(Some)
     }
 
-    unsafe fn stream_is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let query = |status| unsafe { sys::cuStreamIsCapturing(cu_stream(stream), status) };
-        Ok(self.context.fetch(Call::QueryCapture, none, query)? != none)
+    unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
+        let get = |flags| unsafe { sys::cuStreamGetFlags(cu_stream(stream), flags) };
+        let flags = self.context.fetch(Call::IdentifyStream, 0, get)?;
+        Ok(flags & sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
@@ -215,6 +227,42 @@ impl Backend for CudaDevice {
 
     unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         poll_for(timeout, || unsafe { self.event_is_done(event) })
+    }
+
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        graphs::exchange_mode(mode)
+    }
+
+    unsafe fn capture_status(&self, stream: RawStream) -> Result<CaptureStatus> {
+        unsafe { graphs::status(&self.context, cu_stream(stream)) }.map(|(status, _)| status)
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
+        let begin = || unsafe { sys::cuStreamBeginCapture_v2(cu_stream(stream), cu_mode(mode)) };
+        self.context.call(Call::BeginCapture, begin)
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let end = |graph| unsafe { sys::cuStreamEndCapture(cu_stream(stream), graph) };
+        Ok(self.context.fetch(Call::EndCapture, null_mut(), end)?.expose_provenance() as RawGraph)
+    }
+
+    unsafe fn give_to_capture(
+        &self,
+        stream: RawStream,
+        capture: u64,
+        kept: ManuallyDrop<DroppedLater>,
+    ) -> Result<()> {
+        unsafe { graphs::give(&self.context, cu_stream(stream), capture, kept) }
+    }
+
+    unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec> {
+        unsafe { graphs::instantiate(&self.context, graph) }
+    }
+
+    unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()> {
+        let launch = || unsafe { sys::cuGraphLaunch(cu_exec(exec), cu_stream(stream)) };
+        self.context.call(Call::Launch, launch)
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {

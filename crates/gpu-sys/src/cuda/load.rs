@@ -17,6 +17,18 @@ type RecordContextEvent = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> 
 /// `cuCtxRecordEvent`, which drivers and bindings before CUDA 12.5 lack.
 pub(super) static RECORD_CONTEXT_EVENT: OnceLock<RecordContextEvent> = OnceLock::new();
 
+type GetCaptureInfo = unsafe extern "C" fn(
+    sys::CUstream,
+    *mut sys::CUstreamCaptureStatus,
+    *mut u64,
+    *mut sys::CUgraph,
+    *mut *const sys::CUgraphNode,
+    *mut usize,
+) -> sys::CUresult;
+
+/// `cuStreamGetCaptureInfo_v2`, which every supported driver has and newer bindings lack.
+pub(super) static GET_CAPTURE_INFO: OnceLock<GetCaptureInfo> = OnceLock::new();
+
 /// Starts the driver and counts its devices.
 pub(super) fn start_driver() -> Result<usize> {
     let no_driver = |message: String| Error::new(ErrorKind::NoDriver, message);
@@ -31,6 +43,10 @@ pub(super) fn start_driver() -> Result<usize> {
     if let Ok(function) = unsafe { library.get::<RecordContextEvent>("cuCtxRecordEvent") } {
         RECORD_CONTEXT_EVENT.get_or_init(|| *function);
     }
+    // SAFETY: as above.
+    let function = unsafe { library.get::<GetCaptureInfo>("cuStreamGetCaptureInfo_v2") }
+        .map_err(|error| no_driver(format!("the CUDA driver lacks a call: {error}")))?;
+    GET_CAPTURE_INFO.get_or_init(|| *function);
     std::mem::forget(library);
 
     // SAFETY: the library and the symbol are present.

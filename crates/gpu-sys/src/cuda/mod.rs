@@ -2,6 +2,7 @@
 
 mod backend;
 mod context;
+mod graphs;
 mod kernels;
 mod load;
 mod pool;

@@ -24,6 +24,13 @@ pub(super) fn check(call: Call, status: CUresult) -> Result<()> {
         | CUresult::CUDA_ERROR_ASSERT
         | CUresult::CUDA_ERROR_LAUNCH_FAILED
         | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT => ErrorKind::DeviceLost,
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED => ErrorKind::CaptureUnjoined,
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_MERGE
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+        | CUresult::CUDA_ERROR_CAPTURED_EVENT => ErrorKind::CaptureBroken,
         _ => ErrorKind::Other,
     };
     Err(Error::in_call(call, kind, format_args!("{status:?}")))

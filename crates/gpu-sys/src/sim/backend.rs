@@ -1,17 +1,26 @@
 //! One simulated device behind the backend trait.
 
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::captures::THREAD_MODE;
 use super::machine::Machine;
 use super::memory::{GRANULARITY, Outcome};
+use super::operation::Operation;
 use super::order::Access::{Read, Write};
 use super::pools::Pool;
 use super::queues::{Mark, Work};
-use crate::backend::{Backend, Properties, RawEvent, RawPage, RawPool, Transfer, poll_for};
+use crate::backend::{
+    Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
+    poll_for,
+};
 use crate::gate::Latch;
+use crate::kept::DroppedLater;
 use crate::owned::Handle;
-use crate::{Call, DevicePtr, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result, lock};
+use crate::{
+    Call, CaptureMode, DevicePtr, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result, lock,
+};
 
 pub(super) struct SimDevice {
     machine: Arc<Mutex<Machine>>,
@@ -36,13 +45,29 @@ impl SimDevice {
     }
 
     fn wait_for_device(&self, call: Call) -> Result<()> {
-        let end = self.call(call, |machine| Ok(machine.queues.end_of_device(self.ordinal)))?;
+        // Unlike a synchronisation, a free is allowed beside a capture.
+        let end = self.call(call, |machine| match call {
+            Call::SynchronizeDevice => machine.end_of_device(self.ordinal),
+            _ => Ok(machine.queues.end_of_device(self.ordinal)),
+        })?;
         self.wait_for(&end, Duration::MAX)?;
         lock(&self.machine).queues.forget_destroyed();
         Ok(())
     }
 
-    /// Queues the work that `describe` makes, given the device and the stream's id.
+    /// Queues the operation, or records it if the stream is being captured.
+    fn submit(&self, call: Call, raw: RawStream, operation: Operation) -> Result<()> {
+        self.call(call, |machine| {
+            let stream = machine.stream(self.ordinal, raw)?;
+            match machine.captures.record(stream, &operation)? {
+                true => Ok(()),
+                false => machine.perform((self.ordinal, stream), &operation),
+            }
+        })
+    }
+
+    /// Queues the work that `describe` makes, given the device and the stream's id. No graph can
+    /// record it.
     fn queue(
         &self,
         call: Call,
@@ -50,12 +75,16 @@ impl SimDevice {
         describe: impl FnOnce(&mut Machine, (usize, u64)) -> Outcome<Work>,
     ) -> Result<()> {
         self.call(call, |machine| {
-            let stream = machine.stream(self.ordinal, raw)?;
+            let stream = machine.uncaptured(self.ordinal, raw)?;
             let work = describe(machine, (self.ordinal, stream))?;
             machine.queues.push(stream, work);
             Ok(())
         })
     }
+}
+
+fn is_blocking(stream: RawStream) -> bool {
+    stream == RawStream::PER_THREAD_DEFAULT
 }
 
 impl Backend for SimDevice {
@@ -81,8 +110,11 @@ impl Backend for SimDevice {
 
     fn is_idle(&self) -> Result<bool> {
         self.call(Call::QueryDevice, |machine| {
-            let end = machine.queues.end_of_device(self.ordinal);
-            Ok(machine.config.device_events && machine.queues.observe(&end))
+            if !machine.config.device_events {
+                return Ok(false);
+            }
+            let end = machine.end_of_device(self.ordinal)?;
+            Ok(machine.queues.observe(&end))
         })
     }
 
@@ -104,13 +136,15 @@ impl Backend for SimDevice {
         Ok(RawStream::from_ptr(std::ptr::without_provenance_mut(handle as usize)))
     }
 
-    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
-        self.call(Call::IdentifyStream, |machine| machine.stream(self.ordinal, stream))
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        self.call(Call::IdentifyStream, |machine| {
+            let stream = machine.stream(self.ordinal, stream)?;
+            Ok((machine.captures.status(stream) == CaptureStatus::Absent).then_some(stream))
+        })
     }
 
-    unsafe fn stream_is_capturing(&self, stream: RawStream) -> Result<bool> {
-        // Nothing can begin a capture here.
-        self.call(Call::QueryCapture, |machine| machine.stream(self.ordinal, stream).map(|_| false))
+    unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
+        self.call(Call::IdentifyStream, |_| Ok(is_blocking(stream)))
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
@@ -127,18 +161,21 @@ impl Backend for SimDevice {
     }
 
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
-        self.queue(Call::HoldStream, stream, |_, _| Ok(Work::Hold(latch)))
+        self.submit(Call::HoldStream, stream, Operation::Hold(latch))
     }
 
     unsafe fn delay_stream(&self, stream: RawStream, _time: Duration) -> Result<()> {
-        // Simulated time does not pass by itself, so this is work that touches no memory.
-        self.queue(Call::HoldStream, stream, |_, _| Ok(Work::Fill { dst: Vec::new(), word: 0 }))
+        self.submit(Call::HoldStream, stream, Operation::Delay)
     }
 
-    unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+    unsafe fn wait_on_stream(&self, raw: RawStream, event: RawEvent) -> Result<()> {
         self.call(Call::WaitOnStream, |machine| {
-            let (stream, mark) = (machine.stream(self.ordinal, stream)?, machine.event(event)?);
-            machine.queues.push_wait(stream, &mark);
+            let (stream, mark) =
+                (machine.stream(self.ordinal, raw)?, machine.recorded(event)?.clone());
+            let by = (self.ordinal, stream);
+            if !machine.captures.wait(by, is_blocking(raw), event, mark.is_some())? {
+                machine.queues.push_wait(stream, &mark.unwrap_or_default());
+            }
             Ok(())
         })
     }
@@ -149,9 +186,10 @@ impl Backend for SimDevice {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         self.call(Call::RecordEvent, |machine| {
-            let end = machine.end_of(self.ordinal, stream)?;
-            let recorded = machine.queues.event(event).map(|mark| *mark = end);
-            machine.alive(recorded)
+            let stream = machine.stream(self.ordinal, stream)?;
+            let is_captured = machine.captures.record_event(event, stream)?;
+            *machine.recorded(event)? = (!is_captured).then(|| machine.queues.end_of(stream));
+            Ok(())
         })
     }
 
@@ -160,9 +198,9 @@ impl Backend for SimDevice {
             if !machine.config.device_events {
                 return Err(ErrorKind::NotSupported);
             }
-            let end = machine.queues.end_of_device(self.ordinal);
-            let recorded = machine.queues.event(event).map(|mark| *mark = end);
-            machine.alive(recorded)
+            *machine.recorded(event)? = Some(machine.end_of_device(self.ordinal)?);
+            machine.captures.forget_event(event);
+            Ok(())
         })
     }
 
@@ -176,6 +214,53 @@ impl Backend for SimDevice {
     unsafe fn wait_for_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         let mark = self.call(Call::SynchronizeEvent, |machine| machine.event(event))?;
         self.wait_for(&mark, timeout)
+    }
+
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        THREAD_MODE.replace(mode)
+    }
+
+    unsafe fn capture_status(&self, stream: RawStream) -> Result<CaptureStatus> {
+        self.call(Call::QueryCapture, |machine| {
+            machine.stream(self.ordinal, stream).map(|stream| machine.captures.status(stream))
+        })
+    }
+
+    unsafe fn begin_capture(&self, raw: RawStream, mode: CaptureMode) -> Result<()> {
+        self.call(Call::BeginCapture, |machine| {
+            let by = (self.ordinal, machine.stream(self.ordinal, raw)?);
+            machine.captures.begin(by, is_blocking(raw), mode)
+        })
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        self.call(Call::EndCapture, |machine| {
+            let stream = machine.stream(self.ordinal, stream)?;
+            Ok(machine.graphs.graphs.insert(Arc::new(machine.captures.end(stream)?)))
+        })
+    }
+
+    unsafe fn give_to_capture(
+        &self,
+        _stream: RawStream,
+        capture: u64,
+        kept: ManuallyDrop<DroppedLater>,
+    ) -> Result<()> {
+        self.call(Call::RetainInGraph, |machine| {
+            machine.captures.kept_by(capture)?.push(Arc::new(ManuallyDrop::into_inner(kept)));
+            Ok(())
+        })
+    }
+
+    unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec> {
+        self.call(Call::Instantiate, |machine| machine.instantiate(self.ordinal, graph))
+    }
+
+    unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()> {
+        self.call(Call::Launch, |machine| {
+            let stream = machine.stream(self.ordinal, stream)?;
+            machine.launch((self.ordinal, stream), exec)
+        })
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
@@ -210,7 +295,7 @@ impl Backend for SimDevice {
         len: usize,
     ) -> Result<DevicePtr> {
         self.call(Call::AllocFromPool, |machine| {
-            machine.stream(self.ordinal, stream)?;
+            machine.uncaptured(self.ordinal, stream)?;
             machine.pools.alloc(&mut machine.memory, self.ordinal, pool, len)
         })
     }
@@ -236,11 +321,8 @@ impl Backend for SimDevice {
     }
 
     unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()> {
-        let fill = |dst, len, word| {
-            self.queue(Call::Fill, stream, |machine, by| {
-                Ok(Work::Fill { dst: machine.access(by, dst, len, Write)?, word })
-            })
-        };
+        let fill =
+            |dst, len, word| self.submit(Call::Fill, stream, Operation::Fill { dst, len, word });
         let drain = || {
             let end =
                 lock(&self.machine).resume(Call::Copy, |it| it.end_of(self.ordinal, stream))?;
@@ -251,10 +333,9 @@ impl Backend for SimDevice {
                 fill(dst, len, u32::from_le_bytes([value; 4]))
             }
             Transfer::FillWords { dst, words, value } => fill(dst, words * 4, value),
-            Transfer::Copy { dst, src, len } => self.queue(Call::Copy, stream, |machine, by| {
-                let src = machine.access(by, src, len, Read)?;
-                Ok(Work::Copy { dst: machine.access(by, dst, len, Write)?, src })
-            }),
+            Transfer::Copy { dst, src, len } => {
+                self.submit(Call::Copy, stream, Operation::Copy { dst, src, len })
+            }
             Transfer::Upload { dst, src, len } => {
                 // SAFETY: the safe layer has borrowed these bytes for the call.
                 let src = unsafe { std::slice::from_raw_parts(src, len) };
@@ -276,11 +357,8 @@ impl Backend for SimDevice {
                 Ok(())
             }
             Transfer::CountUnequal { src, words, value, counter } => {
-                self.queue(Call::Compare, stream, |machine, by| {
-                    let src = machine.access(by, src, words * 4, Read)?;
-                    let counter = machine.access(by, counter, 8, Write)?;
-                    Ok(Work::CountUnequal { src, word: value, counter })
-                })
+                let count = Operation::CountUnequal { src, len: words * 4, word: value, counter };
+                self.submit(Call::Compare, stream, count)
             }
         }
     }

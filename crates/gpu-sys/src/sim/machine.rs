@@ -1,7 +1,9 @@
 //! The whole simulated machine, and the checks that span its parts.
 
+use super::captures::Captures;
 use super::contents::Pieces;
 use super::faults::Faults;
+use super::graphs::Graphs;
 use super::hazard::Hazards;
 use super::memory::{Memory, Outcome};
 use super::order::{Access, History};
@@ -14,7 +16,9 @@ use crate::{Call, DevicePtr, Error, ErrorKind, RawStream, Result, StreamId};
 
 pub(super) struct Machine {
     pub config: Config,
+    pub captures: Captures,
     pub faults: Faults,
+    pub graphs: Graphs,
     pub hazards: Hazards,
     pub memory: Memory,
     pub pools: Pools,
@@ -26,7 +30,9 @@ pub(super) struct Machine {
 impl Machine {
     pub fn new(config: Config) -> Self {
         Self {
+            captures: Captures::default(),
             faults: Faults::default(),
+            graphs: Graphs::new(),
             hazards: Hazards::default(),
             memory: Memory::new(config.devices, config.capacity),
             queues: Queues::new(config.devices, config.progress),
@@ -37,10 +43,10 @@ impl Machine {
         }
     }
 
-    /// Runs one driver call, unless a fault is due.
+    /// Runs one driver call, unless a fault is due or a capture forbids it.
     pub fn call<T>(&mut self, call: Call, body: impl FnOnce(&mut Self) -> Outcome<T>) -> Result<T> {
         self.faults.admit(call)?;
-        self.resume(call, body)
+        self.resume(call, |machine| machine.captures.admit(call).and_then(|()| body(machine)))
     }
 
     /// Runs the rest of a call that had to let go of the machine.
@@ -67,14 +73,32 @@ impl Machine {
         if owner == device { Ok(stream) } else { Err(ErrorKind::InvalidArgument) }
     }
 
-    pub fn end_of(&mut self, device: usize, raw: RawStream) -> Outcome<Mark> {
+    /// As `stream`, for a call that breaks the stream's capture.
+    pub fn uncaptured(&mut self, device: usize, raw: RawStream) -> Outcome<u64> {
         let stream = self.stream(device, raw)?;
+        self.captures.forbid_stream(stream).map(|()| stream)
+    }
+
+    pub fn end_of(&mut self, device: usize, raw: RawStream) -> Outcome<Mark> {
+        let stream = self.uncaptured(device, raw)?;
         Ok(self.queues.end_of(stream))
     }
 
+    pub fn end_of_device(&mut self, device: usize) -> Outcome<Mark> {
+        self.captures.forbid_device(device).map(|()| self.queues.end_of_device(device))
+    }
+
+    /// The work behind an event, unless it was never recorded.
+    pub fn recorded(&mut self, event: RawEvent) -> Outcome<&mut Option<Mark>> {
+        let is_live = self.queues.event(event).is_some();
+        self.alive(is_live.then_some(()))?;
+        self.queues.event(event).ok_or(ErrorKind::InvalidArgument)
+    }
+
+    /// The work behind an event, for a query.
     pub fn event(&mut self, event: RawEvent) -> Outcome<Mark> {
-        let found = self.queues.event(event).cloned();
-        self.alive(found)
+        self.captures.forbid_event(event)?;
+        Ok(self.recorded(event)?.clone().unwrap_or_default())
     }
 
     /// Checks and records an access by the next piece of work on `stream`.
@@ -114,7 +138,12 @@ impl Machine {
     pub fn release(&mut self, handle: Handle) -> Outcome<()> {
         let released = match handle {
             Handle::Stream(raw) => self.queues.destroy_stream(raw.as_ptr().addr() as u64),
-            Handle::Event(event) => self.queues.destroy_event(event),
+            Handle::Event(event) => {
+                self.captures.forget_event(event);
+                self.queues.destroy_event(event)
+            }
+            Handle::Graph(graph) => self.graphs.graphs.remove(graph).map(drop),
+            Handle::GraphExec(exec) => self.destroy_exec(exec),
             Handle::Plain(ptr) => self.memory.free(ptr).ok(),
             Handle::Addresses { start, len } => self.memory.unreserve(start, len as u64).ok(),
             Handle::Pool(pool) => self.pools.pools.remove(pool).map(drop),

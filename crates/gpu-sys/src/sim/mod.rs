@@ -4,7 +4,8 @@
 //! Whatever the timing, the simulator tracks which work is *ordered* before which, on physical
 //! memory, and reports a [`Hazard`] for each access that a real GPU might get wrong. Work counts
 //! as known to the host only once a query or a wait has said so; all threads share that knowledge.
-//! Bytes are stored sparsely, so a large device is cheap.
+//! Bytes are stored sparsely, so a large device is cheap. A graph is replayed at its recorded
+//! addresses, and a call that would break a capture on a GPU breaks it here.
 //!
 //! ```
 //! use gpu_sys::sim::{Hazard, Simulator};
@@ -23,13 +24,16 @@
 //! ```
 
 mod backend;
+mod captures;
 mod config;
 mod contents;
 mod faults;
+mod graphs;
 mod handles;
 mod hazard;
 mod machine;
 mod memory;
+mod operation;
 mod order;
 mod pools;
 mod queues;
@@ -40,7 +44,8 @@ pub use config::{Config, Progress};
 pub use faults::Fault;
 pub use hazard::Hazard;
 
-use crate::{Call, Driver, Origin, Resources, Stream, lock};
+use crate::error::require;
+use crate::{Call, Capture, CaptureMode, Driver, Origin, Resources, Result, Stream, lock};
 use machine::Machine;
 
 /// A simulated machine with one or more GPUs, and the controls of a test over it.
@@ -94,6 +99,13 @@ impl Simulator {
         self.machine().queues.finish_all();
     }
 
+    /// Begins a capture as other code would: unannounced, and telling no
+    /// [`Attachment`](crate::Attachment) of its graph's launches.
+    pub fn begin_foreign_capture(&self, stream: &Stream, mode: CaptureMode) -> Result<Capture> {
+        require(self.driver.owns(stream.device()), "the stream is not this machine's")?;
+        stream.begin_foreign_capture(mode)
+    }
+
     /// The first thousand hazards.
     pub fn hazards(&self) -> Vec<Hazard> {
         self.machine().hazards.first().to_vec()
@@ -113,7 +125,16 @@ impl Simulator {
             (machine.pools.pools.live.len(), machine.pools.allocations.len());
         let memory = machine.memory.ledger();
         let plain_allocations = memory.plain_allocations - pool_allocations;
-        Resources { streams, events, driver_pools, pool_allocations, plain_allocations, ..memory }
+        let graphs = machine.graphs.graphs.live.len() + machine.graphs.execs.live.len();
+        Resources {
+            streams,
+            events,
+            graphs,
+            driver_pools,
+            pool_allocations,
+            plain_allocations,
+            ..memory
+        }
     }
 
     /// The most memory that was ever in use on a device, in bytes.

@@ -6,6 +6,7 @@ use std::thread::ThreadId;
 
 use super::Progress;
 use super::contents::{Contents, Pieces};
+use super::graphs::Recording;
 use super::handles::Handles;
 use super::order::{Clock, Point};
 use crate::gate::Latch;
@@ -14,6 +15,10 @@ use crate::lock;
 pub(super) enum Work {
     Wait(Point),
     Hold(Arc<Latch>),
+    /// Ends a launch, until which what its graph keeps must live.
+    Keep {
+        _graph: Arc<Recording>,
+    },
     /// Drops the contents of memory that was freed in stream order.
     Forget(Pieces),
     Fill {
@@ -61,7 +66,7 @@ pub(super) struct Queues {
     next_id: u64,
     streams: Handles<u64>,
     of_thread: HashMap<(usize, ThreadId), u64>,
-    events: Handles<Mark>,
+    events: Handles<Option<Mark>>,
     /// What the host has seen finish.
     host: Clock,
     progress: Progress,
@@ -104,7 +109,7 @@ impl Queues {
         *self.of_thread.entry(key).or_insert(stream)
     }
 
-    fn add_queue(&mut self, device: usize) -> u64 {
+    pub fn add_queue(&mut self, device: usize) -> u64 {
         self.queues.insert(self.next_id, Queue { device, ..Queue::default() });
         self.next_id += 1;
         self.next_id - 1
@@ -112,8 +117,12 @@ impl Queues {
 
     pub fn destroy_stream(&mut self, handle: u64) -> Option<()> {
         let stream = self.streams.remove(handle)?;
-        self.queues.get_mut(&stream)?.destroyed = true;
-        Some(())
+        self.retire(stream)
+    }
+
+    /// Lets the queue go once its work is known to have finished.
+    pub fn retire(&mut self, stream: u64) -> Option<()> {
+        self.queues.get_mut(&stream).map(|queue| queue.destroyed = true)
     }
 
     /// The id and the device of a live stream.
@@ -123,14 +132,14 @@ impl Queues {
     }
 
     pub fn create_event(&mut self) -> u64 {
-        self.events.insert(Mark::default())
+        self.events.insert(None)
     }
 
     pub fn destroy_event(&mut self, handle: u64) -> Option<()> {
         self.events.remove(handle).map(drop)
     }
 
-    pub fn event(&mut self, handle: u64) -> Option<&mut Mark> {
+    pub fn event(&mut self, handle: u64) -> Option<&mut Option<Mark>> {
         self.events.live.get_mut(&handle)
     }
 
@@ -235,7 +244,7 @@ impl Queues {
         let (mut ran, mut from) = (false, 0);
         while let Some(&stream) = self.busy.range(from..).next() {
             let due = match self.queues[&stream].work.front() {
-                Some((_, Work::Wait(_) | Work::Hold(_))) => true,
+                Some((_, Work::Wait(_) | Work::Hold(_) | Work::Keep { .. })) => true,
                 Some((queued, _)) => self.ticks - queued >= lag,
                 None => false,
             };
@@ -276,7 +285,7 @@ impl Queues {
         match next {
             None => return false,
             Some(Work::Hold(latch)) if !latch.is_open() => return false,
-            Some(Work::Wait(_) | Work::Hold(_)) => {}
+            Some(Work::Wait(_) | Work::Hold(_) | Work::Keep { .. }) => {}
             Some(Work::Forget(pieces)) => {
                 pieces.iter().for_each(|piece| contents.forget(piece.clone()))
             }

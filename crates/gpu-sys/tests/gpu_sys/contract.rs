@@ -5,9 +5,9 @@ use std::time::Duration;
 use gpu_sys::{Device, DevicePtr, Driver, ErrorKind, PoolSharing, Result, Stream};
 
 const MIB: usize = 1 << 20;
-const LONG: Duration = Duration::from_secs(20);
+pub const LONG: Duration = Duration::from_secs(20);
 
-fn run(driver: &Driver, case: fn(&Driver, &Device)) {
+pub fn run(driver: &Driver, case: fn(&Driver, &Device)) {
     let device = driver.device(0).unwrap();
     device.synchronize().unwrap();
     let before = device.resources();
@@ -23,7 +23,7 @@ macro_rules! contract {
             $(#[test]
             fn $case() {
                 let simulator = gpu_sys::sim::Simulator::new();
-                super::run(&simulator.driver(), super::$case);
+                crate::contract::run(&simulator.driver(), super::$case);
                 assert_eq!(simulator.hazards(), []);
                 assert_eq!(simulator.ledger().total(), 0);
             })*
@@ -34,7 +34,7 @@ macro_rules! contract {
             $(#[test]
             #[ignore = "needs a GPU"]
             fn $case() {
-                super::run(&gpu_sys::Driver::cuda().unwrap(), super::$case);
+                crate::contract::run(&gpu_sys::Driver::cuda().unwrap(), super::$case);
             })*
         }
     };
@@ -65,11 +65,11 @@ contract![
     a_driver_pool_allocates_and_frees_in_stream_order,
 ];
 
-fn kind<T: std::fmt::Debug>(result: Result<T>) -> ErrorKind {
+pub fn kind<T: std::fmt::Debug>(result: Result<T>) -> ErrorKind {
     result.unwrap_err().kind()
 }
 
-fn read(stream: &Stream, ptr: DevicePtr, len: usize) -> Vec<u8> {
+pub fn read(stream: &Stream, ptr: DevicePtr, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     unsafe { stream.download(ptr, &mut bytes) }.unwrap();
     bytes

@@ -2,7 +2,10 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
 
 #[cfg(any(feature = "cuda", feature = "sim"))]
+#[macro_use]
 mod contract;
+#[cfg(any(feature = "cuda", feature = "sim"))]
+mod graphs;
 #[cfg(feature = "cuda")]
 mod real_driver;
 #[cfg(feature = "sim")]

@@ -1,0 +1,271 @@
+//! Capturing streams into a graph.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+use crate::backend::CaptureStatus;
+use crate::kept::Kept;
+use crate::{Attachment, CaptureNotice, Deferred, Error, ErrorKind, Graph, Result, Stream, lock};
+
+/// Whose calls the driver refuses during a capture, if they might wait for the GPU. Such a call
+/// also breaks the capture. This crate's own calls are exempt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CaptureMode {
+    /// Those of every thread.
+    Global,
+    /// Those of the thread that began the capture.
+    #[default]
+    ThreadLocal,
+    /// Nobody's.
+    Relaxed,
+}
+
+/// Tells a process's captures apart. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CaptureId(u64);
+
+/// A capture that this crate has begun. Dropping it ends the capture and discards the graph.
+#[derive(Debug)]
+#[must_use = "dropping it discards the capture"]
+pub struct Capture {
+    open: OpenCapture,
+    /// `None` once ended.
+    unended: Option<Unended>,
+    /// The driver wants it ended by the thread that began it.
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+/// The capture that a stream belongs to, whoever began it.
+#[derive(Clone, Debug)]
+pub struct OpenCapture {
+    stream: Stream,
+    id: CaptureId,
+    /// `None` if other code began it.
+    kept: Option<Collected>,
+}
+
+/// What a capture's graph will keep. It is taken when the capture ends.
+type Collected = Arc<Mutex<Option<Kept>>>;
+
+/// The captures that this crate has begun on a device.
+pub(crate) type OwnCaptures = Mutex<Vec<(CaptureId, Collected)>>;
+
+#[derive(Debug)]
+struct Unended {
+    stream: Stream,
+    _notice: Option<CaptureNotice>,
+}
+
+impl Stream {
+    /// Begins to capture this stream: its work is recorded, and not run, until the capture ends.
+    ///
+    /// Another stream joins by waiting for this one, and must be waited for before the end.
+    pub fn begin_capture(&self, mode: CaptureMode) -> Result<Capture> {
+        let notice = self.announce_capture()?;
+        // Held meanwhile, so that no thread takes the capture for other code's.
+        let mut own = lock(self.device().own_captures());
+        let (id, unended) = self.begin(mode, Some(notice))?;
+        let kept = Arc::new(Mutex::new(Some(Kept::new(self.device()))));
+        own.push((id, kept.clone()));
+        Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: Some(kept) }, unended))
+    }
+
+    /// Begins a capture as other code would, of which this crate is told nothing.
+    #[cfg(feature = "sim")]
+    pub(crate) fn begin_foreign_capture(&self, mode: CaptureMode) -> Result<Capture> {
+        let (id, unended) = self.begin(mode, None)?;
+        Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: None }, unended))
+    }
+
+    /// The capture that it belongs to. It is an error if that is broken, and `None` if the stream
+    /// is out of reach.
+    pub fn capture(&self) -> Result<Option<OpenCapture>> {
+        Ok(self.capture_id()?.map(|id| {
+            let own = lock(self.device().own_captures());
+            let kept = own.iter().find(|(known, _)| *known == id).map(|(_, kept)| kept.clone());
+            OpenCapture { stream: self.clone(), id, kept }
+        }))
+    }
+
+    /// The id of its [capture](Self::capture).
+    pub fn capture_id(&self) -> Result<Option<CaptureId>> {
+        match self.capture_status()? {
+            CaptureStatus::Absent | CaptureStatus::Blocked => Ok(None),
+            CaptureStatus::Active(id) => Ok(Some(CaptureId(id))),
+            CaptureStatus::Broken => Err(Error::broken_capture()),
+        }
+    }
+
+    /// Whether it is in reach and being captured, or is the default stream while a stream that
+    /// synchronises with it is. Any other query would break that capture.
+    pub fn is_capturing(&self) -> Result<bool> {
+        Ok(self.capture_status()? != CaptureStatus::Absent)
+    }
+
+    /// An error if it [is being captured](Self::is_capturing).
+    pub fn refuse_capture(&self) -> Result<()> {
+        match self.is_capturing()? {
+            true => {
+                Err(Error::new(ErrorKind::Capturing, "the stream is being captured into a graph"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    fn capture_status(&self) -> Result<CaptureStatus> {
+        let Ok(raw) = self.handle() else { return Ok(CaptureStatus::Absent) };
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device().strict_backend()?.capture_status(raw) }
+    }
+
+    fn begin(
+        &self,
+        mode: CaptureMode,
+        notice: Option<CaptureNotice>,
+    ) -> Result<(CaptureId, Unended)> {
+        self.refuse_capture()?;
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device().strict_backend()?.begin_capture(self.handle()?, mode) }?;
+        let unended = Unended { stream: self.clone(), _notice: notice };
+        match self.capture_id().and_then(|id| id.ok_or_else(Error::broken_capture)) {
+            Ok(id) => Ok((id, unended)),
+            Err(error) => {
+                self.device().defer(unended);
+                Err(error)
+            }
+        }
+    }
+}
+
+impl Capture {
+    fn new(open: OpenCapture, unended: Unended) -> Self {
+        Self { open, unended: Some(unended), stays_on_its_thread: PhantomData }
+    }
+
+    /// The capture as any of its streams sees it.
+    pub fn as_open(&self) -> &OpenCapture {
+        &self.open
+    }
+
+    /// Ends the capture. Whatever the result, its streams run work again afterwards.
+    pub fn end(mut self) -> Result<Graph> {
+        let graph = Graph::from_capture(&self.open.stream)?;
+        self.unended = None;
+        Ok(graph.keeping(self.take_kept()))
+    }
+
+    fn take_kept(&self) -> Option<Kept> {
+        let kept = self.open.kept.as_ref()?;
+        lock(self.open.stream.device().own_captures()).retain(|(id, _)| *id != self.open.id);
+        lock(kept).take()
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        let device = self.open.stream.device();
+        if device.origin().is_usable() {
+            self.unended.take().into_iter().for_each(|unended| device.defer(unended));
+            drop(self.take_kept());
+        } else {
+            std::mem::forget((self.unended.take(), self.open.kept.take()));
+        }
+    }
+}
+
+impl Deferred for Unended {
+    fn try_release(&mut self, _after_synchronize: bool) -> bool {
+        // The driver ends a capture even when it reports an error, unless the call itself failed.
+        let has_ended = || match self.stream.is_capturing() {
+            Ok(is_capturing) => !is_capturing,
+            Err(error) => error.kind() == ErrorKind::DeviceLost,
+        };
+        (0..2).any(|_| has_ended() || Graph::from_capture(&self.stream).is_ok()) || has_ended()
+    }
+}
+
+impl OpenCapture {
+    /// Its identity, the same on all its streams.
+    pub fn id(&self) -> CaptureId {
+        self.id
+    }
+
+    /// Whether other code began it, and so will launch its graph without telling any [`Attachment`].
+    pub fn is_foreign(&self) -> bool {
+        self.kept.is_none()
+    }
+
+    /// Keeps `value` until the graph and its executables are gone and their launches have finished.
+    ///
+    /// It is then dropped by the device's [deferred](crate::Device::defer) queue, at a time when
+    /// no capture is open, since its drop might break one. After an error it is never dropped.
+    pub fn retain(&self, value: impl Send + 'static) -> Result<()> {
+        self.keep(|kept| kept.retain(Box::new(value)))
+    }
+
+    /// As [`retain`](Self::retain), for a value that is told of launches, and whose drop is safe
+    /// during a capture.
+    pub fn attach(&self, attachment: Arc<dyn Attachment>) -> Result<()> {
+        self.keep(|kept| kept.attach(attachment))
+    }
+
+    fn keep(&self, add: impl FnOnce(&mut Kept)) -> Result<()> {
+        let device = self.stream.device();
+        let backend = device.backend();
+        if let (Some(own), Ok(_)) = (&self.kept, &backend)
+            && let Some(kept) = &mut *lock(own)
+        {
+            add(kept);
+            return Ok(());
+        }
+        let mut kept = Kept::new(device);
+        add(&mut kept);
+        // Work that was captured earlier may use it, so no failure may drop it.
+        let kept = std::mem::ManuallyDrop::new(kept.dropped_later());
+        let (backend, raw) = (backend?, self.stream.handle()?);
+        // SAFETY: the stream is borrowed from its owner.
+        unsafe { backend.give_to_capture(raw, self.id.0, kept) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    /// Whether a query that is not exempt breaks the capture: on the capturing thread, and on another.
+    fn modes_restrict_the_right_threads(device: &Device) {
+        let stream = device.new_stream().unwrap();
+        let event = stream.record_event().unwrap();
+        // SAFETY: the event is live.
+        let query = || unsafe { device.strict_backend()?.event_is_done(event.as_raw()) };
+        let elsewhere = || std::thread::scope(|scope| scope.spawn(query).join().unwrap());
+        for (mode, expected) in [
+            (CaptureMode::Global, [true, true]),
+            (CaptureMode::ThreadLocal, [true, false]),
+            (CaptureMode::Relaxed, [false, false]),
+        ] {
+            let breaks = [&query as &dyn Fn() -> Result<bool>, &elsewhere].map(|call| {
+                let capture = stream.begin_capture(mode).unwrap();
+                let is_refused = call().is_err();
+                assert_eq!(capture.end().is_err(), is_refused);
+                is_refused
+            });
+            assert_eq!(breaks, expected, "{mode:?}");
+        }
+    }
+
+    #[test]
+    #[cfg(feature = "sim")]
+    fn simulated_modes_restrict_the_right_threads() {
+        modes_restrict_the_right_threads(&crate::sim::Simulator::new().driver().device(0).unwrap());
+    }
+
+    #[test]
+    #[cfg(feature = "cuda")]
+    #[ignore = "needs a GPU"]
+    fn real_modes_restrict_the_right_threads() {
+        modes_restrict_the_right_threads(&crate::Driver::cuda().unwrap().device(0).unwrap());
+    }
+}

@@ -1,0 +1,125 @@
+//! Keeping calls that would break a graph capture apart from the captures.
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::ThreadId;
+use std::time::Duration;
+
+use crate::backend::poll_for;
+use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, lock};
+
+/// Says that a graph capture is open on a device, or about to be.
+///
+/// While it lives, this crate makes no call there that would break a capture. A wait for the whole
+/// device, an event on it, or a free of plain memory fails with [`ErrorKind::CaptureOpen`] instead.
+#[derive(Debug)]
+#[must_use = "the capture is protected only while the notice lives"]
+pub struct CaptureNotice {
+    device: Device,
+    thread: ThreadId,
+    is_blocking: bool,
+}
+
+/// While it lives, no capture is announced on its device. Keep it for a few calls only.
+#[derive(Debug)]
+#[must_use = "captures are held off only while the guard lives"]
+pub struct CaptureHold<'a>(&'a CaptureGate);
+
+#[derive(Debug, Default)]
+pub(crate) struct CaptureGate {
+    notices: AtomicUsize,
+    /// Those for streams that synchronise with the default stream, which is then out of bounds.
+    blocking: AtomicUsize,
+    holds: AtomicUsize,
+    /// The thread that gave each notice.
+    threads: Mutex<Vec<ThreadId>>,
+}
+
+impl CaptureGate {
+    /// Keeps new notices from taking effect, whether or not there are some already.
+    pub fn hold(&self) -> CaptureHold<'_> {
+        self.holds.fetch_add(1, SeqCst);
+        CaptureHold(self)
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.notices.load(SeqCst) == 0
+    }
+
+    pub fn blocks_default_stream(&self) -> bool {
+        self.blocking.load(SeqCst) > 0
+    }
+}
+
+impl Stream {
+    /// Announces a capture that other code will begin on this stream. Keep the notice until it ends.
+    ///
+    /// This waits for any [`CaptureHold`], and so for another thread's wait for the whole device.
+    pub fn announce_capture(&self) -> Result<CaptureNotice> {
+        let (device, raw) = (self.device(), self.handle()?);
+        if raw.is_legacy_default() {
+            let message = "the legacy default stream cannot be captured: use another stream";
+            return Err(Error::new(ErrorKind::DefaultStreamCapture, message));
+        }
+        // SAFETY: `self` keeps the stream alive.
+        let is_blocking = raw == RawStream::PER_THREAD_DEFAULT
+            || !self.is_owned() && unsafe { device.backend()?.stream_is_blocking(raw) }?;
+        let _admission = device.origin().admit()?;
+        let (gate, thread) = (device.capture_gate(), std::thread::current().id());
+        lock(&gate.threads).push(thread);
+        gate.blocking.fetch_add(is_blocking.into(), SeqCst);
+        gate.notices.fetch_add(1, SeqCst);
+        crate::process::count_capture();
+        let notice = CaptureNotice { device: device.clone(), thread, is_blocking };
+        poll_for(Duration::MAX, || Ok(gate.holds.load(SeqCst) == 0))?;
+        Ok(notice)
+    }
+}
+
+impl Device {
+    /// Whether a capture is [announced](Stream::announce_capture) or [begun](Stream::begin_capture).
+    #[inline]
+    pub fn has_open_capture(&self) -> bool {
+        !self.capture_gate().is_open()
+    }
+
+    /// Holds off captures, or fails with [`ErrorKind::CaptureOpen`] if one is open. Never waits.
+    pub fn hold_off_captures(&self) -> Result<CaptureHold<'_>> {
+        let hold = self.capture_gate().hold();
+        let message = "the call would break a graph capture that is open on the device";
+        hold.0.is_open().then_some(hold).ok_or_else(|| Error::new(ErrorKind::CaptureOpen, message))
+    }
+
+    /// Waits for at most `timeout` until no capture is open, and says whether none is. It does not
+    /// wait if this thread opened one of them.
+    pub fn captures_end_within(&self, timeout: Duration) -> bool {
+        let gate = self.capture_gate();
+        !self.origin().is_forked()
+            && !lock(&gate.threads).contains(&std::thread::current().id())
+            && poll_for(timeout, || Ok(gate.is_open())) == Ok(true)
+    }
+}
+
+impl Drop for CaptureHold<'_> {
+    fn drop(&mut self) {
+        self.0.holds.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Drop for CaptureNotice {
+    fn drop(&mut self) {
+        if self.device.origin().is_forked() {
+            return;
+        }
+        let gate = self.device.capture_gate();
+        crate::process::uncount_capture();
+        gate.notices.fetch_sub(1, SeqCst);
+        gate.blocking.fetch_sub(self.is_blocking.into(), SeqCst);
+        let mut threads = lock(&gate.threads);
+        if let Some(index) = threads.iter().position(|&thread| thread == self.thread) {
+            threads.swap_remove(index);
+        }
+    }
+}

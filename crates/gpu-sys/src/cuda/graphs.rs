@@ -1,0 +1,111 @@
+//! Captures and graphs.
+
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode as Mode};
+
+use super::context::Context;
+use super::load::GET_CAPTURE_INFO;
+use super::status::check;
+use crate::backend::{CaptureStatus, RawExec, RawGraph};
+use crate::kept::DroppedLater;
+use crate::{Call, CaptureMode, Error, Result, lock};
+
+pub(super) fn cu_graph(graph: RawGraph) -> sys::CUgraph {
+    std::ptr::with_exposed_provenance_mut(graph as usize)
+}
+
+pub(super) fn cu_exec(exec: RawExec) -> sys::CUgraphExec {
+    std::ptr::with_exposed_provenance_mut(exec as usize)
+}
+
+pub(super) fn cu_mode(mode: CaptureMode) -> Mode {
+    match mode {
+        CaptureMode::Global => Mode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+        CaptureMode::ThreadLocal => Mode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        CaptureMode::Relaxed => Mode::CU_STREAM_CAPTURE_MODE_RELAXED,
+    }
+}
+
+pub(super) fn exchange_mode(mode: CaptureMode) -> CaptureMode {
+    let mut mode = cu_mode(mode);
+    // SAFETY: the call only swaps `mode` with the thread's, and needs no context.
+    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    match mode {
+        Mode::CU_STREAM_CAPTURE_MODE_GLOBAL => CaptureMode::Global,
+        Mode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL => CaptureMode::ThreadLocal,
+        Mode::CU_STREAM_CAPTURE_MODE_RELAXED => CaptureMode::Relaxed,
+    }
+}
+
+/// The status, and the graph under construction if the capture is active.
+///
+/// # Safety
+/// The stream must be live.
+pub(super) unsafe fn status(
+    context: &Context,
+    stream: sys::CUstream,
+) -> Result<(CaptureStatus, sys::CUgraph)> {
+    use sys::CUstreamCaptureStatus::*;
+    let get = GET_CAPTURE_INFO.get().expect("the driver does not start without it");
+    let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
+    // SAFETY: the pointers outlive the call, and the last two may be null.
+    let query = || unsafe { get(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut()) };
+    match context.enter(Call::QueryCapture, query)? {
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok((CaptureStatus::Blocked, graph)),
+        outcome => check(Call::QueryCapture, outcome)?,
+    }
+    let status = match status {
+        CU_STREAM_CAPTURE_STATUS_NONE => CaptureStatus::Absent,
+        CU_STREAM_CAPTURE_STATUS_ACTIVE => CaptureStatus::Active(id),
+        CU_STREAM_CAPTURE_STATUS_INVALIDATED => CaptureStatus::Broken,
+    };
+    Ok((status, graph))
+}
+
+/// Hands `kept` to the graph as a user object, which the driver destroys after the graph, its
+/// executables and their launches.
+///
+/// # Safety
+/// The stream must be live.
+pub(super) unsafe fn give(
+    context: &Context,
+    stream: sys::CUstream,
+    capture: u64,
+    kept: ManuallyDrop<DroppedLater>,
+) -> Result<()> {
+    unsafe extern "C" fn destroy(kept: *mut c_void) {
+        // SAFETY: this is the box below, which the driver passes back once.
+        drop(unsafe { Box::from_raw(kept.cast::<DroppedLater>()) });
+    }
+    // SAFETY: passed on to the caller.
+    let graph = match unsafe { status(context, stream) }? {
+        (CaptureStatus::Active(id), graph) if id == capture => graph,
+        _ => return Err(Error::broken_capture()),
+    };
+    let kept = Box::into_raw(Box::new(ManuallyDrop::into_inner(kept))).cast();
+    let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+    let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+    // SAFETY: the object takes over the box.
+    let create =
+        |object| unsafe { sys::cuUserObjectCreate(object, kept, Some(destroy), 1, no_sync) };
+    let object = context.fetch(Call::RetainInGraph, null_mut(), create)?;
+    // SAFETY: the graph of an open capture is live, and takes over the object.
+    context.call(Call::RetainInGraph, || unsafe {
+        sys::cuGraphRetainUserObject(graph, object, 1, moved)
+    })
+}
+
+/// # Safety
+/// The graph must be live.
+pub(super) unsafe fn instantiate(context: &Context, graph: RawGraph) -> Result<RawExec> {
+    // The driver does not lock a graph, and `Graph::instantiate` only borrows it.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = lock(&ONE_AT_A_TIME);
+    // SAFETY: passed on to the caller.
+    let make = |exec| unsafe { sys::cuGraphInstantiateWithFlags(exec, cu_graph(graph), 0) };
+    Ok(context.fetch(Call::Instantiate, null_mut(), make)?.expose_provenance() as RawExec)
+}

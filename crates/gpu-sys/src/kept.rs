@@ -1,0 +1,115 @@
+//! What a graph keeps alive.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use crate::{Deferred, Device, Result, Stream, lock};
+
+/// Something that a graph [keeps](crate::OpenCapture::attach), and tells of its launches.
+///
+/// Its drop must be safe during a capture, and must not wait for the GPU.
+pub trait Attachment: Send + Sync {
+    /// Called before the graph is launched on `stream`. An error refuses the launch.
+    fn before_launch(&self, stream: &Stream) -> Result<()> {
+        let _ = stream;
+        Ok(())
+    }
+
+    /// Follows each successful `before_launch`, and says whether the launch was queued.
+    fn after_launch(&self, stream: &Stream, was_queued: bool) {
+        let _ = (stream, was_queued);
+    }
+}
+
+/// Dropping it lets go of everything, so no launch may be running by then.
+pub(crate) struct Kept {
+    device: Device,
+    /// The lock only makes them `Sync`.
+    values: Mutex<Vec<Box<dyn Send>>>,
+    attachments: Vec<Arc<dyn Attachment>>,
+}
+
+/// Hands what it holds to the deferred queue. The driver drops it on a thread that must not call it.
+pub(crate) struct DroppedLater(Option<Kept>);
+
+struct Values(Device, Vec<Box<dyn Send>>);
+
+impl Kept {
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), values: Mutex::default(), attachments: Vec::new() }
+    }
+
+    pub fn retain(&mut self, value: Box<dyn Send>) {
+        lock(&self.values).push(value);
+    }
+
+    pub fn attach(&mut self, attachment: Arc<dyn Attachment>) {
+        self.attachments.push(attachment);
+    }
+
+    pub fn dropped_later(self) -> DroppedLater {
+        DroppedLater(Some(self))
+    }
+
+    #[inline]
+    pub fn around_launch(
+        &self,
+        stream: &Stream,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut told = 0;
+        let outcome = (self.attachments.iter())
+            .try_for_each(|attachment| attachment.before_launch(stream).map(|()| told += 1))
+            .and_then(|()| launch());
+        self.attachments[..told].iter().for_each(|it| it.after_launch(stream, outcome.is_ok()));
+        outcome
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        if !self.device.origin().is_usable() {
+            let everything =
+                (std::mem::take(&mut self.values), std::mem::take(&mut self.attachments));
+            return std::mem::forget(everything);
+        }
+        let values = std::mem::take(&mut *lock(&self.values));
+        if !values.is_empty() {
+            self.device.defer(Values(self.device.clone(), values));
+        }
+    }
+}
+
+impl Deferred for Kept {
+    fn try_release(&mut self, _after_synchronize: bool) -> bool {
+        true
+    }
+}
+
+impl Drop for DroppedLater {
+    fn drop(&mut self) {
+        if let Some(kept) = self.0.take() {
+            kept.device.clone().defer_untried(kept);
+        }
+    }
+}
+
+impl Deferred for Values {
+    fn try_release(&mut self, _after_synchronize: bool) -> bool {
+        let Ok(_hold) = self.0.hold_off_captures() else { return false };
+        for value in self.1.drain(..) {
+            // This may run in any drop or allocation, which must not panic for it.
+            let drop_it = std::panic::AssertUnwindSafe(|| drop(value));
+            if std::panic::catch_unwind(drop_it).is_err() {
+                tracing::warn!("the drop of a value that a graph retained has panicked");
+            }
+        }
+        true
+    }
+}
+
+impl fmt::Debug for Kept {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Kept")
+    }
+}

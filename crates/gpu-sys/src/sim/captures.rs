@@ -1,0 +1,234 @@
+//! Open captures, and the driver's rules for them.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::thread::ThreadId;
+
+use super::graphs::{Recording, Step};
+use super::memory::Outcome;
+use super::operation::Operation;
+use super::order::{Clock, Point};
+use crate::backend::{CaptureStatus, RawEvent};
+use crate::kept::DroppedLater;
+use crate::{Call, CaptureMode, ErrorKind};
+
+thread_local!(pub(super) static THREAD_MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::Global) });
+
+struct Open {
+    device: usize,
+    mode: CaptureMode,
+    thread: ThreadId,
+    is_broken: bool,
+    /// The streams, the origin first.
+    lanes: Vec<Lane>,
+    recording: Recording,
+}
+
+struct Lane {
+    stream: u64,
+    is_blocking: bool,
+    operations: u64,
+    /// The operations that its end follows, by lane.
+    follows: Clock,
+}
+
+/// Where in a capture an event was recorded.
+#[derive(Clone)]
+struct Recorded {
+    capture: u64,
+    step: usize,
+    follows: Clock,
+}
+
+#[derive(Default)]
+pub(super) struct Captures {
+    open: BTreeMap<u64, Open>,
+    begun: u64,
+    events: HashMap<RawEvent, Recorded>,
+}
+
+/// Whether a capture's mode decides if the call may be made.
+fn might_wait(call: Call) -> bool {
+    use Call::*;
+    matches!(call, Alloc | Free | QueryEvent | SynchronizeEvent | QueryStream | SynchronizeStream)
+        || matches!(call, CreatePool | DestroyPool | QueryPool | TrimPool)
+        || matches!(call, AllocFromPool | FreeToPool | Instantiate | DestroyGraphExec)
+}
+
+impl Captures {
+    /// Refuses a call that the mode of some capture forbids, and breaks that capture.
+    pub fn admit(&mut self, call: Call) -> Outcome<()> {
+        if self.open.is_empty() || !might_wait(call) {
+            return Ok(());
+        }
+        let (own_mode, thread) = (THREAD_MODE.get(), std::thread::current().id());
+        self.break_where(|open| match (own_mode, open.mode) {
+            (CaptureMode::Relaxed, _) | (_, CaptureMode::Relaxed) => false,
+            (CaptureMode::Global, CaptureMode::Global) => true,
+            _ => open.thread == thread,
+        })
+    }
+
+    /// For a call that covers the whole device.
+    pub fn forbid_device(&mut self, device: usize) -> Outcome<()> {
+        self.break_where(|open| open.device == device)
+    }
+
+    /// For a call that a captured stream does not allow.
+    pub fn forbid_stream(&mut self, stream: u64) -> Outcome<()> {
+        self.break_where(|open| open.lane_of(stream).is_some() || open.blocks(stream))
+    }
+
+    /// For a query of an event.
+    pub fn forbid_event(&mut self, event: RawEvent) -> Outcome<()> {
+        let Some(capture) = self.events.get(&event).map(|it| it.capture) else { return Ok(()) };
+        self.open.get_mut(&capture).ok_or(ErrorKind::InvalidArgument)?.is_broken = true;
+        Err(ErrorKind::CaptureBroken)
+    }
+
+    pub fn forget_event(&mut self, event: RawEvent) {
+        self.events.remove(&event);
+    }
+
+    pub fn status(&self, stream: u64) -> CaptureStatus {
+        match self.open.iter().find(|(_, open)| open.lane_of(stream).is_some()) {
+            Some((_, open)) if open.is_broken => CaptureStatus::Broken,
+            Some((&id, _)) => CaptureStatus::Active(id),
+            None if self.open.values().any(|open| open.blocks(stream)) => CaptureStatus::Blocked,
+            None => CaptureStatus::Absent,
+        }
+    }
+
+    pub fn begin(
+        &mut self,
+        (device, stream): (usize, u64),
+        is_blocking: bool,
+        mode: CaptureMode,
+    ) -> Outcome<()> {
+        if stream == device as u64 {
+            return Err(ErrorKind::DefaultStreamCapture);
+        }
+        if self.status(stream) != CaptureStatus::Absent {
+            return Err(ErrorKind::Capturing);
+        }
+        let (thread, lanes) = (std::thread::current().id(), vec![Lane::new(stream, is_blocking)]);
+        let recording = Recording::default();
+        self.begun += 1;
+        self.open
+            .insert(self.begun, Open { device, mode, thread, is_broken: false, lanes, recording });
+        Ok(())
+    }
+
+    pub fn end(&mut self, stream: u64) -> Outcome<Recording> {
+        let may_end = |open: &Open| {
+            open.lanes[0].stream == stream
+                && (open.mode == CaptureMode::Relaxed || open.thread == std::thread::current().id())
+        };
+        let ended = self.open.extract_if(.., |_, open| may_end(open)).next();
+        let (_, open) = ended.ok_or(ErrorKind::InvalidArgument)?;
+        let is_joined = |(index, lane): (usize, &Lane)| {
+            lane.operations == 0 || open.lanes[0].follows.covers(lane.end(index))
+        };
+        match open.is_broken {
+            true => Err(ErrorKind::CaptureBroken),
+            false if !open.lanes.iter().enumerate().all(is_joined) => {
+                Err(ErrorKind::CaptureUnjoined)
+            }
+            false => Ok(Recording { lanes: open.lanes.len(), ..open.recording }),
+        }
+    }
+
+    /// Records the operation if the stream is being captured, and says whether it is.
+    pub fn record(&mut self, stream: u64, operation: &Operation) -> Outcome<bool> {
+        let Some((_, open, index)) = self.active(stream)? else { return Ok(false) };
+        let lane = &mut open.lanes[index];
+        lane.operations += 1;
+        lane.follows.include(lane.end(index));
+        open.recording.steps.push((index, Step::Perform(operation.clone())));
+        Ok(true)
+    }
+
+    /// As `record`, for an event.
+    pub fn record_event(&mut self, event: RawEvent, stream: u64) -> Outcome<bool> {
+        let Some((capture, open, index)) = self.active(stream)? else {
+            self.forget_event(event);
+            return Ok(false);
+        };
+        let (step, follows) = (open.recording.steps.len(), open.lanes[index].follows.clone());
+        open.recording.steps.push((index, Step::Record));
+        self.events.insert(event, Recorded { capture, step, follows });
+        Ok(true)
+    }
+
+    /// As `record`, for a wait. A stream joins the capture of the event that it waits for.
+    pub fn wait(
+        &mut self,
+        (device, stream): (usize, u64),
+        is_blocking: bool,
+        event: RawEvent,
+        was_recorded: bool,
+    ) -> Outcome<bool> {
+        let own = self.active(stream)?.map(|(capture, ..)| capture);
+        let Some(Recorded { capture, step, follows }) = self.events.get(&event).cloned() else {
+            let outcome = if was_recorded { self.forbid_stream(stream) } else { Ok(()) };
+            return outcome.map(|()| own.is_some());
+        };
+        let open = self.open.get_mut(&capture).ok_or(ErrorKind::InvalidArgument)?;
+        if own.is_some_and(|own| own != capture) || stream == device as u64 || open.is_broken {
+            open.is_broken = true;
+            return self.forbid_stream(stream).and(Err(ErrorKind::CaptureBroken));
+        }
+        let index = open.lane_of(stream).unwrap_or_else(|| {
+            open.lanes.push(Lane::new(stream, is_blocking));
+            open.lanes.len() - 1
+        });
+        open.lanes[index].follows.join(&follows);
+        open.recording.steps.push((index, Step::WaitFor(step)));
+        Ok(true)
+    }
+
+    /// What the graph of an active capture keeps.
+    pub fn kept_by(&mut self, capture: u64) -> Outcome<&mut Vec<Arc<DroppedLater>>> {
+        let open = self.open.get_mut(&capture).filter(|open| !open.is_broken);
+        Ok(&mut open.ok_or(ErrorKind::CaptureBroken)?.recording.kept)
+    }
+
+    /// The stream's capture and lane, for a call that adds to it.
+    fn active(&mut self, stream: u64) -> Outcome<Option<(u64, &mut Open, usize)>> {
+        self.break_where(|open| open.blocks(stream))?;
+        let lane_in = |(&id, open): (&u64, &'_ Open)| Some((id, open.lane_of(stream)?));
+        let Some((id, lane)) = self.open.iter().find_map(lane_in) else { return Ok(None) };
+        let open = self.open.get_mut(&id).filter(|open| !open.is_broken);
+        Ok(Some((id, open.ok_or(ErrorKind::CaptureBroken)?, lane)))
+    }
+
+    fn break_where(&mut self, is_hit: impl Fn(&Open) -> bool) -> Outcome<()> {
+        let mut outcome = Ok(());
+        for open in self.open.values_mut().filter(|open| is_hit(open)) {
+            (open.is_broken, outcome) = (true, Err(ErrorKind::CaptureBroken));
+        }
+        outcome
+    }
+}
+
+impl Open {
+    fn lane_of(&self, stream: u64) -> Option<usize> {
+        self.lanes.iter().position(|lane| lane.stream == stream)
+    }
+
+    /// Whether `stream` is the default stream, and would have to wait for captured work.
+    fn blocks(&self, stream: u64) -> bool {
+        stream == self.device as u64 && self.lanes.iter().any(|lane| lane.is_blocking)
+    }
+}
+
+impl Lane {
+    fn new(stream: u64, is_blocking: bool) -> Self {
+        Self { stream, is_blocking, operations: 0, follows: Clock::default() }
+    }
+
+    fn end(&self, index: usize) -> Point {
+        Point { stream: index as u64, count: self.operations }
+    }
+}

@@ -1,0 +1,56 @@
+//! Work as a stream is given it: by virtual address, so that a graph can record it.
+
+use std::sync::Arc;
+
+use super::machine::Machine;
+use super::memory::Outcome;
+use super::order::Access::{Read, Write};
+use super::queues::Work;
+use crate::DevicePtr;
+use crate::gate::Latch;
+
+#[derive(Clone)]
+pub(super) enum Operation {
+    Hold(Arc<Latch>),
+    /// Simulated time does not pass by itself, so this only takes a place in the queue.
+    Delay,
+    Fill {
+        dst: DevicePtr,
+        len: usize,
+        word: u32,
+    },
+    Copy {
+        dst: DevicePtr,
+        src: DevicePtr,
+        len: usize,
+    },
+    CountUnequal {
+        src: DevicePtr,
+        len: usize,
+        word: u32,
+        counter: DevicePtr,
+    },
+}
+
+impl Machine {
+    /// Checks the operation's accesses against the memory that is there now, and queues it.
+    pub fn perform(&mut self, by: (usize, u64), operation: &Operation) -> Outcome<()> {
+        let work = match *operation {
+            Operation::Hold(ref latch) => Work::Hold(latch.clone()),
+            Operation::Delay => Work::Fill { dst: Vec::new(), word: 0 },
+            Operation::Fill { dst, len, word } => {
+                Work::Fill { dst: self.access(by, dst, len, Write)?, word }
+            }
+            Operation::Copy { dst, src, len } => {
+                let src = self.access(by, src, len, Read)?;
+                Work::Copy { dst: self.access(by, dst, len, Write)?, src }
+            }
+            Operation::CountUnequal { src, len, word, counter } => {
+                let src = self.access(by, src, len, Read)?;
+                Work::CountUnequal { src, word, counter: self.access(by, counter, 8, Write)? }
+            }
+        };
+        self.queues.push(by.1, work);
+        Ok(())
+    }
+}
