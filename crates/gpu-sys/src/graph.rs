@@ -31,7 +31,8 @@ pub struct GraphExec {
 
 struct InFlight {
     _kept: Arc<Kept>,
-    stream: Stream,
+    /// Until its end is marked, if it may be kept for that long.
+    stream: Option<Stream>,
     end: Option<Event>,
 }
 
@@ -70,6 +71,7 @@ impl GraphExec {
     }
 
     /// Queues the graph's work on `stream`, and after any earlier launch of this executable.
+    /// That keeps a clone of the stream until its next launch or its drop.
     ///
     /// # Safety
     /// The recorded work must meet the conditions on [`Stream`] as if it were queued now.
@@ -95,7 +97,7 @@ impl GraphExec {
 impl Drop for GraphExec {
     fn drop(&mut self) {
         if let (Some(kept), Some(stream)) = (self.kept.take(), self.last_stream.take()) {
-            self.device().defer(InFlight { _kept: kept, stream, end: None });
+            self.device().defer(InFlight { _kept: kept, stream: Some(stream), end: None });
         }
     }
 }
@@ -108,10 +110,11 @@ impl Deferred for InFlight {
         if let Some(end) = &self.end {
             return end.is_done() == Ok(true);
         }
-        match self.stream.mark() {
+        let Some(stream) = self.stream.take() else { return false };
+        match stream.mark() {
             Ok(Mark::Finished) => return true,
             Ok(Mark::Pending(end)) => self.end = Some(end),
-            Ok(Mark::Unknown) | Err(_) => {}
+            Ok(Mark::Unknown) | Err(_) => self.stream = stream.may_be_kept().then_some(stream),
         }
         false
     }

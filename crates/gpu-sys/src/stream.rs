@@ -180,6 +180,12 @@ impl Stream {
         matches!(self.0.kind, Kind::Owned(_))
     }
 
+    /// Whether a clone may be kept for any time. It may not if the stream came from
+    /// [`borrow_stream`](Device::borrow_stream), whose caller must know when the last one has gone.
+    pub fn may_be_kept(&self) -> bool {
+        !matches!(self.0.kind, Kind::Borrowed(None)) || self.0.raw.is_legacy_default()
+    }
+
     /// Whether the calling thread can queue work on it.
     #[inline]
     pub fn is_in_reach(&self) -> bool {
