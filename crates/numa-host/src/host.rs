@@ -1,0 +1,72 @@
+//! The machine that memory comes from.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::plan::Wish;
+use crate::{
+    IdSet, Kernel, Linux, Location, NumaMemory, Placement, Result, Strictness, Topology, location,
+};
+
+/// A machine's [`Topology`], and the [`Kernel`] that places its pages. Clones are cheap.
+#[derive(Clone)]
+pub struct Host {
+    topology: Arc<Topology>,
+    kernel: Arc<dyn Kernel>,
+}
+
+impl Host {
+    /// This machine, as sysfs describes it.
+    pub fn new() -> Result<Self> {
+        Topology::from_sysfs().map(Self::from_topology)
+    }
+
+    /// This machine, as `topology` describes it.
+    pub fn from_topology(topology: Topology) -> Self {
+        Self { topology: Arc::new(topology), kernel: Arc::new(Linux) }
+    }
+
+    /// Asks `kernel` in place of the real one.
+    #[must_use]
+    pub fn with_kernel(self, kernel: impl Kernel) -> Self {
+        Self { kernel: Arc::new(kernel), ..self }
+    }
+
+    /// Its nodes.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// The nodes that have memory, and that the calling thread may take it from.
+    pub fn allowed_nodes(&self) -> IdSet {
+        let with_memory = self.topology.with_memory();
+        let allowed = self.kernel.allowed_nodes().map(|nodes| nodes.intersection(&with_memory));
+        allowed.filter(|nodes| !nodes.is_empty()).unwrap_or(with_memory)
+    }
+
+    /// Allocates `len` zeroed bytes that are placed and touched, but not pinned. It needs no GPU.
+    pub fn alloc(
+        &self,
+        len: usize,
+        placement: Placement,
+        strictness: Strictness,
+    ) -> Result<NumaMemory> {
+        NumaMemory::new(self, Wish { placement, strictness, device_node: None }, len)
+    }
+
+    /// Asks the kernel where the pages of any memory of this process are. It reads none of them.
+    pub fn locate<T>(&self, memory: *const [T]) -> Location {
+        let len = memory.len().saturating_mul(size_of::<T>());
+        location::find(self, memory.addr()..memory.addr().saturating_add(len))
+    }
+
+    pub(crate) fn kernel(&self) -> &dyn Kernel {
+        &*self.kernel
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Host(nodes {})", self.topology.ids())
+    }
+}
