@@ -12,6 +12,8 @@ permissions:
 jobs:
   no-gpu:
     runs-on: ubuntu-latest
+    # `.ci/run` takes qemu and a guest kernel from Debian.
+    container: rust:1-bookworm
     timeout-minutes: 20
     steps:
       - uses: actions/checkout@v4

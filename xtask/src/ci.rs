@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
+use crate::PORTABLE_FEATURES;
 use crate::needs::Need;
 
 /// The oldest bindings of cudarc that we support, a common one, and the newest, in which
@@ -24,7 +25,7 @@ fn row<'a>(name: impl Into<String>, commands: impl IntoIterator<Item = Cmd<'a>>)
 pub fn run(shell: &Shell) -> Result<()> {
     let (mut report, mut failed) = (Vec::new(), 0);
     for Row { name, commands, need } in rows(shell)? {
-        if let Some(Err(why)) = need.map(Need::check) {
+        if let Some(Err(why)) = need.map(|need| need.check(shell)) {
             report.push(format!("skipped  {name} ({why})"));
             continue;
         }
@@ -40,7 +41,7 @@ pub fn run(shell: &Shell) -> Result<()> {
 }
 
 fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
-    let all = ["--locked", "--workspace", "--all-features"];
+    let all = ["--locked", "--workspace", PORTABLE_FEATURES];
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("clippy", [cmd!(shell, "cargo clippy {all...} --all-targets -- -D warnings")]),
@@ -58,12 +59,14 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
             "gpu-sys",
             "-p",
             "device-cache",
+            "-p",
+            "numa-host",
             "--no-default-features",
             "--features",
             features,
         ];
         let commands = [
-            // Without the tests first, since those of device-cache always bring the simulator.
+            // Without the tests first, since those of the caches always bring the simulator.
             cmd!(shell, "cargo clippy {only...} -- -D warnings"),
             cmd!(shell, "cargo clippy {only...} --all-targets -- -D warnings"),
             cmd!(shell, "cargo test -p gpu-sys --no-default-features --features {features}"),
@@ -98,12 +101,19 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
         [cmd!(shell, "cargo test {all...} --tests -- --ignored --test-threads=1 {filter...}")]
     };
     let (cublas, hopper) = ("work_in_cublas", "an_early_started_kernel");
-    let on_gpu = [
+    let hwloc = ["--locked", "-p", "numa-host", "--features", "sim,hwloc"];
+    let with_hwloc = [
+        cmd!(shell, "cargo clippy {hwloc...} --lib --test numa_host --test guest -- -D warnings"),
+        cmd!(shell, "cargo test {hwloc...} --test numa_host hwloc"),
+    ];
+    let optional = [
+        (row("feature hwloc", with_hwloc), Need::Hwloc),
+        (row("placement on 2 and 8 nodes", [cmd!(shell, "cargo xtask numa")]), Need::Qemu),
         (row("cuda: tests", gpu_tests(&["--skip", cublas, "--skip", hopper])), Need::Gpu),
         (row("cuda: cuBLAS", gpu_tests(&[cublas])), Need::Cublas),
         (row("cuda: dependent launch", gpu_tests(&[hopper])), Need::Hopper),
         (row("cuda: verified replays", traces.iter().map(replay)), Need::Gpu),
     ];
-    rows.extend(on_gpu.map(|(row, need)| Row { need: Some(need), ..row }));
+    rows.extend(optional.map(|(row, need)| Row { need: Some(need), ..row }));
     Ok(rows)
 }

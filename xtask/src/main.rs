@@ -2,7 +2,9 @@
 
 mod ci;
 mod needs;
+mod numa;
 mod pack;
+mod programs;
 
 use std::path::{Path, PathBuf};
 
@@ -10,11 +12,20 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use xshell::Shell;
 
+/// Every feature but `hwloc`, which links a library that a machine may lack.
+const PORTABLE_FEATURES: &str = "--features=cuda,sim";
+
 /// The workspace's chores
 #[derive(Parser)]
 enum Task {
-    /// Run every check; those that need a GPU are listed as skipped if there is none
+    /// Run every check; those that need what this machine lacks are listed as skipped
     Ci,
+    /// Boot machines with 2 and 8 NUMA nodes under qemu, and check where pages go
+    Numa {
+        /// Only unpack qemu, a kernel and busybox from Debian's archive into the target folder
+        #[arg(long)]
+        fetch: bool,
+    },
     /// Pack the GPU tests, examples and benchmark for a host with no Rust and no network
     Pack {
         /// The folder to fill, relative to the workspace
@@ -29,6 +40,8 @@ fn main() -> Result<()> {
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
     match task {
         Task::Ci => ci::run(&shell),
+        Task::Numa { fetch: true } => numa::Tools::fetch(&shell),
+        Task::Numa { fetch: false } => numa::run(&shell),
         Task::Pack { folder } => pack::run(&shell, &folder),
     }
 }

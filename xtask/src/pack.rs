@@ -4,8 +4,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 use xshell::{Shell, cmd};
+
+use crate::PORTABLE_FEATURES;
+use crate::programs::{self, Kind, Program};
 
 const SCRIPT: &str = "run-gpu-checks.sh";
 
@@ -19,26 +21,16 @@ pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
     shell.write_file(&script, include_str!("run-gpu-checks.sh"))?;
     std::fs::set_permissions(shell.current_dir().join(&script), PermissionsExt::from_mode(0o755))?;
 
-    let selection =
-        ["--workspace", "--exclude", "xtask", "--all-features", "--bins", "--examples", "--tests"];
-    let messages = cmd!(
-        shell,
-        "cargo build --release {selection...} --message-format=json-render-diagnostics"
-    )
-    .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
-    .args(["--target-dir", "target/pack"])
-    .read()?;
-    for line in messages.lines() {
-        let message: Value = serde_json::from_str(line)?;
-        let Some(executable) = message["executable"].as_str().map(Path::new) else { continue };
-        let is_test = message["profile"]["test"] == true;
-        if is_test && !has_gpu_tests(shell, executable)? {
-            continue;
-        }
-        let kind = match message["target"]["kind"][0].as_str() {
-            _ if is_test => "tests",
-            Some("example") => "examples",
-            _ => "bin",
+    let selection = ["--workspace", "--exclude", "xtask", "--bins", "--examples", "--tests"];
+    let build = cmd!(shell, "cargo build --release {selection...} {PORTABLE_FEATURES}")
+        .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
+        .args(["--target-dir", "target/pack"]);
+    for Program { path: executable, kind } in &programs::built_by(build)? {
+        let kind = match kind {
+            Kind::Test if !has_gpu_tests(shell, executable)? => continue,
+            Kind::Test => "tests",
+            Kind::Example => "examples",
+            Kind::Binary => "bin",
         };
         let name = executable.file_name().context("an executable has no name")?;
         shell.copy_file(executable, shell.create_dir(folder.join(kind))?.join(name))?;
