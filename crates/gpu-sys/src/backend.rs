@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::gate::Latch;
 use crate::kept::DroppedLater;
 use crate::owned::Handle;
-use crate::{CaptureMode, DevicePtr, MemoryInfo, PoolSharing, RawStream, Result};
+use crate::{CaptureMode, DevicePtr, HostCaching, MemoryInfo, PoolSharing, RawStream, Result};
 
 pub(crate) type RawEvent = u64;
 pub(crate) type RawExec = u64;
@@ -22,6 +22,8 @@ pub(crate) struct Properties {
     pub total_memory: usize,
     /// `None` if the device has no virtual memory management.
     pub page_granularity: Option<usize>,
+    pub pci_bus_id: Option<String>,
+    pub host_numa_id: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub(crate) trait Backend: Send + Sync {
     /// False where the driver cannot tell.
     fn is_idle(&self) -> Result<bool>;
     fn synchronize(&self) -> Result<()>;
-    /// Waits for the whole device if the handle is plain memory, and otherwise for nothing.
+    /// Waits for the whole device if the handle is plain or pinned memory, and otherwise for nothing.
     unsafe fn release(&self, handle: Handle) -> Result<()>;
 
     fn create_stream(&self) -> Result<RawStream>;
@@ -89,6 +91,10 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
     unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()>;
 
+    fn alloc_pinned(&self, len: usize, caching: HostCaching) -> Result<usize>;
+    /// The range must stay mapped until it is released.
+    unsafe fn register_host(&self, address: usize, len: usize) -> Result<()>;
+
     fn create_pool(&self, sharing: PoolSharing, max_size: Option<usize>) -> Result<RawPool>;
     unsafe fn alloc_from_pool(
         &self,
@@ -105,7 +111,7 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()>;
 }
 
-/// Work on memory. The two kinds that use host memory have finished when the call returns.
+/// Work on memory. `Upload` and `Download` have finished when the call returns.
 #[derive(Debug)]
 pub(crate) enum Transfer {
     FillBytes { dst: DevicePtr, len: usize, value: u8 },
@@ -113,6 +119,8 @@ pub(crate) enum Transfer {
     Copy { dst: DevicePtr, src: DevicePtr, len: usize },
     Upload { dst: DevicePtr, src: *const u8, len: usize },
     Download { dst: *mut u8, src: DevicePtr, len: usize },
+    UploadPinned { dst: DevicePtr, src: *const u8, len: usize },
+    DownloadPinned { dst: *mut u8, src: DevicePtr, len: usize },
     CountUnequal { src: DevicePtr, words: usize, value: u32, counter: DevicePtr },
 }
 

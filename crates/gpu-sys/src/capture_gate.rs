@@ -12,7 +12,8 @@ use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, lock};
 /// Says that a graph capture is open on a device, or about to be.
 ///
 /// While it lives, this crate makes no call there that would break a capture. A wait for the whole
-/// device, an event on it, or a free of plain memory fails with [`ErrorKind::CaptureOpen`] instead.
+/// device, an event on it, or a free of plain or pinned memory fails with
+/// [`ErrorKind::CaptureOpen`] instead.
 #[derive(Debug)]
 #[must_use = "the capture is protected only while the notice lives"]
 pub struct CaptureNotice {

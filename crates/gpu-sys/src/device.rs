@@ -80,6 +80,16 @@ impl Device {
         self.0.properties.page_granularity
     }
 
+    /// Its address on the PCI bus, such as `0000:3B:00.0`, if it has one.
+    pub fn pci_bus_id(&self) -> Option<&str> {
+        self.0.properties.pci_bus_id.as_deref()
+    }
+
+    /// The host's NUMA node that the driver takes to be nearest. Drivers before CUDA 12.2 name none.
+    pub fn host_numa_id(&self) -> Option<u32> {
+        self.0.properties.host_numa_id
+    }
+
     /// Asks the driver how much memory is free.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         self.backend()?.memory_info()

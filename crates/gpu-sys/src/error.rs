@@ -26,6 +26,8 @@ pub enum ErrorKind {
     NotSupported,
     /// An argument was refused.
     InvalidArgument,
+    /// Some of the host memory is pinned already.
+    AlreadyRegistered,
     /// A kernel faulted or the device went away. Later calls will fail too.
     DeviceLost,
     /// A [`FreeGuard`](crate::FreeGuard) is holding off frees.
@@ -88,6 +90,10 @@ pub enum Call {
     Map,
     SetAccess,
     Unmap,
+    AllocPinned,
+    FreePinned,
+    Register,
+    Unregister,
     CreatePool,
     DestroyPool,
     QueryPool,
@@ -97,6 +103,13 @@ pub enum Call {
     Fill,
     Copy,
     Compare,
+}
+
+impl Call {
+    /// Whether it waits for all work on the device, and stalls other threads' launches meanwhile.
+    pub(crate) fn is_stalling_free(self) -> bool {
+        matches!(self, Self::Free | Self::FreePinned | Self::Unregister)
+    }
 }
 
 const BROKEN_CAPTURE: &str =

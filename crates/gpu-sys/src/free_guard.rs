@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::{Device, Error, ErrorKind, Result, lock};
 
-/// While it lives, this crate frees no plain memory on its device.
+/// While it lives, this crate frees no plain or pinned memory on its device.
 ///
 /// Such a free waits for all GPU work and stalls other threads' launches meanwhile. That deadlocks
 /// a collective whose kernels wait for each other, so hold one of these while launching them.

@@ -54,6 +54,7 @@ mod kept;
 mod mapped;
 mod mark;
 mod owned;
+mod pinned;
 mod plain;
 mod process;
 #[cfg(feature = "sim")]
@@ -76,6 +77,7 @@ pub use kept::Attachment;
 pub use mapped::{AddressRange, Mapping, Page};
 pub use mark::Mark;
 pub use owned::Resources;
+pub use pinned::{HostCaching, PinnedMemory};
 pub use plain::PlainMemory;
 pub use process::Origin;
 pub use stream::{RawStream, Stream, StreamId};

@@ -1,5 +1,6 @@
 //! The one owner of every driver resource, and the count that changes with it.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::backend::{Backend, RawEvent, RawExec, RawGraph, RawPage, RawPool};
@@ -27,6 +28,10 @@ pub struct Resources {
     pub driver_pools: usize,
     /// Allocations from those.
     pub pool_allocations: usize,
+    /// Pinned host memory that the driver allocated.
+    pub pinned_allocations: usize,
+    /// Registered ranges of host memory.
+    pub registrations: usize,
 }
 
 impl Resources {
@@ -34,7 +39,8 @@ impl Resources {
     pub fn total(&self) -> usize {
         let mapped = self.address_ranges + self.pages + self.mappings;
         let pooled = self.driver_pools + self.pool_allocations;
-        self.streams + self.events + self.graphs + self.plain_allocations + mapped + pooled
+        let pinned = self.pinned_allocations + self.registrations;
+        self.streams + self.events + self.graphs + self.plain_allocations + mapped + pooled + pinned
     }
 
     fn count_of(&mut self, handle: Handle) -> &mut usize {
@@ -48,6 +54,8 @@ impl Resources {
             Handle::Mapping { .. } => &mut self.mappings,
             Handle::Pool(_) => &mut self.driver_pools,
             Handle::PoolMemory(_) => &mut self.pool_allocations,
+            Handle::Pinned(_) => &mut self.pinned_allocations,
+            Handle::Registration(_) => &mut self.registrations,
         }
     }
 }
@@ -64,6 +72,8 @@ pub(crate) enum Handle {
     Mapping { start: DevicePtr, len: usize },
     Pool(RawPool),
     PoolMemory(DevicePtr),
+    Pinned(usize),
+    Registration(usize),
 }
 
 impl Handle {
@@ -78,6 +88,8 @@ impl Handle {
             Self::Addresses { .. } => Call::FreeAddresses,
             Self::Page(_) => Call::ReleasePage,
             Self::Mapping { .. } => Call::Unmap,
+            Self::Pinned(_) => Call::FreePinned,
+            Self::Registration(_) => Call::Unregister,
         }
     }
 }
@@ -87,13 +99,18 @@ pub(crate) struct Owned {
     device: Device,
     /// `None` once released.
     handle: Option<Handle>,
-    /// What must be released after this: a mapping's address range, or an allocation's pool.
-    parent: Option<Arc<Owned>>,
+    /// What must be released after this: a mapping's address range, an allocation's pool, or the
+    /// memory under a registration.
+    parent: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Owned {
     /// Takes over a handle that `device` has just made.
-    pub fn new(device: &Device, handle: Handle, parent: Option<Arc<Owned>>) -> Self {
+    pub fn new(
+        device: &Device,
+        handle: Handle,
+        parent: Option<Arc<dyn Any + Send + Sync>>,
+    ) -> Self {
         *lock(device.ledger()).count_of(handle) += 1;
         Self { device: device.clone(), handle: Some(handle), parent }
     }
@@ -113,7 +130,7 @@ impl Owned {
             // SAFETY: this is the handle's only owner, and forgets it after a success.
             let release = || unsafe { backend.release(handle) };
             match handle.release_call() {
-                Call::Free => {
+                call if call.is_stalling_free() => {
                     let _hold = device.hold_off_captures()?;
                     device.frees().unless_held_off(release)
                 }
@@ -136,9 +153,11 @@ impl Owned {
 
 impl Deferred for Owned {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
-        // Freeing plain memory waits for the GPU, and unmapping pulls memory from under it.
-        let needs_idle =
-            self.handle.is_some_and(|it| matches!(it.release_call(), Call::Free | Call::Unmap));
+        // Freeing plain or pinned memory waits for the GPU, and unmapping pulls memory from under it.
+        let needs_idle = self
+            .handle
+            .map(Handle::release_call)
+            .is_some_and(|it| it.is_stalling_free() || it == Call::Unmap);
         (after_synchronize || !needs_idle)
             && self.release().inspect_err(|error| tracing::warn!(%error, "release put off")).is_ok()
     }

@@ -77,6 +77,27 @@ impl Stream {
         unsafe { self.queue(len, Transfer::Download { dst, src, len }) }
     }
 
+    /// Queues a copy from [pinned memory](crate::PinnedMemory), which a capture can record.
+    ///
+    /// # Safety
+    /// See [`Stream`]. The host's range must lie in one pinned memory. Until the copy has finished,
+    /// it must stay pinned and nothing may write it.
+    pub unsafe fn upload_pinned(&self, dst: DevicePtr, src: *const u8, len: usize) -> Result<()> {
+        check_range::<u8>(dst.max(src.addr() as u64), len)?;
+        // SAFETY: passed on to the caller.
+        unsafe { self.queue(len, Transfer::UploadPinned { dst, src, len }) }
+    }
+
+    /// Queues a copy to [pinned memory](crate::PinnedMemory), which a capture can record.
+    ///
+    /// # Safety
+    /// As for [`upload_pinned`](Self::upload_pinned), and nothing may read the host's range either.
+    pub unsafe fn download_pinned(&self, src: DevicePtr, dst: *mut u8, len: usize) -> Result<()> {
+        check_range::<u8>(src.max(dst.addr() as u64), len)?;
+        // SAFETY: passed on to the caller.
+        unsafe { self.queue(len, Transfer::DownloadPinned { dst, src, len }) }
+    }
+
     /// Queues counting the 32-bit words that differ from `value`, and adding that to the `u64` at
     /// `counter`. This checks memory without a wait on the host, which would hide races.
     ///

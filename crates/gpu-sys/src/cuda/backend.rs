@@ -27,7 +27,8 @@ use crate::gate::Latch;
 use crate::kept::DroppedLater;
 use crate::owned::Handle;
 use crate::{
-    Call, CaptureMode, DevicePtr, Error, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result,
+    Call, CaptureMode, DevicePtr, Error, ErrorKind, HostCaching, MemoryInfo, PoolSharing,
+    RawStream, Result,
 };
 
 /// Even an idle device takes a moment to answer an event.
@@ -50,7 +51,13 @@ impl CudaDevice {
         let mut total_memory = 0;
         open(unsafe { sys::cuDeviceTotalMem_v2(&mut total_memory, device) })?;
         let context = Context::retain(device)?;
-        let properties = Properties { name, total_memory, page_granularity: granularity(device) };
+        let properties = Properties {
+            name,
+            total_memory,
+            page_granularity: granularity(device),
+            pci_bus_id: pci_bus_id(device),
+            host_numa_id: host_numa_id(device),
+        };
         Ok(Self { device, context, properties, kernels: Kernels::default() })
     }
 }
@@ -64,6 +71,19 @@ fn granularity(device: sys::CUdevice) -> Option<usize> {
     unsafe { sys::cuDeviceGetAttribute(&mut supported, attribute, device) };
     unsafe { sys::cuMemGetAllocationGranularity(&mut size, &page_properties(device), minimum) };
     (supported != 0 && size > 0).then_some(size)
+}
+
+fn pci_bus_id(device: sys::CUdevice) -> Option<String> {
+    let mut text = [0u8; 32];
+    unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device) }.result().ok()?;
+    Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
+}
+
+fn host_numa_id(device: sys::CUdevice) -> Option<u32> {
+    // A failing call leaves this in place, and a host without NUMA gives the same.
+    let (attribute, mut node) = (sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, -1);
+    unsafe { sys::cuDeviceGetAttribute(&mut node, attribute, device) };
+    node.try_into().ok()
 }
 
 fn location(device: sys::CUdevice) -> sys::CUmemLocation {
@@ -143,6 +163,8 @@ impl Backend for CudaDevice {
                 Handle::Addresses { start, len } => sys::cuMemAddressFree(start, len),
                 Handle::Page(page) => sys::cuMemRelease(page),
                 Handle::Mapping { start, len } => sys::cuMemUnmap(start, len),
+                Handle::Pinned(address) => sys::cuMemFreeHost(address as _),
+                Handle::Registration(address) => sys::cuMemHostUnregister(address as _),
             }
         })
     }
@@ -293,6 +315,23 @@ impl Backend for CudaDevice {
             .call(Call::SetAccess, || unsafe { sys::cuMemSetAccess(start, len, &access, 1) })
     }
 
+    fn alloc_pinned(&self, len: usize, caching: HostCaching) -> Result<usize> {
+        let flags = match caching {
+            HostCaching::Cached => sys::CU_MEMHOSTALLOC_PORTABLE,
+            HostCaching::WriteCombined => {
+                sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_WRITECOMBINED
+            }
+        };
+        let alloc = |ptr| unsafe { sys::cuMemHostAlloc(ptr, len, flags) };
+        Ok(self.context.fetch(Call::AllocPinned, null_mut(), alloc)?.expose_provenance())
+    }
+
+    unsafe fn register_host(&self, address: usize, len: usize) -> Result<()> {
+        self.context.call(Call::Register, || unsafe {
+            sys::cuMemHostRegister_v2(address as _, len, sys::CU_MEMHOSTREGISTER_PORTABLE)
+        })
+    }
+
     fn create_pool(&self, sharing: PoolSharing, max_size: Option<usize>) -> Result<RawPool> {
         pool::create(&self.context, location(self.device), sharing, max_size)
     }
@@ -334,18 +373,20 @@ impl Backend for CudaDevice {
                 .call(Call::Fill, || unsafe { sys::cuMemsetD32Async(dst, value, words, stream) }),
             Transfer::Copy { dst, src, len } => context
                 .call(Call::Copy, || unsafe { sys::cuMemcpyDtoDAsync_v2(dst, src, len, stream) }),
-            Transfer::Upload { dst, src, len } => {
-                context.call(Call::Copy, || unsafe {
-                    sys::cuMemcpyHtoDAsync_v2(dst, src.cast(), len, stream)
-                })?;
-                unsafe { self.synchronize_stream(raw) }
-            }
-            Transfer::Download { dst, src, len } => {
-                context.call(Call::Copy, || unsafe {
-                    sys::cuMemcpyDtoHAsync_v2(dst.cast(), src, len, stream)
-                })?;
-                unsafe { self.synchronize_stream(raw) }
-            }
+            Transfer::UploadPinned { dst, src, len } => context.call(Call::Copy, || unsafe {
+                sys::cuMemcpyHtoDAsync_v2(dst, src.cast(), len, stream)
+            }),
+            Transfer::DownloadPinned { dst, src, len } => context.call(Call::Copy, || unsafe {
+                sys::cuMemcpyDtoHAsync_v2(dst.cast(), src, len, stream)
+            }),
+            Transfer::Upload { dst, src, len } => unsafe {
+                self.transfer(raw, Transfer::UploadPinned { dst, src, len })?;
+                self.synchronize_stream(raw)
+            },
+            Transfer::Download { dst, src, len } => unsafe {
+                self.transfer(raw, Transfer::DownloadPinned { dst, src, len })?;
+                self.synchronize_stream(raw)
+            },
             Transfer::CountUnequal { src, words, value, counter } => unsafe {
                 self.kernels.count_unequal(context, stream, (src, words, value, counter))
             },

@@ -15,6 +15,7 @@ pub(super) fn check(call: Call, status: CUresult) -> Result<()> {
         CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_INVALID_HANDLE => {
             ErrorKind::InvalidArgument
         }
+        CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => ErrorKind::AlreadyRegistered,
         CUresult::CUDA_ERROR_DEINITIALIZED
         | CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED
         | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE

@@ -19,7 +19,8 @@ use crate::gate::Latch;
 use crate::kept::DroppedLater;
 use crate::owned::Handle;
 use crate::{
-    Call, CaptureMode, DevicePtr, ErrorKind, MemoryInfo, PoolSharing, RawStream, Result, lock,
+    Call, CaptureMode, DevicePtr, ErrorKind, HostCaching, MemoryInfo, PoolSharing, RawStream,
+    Result, lock,
 };
 
 pub(super) struct SimDevice {
@@ -59,6 +60,11 @@ impl SimDevice {
     fn submit(&self, call: Call, raw: RawStream, operation: Operation) -> Result<()> {
         self.call(call, |machine| {
             let stream = machine.stream(self.ordinal, raw)?;
+            if let Operation::Upload { src: host, .. } | Operation::Download { dst: host, .. } =
+                &operation
+            {
+                machine.pins.check_span(host)?;
+            }
             match machine.captures.record(stream, &operation)? {
                 true => Ok(()),
                 false => machine.perform((self.ordinal, stream), &operation),
@@ -90,10 +96,13 @@ fn is_blocking(stream: RawStream) -> bool {
 impl Backend for SimDevice {
     fn properties(&self) -> Properties {
         let config = &lock(&self.machine).config;
+        let (pci_bus_id, host_numa_id) = config.places.get(&self.ordinal).cloned().unzip();
         Properties {
             name: "Simulated GPU".into(),
             total_memory: config.capacity,
             page_granularity: config.virtual_memory.then_some(GRANULARITY as usize),
+            pci_bus_id,
+            host_numa_id: host_numa_id.flatten(),
         }
     }
 
@@ -123,11 +132,12 @@ impl Backend for SimDevice {
     }
 
     unsafe fn release(&self, handle: Handle) -> Result<()> {
-        if handle.release_call() == Call::Free {
-            self.wait_for_device(Call::Free)?;
-            return lock(&self.machine).resume(Call::Free, |machine| machine.release(handle));
+        let call = handle.release_call();
+        if call.is_stalling_free() {
+            self.wait_for_device(call)?;
+            return lock(&self.machine).resume(call, |machine| machine.release(handle));
         }
-        self.call(handle.release_call(), |machine| machine.release(handle))
+        self.call(call, |machine| machine.release(handle))
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -283,6 +293,14 @@ impl Backend for SimDevice {
         self.call(Call::SetAccess, |machine| machine.memory.set_access(start))
     }
 
+    fn alloc_pinned(&self, len: usize, _caching: HostCaching) -> Result<usize> {
+        self.call(Call::AllocPinned, |machine| machine.alloc_pinned(len))
+    }
+
+    unsafe fn register_host(&self, address: usize, len: usize) -> Result<()> {
+        self.call(Call::Register, |machine| machine.register(address..address + len))
+    }
+
     fn create_pool(&self, _: PoolSharing, max_size: Option<usize>) -> Result<RawPool> {
         let pool = Pool { max_size: max_size.unwrap_or(usize::MAX), reserved: 0, peak: 0 };
         self.call(Call::CreatePool, |machine| Ok(machine.pools.pools.insert(pool)))
@@ -355,6 +373,14 @@ impl Backend for SimDevice {
                 // SAFETY: the safe layer has borrowed `dst` for the call, and `len` bytes were read.
                 unsafe { dst.copy_from_nonoverlapping(lock::<Vec<u8>>(&bytes).as_ptr(), len) };
                 Ok(())
+            }
+            Transfer::UploadPinned { dst, src, len } => {
+                let src = src.expose_provenance();
+                self.submit(Call::Copy, stream, Operation::Upload { dst, src: src..src + len })
+            }
+            Transfer::DownloadPinned { dst, src, len } => {
+                let dst = dst.expose_provenance();
+                self.submit(Call::Copy, stream, Operation::Download { dst: dst..dst + len, src })
             }
             Transfer::CountUnequal { src, words, value, counter } => {
                 let count = Operation::CountUnequal { src, len: words * 4, word: value, counter };

@@ -52,6 +52,7 @@ pub(super) struct Captures {
 fn might_wait(call: Call) -> bool {
     use Call::*;
     matches!(call, Alloc | Free | QueryEvent | SynchronizeEvent | QueryStream | SynchronizeStream)
+        || matches!(call, AllocPinned | FreePinned | Register | Unregister)
         || matches!(call, CreatePool | DestroyPool | QueryPool | TrimPool)
         || matches!(call, AllocFromPool | FreeToPool | Instantiate | DestroyGraphExec)
 }

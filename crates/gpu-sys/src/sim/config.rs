@@ -1,5 +1,7 @@
 //! What kind of machine to simulate.
 
+use std::collections::BTreeMap;
+
 /// When queued work finishes, apart from the host waiting for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,6 +24,8 @@ pub struct Config {
     pub(super) virtual_memory: bool,
     pub(super) device_events: bool,
     pub(super) progress: Progress,
+    pub(super) pinnable: usize,
+    pub(super) places: BTreeMap<usize, (String, Option<u32>)>,
 }
 
 impl Default for Config {
@@ -39,6 +43,8 @@ impl Config {
             virtual_memory: true,
             device_events: true,
             progress: Progress::Manual,
+            pinnable: usize::MAX,
+            places: BTreeMap::new(),
         }
     }
 
@@ -60,6 +66,17 @@ impl Config {
     /// Whether an event can cover a whole device, as from CUDA 12.5 on.
     pub fn device_events(self, device_events: bool) -> Self {
         Self { device_events, ..self }
+    }
+
+    /// How many bytes of host memory can be pinned, as under a locked-memory limit.
+    pub fn pinnable(self, pinnable: usize) -> Self {
+        Self { pinnable, ..self }
+    }
+
+    /// What a device says of its PCI address and the nearest NUMA node. By default it knows neither.
+    pub fn place(mut self, ordinal: usize, pci_bus_id: &str, host_numa_id: Option<u32>) -> Self {
+        self.places.insert(ordinal, (pci_bus_id.into(), host_numa_id));
+        self
     }
 
     /// When work finishes.

@@ -26,7 +26,7 @@ pub enum Hazard {
         /// The stream of the work.
         stream: StreamId,
     },
-    /// A mapping was removed before the host had seen the work on it finish.
+    /// A mapping or pinned memory was removed before the host had seen the work on it finish.
     #[error("{ptr:#x} was unmapped under work on {stream:?}")]
     #[non_exhaustive]
     UnmapUnderWork {
@@ -34,6 +34,14 @@ pub enum Hazard {
         ptr: DevicePtr,
         /// The stream of the work.
         stream: StreamId,
+    },
+    /// Host memory was unmapped while it was registered, so copies use pages that the host no
+    /// longer sees. This shows at the next call on those addresses, if they hold a whole page.
+    #[error("host memory at {address:#x} was unmapped while it was registered")]
+    #[non_exhaustive]
+    StaleRegistration {
+        /// Where the registration begins.
+        address: usize,
     },
     /// A call was given a handle that is destroyed or was never made.
     #[error("{call:?} was given a dead handle")]

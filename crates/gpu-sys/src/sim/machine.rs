@@ -6,7 +6,8 @@ use super::faults::Faults;
 use super::graphs::Graphs;
 use super::hazard::Hazards;
 use super::memory::{Memory, Outcome};
-use super::order::{Access, History};
+use super::order::{Access, Clock, History};
+use super::pinned::Pins;
 use super::pools::Pools;
 use super::queues::{Mark, Queues, Work};
 use super::{Config, Hazard};
@@ -21,6 +22,7 @@ pub(super) struct Machine {
     pub graphs: Graphs,
     pub hazards: Hazards,
     pub memory: Memory,
+    pub pins: Pins,
     pub pools: Pools,
     pub queues: Queues,
     history: History,
@@ -36,6 +38,7 @@ impl Machine {
             hazards: Hazards::default(),
             memory: Memory::new(config.devices, config.capacity),
             queues: Queues::new(config.devices, config.progress),
+            pins: Pins::default(),
             pools: Pools::new(),
             history: History::default(),
             current_call: Call::OpenDevice,
@@ -114,6 +117,13 @@ impl Machine {
             self.hazards.report(Hazard::BadAccess { ptr, stream: StreamId(stream) });
             ErrorKind::InvalidArgument
         })?;
+        self.record_access(stream, ptr, &pieces, access);
+        Ok(pieces)
+    }
+
+    /// Reports a race if the access conflicts with one that is not ordered before it.
+    pub fn record_access(&mut self, stream: u64, ptr: u64, pieces: &Pieces, access: Access) {
+        let now = self.queues.next_point(stream);
         let ordered = |point| self.queues.is_ordered_after(stream, point);
         let conflicts = pieces
             .iter()
@@ -122,7 +132,13 @@ impl Machine {
             let (earlier, later) = (StreamId(earlier.stream), StreamId(stream));
             self.hazards.report(Hazard::Race { ptr, earlier, later });
         }
-        Ok(pieces)
+    }
+
+    /// Reports the first of the `accesses` to memory at `ptr` that the host has not seen finish.
+    pub fn report_unmap_under(&mut self, accesses: &Clock, ptr: u64) {
+        if let Some(work) = accesses.points().find(|&at| !self.queues.host_has_seen(at)) {
+            self.hazards.report(Hazard::UnmapUnderWork { ptr, stream: StreamId(work.stream) });
+        }
     }
 
     /// Frees pool memory in stream order. That conflicts with other work as a write does.
@@ -150,14 +166,10 @@ impl Machine {
             Handle::PoolMemory(ptr) => self.pools.free(&mut self.memory, ptr).ok(),
             Handle::Page(page) => self.memory.release_page(page).ok(),
             Handle::Mapping { start, len } => {
-                self.memory.unmap(start, len as u64).ok().map(|accesses| {
-                    if let Some(work) = accesses.points().find(|&at| !self.queues.host_has_seen(at))
-                    {
-                        let stream = StreamId(work.stream);
-                        self.hazards.report(Hazard::UnmapUnderWork { ptr: start, stream });
-                    }
-                })
+                let accesses = self.memory.unmap(start, len as u64).ok();
+                accesses.map(|accesses| self.report_unmap_under(&accesses, start))
             }
+            Handle::Pinned(start) | Handle::Registration(start) => self.unpin(start),
         };
         for range in self.memory.returned.drain(..) {
             self.history.forget(range.clone());

@@ -35,6 +35,7 @@ mod machine;
 mod memory;
 mod operation;
 mod order;
+mod pinned;
 mod pools;
 mod queues;
 
@@ -123,6 +124,7 @@ impl Simulator {
         let (streams, events) = machine.queues.live_handles();
         let (driver_pools, pool_allocations) =
             (machine.pools.pools.live.len(), machine.pools.allocations.len());
+        let (pinned_allocations, registrations) = machine.pins.counts();
         let memory = machine.memory.ledger();
         let plain_allocations = memory.plain_allocations - pool_allocations;
         let graphs = machine.graphs.graphs.live.len() + machine.graphs.execs.live.len();
@@ -133,6 +135,8 @@ impl Simulator {
             driver_pools,
             pool_allocations,
             plain_allocations,
+            pinned_allocations,
+            registrations,
             ..memory
         }
     }

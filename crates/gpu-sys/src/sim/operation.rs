@@ -1,5 +1,6 @@
 //! Work as a stream is given it: by virtual address, so that a graph can record it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::machine::Machine;
@@ -24,6 +25,15 @@ pub(super) enum Operation {
         src: DevicePtr,
         len: usize,
     },
+    /// From pinned host memory.
+    Upload {
+        dst: DevicePtr,
+        src: Range<usize>,
+    },
+    Download {
+        dst: Range<usize>,
+        src: DevicePtr,
+    },
     CountUnequal {
         src: DevicePtr,
         len: usize,
@@ -44,6 +54,14 @@ impl Machine {
             Operation::Copy { dst, src, len } => {
                 let src = self.access(by, src, len, Read)?;
                 Work::Copy { dst: self.access(by, dst, len, Write)?, src }
+            }
+            Operation::Upload { dst, ref src } => {
+                let dst = self.access(by, dst, src.len(), Write)?;
+                Work::Upload { dst, src: self.access_host(by.1, src.clone(), Read)? }
+            }
+            Operation::Download { ref dst, src } => {
+                let src = self.access(by, src, dst.len(), Read)?;
+                Work::Download { dst: self.access_host(by.1, dst.clone(), Write)?, src }
             }
             Operation::CountUnequal { src, len, word, counter } => {
                 let src = self.access(by, src, len, Read)?;

@@ -9,6 +9,7 @@ use super::contents::{Contents, Pieces};
 use super::graphs::Recording;
 use super::handles::Handles;
 use super::order::{Clock, Point};
+use super::pinned::HostSpan;
 use crate::gate::Latch;
 use crate::lock;
 
@@ -36,6 +37,14 @@ pub(super) enum Work {
     Read {
         src: Pieces,
         bytes: Arc<Mutex<Vec<u8>>>,
+    },
+    Upload {
+        dst: Pieces,
+        src: HostSpan,
+    },
+    Download {
+        dst: HostSpan,
+        src: Pieces,
     },
     CountUnequal {
         src: Pieces,
@@ -293,6 +302,8 @@ impl Queues {
             Some(Work::Copy { dst, src }) => contents.copy(dst, src),
             Some(Work::Write { dst, bytes }) => contents.write(dst, bytes.clone()),
             Some(Work::Read { src, bytes }) => *lock(bytes) = contents.read(src),
+            Some(Work::Upload { dst, src }) => contents.write(dst, src.read()),
+            Some(Work::Download { dst, src }) => dst.write(&contents.read(src)),
             Some(Work::CountUnequal { src, word, counter }) => {
                 let sum = contents.read(counter).try_into().map_or(0, u64::from_le_bytes);
                 let sum = sum.wrapping_add(contents.count_unequal(src, *word));

@@ -6,6 +6,8 @@
 mod contract;
 #[cfg(any(feature = "cuda", feature = "sim"))]
 mod graphs;
+#[cfg(any(feature = "cuda", feature = "sim"))]
+mod pinned;
 #[cfg(feature = "cuda")]
 mod real_driver;
 #[cfg(feature = "sim")]
