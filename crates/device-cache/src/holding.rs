@@ -6,8 +6,8 @@ use gpu_sys::{DevicePtr, Stream};
 use vramp_placement::{Block, BlockId};
 
 use crate::Instance;
+use crate::backing::ViewUses;
 use crate::instance::Lease;
-use crate::pool::ViewUses;
 use crate::request::{Class, size_for};
 use crate::shard::Lingering;
 use crate::strategy::DriverBlock;

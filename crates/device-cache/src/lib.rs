@@ -28,6 +28,7 @@
 //! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`]. The first also adds the
 //! module `cudarc`, with typed buffers for programs that use that crate.
 
+mod backing;
 mod buffer;
 mod cache;
 mod config;

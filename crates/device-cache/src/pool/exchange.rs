@@ -6,8 +6,9 @@ use std::sync::Arc;
 use gpu_sys::Result;
 use vramp_placement::{Extent, FreeRange, Heap};
 
-use super::{Pool, State, sizing};
+use super::{Pool, State};
 use crate::Reuse;
+use crate::backing::sizing;
 use crate::holding::General;
 use crate::instance::Lease;
 use crate::request::Class;

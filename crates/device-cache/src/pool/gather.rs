@@ -4,8 +4,9 @@ use gpu_sys::Result;
 use vramp_placement::{Block, FreeRange};
 
 use super::exchange::{Pick, give, pass, take_safe};
-use super::{Attempt, Effort, Miss, State, sizing};
+use super::{Effort, Miss, State};
 use crate::Reuse;
+use crate::backing::{Attempt, sizing};
 use crate::request::{Class, MIB};
 use crate::shard::Shard;
 

@@ -30,17 +30,8 @@ impl Holes {
         Self(holes)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &FreeRange> {
-        self.0.iter()
-    }
-
-    /// The free parts of `range`, in order.
-    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let first = self.0.partition_point(|hole| hole.end() <= range.start);
-        self.0[first..]
-            .iter()
-            .take_while(move |hole| hole.start < range.end)
-            .map(move |hole| hole.start.max(range.start)..hole.end().min(range.end))
+    pub fn as_slice(&self) -> &[FreeRange] {
+        &self.0
     }
 
     pub fn put_back(&mut self, heap: &mut Heap) {

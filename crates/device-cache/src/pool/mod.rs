@@ -3,7 +3,6 @@
 //! The pool's lock is taken before a shard's. It is not held while waiting for queued work, though
 //! a free of plain memory waits for any that was queued since the device was seen idle.
 
-mod addresses;
 mod check;
 mod exchange;
 mod gather;
@@ -11,13 +10,9 @@ mod holes;
 mod large;
 mod pressure;
 mod report;
-mod sizing;
 mod small;
-mod stitch;
-mod store;
 mod trim;
 mod turns;
-mod views;
 mod waiting;
 mod whole;
 
@@ -26,6 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use gpu_sys::{Device, Stream};
 use vramp_placement::{Heap, Search};
 
+use crate::backing::{Attempt, Purpose, Store, Views};
 use crate::error::check_not_forked;
 use crate::family::Family;
 use crate::holding::Holding;
@@ -37,14 +33,7 @@ use crate::stats::Usage;
 use crate::strategy::{Placer, placer_for};
 use crate::tracking::Tracker;
 use crate::{Config, Instance, Result, Reuse, Strategy};
-use store::Store;
-pub(crate) use store::unless_short;
 use turns::Turns;
-pub(crate) use views::ViewUses;
-use views::Views;
-
-/// `None` means that memory is short, which more effort may mend.
-pub(crate) type Attempt<T> = gpu_sys::Result<Option<T>>;
 
 /// Whether a request may wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,8 +137,8 @@ impl Pool {
         let state = State {
             shards: Vec::new(),
             unowned: ByClass::default(),
-            store: Store::new(device, &config, family.budget.clone()),
-            views: Views::new(device),
+            store: Store::new(device, &config, family.budget.clone(), Purpose::General),
+            views: Views::new(device, Purpose::General),
             turns: Turns::default(),
             reuse: config.reuse,
             usage: Arc::default(),

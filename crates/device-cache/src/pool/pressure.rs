@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use super::trim::Deadline;
-use super::{Attempt, Effort, Miss, Patience, Pool};
+use super::{Effort, Miss, Patience, Pool};
+use crate::backing::Attempt;
 use crate::holding::Holding;
 use crate::request::Class;
 use crate::{ErrorKind, OutOfMemory, Result, Reuse};

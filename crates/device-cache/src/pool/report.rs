@@ -2,7 +2,8 @@
 
 use vramp_placement::Heap;
 
-use super::{Attempt, Miss, Pool, State};
+use super::{Miss, Pool, State};
+use crate::backing::Attempt;
 use crate::family::Charge;
 use crate::shard::Shard;
 use crate::{OutOfMemory, Stats};

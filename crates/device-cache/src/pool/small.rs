@@ -3,8 +3,8 @@
 use vramp_placement::{Block, Extent, Search};
 
 use super::exchange::{Pick, give, pass};
-use super::store::Growth;
-use super::{Attempt, Effort, Miss, State, sizing};
+use super::{Effort, Miss, State};
+use crate::backing::{Attempt, Growth, sizing};
 use crate::request::{Class, Request};
 
 impl State {

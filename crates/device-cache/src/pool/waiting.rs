@@ -10,8 +10,9 @@ use gpu_sys::Result;
 use vramp_placement::{Extent, FreeRange};
 
 use super::exchange::{Pick, give, pass};
-use super::{Miss, State, sizing};
+use super::{Miss, State};
 use crate::Reuse;
+use crate::backing::sizing;
 use crate::request::Class;
 use crate::shard::Shard;
 use crate::timeline::Moment;

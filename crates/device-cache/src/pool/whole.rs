@@ -6,9 +6,9 @@ use gpu_sys::Result;
 use vramp_placement::Search;
 
 use super::exchange::{Pick, give, pass};
-use super::store::Growth;
-use super::{Attempt, Effort, Miss, State};
+use super::{Effort, Miss, State};
 use crate::Reuse;
+use crate::backing::{Attempt, Growth};
 use crate::holding::Holding;
 use crate::request::Class;
 

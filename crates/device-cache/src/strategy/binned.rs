@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Placer;
 use crate::Config;
+use crate::backing::Attempt;
 use crate::holding::Holding;
-use crate::pool::{Attempt, Miss, State};
+use crate::pool::{Miss, State};
 use crate::request::ALIGNMENT;
 
 pub(super) struct Binned {

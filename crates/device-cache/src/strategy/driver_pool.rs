@@ -7,9 +7,10 @@ use std::time::Duration;
 use gpu_sys::{Device, PoolMemory, PoolSharing, Result, Stream};
 
 use super::Placer;
+use crate::backing::{Attempt, unless_short};
 use crate::family::Charge;
 use crate::holding::Holding;
-use crate::pool::{Attempt, Miss, State, unless_short};
+use crate::pool::{Miss, State};
 use crate::{Config, Reuse};
 
 /// A new stream answers in microseconds, unless the driver has made it wait for a busy one.

@@ -11,8 +11,9 @@ use gpu_sys::{Device, Result};
 
 pub(crate) use driver_pool::DriverBlock;
 
+use crate::backing::Attempt;
 use crate::holding::Holding;
-use crate::pool::{Attempt, Miss, State};
+use crate::pool::{Miss, State};
 use crate::{Config, Strategy};
 
 pub(crate) trait Placer: Send + Sync {

@@ -1,12 +1,11 @@
 //! `paged` and `segments`: blocks are cut from longer ranges. The two differ in the pool's store.
 
 use super::Placer;
+use crate::backing::Attempt;
+use crate::backing::sizing::UNSPLIT_SLACK;
 use crate::holding::Holding;
-use crate::pool::{Attempt, Miss, State};
+use crate::pool::{Miss, State};
 use crate::request::{Class, MAX_LEN, MIB};
-
-/// An unsplit segment serves a request that is at most this much shorter.
-const UNSPLIT_SLACK: u64 = 20 * MIB;
 
 pub(super) struct Split {
     max_split_size: u64,

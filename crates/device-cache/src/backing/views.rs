@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 use gpu_sys::{Device, DevicePtr, Mapping, Result};
 
 use super::addresses::AddressSpace;
-use super::holes::Holes;
-use super::store::Store;
+use super::store::{Purpose, Store};
+use super::{Gap, free_within};
 use crate::lock::lock;
 use crate::timeline::Moment;
 
@@ -32,7 +32,7 @@ impl ViewUses {
 }
 
 /// Free bytes that are contiguous in a view.
-pub(super) struct Run {
+pub(crate) struct Run {
     pub ptr: DevicePtr,
     /// Their home addresses, in the view's order.
     pub pieces: Vec<Range<DevicePtr>>,
@@ -68,13 +68,13 @@ struct View {
 }
 
 impl View {
-    fn find(&self, holes: &Holes, len: u64) -> Option<Run> {
+    fn find(&self, holes: &[impl Gap], len: u64) -> Option<Run> {
         if self.addresses.end - self.ptr < len {
             return None;
         }
         let (mut pieces, mut run, mut at) = (Vec::new(), 0..0, self.ptr);
         for shown in &self.shown {
-            for free in holes.within(shown.clone()) {
+            for free in free_within(holes, shown.clone()) {
                 let start = at + (free.start - shown.start);
                 if start != run.end {
                     pieces.clear();
@@ -115,7 +115,7 @@ impl View {
     }
 }
 
-pub(super) struct Views {
+pub(crate) struct Views {
     space: AddressSpace,
     /// Oldest first. Searching in this order repeats earlier choices, so loops settle.
     views: Vec<View>,
@@ -124,8 +124,8 @@ pub(super) struct Views {
 }
 
 impl Views {
-    pub fn new(device: &Device) -> Self {
-        let space = AddressSpace::new(device, 4 * device.total_memory() as u64);
+    pub fn new(device: &Device, purpose: Purpose) -> Self {
+        let space = AddressSpace::new(device, 4 * purpose.address_step(device));
         Self { space, views: Vec::new(), choices: 0, pages_moved: 0 }
     }
 
@@ -139,7 +139,7 @@ impl Views {
     }
 
     /// At least `len` bytes of `holes` that an existing view already joins.
-    pub fn find(&mut self, holes: &Holes, len: u64) -> Option<Run> {
+    pub fn find(&mut self, holes: &[impl Gap], len: u64) -> Option<Run> {
         self.choices += 1;
         self.views
             .iter_mut()

@@ -36,7 +36,7 @@ struct Held {
 
 /// A wish for more memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Growth {
+pub(crate) struct Growth {
     pub class: Class,
     /// Where new pages should begin. At least `least` addresses are vacant there.
     pub at: Option<DevicePtr>,
@@ -45,7 +45,23 @@ pub(super) struct Growth {
     pub request: u64,
 }
 
-pub(super) struct Store {
+/// What a store's memory is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    General,
+    /// A graph's layout is made once and kept, and a program may have many private pools. So they
+    /// spend driver calls to save memory and addresses.
+    Graphs,
+}
+
+impl Purpose {
+    pub(super) fn address_step(self, device: &Device) -> u64 {
+        if self == Self::General { device.total_memory() as u64 } else { 2048 * MIB }
+    }
+}
+
+pub(crate) struct Store {
+    purpose: Purpose,
     device: Device,
     has_pages: bool,
     granule: u64,
@@ -71,13 +87,14 @@ pub(crate) fn unless_short<T>(outcome: Result<T>) -> Attempt<T> {
 }
 
 impl Store {
-    pub fn new(device: &Device, config: &Config, budget: Arc<Budget>) -> Self {
+    pub fn new(device: &Device, config: &Config, budget: Arc<Budget>, purpose: Purpose) -> Self {
         let total = device.total_memory() as u64;
         let has_pages = config.strategy == Strategy::Paged;
         let granule =
             device.page_granularity().filter(|_| has_pages).map_or(SEGMENT_GRANULE, |it| it as u64);
-        let homes = [total, 2 * total, 0];
+        let homes = [1, 2, 0].map(|steps| steps * purpose.address_step(device));
         Self {
+            purpose,
             device: device.clone(),
             has_pages,
             granule,
@@ -194,10 +211,11 @@ impl Store {
         let granule = if growth.class == Class::Whole { 1 } else { self.granule };
         let least = growth.least.next_multiple_of(granule);
         let generous = match growth.class {
+            Class::Whole => least,
+            _ if self.purpose == Purpose::Graphs => sizing::graph_step(self.reserved()),
             Class::Small => sizing::small_step(self.reserved[Class::Small]),
             Class::Large if self.has_pages => sizing::growth_step(self.page_len(0), growth.request),
             Class::Large => sizing::segment_len(least),
-            Class::Whole => least,
         };
         let allowed = self.room(least >= ASK_FIRST)? / granule * granule;
         if least > allowed {
@@ -310,7 +328,10 @@ impl Store {
     }
 
     fn page_len(&self, request: u64) -> u64 {
-        let len = sizing::page_len(self.reserved(), self.capacity, request);
+        let len = match self.purpose {
+            Purpose::General => sizing::page_len(self.reserved(), self.capacity, request),
+            Purpose::Graphs => sizing::graph_step(self.reserved() + request),
+        };
         (len / self.granule).max(1) * self.granule
     }
 

@@ -3,9 +3,12 @@
 use crate::request::MIB;
 
 /// Small blocks may keep this much in pages of their own, idle or not.
-pub(super) const SMALL_ALLOWANCE: u64 = 128 * MIB;
+pub(crate) const SMALL_ALLOWANCE: u64 = 128 * MIB;
 /// The least that small blocks grow by.
-pub(super) const SMALL_STEP: u64 = 2 * MIB;
+pub(crate) const SMALL_STEP: u64 = 2 * MIB;
+
+/// An unsplit segment serves a request that is at most this much shorter.
+pub(crate) const UNSPLIT_SLACK: u64 = 20 * MIB;
 
 const MIN_PAGE: u64 = 16 * MIB;
 const MAX_PAGE: u64 = 64 * MIB;
@@ -16,7 +19,7 @@ const PAGES_PER_POOL: u64 = 128;
 const PAGES_PER_REQUEST: u64 = 16;
 
 /// The longest page that a pool of `reserved` bytes, `capacity` at most, makes for a request.
-pub(super) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
+pub(crate) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
     // Short blocks leave short holes, which would hold no long page.
     let for_pool = (reserved / PAGES_PER_POOL).min((2 * request).max(2 * MIN_PAGE));
     for_pool
@@ -27,31 +30,36 @@ pub(super) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
 
 /// The least that large blocks grow by. A request of some size gets a page that ends with it, which
 /// its free then leaves wholly idle.
-pub(super) fn growth_step(page_len: u64, request: u64) -> u64 {
+pub(crate) fn growth_step(page_len: u64, request: u64) -> u64 {
     if request >= MIN_PAGE / 2 { page_len.min(request) } else { page_len }
 }
 
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their
 /// layout drifts a little in a loop, and should not need a page many steps in.
-pub(super) fn small_step(reserved: u64) -> u64 {
+pub(crate) fn small_step(reserved: u64) -> u64 {
     (reserved / 4).clamp(SMALL_STEP, MIN_PAGE)
 }
 
 /// Up to this many reserved bytes, a pool grows rather than stitch holes. One that has moved each
 /// of its `pages` several times over has a layout that does not settle, and gets more slack.
-pub(super) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 {
+pub(crate) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 {
     let is_restless = pages_moved > 512 + 2 * pages;
     demand + if is_restless { demand / 64 + 96 * MIB } else { demand / 100 + 16 * MIB }
 }
 
+/// The length of a private pool's pages, and the least that it grows by, when it holds `bytes`.
+pub(crate) fn graph_step(bytes: u64) -> u64 {
+    (bytes / (2 * PAGES_PER_POOL)).clamp(SMALL_STEP, MAX_PAGE)
+}
+
 /// The segment for a large request. Shorter requests share one.
-pub(super) fn segment_len(request: u64) -> u64 {
+pub(crate) fn segment_len(request: u64) -> u64 {
     if request < 10 * MIB { 20 * MIB } else { request }
 }
 
 /// What small blocks of `size` borrow at a time, on a stream that has `allocated` bytes. It is a
 /// multiple of `size`, so a run of equal blocks wastes nothing.
-pub(super) fn slab_len(size: u64, allocated: u64) -> u64 {
+pub(crate) fn slab_len(size: u64, allocated: u64) -> u64 {
     let len = (allocated / 8).clamp(MIB / 4, 4 * MIB);
     (len / size).max(1) * size
 }
