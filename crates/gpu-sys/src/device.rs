@@ -153,7 +153,8 @@ impl Device {
         &self.0.deferred
     }
 
-    pub(crate) fn shares_driver_with(&self, other: &Device) -> bool {
+    /// Whether both come from one driver, and so can share events and pinned memory.
+    pub fn shares_driver_with(&self, other: &Device) -> bool {
         self.0.driver_id == other.0.driver_id
     }
 }
