@@ -1,11 +1,13 @@
 //! An owned block of device memory.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::panic::Location;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use gpu_sys::{DevicePtr, Stream};
-use vramp_placement::Block;
+use gpu_sys::{DevicePtr, OpenCapture, Stream};
+use vramp_placement::{Block, BlockId};
 
 use crate::holding::{General, Holding};
 use crate::instance::Lease;
@@ -56,8 +58,7 @@ impl Buffer {
 
     /// The bytes that it owns from its first address on. The strategy decides how it rounds.
     pub fn capacity(&self) -> usize {
-        self.holding.general.as_ref().map_or(size_for(self.len), |general| general.capacity)
-            as usize
+        self.existing_general().map_or(size_for(self.len), |general| general.capacity) as usize
     }
 
     /// The stream on which it was allocated.
@@ -71,13 +72,15 @@ impl Buffer {
     ///
     /// This orders nothing before the drop. In particular the other stream must first
     /// [wait for](Instance::wait_for) the buffer's own, where the memory's last owner may be at work.
+    ///
+    /// If that stream is in an announced capture, the graph keeps the buffer alive.
     pub fn record_use(&mut self, other: &Instance) -> Result<()> {
         if let Some(general) = self.shared_with(other)?
             && !general.users.iter().any(|user| Arc::ptr_eq(user.timeline(), other.timeline()))
         {
             general.users.push(other.clone());
         }
-        Ok(())
+        self.tell_graphs_of(other).map(drop)
     }
 
     /// Declares that the work which `other`'s stream has been given so far is its last on the buffer.
@@ -85,10 +88,12 @@ impl Buffer {
     /// If the buffer's own stream then [waits for](Instance::wait_for) it, the memory is reusable
     /// right at the drop.
     pub fn record_last_use(&mut self, other: &Instance) -> Result<()> {
-        if let Some(general) = self.shared_with(other)? {
-            general.past_uses.retain(|used| !Arc::ptr_eq(&used.timeline, other.timeline()));
-            general.past_uses.push(Moment::now(other.timeline()));
-            general.users.retain(|user| !Arc::ptr_eq(user.timeline(), other.timeline()));
+        self.record_last_eager_use(other)?;
+        let (other, is_captured) = (other.stream(), self.tell_graphs_of(other)?.is_some());
+        if let Some(block) =
+            self.private().filter(|_| is_captured && other.id() != self.stream().id())
+        {
+            block.close_uses(|user| user.id() == other.id());
         }
         Ok(())
     }
@@ -100,14 +105,15 @@ impl Buffer {
     /// wait. After an error the buffer is freed as by a drop.
     pub fn free_on(mut self, instance: &Instance) -> Result<()> {
         self.record_last_use(instance)?;
+        if let Some(capture) = instance.announced_capture()? {
+            return self.hand_over_in(&capture, instance);
+        }
         // SAFETY: as in `lease`. The borrow ends before the shard stops counting this buffer.
         let (len, from, to) = (self.len, unsafe { self.lease.as_ref() }, instance.lease());
+        self.all_uses().try_for_each(|moment| instance.wait_until(&moment))?;
         let general = self.holding.generalise(len);
-        for moment in general.other_uses().chain([Moment::now(&from.shard.timeline)]) {
-            instance.wait_until(&moment)?;
-        }
         let is_own_stream = Arc::ptr_eq(&from.shard, &to.shard);
-        if is_own_stream || to.pool.can_move_from(&from.pool) {
+        if general.tie.get().is_none() && (is_own_stream || to.pool.can_move_from(&from.pool)) {
             (general.users, general.past_uses) = Default::default();
             if !is_own_stream {
                 let last_user = to.pool.move_buffer(general, len, &from.shard, &to.shard);
@@ -124,8 +130,78 @@ impl Buffer {
         unsafe { self.lease.as_ref() }
     }
 
+    /// As `record_last_use`, for work outside any capture.
+    pub(crate) fn record_last_eager_use(&mut self, other: &Instance) -> Result<()> {
+        if let Some(general) = self.shared_with(other)? {
+            general.past_uses.retain(|used| !Arc::ptr_eq(&used.timeline, other.timeline()));
+            general.past_uses.push(Moment::now(other.timeline()));
+            general.users.retain(|user| !Arc::ptr_eq(user.timeline(), other.timeline()));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn general(&self) -> &General {
+        self.holding.as_general(self.len)
+    }
+
+    #[inline]
+    pub(crate) fn existing_general(&self) -> Option<&General> {
+        self.holding.general.get()
+    }
+
+    /// The work of all streams that may have used it so far.
+    pub(crate) fn all_uses(&self) -> impl Iterator<Item = Moment> {
+        self.general().other_uses().chain([Moment::now(&self.lease().shard.timeline)])
+    }
+
+    /// Whether a graph or another stream may use it.
     pub(crate) fn is_shared(&self) -> bool {
-        self.holding.general.as_ref().is_some_and(|general| general.other_uses().next().is_some())
+        self.existing_tie().is_some()
+            || self.existing_general().is_some_and(|general| general.other_uses().next().is_some())
+    }
+
+    /// Counts it under its call site, if the cache tracks.
+    pub(crate) fn track(&mut self, location: &'static Location<'static>) {
+        let pool = &self.lease().pool;
+        if let Some(ticket) = pool.config.track.then(|| pool.tracker.ticket(location, self.len)) {
+            self.holding.generalise(self.len).ticket = Some(ticket);
+        }
+    }
+
+    /// Its memory, still counted by its shard.
+    pub(crate) fn into_holding(self) -> Holding {
+        std::mem::replace(
+            &mut ManuallyDrop::new(self).holding,
+            Holding::block(Block { id: BlockId::NONE, start: 0 }),
+        )
+    }
+
+    /// Tells the graphs that use the buffer, and any capture on that stream, that `other` uses it.
+    fn tell_graphs_of(&self, other: &Instance) -> Result<Option<OpenCapture>> {
+        let (stream, capture) = (other.stream(), other.announced_capture()?);
+        self.existing_tie().into_iter().for_each(|tie| tie.add_stream(stream));
+        capture.iter().try_for_each(|capture| self.use_in(capture, stream, Some(stream)))?;
+        Ok(capture)
+    }
+
+    /// Frees any buffer but a plain one. The result is that of `Shard::count_free`.
+    ///
+    /// # Safety
+    /// The lease's shard must count the buffer. The lease may be gone afterwards.
+    #[inline(never)]
+    unsafe fn free_general(
+        lease: NonNull<Lease>,
+        len: usize,
+        mut general: Box<General>,
+    ) -> Option<Arc<Lease>> {
+        if let Some(tie) = general.tie.take() {
+            tie.receive(Self { lease, len, holding: general.into() });
+            return None;
+        }
+        // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
+        let lease = unsafe { lease.as_ref() };
+        let counted = if general.private.is_some() { 0 } else { len };
+        lease.shard.free_general(general.wind_up(lease), counted)
     }
 
     /// Where to record `other`'s use, unless that needs no record.
@@ -148,7 +224,8 @@ impl Drop for Buffer {
         let last_user = match self.holding.general.take() {
             general if lease.origin.is_forked() => return std::mem::forget(general),
             None => lease.shard.free(Block { id: block, start: ptr }, self.len),
-            Some(general) => lease.shard.free_general(general.wind_up(lease), self.len),
+            // SAFETY: the shard counts this buffer, which is not used again.
+            Some(general) => unsafe { Self::free_general(self.lease, self.len, general) },
         };
         drop(last_user);
     }

@@ -44,7 +44,8 @@ impl DeviceCache {
 
     /// A cache with exactly these settings.
     pub fn with_config(device: &Device, config: Config) -> Result<Self> {
-        let pool = Pool::new(device, Arc::new(Family::new(&config)), config)?;
+        check_not_forked(device.origin())?;
+        let pool = Pool::new(device, Arc::new(Family::new(device, &config)), config)?;
         let shared = Arc::new(Shared {
             raw_blocks: BiasedLock::new(BTreeMap::new()),
             named: Mutex::default(),
@@ -132,10 +133,22 @@ impl DeviceCache {
     ///
     /// It first waits for queued work, for at most [`Config::max_wait`]; what is busy after that
     /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for nothing and
-    /// releases only mapped pages.
+    /// releases only mapped pages. While a graph capture is open, it too releases only those.
+    ///
+    /// It covers what no buffer or graph uses of the [private pools](crate::graphs) made from this.
     pub fn trim(&self) -> Result<usize> {
         self.check_not_forked()?;
-        Ok(self.pool().trim(self.pool().deadline())? as usize)
+        let (pool, deadline) = (self.pool(), self.pool().deadline());
+        let private = pool.private_pools();
+        let reserved = || private.iter().map(|arena| arena.reserved()).sum::<u64>();
+        let before = reserved();
+        if !private.is_empty() {
+            // Graphs that were dropped in flight may keep buffers of this pool.
+            pool.release_deferred(deadline)?;
+        }
+        let released = pool.trim(deadline)?;
+        private.iter().try_for_each(|arena| arena.trim(deadline))?;
+        Ok((released + before.saturating_sub(reserved())) as usize)
     }
 
     /// The present figures. In a forked child they are all zero.

@@ -59,6 +59,9 @@ pub enum ErrorKind {
     /// A driver call failed.
     #[error(transparent)]
     Driver(gpu_sys::Error),
+    /// A graph capture, launch or pool was misused.
+    #[error(transparent)]
+    Capture(CaptureError),
     /// A setting is unknown or has a bad value.
     #[error(transparent)]
     Config(ConfigError),
@@ -68,8 +71,8 @@ pub enum ErrorKind {
     /// The name is taken.
     #[error("a pool named {0:?} exists already")]
     PoolExists(Box<str>),
-    /// No event can be recorded on the stream to wait for.
-    #[error("cannot wait for a stream that is being captured, or is out of this driver's reach")]
+    /// No event can be recorded on the stream to wait for, or none that the waiting one may use.
+    #[error("cannot wait across the edge of a capture, or for a stream out of this driver's reach")]
     Unordered,
     /// The stream or context cannot be used with this cache.
     #[error("{0}")]
@@ -82,6 +85,40 @@ pub enum ErrorKind {
     Corrupt(Box<str>),
 }
 
+/// How a graph capture, launch or pool was misused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CaptureError {
+    /// The legacy default stream can neither begin nor join a capture.
+    #[error("the legacy default stream cannot be captured: use another stream")]
+    DefaultStream,
+    /// The call needs a stream that is not being captured. Captures do not nest.
+    #[error("the stream is being captured already, which this call does not allow")]
+    Capturing,
+    /// The call needs the capture to be open.
+    #[error("the stream is not being captured")]
+    NotCapturing,
+    /// This call or an earlier one is not allowed during a capture, which now gives no graph.
+    #[error("the capture is broken by a call that it does not allow, such as a wait on the host")]
+    Broken,
+    /// A stream did work in the capture, and the stream that began it did not wait for that.
+    #[error("a stream was forked from the captured one and not joined: wait for it before the end")]
+    Unjoined,
+    /// The pool has a capture open.
+    #[error("the graph pool is in use by an open capture")]
+    PoolBusy,
+    /// The work would race, and cannot be made to wait.
+    #[error("a buffer of the graph is used on a stream that is being captured or is out of reach")]
+    Unordered,
+    /// A live buffer overlaps a block of the layout.
+    #[error("the live buffer at {0:#x} is in the way of the saved layout")]
+    InTheWay(DevicePtr),
+    /// The layout was saved from another pool.
+    #[error("the layout was saved from another graph pool")]
+    WrongPool,
+}
+
+#[inline]
 pub(crate) fn check_not_forked(origin: gpu_sys::Origin) -> Result<()> {
     if origin.is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
 }
@@ -97,8 +134,18 @@ impl From<gpu_sys::Error> for Error {
     fn from(error: gpu_sys::Error) -> Self {
         match error.kind() {
             gpu_sys::ErrorKind::Forked => ErrorKind::Forked.into(),
+            gpu_sys::ErrorKind::DefaultStreamCapture => CaptureError::DefaultStream.into(),
+            gpu_sys::ErrorKind::Capturing => CaptureError::Capturing.into(),
+            gpu_sys::ErrorKind::CaptureBroken => CaptureError::Broken.into(),
+            gpu_sys::ErrorKind::CaptureUnjoined => CaptureError::Unjoined.into(),
             _ => ErrorKind::Driver(error).into(),
         }
+    }
+}
+
+impl From<CaptureError> for Error {
+    fn from(error: CaptureError) -> Self {
+        ErrorKind::Capture(error).into()
     }
 }
 
@@ -128,7 +175,7 @@ pub struct OutOfMemory {
     pub limit: Option<usize>,
     /// What the cache leaves free on the device for others.
     pub headroom: usize,
-    /// Reserved by the cache's other pools.
+    /// Reserved by the cache's other pools, named or private.
     pub other_pools: usize,
 }
 

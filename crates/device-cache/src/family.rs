@@ -1,15 +1,20 @@
-//! What a cache and its named pools share.
+//! What a cache and its named and private pools share.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+use gpu_sys::Device;
+
 use crate::Config;
+use crate::graphs::{Arena, DeviceGraphs};
 use crate::lock::lock;
 use crate::pool::Pool;
 
 pub(crate) struct Family {
     pub budget: Arc<Budget>,
+    pub graphs: Arc<DeviceGraphs>,
     pools: Mutex<Vec<Weak<Pool>>>,
+    private_pools: Mutex<Vec<Weak<Arena>>>,
     #[cfg(feature = "cuda")]
     pub adopted: crate::cudarc::AdoptedStreams,
 }
@@ -28,26 +33,40 @@ pub(crate) struct Charge {
 }
 
 impl Family {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(device: &Device, config: &Config) -> Self {
         let (limit, headroom) =
             (config.limit.map_or(u64::MAX, |it| it as u64), config.headroom as u64);
         Self {
             budget: Arc::new(Budget { limit, headroom, spent: AtomicU64::new(0) }),
+            graphs: DeviceGraphs::of(device),
             pools: Mutex::default(),
+            private_pools: Mutex::default(),
             #[cfg(feature = "cuda")]
             adopted: Default::default(),
         }
     }
 
     pub fn add(&self, pool: &Arc<Pool>) {
-        let mut pools = lock(&self.pools);
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(pool));
+        add_to(&self.pools, pool);
+    }
+
+    pub fn add_private(&self, pool: &Arc<Arena>) {
+        add_to(&self.private_pools, pool);
     }
 
     pub fn pools(&self) -> Vec<Arc<Pool>> {
         lock(&self.pools).iter().filter_map(Weak::upgrade).collect()
     }
+
+    pub fn private_pools(&self) -> Vec<Arc<Arena>> {
+        lock(&self.private_pools).iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+fn add_to<T>(members: &Mutex<Vec<Weak<T>>>, member: &Arc<T>) {
+    let mut members = lock(members);
+    members.retain(|member| member.strong_count() > 0);
+    members.push(Arc::downgrade(member));
 }
 
 impl Budget {

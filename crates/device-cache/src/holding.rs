@@ -1,13 +1,15 @@
 //! What a buffer holds, and giving that back after all work on it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use gpu_sys::{DevicePtr, Stream};
 use vramp_placement::{Block, BlockId};
 
 use crate::Instance;
 use crate::backing::ViewUses;
+use crate::graphs::{PrivateBlock, Tie};
 use crate::instance::Lease;
+use crate::once_box::OnceBox;
 use crate::request::{Class, size_for};
 use crate::shard::Lingering;
 use crate::strategy::DriverBlock;
@@ -22,7 +24,7 @@ pub(crate) struct Holding {
     pub ptr: DevicePtr,
     /// The one block of a plain buffer. Unused if there is `general`.
     pub block: BlockId,
-    pub general: Option<Box<General>>,
+    pub general: OnceBox<General>,
 }
 
 /// Any buffer but a single block that only its own stream uses.
@@ -41,12 +43,15 @@ pub(crate) struct General {
     /// Other streams' last work on it.
     pub past_uses: Vec<Moment>,
     pub ticket: Option<Ticket>,
+    /// Set if a graph or another device may use it after the drop.
+    pub tie: OnceLock<Arc<Tie>>,
+    pub private: Option<Box<PrivateBlock>>,
 }
 
 impl Holding {
     #[inline(always)]
     pub fn block(block: Block) -> Self {
-        Self { ptr: block.start, block: block.id, general: None }
+        Self { ptr: block.start, block: block.id, general: OnceBox::empty() }
     }
 
     pub fn empty() -> Self {
@@ -70,27 +75,56 @@ impl Holding {
             .into()
     }
 
+    /// A block of a private pool. Its bytes count there, so it has no size here.
+    pub fn private(ptr: DevicePtr, capacity: u64, block: PrivateBlock, tie: Arc<Tie>) -> Self {
+        let (private, tie) = (Some(Box::new(block)), tie.into());
+        General { capacity, private, tie, ..General::new(ptr, 0, Class::Whole, Vec::new()) }.into()
+    }
+
     pub fn size(&self, len: usize) -> u64 {
-        self.general.as_ref().map_or(size_for(len), |general| general.size)
+        self.general.get().map_or(size_for(len), |general| general.size)
+    }
+
+    pub fn as_general(&self, len: usize) -> &General {
+        let size = size_for(len);
+        self.general.get_or_init(|| General::new(self.ptr, size, Class::of(size), vec![self.block]))
     }
 
     pub fn generalise(&mut self, len: usize) -> &mut General {
-        let size = size_for(len);
-        let plain = || Box::new(General::new(self.ptr, size, Class::of(size), vec![self.block]));
-        self.general.get_or_insert_with(plain)
+        self.as_general(len);
+        self.general.get_mut().expect("it was just set")
+    }
+}
+
+impl From<Box<General>> for Holding {
+    fn from(general: Box<General>) -> Self {
+        Self { ptr: general.ptr, block: BlockId::NONE, general: OnceBox::new(general) }
     }
 }
 
 impl From<General> for Holding {
     fn from(general: General) -> Self {
-        Self { ptr: general.ptr, block: BlockId::NONE, general: Some(Box::new(general)) }
+        Box::new(general).into()
     }
 }
 
 impl General {
     fn new(ptr: DevicePtr, size: u64, class: Class, blocks: Vec<BlockId>) -> Self {
-        let (view, of_driver, users, past_uses, ticket) = Default::default();
-        Self { ptr, size, capacity: size, class, blocks, view, of_driver, users, past_uses, ticket }
+        let (view, of_driver, users, past_uses, ticket, tie, private) = Default::default();
+        Self {
+            ptr,
+            size,
+            capacity: size,
+            class,
+            blocks,
+            view,
+            of_driver,
+            users,
+            past_uses,
+            ticket,
+            tie,
+            private,
+        }
     }
 
     /// The work of other streams that may still use the buffer.
@@ -100,10 +134,11 @@ impl General {
     }
 
     /// Queues what must follow the work on the buffer, and says what its blocks must then wait for.
-    #[inline(never)]
-    #[allow(clippy::boxed_local, reason = "the box is freed here, not in every inlined drop")]
-    pub fn wind_up(mut self: Box<Self>, lease: &Lease) -> Lingering {
+    pub fn wind_up(&mut self, lease: &Lease) -> Lingering {
         let shard = &*lease.shard;
+        if let Some(block) = self.private.take() {
+            block.free(self, lease);
+        }
         let mut until: Vec<_> =
             self.other_uses().filter(|it| !shard.timeline.follows(it)).collect();
         let is_poisoned = lease.pool.config.poison && self.size > 0;
@@ -127,7 +162,9 @@ impl General {
     /// Queues the poison and the driver's free behind every use. A stream of their own keeps the
     /// users' streams from waiting for each other. Neither may become part of a captured graph.
     fn queue_last_work(&mut self, lease: &Lease, is_poisoned: bool, until: &mut Vec<Moment>) {
+        let no_capture_begins = lease.stream.device().hold_off_captures();
         let own_stream_will_do = until.is_empty()
+            && no_capture_begins.is_ok()
             && lease.stream.is_in_reach()
             && lease.stream.is_capturing() == Ok(false);
         let stream = match own_stream_will_do {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpu_sys::{Origin, Stream};
+use gpu_sys::{OpenCapture, Origin, RawStream, Stream};
 
 use crate::error::check_not_forked;
 use crate::holding::Holding;
@@ -12,7 +12,7 @@ use crate::pool::{Patience, Pool};
 use crate::request::{ALIGNMENT, Request};
 use crate::shard::Shard;
 use crate::timeline::{Moment, Timeline};
-use crate::{Buffer, ErrorKind, Result};
+use crate::{Buffer, CaptureError, ErrorKind, Result};
 
 /// A cache on one stream. Clones are cheap, and any thread may use them.
 ///
@@ -77,6 +77,7 @@ impl Instance {
     }
 
     /// The stream whose order its buffers follow.
+    #[inline]
     pub fn stream(&self) -> &Stream {
         &self.0.lease.stream
     }
@@ -86,12 +87,14 @@ impl Instance {
     /// Zero bytes give an empty buffer with a null pointer, and no driver call. When memory is
     /// short this may make the stream wait for others, and before refusing may wait on the host for
     /// [`max_wait`](crate::Config::max_wait) and call the [callback](crate::Config::on_pressure).
+    ///
+    /// During a capture that has a [private pool](crate::graphs), the memory comes from there.
     #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         let handle = &*self.0;
         let may_hit =
-            (len as u64).wrapping_sub(1) < handle.largest_hit && !handle.origin.is_forked();
+            (len as u64).wrapping_sub(1) < handle.largest_hit && handle.origin.is_undisturbed();
         let holding = match if may_hit { handle.shard.try_alloc(len) } else { None } {
             Some(block) => Holding::block(block),
             None => self.place(len, ALIGNMENT, Patience::Bounded)?,
@@ -120,9 +123,22 @@ impl Instance {
     ///
     /// Unlike [`Stream::wait_stream`], the cache knows of this wait. What `other` has freed, or has
     /// [last used](Buffer::record_last_use), before it can then be reused here at no further cost.
+    ///
+    /// If `other` is being captured, this stream joins that capture. A stream that is in one cannot
+    /// wait for a stream outside it.
     pub fn wait_for(&self, other: &Instance) -> Result<()> {
         self.lease().check_not_forked()?;
-        self.wait_until(&Moment::now(other.timeline()))
+        let (stream, graphs) = (self.stream(), &other.lease().pool.family.graphs);
+        match (stream.capture_id()?, other.stream().capture()?) {
+            (None, None) => self.wait_until(&Moment::now(other.timeline())),
+            (None, Some(_)) if stream.as_raw() == RawStream::DEFAULT => {
+                Err(CaptureError::DefaultStream.into())
+            }
+            (own, Some(capture)) if own.is_none_or(|own| own == capture.id()) => {
+                graphs.wait_in(&capture, stream, other.stream())
+            }
+            _ => Err(ErrorKind::Unordered.into()),
+        }
     }
 
     pub(crate) fn wait_until(&self, moment: &Moment) -> Result<()> {
@@ -133,10 +149,12 @@ impl Instance {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn lease(&self) -> &Lease {
         &self.0.lease
     }
 
+    #[inline]
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
         &self.0.shard.timeline
     }
@@ -152,9 +170,31 @@ impl Instance {
     #[cold]
     #[track_caller]
     fn place(&self, len: usize, align: usize, patience: Patience) -> Result<Holding> {
-        let (request, lease) = (Request::new(len, align)?, self.lease());
-        let Lease { shard, pool, .. } = lease;
-        lease.check_not_forked()?;
+        let request = Request::new(len, align)?;
+        self.lease().check_not_forked()?;
+        let capture = if len > 0 { self.announced_capture()? } else { None };
+        let buffer = match &capture {
+            Some(capture) => self.alloc_in_capture(capture, (len, request), patience),
+            None => self.alloc_uncaptured(len, request, patience),
+        };
+        buffer.map(Buffer::into_holding)
+    }
+
+    /// The capture that its stream belongs to. It costs one load when none is announced.
+    pub(crate) fn announced_capture(&self) -> Result<Option<OpenCapture>> {
+        let stream = self.stream();
+        Ok(if stream.device().has_open_capture() { stream.capture()? } else { None })
+    }
+
+    /// Allocates from the cache's own pool.
+    #[track_caller]
+    pub(crate) fn alloc_uncaptured(
+        &self,
+        len: usize,
+        request: Request,
+        patience: Patience,
+    ) -> Result<Buffer> {
+        let lease @ Lease { shard, pool, .. } = self.lease();
         let at_hand = shard.state.with(|state| {
             let holding = match len as u64 {
                 0 => Holding::empty(),
@@ -165,16 +205,18 @@ impl Instance {
             Some(holding)
         });
         let mut holding = at_hand.map_or_else(|| pool.alloc(lease, len, request, patience), Ok)?;
-        if pool.config.track {
-            holding.generalise(len).ticket = Some(pool.tracker.ticket(Location::caller(), len));
-        } else if pool.config.poison {
+        if pool.config.poison {
             holding.generalise(len);
         }
-        Ok(holding)
+        // SAFETY: both ways have counted the buffer.
+        let mut buffer = unsafe { Buffer::new(lease, len, holding) };
+        buffer.track(Location::caller());
+        Ok(buffer)
     }
 }
 
 impl Lease {
+    #[inline]
     pub fn check_not_forked(&self) -> Result<()> {
         check_not_forked(self.origin)
     }

@@ -19,11 +19,13 @@ impl Instance {
     /// Working memory of at least `len` bytes, with unspecified contents.
     ///
     /// The instance keeps the longest one, so its address stays the same until a longer one is
-    /// needed or memory runs short. While one is on loan, a second request gets another.
+    /// needed or memory runs short. While one is on loan, a second request gets another. So
+    /// does each request during a capture, whose graph needs memory that stays its own.
     #[track_caller]
     pub fn scratch(&self, len: usize) -> Result<Scratch<'_>> {
         self.lease().check_not_forked()?;
-        let kept = lock(&self.0.scratch).take();
+        let is_captured = self.announced_capture()?.is_some();
+        let kept = if is_captured { None } else { lock(&self.0.scratch).take() };
         let buffer = match kept.filter(|buffer| buffer.len() >= len) {
             Some(buffer) => buffer,
             None => self.alloc(len)?,

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use gpu_sys::{Device, ErrorKind, Event, Result, Stream};
+use gpu_sys::{Device, Event, Mark, Result, Stream};
 
 use crate::lock::lock;
 
@@ -29,12 +29,13 @@ pub(crate) struct Timeline {
 
 #[derive(Debug, Default)]
 struct State {
-    /// `None` while closed: the stream may then be destroyed, and the last mark covers it all.
+    /// `None` once closed and marked: the last mark then covers all its work.
     stream: Option<Stream>,
     openings: usize,
     /// Oldest first. Each event follows the work behind all stamps up to its own.
     marks: VecDeque<(u64, Arc<Event>)>,
-    /// The last mark could not be recorded, so only a wait for the whole device covers the work.
+    /// It is closed, and the last mark could not be recorded. Unless the stream could be kept for
+    /// another try, only a wait for the whole device covers the work.
     unmarked: bool,
 }
 
@@ -101,13 +102,14 @@ impl Timeline {
         state.unmarked = false;
     }
 
-    /// After the last opening is closed, the stream is never passed to the driver again.
+    /// After the last opening is closed, a stream that other code may destroy is never named again.
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.openings -= 1;
         if state.openings == 0 {
             state.unmarked = self.mark(&mut state) != Ok(true);
-            state.stream = None;
+            let is_needed = state.unmarked;
+            state.stream.take_if(|stream| !(is_needed && stream.may_be_kept()));
         }
     }
 
@@ -126,11 +128,16 @@ impl Timeline {
     /// Waits for the work queued so far, for at most `timeout`, and says whether it finished.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let stamp = self.now();
-        if let Some((stamp, event)) = self.mark_covering(stamp)? {
-            if !timeout.is_zero() && event.wait_timeout(timeout)? {
-                self.finish(stamp);
-            }
-        } else if self.finished() < stamp && !self.is_capturing()? {
+        let covering = self.mark_covering(stamp)?;
+        let is_covered = covering.is_some() || self.finished() >= stamp;
+        // A stream under capture has only the marks from before that.
+        if let Some((stamp, event)) = covering.or_else(|| lock(&self.state).marks.back().cloned())
+            && !timeout.is_zero()
+            && event.wait_timeout(timeout)?
+        {
+            self.finish(stamp);
+        }
+        if !is_covered && !self.is_capturing()? {
             self.wait_for_device(timeout)?;
         }
         self.poll(stamp)
@@ -185,8 +192,12 @@ impl Timeline {
         if self.finished() >= stamp {
             return Ok(None);
         }
-        if state.marks.back().is_none_or(|&(marked, _)| marked < stamp) && !state.unmarked {
-            self.mark(&mut state)?;
+        if state.marks.back().is_none_or(|&(marked, _)| marked < stamp)
+            && (!state.unmarked || state.stream.is_some())
+            && self.mark(&mut state)?
+            && state.openings == 0
+        {
+            (state.unmarked, state.stream) = (false, None);
         }
         Ok(state.marks.iter().find(|&&(marked, _)| marked >= stamp).cloned())
     }
@@ -195,22 +206,17 @@ impl Timeline {
     /// Says whether the stream allowed that.
     fn mark(&self, state: &mut State) -> Result<bool> {
         let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
-        match (&state.stream, state.marks.back_mut()) {
-            // A query would break the capture, and an event would become part of the graph.
-            (Some(stream), _) if stream.is_capturing()? => return Ok(false),
-            (Some(stream), _) if !stream.is_idle()? => {
-                let event = match stream.record_event() {
-                    Err(error) if error.kind() == ErrorKind::NotSupported => return Ok(false),
-                    event => Arc::new(event?),
-                };
+        match (state.stream.as_ref().map(Stream::mark).transpose()?, state.marks.back_mut()) {
+            (Some(Mark::Pending(event)), _) => {
                 state.marks.truncate(MAX_MARKS - 1);
-                state.marks.push_back((stamp, event));
+                state.marks.push_back((stamp, Arc::new(event)));
             }
             (None, Some((last, _))) => *last = stamp,
-            _ => {
+            (Some(Mark::Finished) | None, _) => {
                 self.finish(stamp);
                 state.marks.clear();
             }
+            (Some(_), _) => return Ok(false),
         }
         Ok(true)
     }
@@ -229,7 +235,7 @@ impl Timeline {
         let mut state = lock(&self.state);
         // A clock that has moved means that the stream was opened and closed again meanwhile.
         if state.unmarked && self.now() == stamp + 1 {
-            state.unmarked = false;
+            (state.unmarked, state.stream) = (false, None);
             state.marks.clear();
         }
         Ok(())

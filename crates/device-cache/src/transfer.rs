@@ -1,10 +1,11 @@
 //! Safe fills and copies. All of them are queued on the buffer's own stream.
 //!
-//! They are refused during a capture, since the graph would not keep the buffer alive.
+//! In a capture, the graph keeps the buffers of a fill or a copy alive.
 
-use gpu_sys::DevicePtr;
+use gpu_sys::{DevicePtr, Stream};
 
-use crate::{Buffer, ErrorKind, Result};
+use crate::graphs::{Access, Toucher};
+use crate::{Buffer, CaptureError, ErrorKind, Result};
 
 impl Buffer {
     /// Queues setting every byte to `value`.
@@ -12,23 +13,23 @@ impl Buffer {
         if self.is_empty() {
             return Ok(());
         }
-        self.stream().refuse_capture()?;
         // SAFETY: the buffer owns these bytes in the order of its own stream.
-        Ok(unsafe { self.stream().fill(self.ptr(), self.len(), value) }?)
+        let fill = || unsafe { self.stream().fill(self.ptr(), self.len(), value) };
+        self.queue(&[(self, Access::Write)], |_| Ok(fill()?))
     }
 
-    /// Copies `src` to `offset`, and waits for the stream.
+    /// Copies `src` to `offset`, and waits for the stream. It is refused during a capture.
     pub fn upload(&mut self, offset: usize, src: &[u8]) -> Result<()> {
         let dst = self.ptr_to(offset, src.len())?;
         // SAFETY: the buffer owns these bytes in the order of its own stream.
-        Ok(unsafe { self.stream().upload(dst, src) }?)
+        self.with_host(|| unsafe { self.stream().upload(dst, src) })
     }
 
-    /// Fills `dst` from `offset` on, and waits for the stream.
+    /// Fills `dst` from `offset` on, and waits for the stream. It is refused during a capture.
     pub fn download(&self, offset: usize, dst: &mut [u8]) -> Result<()> {
         let src = self.ptr_to(offset, dst.len())?;
         // SAFETY: the buffer owns these bytes in the order of its own stream.
-        Ok(unsafe { self.stream().download(src, dst) }?)
+        self.with_host(|| unsafe { self.stream().download(src, dst) })
     }
 
     /// Queues a copy of all of `src` to the start of this buffer.
@@ -38,15 +39,70 @@ impl Buffer {
         if src.stream().device() != self.stream().device() {
             return Err(ErrorKind::WrongDevice.into());
         }
-        let (dst, stream) = (self.ptr_to(0, src.len())?, self.stream());
-        stream.refuse_capture().and(src.stream().refuse_capture())?;
-        stream.wait_stream(src.stream())?;
-        // SAFETY: this stream has waited for the source's, which in turn waits for the copy below.
-        unsafe { stream.copy(dst, src.ptr(), src.len()) }?;
-        if let Err(error) = src.stream().wait_stream(stream) {
-            // Nothing else would keep the source from being rewritten under the copy.
-            stream.synchronize().or_else(|_| stream.device().synchronize())?;
-            tracing::warn!(%error, "waited on the host for a copy that could not be ordered");
+        let (dst, stream, theirs) = (self.ptr_to(0, src.len())?, self.stream(), src.stream());
+        self.queue(&[(self, Access::Write), (src, Access::Read)], |capture| {
+            let wait = |later: &Stream, earlier: &Stream| match capture {
+                Some(capture) => self.lease().pool.family.graphs.wait_in(capture, later, earlier),
+                None => Ok(later.wait_stream(earlier)?),
+            };
+            // SAFETY: this stream follows the source's work, and its later work follows the copy.
+            let copy = || Ok(unsafe { stream.copy(dst, src.ptr(), src.len()) }?);
+            match (capture.map(|it| it.id()), theirs.capture_id()?) {
+                // Each launch is ordered with the source's stream.
+                (Some(own), other) if other != Some(own) => return copy(),
+                (None, Some(_)) => return Err(CaptureError::Capturing.into()),
+                _ if stream.id() == theirs.id() => return copy(),
+                _ => wait(stream, theirs).and_then(|()| copy())?,
+            }
+            if let Err(error) = wait(theirs, stream) {
+                // Nothing else would keep the source from being rewritten under the copy. In a
+                // capture this wait fails, and leaves no graph.
+                stream.synchronize().or_else(|_| stream.device().synchronize())?;
+                tracing::warn!(%error, "waited on the host for a copy that could not be ordered");
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs a copy from or to the host, with no launch across streams coming between.
+    pub(crate) fn with_host(&self, copy: impl FnOnce() -> gpu_sys::Result<()>) -> Result<()> {
+        self.lease().check_not_forked()?;
+        if self.existing_tie().is_none() {
+            return Ok(copy()?);
+        }
+        self.stream().refuse_capture()?;
+        self.catch_up()?;
+        // Most of the wait then holds up no launch.
+        self.stream().synchronize()?;
+        let _turn = self.lease().pool.family.graphs.turn_on_one_stream();
+        Ok(copy()?)
+    }
+
+    /// Calls `work`, which queues these accesses on this buffer's stream and is told its capture.
+    fn queue(
+        &self,
+        accesses: &[(&Buffer, Access)],
+        work: impl FnOnce(Option<&gpu_sys::OpenCapture>) -> Result<()>,
+    ) -> Result<()> {
+        self.lease().check_not_forked()?;
+        let (stream, _turn) = (self.stream(), self.lease().pool.family.graphs.turn_on_one_stream());
+        let declare = |capture| {
+            accesses.iter().try_for_each(|&(buffer, access)| {
+                buffer.access_in(capture, (stream, Toucher::Named(stream.clone())), access)
+            })
+        };
+        if let Some(capture) = &stream.capture()? {
+            return declare(capture).and_then(|()| work(Some(capture)));
+        }
+        accesses.iter().try_for_each(|(buffer, _)| buffer.catch_up())?;
+        work(None)?;
+        // Another thread may have begun a capture meanwhile, which our turn keeps from ending.
+        if stream.device().has_open_capture()
+            && let Ok(Some(capture)) = &stream.capture()
+        {
+            return accesses
+                .iter()
+                .try_for_each(|(it, _)| it.use_in(capture, stream, Some(stream)));
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The memory behind a pool, general or private: pages or segments, and the views that join pages.
 
 mod addresses;
+pub(crate) mod check;
 mod remedy;
 pub(crate) mod sizing;
 mod stitch;

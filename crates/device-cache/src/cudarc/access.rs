@@ -8,30 +8,19 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, SyncOnDrop};
-use gpu_sys::{Device, DevicePtr, Stream};
+use gpu_sys::{Deferred, Device, DevicePtr, Stream};
 
 use super::adopt::Current;
-use super::capture::{Capture, Keep, relaxed};
+use super::capture;
+use crate::graphs::{Access, Tie};
 use crate::lock::lock;
 use crate::{Buffer, Instance};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Access {
-    Read,
-    Write,
-}
 
 /// A buffer, and who has touched it besides its own stream.
 pub(super) struct Tracked {
     buffer: ManuallyDrop<Buffer>,
     /// Unset while only its own stream has, outside any capture.
-    sharing: OnceLock<Box<Sharing>>,
-}
-
-#[derive(Default)]
-struct Sharing {
-    users: Mutex<Users>,
-    keep: OnceLock<Arc<Keep>>,
+    sharing: OnceLock<Box<Mutex<Users>>>,
 }
 
 /// An adopted stream, or `None` for the buffer's own.
@@ -54,7 +43,7 @@ impl Users {
         if !std::mem::replace(&mut self.are_declared, true) {
             for user in self.readers.iter().chain([&self.writer]).flatten() {
                 // That fails only for another device or in a forked child, and neither gets here.
-                let _ = buffer.record_last_use(user);
+                let _ = buffer.record_last_eager_use(user);
             }
         }
     }
@@ -65,17 +54,27 @@ fn is_same(left: &User, right: &User) -> bool {
     id(left) == id(right)
 }
 
-/// Orders `later`, which is `None` if it is not adopted, after the present end of `earlier`.
+/// Orders `later`, which is `None` if it cannot wait on the GPU, after the present end of `earlier`.
 fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
     match earlier.is_capturing() {
-        // Streams of one capture are ordered by the program's own fork and join. From outside, the
-        // work that came before a capture cannot be named.
+        // The work that came before a capture cannot be named.
         Ok(true) => is_captured,
         Ok(false) => {
-            later.is_some_and(|later| !is_captured && later.wait_stream(earlier).is_ok())
-                || relaxed(|| earlier.synchronize()).is_ok()
+            later.is_some_and(|later| later.wait_stream(earlier).is_ok())
+                || earlier.synchronize().is_ok()
         }
         Err(_) => false,
+    }
+}
+
+/// Keeps a buffer until all that a device has queued so far is known to have finished.
+struct Unfinished {
+    _tie: Arc<Tie>,
+}
+
+impl Deferred for Unfinished {
+    fn try_release(&mut self, after_synchronize: bool) -> bool {
+        after_synchronize
     }
 }
 
@@ -97,7 +96,11 @@ fn order_after_device(device: &Device, later: Option<&Stream>) -> bool {
 impl Tracked {
     #[inline]
     pub fn new(buffer: Buffer) -> Self {
-        Self { buffer: ManuallyDrop::new(buffer), sharing: OnceLock::new() }
+        let sharing = match buffer.existing_tie() {
+            Some(_) => OnceLock::from(Box::default()),
+            None => OnceLock::new(),
+        };
+        Self { buffer: ManuallyDrop::new(buffer), sharing }
     }
 
     #[inline]
@@ -124,7 +127,7 @@ impl Tracked {
         let is_plain = std::ptr::eq(stream, &**self.own_stream())
             && self.sharing.get().is_none()
             && self.buffer.lease().origin.is_usable();
-        if is_plain && Capture::is_absent(stream) {
+        if is_plain && capture::is_uncaptured(stream) {
             return (ptr, SyncOnDrop::Sync(None));
         }
         match self.begin_shared(stream, access) {
@@ -149,7 +152,7 @@ impl Tracked {
         match Current::beside(stream.context()) {
             Current::SameOrNone => {}
             Current::Primary(device) => {
-                let peers = &mut lock(&self.sharing.get_or_init(Box::default).users).peers;
+                let peers = &mut lock(self.sharing.get_or_init(Box::default)).peers;
                 peers.extend((!peers.contains(&device)).then_some(device));
             }
             Current::Other => return refuse(stream),
@@ -166,10 +169,7 @@ impl Tracked {
             return None;
         }
         let sharing = self.sharing.get_or_init(Box::default);
-        let capture = stream.context().bind_to_thread().and_then(|()| Capture::of(stream)).ok()?;
-        if let Some(capture) = &capture {
-            sharing.keep.get_or_init(|| Keep::new(lease.stream.device())).tie_to(capture);
-        }
+        stream.context().bind_to_thread().ok()?;
         let same_context = stream.context().cu_ctx() == self.own_stream().context().cu_ctx();
         let user: Option<User> =
             match same_context && stream.cu_stream() == self.own_stream().cu_stream() {
@@ -178,13 +178,26 @@ impl Tracked {
                     same_context.then(|| lease.pool.family.adopted.find(stream)).flatten().map(Some)
                 }
             };
+        let adopted = user.as_ref().map(|user| self.stream_of(user));
+        let capture = match capture::is_uncaptured(stream) {
+            true => self.buffer.catch_up().map(|()| None),
+            false => capture::declare(&self.buffer, (stream, adopted), access),
+        };
+        let capture = capture.ok()?;
+        let later = adopted.filter(|_| capture.is_none());
 
-        let mut users = lock(&sharing.users);
+        let mut users = lock(sharing);
         users.are_declared = false;
-        if access == Access::Write && !users.peers.is_empty() {
-            let later =
-                user.as_ref().filter(|_| capture.is_none()).map(|user| self.stream_of(user));
+        if let Some(tie) = self.buffer.existing_tie() {
+            let earlier = users.readers.iter().chain([&users.writer]).map(|it| self.stream_of(it));
+            earlier.chain(later).for_each(|stream| tie.add_stream(stream));
+        }
+        if access == Access::Write {
             users.peers.iter().all(|peer| order_after_device(peer, later)).then_some(())?;
+        }
+        // Our own launches wait for the streams that the tie knows.
+        if capture.as_ref().is_some_and(|capture| !capture.is_foreign()) {
+            return Some(true);
         }
         let is_user = |other: &User| user.as_ref().is_some_and(|user| is_same(user, other));
         let follows_writer = is_user(&users.writer) || users.readers.iter().any(is_user);
@@ -194,12 +207,7 @@ impl Tracked {
             .chain((!follows_writer || access == Access::Write).then_some(&users.writer))
         {
             if !is_user(earlier) {
-                order(
-                    self.stream_of(earlier),
-                    user.as_ref().map(|user| self.stream_of(user)),
-                    capture.is_some(),
-                )
-                .then_some(())?;
+                order(self.stream_of(earlier), later, capture.is_some()).then_some(())?;
             }
         }
         match user {
@@ -223,46 +231,45 @@ impl Tracked {
         if let Some(sharing) =
             self.sharing.get().filter(|_| !self.buffer.lease().origin.is_forked())
         {
-            lock(&sharing.users).declare_to(&mut self.buffer);
+            lock(sharing).declare_to(&mut self.buffer);
+            let own = self.buffer.stream().id();
+            self.buffer
+                .private()
+                .into_iter()
+                .for_each(|block| drop(block.close_uses(|user| user.id() != own)));
         }
     }
 
-    /// Declares every user to the buffer, and hands that over unless it must be kept.
+    /// Declares every user to the buffer.
     #[cold]
-    fn wind_up(mut buffer: Buffer, sharing: Box<Sharing>) -> Option<Buffer> {
+    fn wind_up(buffer: &mut Buffer, sharing: Box<Mutex<Users>>) {
         if buffer.lease().origin.is_forked() {
-            std::mem::forget(sharing);
-            return None;
+            return std::mem::forget(sharing);
         }
-        let mut users = std::mem::take(&mut *lock(&sharing.users));
-        users.declare_to(&mut buffer);
-        let own = buffer.stream();
-        for peer in users.peers.iter().filter(|peer| !follow_device(own, peer)) {
+        let mut users = lock(&sharing);
+        users.declare_to(buffer);
+        for peer in users.peers.iter().filter(|peer| !follow_device(buffer.stream(), peer)) {
             // It may still be reading, and a drop must not wait.
-            sharing.keep.get_or_init(|| Keep::new(own.device())).hold_until_synchronized(peer);
-        }
-        match sharing.keep.get() {
-            Some(keep) => lock(&keep.buffer).replace(buffer),
-            None => Some(buffer),
+            peer.defer_untried(Unfinished { _tie: buffer.tie().clone() });
         }
     }
 
-    /// The buffer with its users declared, unless a graph or another device keeps it.
+    /// The buffer, with its users declared.
     #[inline]
-    pub fn into_buffer(self) -> Option<Buffer> {
+    pub fn into_buffer(self) -> Buffer {
         // SAFETY: `self` is not dropped, and its other field is emptied.
         unsafe { ManuallyDrop::new(self).take() }
     }
 
     /// # Safety
     /// `self` must not be used again.
-    unsafe fn take(&mut self) -> Option<Buffer> {
+    unsafe fn take(&mut self) -> Buffer {
         // SAFETY: passed on to the caller.
-        let buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
-        match self.sharing.take() {
-            None => Some(buffer),
-            Some(sharing) => Self::wind_up(buffer, sharing),
+        let mut buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
+        if let Some(sharing) = self.sharing.take() {
+            Self::wind_up(&mut buffer, sharing);
         }
+        buffer
     }
 }
 
@@ -295,7 +302,7 @@ mod tests {
         let [own, peer] = [0, 1].map(|ordinal| simulator.driver().device(ordinal).unwrap());
         let cache = DeviceCache::with_config(&own, Config::new()).unwrap();
         let tracked = Tracked::new(cache.new_instance().unwrap().alloc(1024).unwrap());
-        lock(&tracked.sharing.get_or_init(Box::default).users).peers.push(peer.clone());
+        lock(tracked.sharing.get_or_init(Box::default)).peers.push(peer.clone());
         let reader = peer.new_stream().unwrap();
         reader.delay(Duration::from_millis(1)).unwrap();
 

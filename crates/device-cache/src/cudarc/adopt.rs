@@ -74,11 +74,11 @@ impl Current {
     }
 }
 
-fn raw_of(stream: &CudaStream) -> RawStream {
+pub(super) fn raw_of(stream: &CudaStream) -> RawStream {
     RawStream::from_ptr(stream.cu_stream().cast())
 }
 
-fn device_of(context: &CudaContext) -> Result<Device> {
+pub(super) fn device_of(context: &CudaContext) -> Result<Device> {
     if !context.is_primary() {
         return Err(ErrorKind::Unsupported("only a device's primary context can be used").into());
     }
@@ -109,18 +109,12 @@ impl DeviceCache {
                 ErrorKind::Unsupported("the per-thread default stream cannot be adopted").into()
             );
         }
-        let mut version = 0;
-        // SAFETY: `version` outlives the call. After a failure it is too low.
-        unsafe { sys::cuDriverGetVersion(&mut version) };
-        // cudarc would panic on the missing call that finds a capture's graph.
-        if version < 12030 {
-            return Err(
-                ErrorKind::Unsupported("adopting a stream needs a driver of CUDA 12.3").into()
-            );
-        }
+        self.check_not_forked()?;
+        // The driver would not identify it during a capture.
+        let known = self.pool().family.adopted.find(stream).map(|known| known.stream().clone());
         // SAFETY: cudarc destroys the stream only with its last owner.
-        let borrowed = unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) }?;
-        let instance = self.instance(&borrowed)?;
+        let borrow = || unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) };
+        let instance = self.instance(&known.map_or_else(borrow, Ok)?)?;
         instance.lease().adopted.0.get_or_init(|| stream.clone());
         self.pool().family.adopted.add(&instance);
         Ok(CudaInstance(instance))

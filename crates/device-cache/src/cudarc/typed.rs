@@ -1,5 +1,6 @@
 //! An owned array on the device.
 
+use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
@@ -8,7 +9,7 @@ use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
 use super::access::Tracked;
 use super::{CudaInstance, KernelArg, View, ViewMut};
-use crate::{ALIGNMENT, Instance, Result};
+use crate::{ALIGNMENT, Buffer, ErrorKind, Instance, Result};
 
 /// An array of `T` in a cache's memory, in place of cudarc's `CudaSlice`.
 ///
@@ -21,11 +22,19 @@ pub struct TypedBuffer<T> {
     elements: PhantomData<fn() -> T>,
 }
 
+fn is_number<T: 'static>() -> bool {
+    macro_rules! ids {
+        ($($number:ty)*) => { [$(TypeId::of::<$number>()),*] };
+    }
+    ids!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64).contains(&TypeId::of::<T>())
+}
+
 impl CudaInstance {
     /// Allocates `len` elements that hold whatever the memory held.
     ///
     /// # Safety
-    /// They must be written before they are read as `T`, unless any bytes are a valid `T`.
+    /// They must be written before they are read as `T`, unless any bytes are a valid `T`. In a
+    /// graph's pool, that holds anew after each launch of another graph.
     #[inline(always)]
     #[track_caller]
     pub unsafe fn alloc_uninit<T: DeviceRepr>(&self, len: usize) -> Result<TypedBuffer<T>> {
@@ -39,24 +48,31 @@ impl CudaInstance {
 
     /// Allocates `len` elements, and queues setting them to zero.
     ///
-    /// It is refused during a capture, where they would not be zero until the graph has run.
+    /// During a capture they are not zero until the graph has run. There `T` must be a primitive
+    /// integer or float, for which any bytes are valid.
     #[track_caller]
-    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits + 'static>(
         &self,
         len: usize,
     ) -> Result<TypedBuffer<T>> {
-        self.stream().refuse_capture()?;
-        // SAFETY: the elements are written below.
+        // SAFETY: the elements are written below, or else are numbers.
         let typed = unsafe { self.alloc_uninit::<T>(len) }?;
-        let buffer = typed.tracked.buffer();
-        // SAFETY: the buffer is new, and this is its own stream.
-        unsafe { self.stream().fill(buffer.ptr(), buffer.len(), 0) }?;
-        Ok(typed)
+        let mut buffer = typed.tracked.into_buffer();
+        let is_captured = |buffer: &Buffer| !is_number::<T>() && buffer.existing_tie().is_some();
+        if !is_captured(&buffer) {
+            buffer.fill(0)?;
+        }
+        if is_captured(&buffer) {
+            let why = "in a capture, only integers and floats can be zeroed: use alloc_uninit";
+            return Err(ErrorKind::Unsupported(why).into());
+        }
+        Ok(TypedBuffer { tracked: Tracked::new(buffer), len, elements: PhantomData })
     }
 
     /// Allocates a copy of `src`, and waits for the stream.
     #[track_caller]
     pub fn upload<T: DeviceRepr>(&self, src: &[T]) -> Result<TypedBuffer<T>> {
+        self.stream().refuse_capture()?;
         // SAFETY: the elements are written below, before anything can read them.
         let typed = unsafe { self.alloc_uninit::<T>(src.len()) }?;
         // SAFETY: the buffer is new and as long as `src`, and this is its own stream.
@@ -126,7 +142,7 @@ impl<T> TypedBuffer<T> {
 
     /// As [`Buffer::free_on`](crate::Buffer::free_on).
     pub fn free_on(self, instance: &Instance) -> Result<()> {
-        self.tracked.into_buffer().map_or(Ok(()), |buffer| buffer.free_on(instance))
+        self.tracked.into_buffer().free_on(instance)
     }
 }
 

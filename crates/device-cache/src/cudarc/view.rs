@@ -12,7 +12,8 @@ use cudarc::driver::{
 };
 
 use super::TypedBuffer;
-use super::access::{Access, Tracked};
+use super::access::Tracked;
+use crate::graphs::Access;
 use crate::{ErrorKind, Result};
 
 /// Elements of a [`TypedBuffer`], to read.
@@ -91,11 +92,11 @@ impl<'a, T> View<'a, T> {
             return Err(ErrorKind::Unordered.into());
         }
         let mut elements = Vec::with_capacity(self.len);
-        // SAFETY: the stream is ordered for the read, and a typed buffer holds valid elements.
-        unsafe {
-            stream.download_elements(self.ptr, &mut elements.spare_capacity_mut()[..self.len])?;
-            elements.set_len(self.len);
-        }
+        let spare = &mut elements.spare_capacity_mut()[..self.len];
+        // SAFETY: the stream is ordered for the read, and any bytes are valid while uninitialised.
+        self.tracked.buffer().with_host(|| unsafe { stream.download_elements(self.ptr, spare) })?;
+        // SAFETY: they were just written, and a typed buffer holds valid elements.
+        unsafe { elements.set_len(self.len) };
         Ok(elements)
     }
 }

@@ -24,6 +24,7 @@ use vramp_placement::{Heap, Search};
 use crate::backing::{Attempt, Purpose, Store, Views};
 use crate::error::check_not_forked;
 use crate::family::Family;
+use crate::graphs::Arena;
 use crate::holding::Holding;
 use crate::instance::Lease;
 use crate::lock::lock;
@@ -33,6 +34,7 @@ use crate::stats::Usage;
 use crate::strategy::{Placer, placer_for};
 use crate::tracking::Tracker;
 use crate::{Config, Instance, Result, Reuse, Strategy};
+pub(crate) use trim::{Deadline, unless_held_off};
 use turns::Turns;
 
 /// Whether a request may wait.
@@ -193,7 +195,15 @@ impl Pool {
             return Ok(holding);
         }
         tracing::debug!(len, "memory is short");
-        self.alloc_under_pressure(&Miss { effort: Effort::Utmost, ..miss })
+        let miss = Miss { effort: Effort::Utmost, ..miss };
+        self.relieve(len, patience, || self.reclaim(&miss), || self.describe_shortage(&miss))
+    }
+
+    /// The private pools that were made from it.
+    pub fn private_pools(&self) -> Vec<Arc<Arena>> {
+        let mut pools = self.family.private_pools();
+        pools.retain(|pool| std::ptr::eq(&*pool.parent, self));
+        pools
     }
 
     fn attempt(&self, state: &mut State, miss: &Miss<'_>) -> Attempt<Holding> {

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 
-use super::trim::Deadline;
 use super::{Effort, Miss, Patience, Pool};
 use crate::backing::Attempt;
 use crate::holding::Holding;
@@ -25,23 +24,44 @@ impl Drop for LeaveCallback {
 }
 
 impl Pool {
-    pub(super) fn alloc_under_pressure(&self, miss: &Miss<'_>) -> Result<Holding> {
+    /// Tries `reclaim` for a request of `len` bytes, and again after each thing that makes room.
+    pub fn relieve<T>(
+        &self,
+        len: usize,
+        patience: Patience,
+        reclaim: impl Fn() -> Attempt<T>,
+        describe: impl Fn() -> OutOfMemory,
+    ) -> Result<T> {
         let (mut last_live, mut callbacks) = (None, 0);
+        let could_fit =
+            len as u64 <= self.state().store.capacity() && patience == Patience::Bounded;
+        // Another thread's capture holds off what must wait for the whole device.
+        let outlasts_captures = |was_open| {
+            was_open && could_fit && self.device.captures_end_within(self.config.max_wait)
+        };
         loop {
-            if let Some(holding) = self.reclaim(miss)? {
-                return Ok(holding);
+            let was_open = self.device.has_open_capture();
+            if let Some(placed) = reclaim()? {
+                return Ok(placed);
             }
             if callbacks == 0
                 && self.drop_idle_scratch()
-                && let Some(holding) = self.reclaim(miss)?
+                    | outlasts_captures(was_open || self.device.has_open_capture())
+                && let Some(placed) = reclaim()?
             {
-                return Ok(holding);
+                return Ok(placed);
             }
-            let report = self.describe_shortage(miss);
-            let live: u64 = self.family.pools().iter().map(|pool| pool.state().allocated()).sum();
+            let report = describe();
+            let live: u64 =
+                self.family.pools().iter().map(|pool| pool.state().allocated()).sum::<u64>()
+                    + self.family.private_pools().iter().map(|pool| pool.allocated()).sum::<u64>();
             let has_changed =
                 last_live.replace((live, report.device_free)) != Some((live, report.device_free));
-            if !(has_changed && callbacks < MAX_CALLBACKS && self.ask_callback(miss, &report)) {
+            if !(has_changed
+                && could_fit
+                && callbacks < MAX_CALLBACKS
+                && self.ask_callback(&report))
+            {
                 self.state().refusals += 1;
                 tracing::debug!(%report);
                 return Err(ErrorKind::OutOfMemory(report).into());
@@ -58,7 +78,7 @@ impl Pool {
         handles.filter(|handle| handle.release_scratch()).count() > 0
     }
 
-    fn reclaim(&self, miss: &Miss<'_>) -> Attempt<Holding> {
+    pub(super) fn reclaim(&self, miss: &Miss<'_>) -> Attempt<Holding> {
         let attempt = || self.attempt(&mut self.state(), miss);
         if self.state().is_beyond_limit(miss) {
             return Ok(None);
@@ -66,12 +86,7 @@ impl Pool {
         if let Some(holding) = attempt()? {
             return Ok(Some(holding));
         }
-        // One bound covers all waits. A collective's kernels may be waiting for this very thread.
-        let mut deadline =
-            if miss.patience == Patience::None { Deadline::now() } else { self.deadline() };
-        if !self.device.frees_are_allowed_within(deadline.left()) {
-            deadline = Deadline::now();
-        }
+        let deadline = self.deadline_for(miss.patience);
         if let Some(holding) = self.attempt_with_gpu_waits(miss)? {
             return Ok(Some(holding));
         }
@@ -93,6 +108,7 @@ impl Pool {
                 sibling.trim(deadline)?;
             }
         }
+        self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))?;
         self.attempt(&mut self.state(), &Miss { effort: Effort::LastResort, ..*miss })
     }
 
@@ -124,14 +140,9 @@ impl Pool {
     }
 
     /// Says whether to try again. An allocation made by the callback does not call it again.
-    fn ask_callback(&self, miss: &Miss<'_>, report: &OutOfMemory) -> bool {
-        let could_fit = miss.len as u64 <= self.state().store.capacity();
+    fn ask_callback(&self, report: &OutOfMemory) -> bool {
         match &self.config.on_pressure {
-            Some(callback)
-                if could_fit
-                    && miss.patience == Patience::Bounded
-                    && !IN_CALLBACK.replace(true) =>
-            {
+            Some(callback) if !IN_CALLBACK.replace(true) => {
                 let _leave = LeaveCallback;
                 callback.0(report)
             }

@@ -85,19 +85,29 @@ impl Pool {
 
     /// Says where the memory is.
     pub(super) fn describe_shortage(&self, miss: &Miss<'_>) -> OutOfMemory {
-        let pools = self.family.pools();
-        let others = pools.iter().filter(|&pool| !std::ptr::eq(&**pool, self));
-        let other_pools = others.map(|pool| pool.stats().reserved_bytes).sum();
         let Stats { allocated_bytes: live, reserved_bytes, .. } = self.stats();
-
         let pending = self.pending_bytes(miss);
+        let cached = reserved_bytes.saturating_sub(live + pending);
+        self.shortage(miss.len, [live, cached, pending], reserved_bytes)
+    }
+
+    /// The report for a pool of the family that holds `reserved` bytes, in these states.
+    pub fn shortage(
+        &self,
+        requested: usize,
+        [live, cached, pending]: [usize; 3],
+        reserved: usize,
+    ) -> OutOfMemory {
+        let general: usize = self.family.pools().iter().map(|it| it.stats().reserved_bytes).sum();
+        let private: u64 = self.family.private_pools().iter().map(|it| it.reserved()).sum();
+        let other_pools = (general + private as usize).saturating_sub(reserved);
         let headroom = self.state().store.headroom() as usize;
         let limit = self.config.limit.unwrap_or(usize::MAX).min(self.family.budget.limit as usize);
         OutOfMemory {
             device: self.device.ordinal(),
-            requested: miss.len,
+            requested,
             live,
-            cached: reserved_bytes.saturating_sub(live + pending),
+            cached,
             pending,
             device_free: self.device.memory_info().ok().map(|info| info.free),
             limit: (limit < usize::MAX).then_some(limit),

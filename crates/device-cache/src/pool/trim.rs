@@ -9,11 +9,12 @@ use rangemap::RangeMap;
 use vramp_placement::{Extent, FreeRange};
 
 use super::exchange::{Pick, give};
-use super::{Pool, State};
+use super::{Patience, Pool, State};
 use crate::Reuse;
 use crate::lock::lock;
 use crate::request::Class;
 use crate::shard::Shard;
+use crate::timeline::Timeline;
 
 /// When waiting must end.
 #[derive(Clone, Copy)]
@@ -33,6 +34,17 @@ impl Deadline {
 }
 
 impl Pool {
+    /// The deadline of a request that is short of memory.
+    pub fn deadline_for(&self, patience: Patience) -> Deadline {
+        // One bound covers all waits. A collective's kernels may be waiting for this very thread.
+        let deadline = if patience == Patience::None { Deadline::now() } else { self.deadline() };
+        if self.device.frees_are_allowed_within(deadline.left()) {
+            deadline
+        } else {
+            Deadline::now()
+        }
+    }
+
     pub fn deadline(&self) -> Deadline {
         Deadline { start: Instant::now(), allowed: self.config.max_wait }
     }
@@ -48,7 +60,7 @@ impl Pool {
         if let Some(outside) = self.placer.outside() {
             // The driver returns only memory whose free a real synchronisation has covered.
             if self.wait_for_device(deadline)? {
-                self.device.synchronize()?;
+                unless_held_off(self.device.synchronize())?;
             }
             let (before, _) = outside.pool.reserved()?;
             outside.pool.trim()?;
@@ -80,18 +92,34 @@ impl Pool {
 
     /// Waits for the work on all memory freed so far.
     pub(super) fn wait_for_work(&self, deadline: Deadline) -> Result<()> {
-        let timelines = {
-            let state = self.state();
-            for shard in &state.shards {
-                shard.state.with(|state| shard.flush_recent(state));
-            }
-            state.timelines()
-        };
+        let timelines = self.timelines_of_freed_memory();
         timelines.iter().try_for_each(|timeline| timeline.wait(deadline.left()).map(drop))
     }
 
+    /// Records an event behind all memory freed so far. After a failure that memory stays busy.
+    pub fn mark_freed_memory(&self) {
+        self.timelines_of_freed_memory().iter().for_each(|it| drop(it.poll(it.now())));
+    }
+
+    /// Trims every pool of the family, general or private.
+    pub fn trim_family(&self, deadline: Deadline) -> Result<()> {
+        let pools = self.family.pools();
+        // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
+        pools.iter().try_for_each(|pool| pool.wait_for_work(deadline))?;
+        pools.iter().try_for_each(|pool| pool.trim(deadline).map(drop))?;
+        self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))
+    }
+
+    fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {
+        let state = self.state();
+        for shard in &state.shards {
+            shard.state.with(|state| shard.flush_recent(state));
+        }
+        state.timelines()
+    }
+
     /// Releases what dropped caches and others have left on the device.
-    pub(super) fn release_deferred(&self, deadline: Deadline) -> Result<()> {
+    pub fn release_deferred(&self, deadline: Deadline) -> Result<()> {
         if !self.device.poll_deferred() && !self.device.frees_are_held_off() {
             self.wait_for_device(deadline)?;
         }
@@ -99,7 +127,7 @@ impl Pool {
     }
 
     /// Says whether the device was seen idle in time.
-    fn wait_for_device(&self, deadline: Deadline) -> Result<bool> {
+    pub fn wait_for_device(&self, deadline: Deadline) -> Result<bool> {
         match deadline.left() {
             // An old driver can only wait without a bound.
             Duration::ZERO => self.device.is_idle(),
@@ -108,9 +136,12 @@ impl Pool {
     }
 }
 
-/// What a guard held off at the last moment stays stranded, for the next trim.
-fn unless_held_off(outcome: Result<()>) -> Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::HeldOff { Ok(()) } else { Err(error) })
+/// What a guard or a capture held off at the last moment stays, for the next trim.
+pub(crate) fn unless_held_off(outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|error| match error.kind() {
+        ErrorKind::HeldOff | ErrorKind::CaptureOpen => Ok(()),
+        _ => Err(error),
+    })
 }
 
 impl State {

@@ -53,7 +53,11 @@ impl DriverPool {
     }
 
     fn alloc(&self, stream: &Stream, size: usize) -> Attempt<PoolMemory> {
-        if stream.is_in_reach() {
+        // In a capture the allocation would become part of the graph.
+        if let Ok(_no_capture_begins) = stream.device().hold_off_captures()
+            && stream.is_in_reach()
+            && !stream.is_capturing()?
+        {
             return unless_short(self.pool.alloc(stream, size));
         }
         // Once the host has seen the allocation happen, any stream may use it.

@@ -1,0 +1,202 @@
+//! A private pool's books: its live blocks, its users, and what each of those needs to stay mapped.
+//!
+//! The lock is taken before a launch order's, and no buffer or user is dropped under it.
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use gpu_sys::{CaptureId, DevicePtr, Stream, StreamId};
+use rangemap::RangeSet;
+
+use super::PoolId;
+use super::lanes::{Lanes, Point};
+use super::order::Order;
+use super::space::{Place, Space};
+use crate::backing::{Attempt, ViewUses};
+use crate::lock::lock;
+use crate::pool::Pool;
+use crate::request::Request;
+use crate::stats::Gauge;
+use crate::timeline::Moment;
+
+/// A private pool. Its users, its buffers and its pending releases hold it.
+pub(crate) struct Arena {
+    pub(super) id: PoolId,
+    /// Whose settings and limit it shares, and whose trims cover it.
+    pub parent: Arc<Pool>,
+    pub(super) order: Arc<Order>,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub space: Space,
+    pub live: BTreeMap<DevicePtr, Block>,
+    pub allocated: Gauge,
+    /// One for each user, by rising age.
+    pub claims: BTreeMap<ClaimId, Claim>,
+    claims_made: ClaimId,
+    pub has_route: bool,
+    pub open: Option<Open>,
+    /// Work outside the graphs that may still use freed blocks.
+    pub freed_work: Vec<Moment>,
+    /// How many releases have been deferred. Only the last has anything to do.
+    pub hand_backs: u64,
+}
+
+#[derive(Clone)]
+pub(super) struct Block {
+    pub len: usize,
+    pub place: Place,
+    pub stream: Stream,
+    pub location: &'static Location<'static>,
+    /// The graphs that had used its bytes for something else before it was placed.
+    pub overlaps: Vec<ClaimId>,
+}
+
+/// The capture that is allocating.
+pub(super) struct Open {
+    pub capture: CaptureId,
+    claim: ClaimId,
+    pub lanes: Lanes,
+}
+
+pub(super) type ClaimId = u64;
+
+/// The memory that a user may touch, which is therefore never released or unmapped.
+#[derive(Default)]
+pub(super) struct Claim {
+    pub is_graph: bool,
+    pub homes: RangeSet<u64>,
+    views: Vec<Arc<ViewUses>>,
+}
+
+/// A handle, a capture with its graph, or a saved layout.
+pub(super) struct User {
+    pub arena: Arc<Arena>,
+    pub claim: ClaimId,
+}
+
+impl Arena {
+    pub(super) fn new(parent: &Arc<Pool>) -> Arc<Self> {
+        let state = State {
+            space: Space::new(parent),
+            live: BTreeMap::new(),
+            allocated: Gauge::default(),
+            claims: BTreeMap::new(),
+            claims_made: 0,
+            has_route: false,
+            open: None,
+            freed_work: Vec::new(),
+            hand_backs: 0,
+        };
+        let (order, state) = (Order::new(&parent.family.graphs), Mutex::new(state));
+        let arena = Arc::new(Self { id: PoolId::next(), parent: parent.clone(), order, state });
+        parent.family.add_private(&arena);
+        arena
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// The user of a capture that now begins to allocate.
+    pub(super) fn open(self: &Arc<Self>, capture: CaptureId, origin: StreamId) -> User {
+        let mut state = self.state();
+        // By bare pointers, the graph may use any buffer that an earlier one has left.
+        let user = state.add_user(self, true);
+        let mut lanes = Lanes::default();
+        lanes.now(origin);
+        state.open = Some(Open { capture, claim: user.claim, lanes });
+        user
+    }
+}
+
+impl State {
+    /// A user that claims the blocks which are live now.
+    pub fn add_user(&mut self, arena: &Arc<Arena>, is_graph: bool) -> User {
+        let mut claim = Claim { is_graph, ..Claim::default() };
+        self.live.values().for_each(|block| claim.add(&block.place));
+        self.claims_made += 1;
+        self.claims.insert(self.claims_made, claim);
+        User { arena: arena.clone(), claim: self.claims_made }
+    }
+
+    pub fn lanes_of(&mut self, capture: CaptureId) -> Option<&mut Lanes> {
+        self.open.as_mut().filter(|open| open.capture == capture).map(|open| &mut open.lanes)
+    }
+
+    /// Places a block for a stream of the open capture.
+    pub fn place(
+        &mut self,
+        (len, request): (usize, Request),
+        stream: &Stream,
+        location: &'static Location<'static>,
+    ) -> Attempt<Place> {
+        let Some(Open { claim, lanes, .. }) = &mut self.open else { return Ok(None) };
+        let demand = self.allocated.peak().max(self.allocated.now() + request.size);
+        let (claim, ceiling) = (*claim, demand + demand / 200);
+        lanes.now(stream.id());
+        let Some(place) = self.space.find((lanes, stream.id()), request, ceiling)? else {
+            return Ok(None);
+        };
+        let overlaps = self.graphs_over(&place).collect();
+        self.claims.entry(claim).and_modify(|claim| claim.add(&place));
+        self.insert(Block {
+            len,
+            place: place.clone(),
+            stream: stream.clone(),
+            location,
+            overlaps,
+        });
+        Ok(Some(place))
+    }
+
+    /// The graphs that may touch any of these bytes.
+    pub fn graphs_over(&self, place: &Place) -> impl Iterator<Item = ClaimId> {
+        let touches = |claim: &Claim| place.pieces.iter().any(|it| claim.homes.overlaps(it));
+        self.claims.iter().filter(move |(_, it)| it.is_graph && touches(it)).map(|(&id, _)| id)
+    }
+
+    pub fn insert(&mut self, block: Block) {
+        self.space.take(&block.place);
+        self.allocated.add_locked(block.place.size());
+        self.live.insert(block.place.ptr, block);
+    }
+
+    /// Frees a block after `eager` work, and after `captured` work of the open capture. If that is
+    /// not known, any stream of the capture may have used it.
+    pub fn remove(&mut self, ptr: DevicePtr, eager: &[Moment], captured: Option<Vec<Point>>) {
+        let Some(Block { place, .. }) = self.live.remove(&ptr) else { return };
+        self.allocated.sub_locked(place.size());
+        self.space.put_back(&place);
+        if let Some(Open { lanes, .. }) = &mut self.open {
+            let after = captured.unwrap_or_else(|| lanes.all_now());
+            place.pieces.iter().for_each(|piece| lanes.note_free(piece.clone(), after.clone()));
+        }
+        self.freed_work.retain(|moment| moment.timeline.finished() < moment.stamp);
+        eager.iter().for_each(|moment| moment.merge_into(&mut self.freed_work));
+        place.view.iter().for_each(|view| view.record(eager.iter().cloned()));
+    }
+}
+
+impl Claim {
+    fn add(&mut self, place: &Place) {
+        self.homes.extend(place.pieces.iter().cloned());
+        if let Some(view) = &place.view
+            && !self.views.iter().any(|known| Arc::ptr_eq(known, view))
+        {
+            self.views.push(view.clone());
+        }
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        if self.arena.parent.device.origin().is_forked() {
+            return std::mem::forget(self.arena.clone());
+        }
+        self.arena.state().claims.remove(&self.claim);
+        self.arena.hand_back_if_unused();
+    }
+}

@@ -1,0 +1,226 @@
+//! Which capture allocates from which private pool.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+
+use gpu_sys::{Attachment, CaptureId, CaptureNotice, Device, OpenCapture, Stream};
+
+use super::arena::User;
+use super::tie::Hold;
+use super::{Arena, PrivatePool};
+use crate::lock::lock;
+use crate::{Buffer, CaptureError, ErrorKind, Instance, Result};
+
+thread_local!(static IS_PERSISTENT: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `body`, in which this thread's allocations during a capture are *persistent*.
+///
+/// Such a buffer comes from the cache and not from the graph's pool, so no graph's scratch aliases
+/// it. The graph keeps it alive. Outside a capture this changes nothing.
+pub fn persistent<T>(body: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_PERSISTENT.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_PERSISTENT.replace(true));
+    body()
+}
+
+pub(super) fn is_persistent() -> bool {
+    IS_PERSISTENT.get()
+}
+
+/// What all caches of one device share, since a capture may allocate from any of them.
+pub(crate) struct DeviceGraphs {
+    device: Device,
+    routes: Mutex<Vec<Entry>>,
+    /// A launch across streams takes several calls, between which no thread may queue work on its
+    /// buffers. It is taken before any other lock.
+    turns: RwLock<()>,
+}
+
+struct Entry {
+    origin: Stream,
+    arena: Arc<Arena>,
+    /// The capture on `origin`, once something has asked for it.
+    bound: Option<(CaptureId, Weak<Session>)>,
+}
+
+/// One capture's use of a pool, and the buffers that its graph keeps. The graph owns it.
+pub(super) struct Session {
+    user: User,
+    pub holds: Mutex<Vec<Arc<Hold>>>,
+}
+
+impl Attachment for Session {}
+
+/// While it lives, a capture that begins on its stream allocates from its pool, on every stream
+/// that joins. It also [announces](Stream::announce_capture) that capture.
+#[must_use = "the route closes when it is dropped"]
+pub struct Route {
+    pool: PrivatePool,
+    origin: Instance,
+    _notice: CaptureNotice,
+}
+
+impl DeviceGraphs {
+    pub fn of(device: &Device) -> Arc<Self> {
+        static ALL: Mutex<Vec<Weak<DeviceGraphs>>> = Mutex::new(Vec::new());
+        let mut all = lock(&ALL);
+        all.retain(|graphs| graphs.strong_count() > 0);
+        let known = all.iter().filter_map(Weak::upgrade).find(|graphs| &graphs.device == device);
+        known.unwrap_or_else(|| {
+            let (routes, turns) = Default::default();
+            let new = Arc::new(Self { device: device.clone(), routes, turns });
+            all.push(Arc::downgrade(&new));
+            new
+        })
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    #[inline]
+    pub fn turn_on_one_stream(&self) -> RwLockReadGuard<'_, ()> {
+        self.turns.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn turn_across_streams(&self) -> RwLockWriteGuard<'_, ()> {
+        self.turns.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether a capture is open on the stream, or about to be.
+    pub(super) fn is_routed(&self, stream: &Stream) -> bool {
+        lock(&self.routes).iter().any(|entry| entry.origin.id() == stream.id())
+    }
+
+    /// The capture's session, if it has a route.
+    pub(super) fn session_of(&self, capture: &OpenCapture) -> Result<Option<Arc<Session>>> {
+        let (mut routes, id) = (lock(&self.routes), capture.id());
+        let mut bound = routes.iter().filter_map(|entry| entry.bound.as_ref());
+        if let Some((_, session)) = bound.find(|(known, _)| *known == id) {
+            return Ok(session.upgrade());
+        }
+        for entry in routes.iter_mut() {
+            match entry.origin.capture_id() {
+                Ok(found) if found == Some(id) => {}
+                Err(error) if error.kind() != gpu_sys::ErrorKind::CaptureBroken => {
+                    return Err(error.into());
+                }
+                _ => continue,
+            }
+            let user = entry.arena.open(id, entry.origin.id());
+            let session = Arc::new(Session { user, holds: Mutex::default() });
+            capture.attach(session.clone())?;
+            entry.bound = Some((id, Arc::downgrade(&session)));
+            return Ok(Some(session));
+        }
+        Ok(None)
+    }
+
+    /// Makes `later` wait for `earlier`, which belongs to `capture`, and tells the capture's pool.
+    pub fn wait_in(&self, capture: &OpenCapture, later: &Stream, earlier: &Stream) -> Result<()> {
+        let session = self.session_of(capture)?;
+        // Locked meanwhile: what another thread frees after the wait must not seem to precede it.
+        let mut state = session.as_ref().map(|session| session.arena().state());
+        later.wait_stream(earlier)?;
+        if let Some(lanes) = state.as_mut().and_then(|state| state.lanes_of(capture.id())) {
+            lanes.note_wait(later.id(), earlier.id());
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    pub fn arena(&self) -> &Arc<Arena> {
+        &self.user.arena
+    }
+}
+
+impl PrivatePool {
+    /// Opens a route for a capture that is about to begin on the stream of `origin`.
+    ///
+    /// A pool serves one capture at a time, and a stream has one route.
+    pub fn open_route(&self, origin: &Instance) -> Result<Route> {
+        let (arena, stream) = (self.arena(), origin.stream());
+        let family = &arena.parent.family;
+        origin.lease().check_not_forked()?;
+        if stream.device() != &arena.parent.device {
+            return Err(ErrorKind::WrongDevice.into());
+        }
+        stream.refuse_capture()?;
+        stream.device().poll_deferred();
+        // No event can be recorded on a stream once it is captured.
+        family.pools().iter().for_each(|pool| pool.mark_freed_memory());
+        let notice = stream.announce_capture()?;
+
+        let (_turn, mut routes) = (family.graphs.turn_on_one_stream(), lock(&family.graphs.routes));
+        if routes.iter().any(|entry| entry.origin.id() == stream.id()) {
+            return Err(CaptureError::Capturing.into());
+        }
+        if std::mem::replace(&mut arena.state().has_route, true) {
+            return Err(CaptureError::PoolBusy.into());
+        }
+        routes.push(Entry { origin: stream.clone(), arena: arena.clone(), bound: None });
+        Ok(Route { pool: self.clone(), origin: origin.clone(), _notice: notice })
+    }
+}
+
+impl Route {
+    /// The capture on its stream, whose graph is a user of the pool from now on.
+    pub fn capture(&self) -> Result<OpenCapture> {
+        let capture = self.origin.stream().capture()?.ok_or(CaptureError::NotCapturing)?;
+        self.graphs().session_of(&capture).map(|_| capture)
+    }
+
+    /// Makes the graph keep a buffer that it uses by its bare pointer, and orders the pool's
+    /// launches with the buffer's streams.
+    pub fn keep(&self, buffer: &Buffer) -> Result<()> {
+        buffer.use_in(&self.capture()?, self.origin.stream(), Some(self.origin.stream()))
+    }
+
+    /// Calls `end`, which ends the capture, at a time when no thread is queueing a buffer's work.
+    /// The graph then keeps all buffers whose work has fallen into it.
+    pub fn close_with<T>(self, end: impl FnOnce() -> T) -> T {
+        let is_forked = self.origin.lease().origin.is_forked();
+        let _turn = (!is_forked).then(|| self.graphs().turn_across_streams());
+        end()
+    }
+
+    fn graphs(&self) -> &DeviceGraphs {
+        &self.pool.arena().parent.family.graphs
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        if self.origin.lease().origin.is_forked() {
+            return;
+        }
+        let arena = self.pool.arena();
+        lock(&self.graphs().routes).retain(|entry| !Arc::ptr_eq(&entry.arena, arena));
+        let mut streams: Vec<_> = {
+            let mut state = arena.state();
+            (state.has_route, state.open) = (false, None);
+            state.live.values().map(|block| block.stream.clone()).collect()
+        };
+        streams.sort_by_key(Stream::id);
+        streams.dedup_by_key(|stream| stream.id());
+        // Under capture they could not wait for earlier launches, whose scratch the new buffers may be.
+        for stream in streams.iter().filter(|stream| stream.is_capturing() == Ok(false)) {
+            if let Err(error) = arena.order.catch_up(stream) {
+                tracing::warn!(%error, "a stream does not follow its graph pool's earlier launches");
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Route").field(&self.origin).field(&self.pool).finish()
+    }
+}

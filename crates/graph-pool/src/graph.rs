@@ -1,0 +1,40 @@
+//! A graph that is ready to launch.
+
+use device_cache::Instance;
+use device_cache::graphs::LaunchOrder;
+use gpu_sys::GraphExec;
+
+use crate::{GraphPool, Result};
+
+/// Captured work. It keeps alive its pool, the earlier buffers that it uses, and what was retained.
+///
+/// Dropping it in flight is safe and does not wait.
+#[derive(Debug)]
+pub struct Graph {
+    exec: GraphExec,
+    order: LaunchOrder,
+}
+
+impl Graph {
+    pub(crate) fn new(exec: GraphExec, pool: &GraphPool) -> Self {
+        Self { exec, order: pool.0.launch_order() }
+    }
+
+    /// Queues the work on the stream of `instance`, which need not be the one that was captured.
+    ///
+    /// The launch follows the last one in its pool. For each buffer in the pool or kept by its
+    /// graphs, it also follows the earlier work of the buffer's streams and precedes the later. The
+    /// host does not wait. It is refused if one of those streams is being captured.
+    #[inline]
+    pub fn launch(&mut self, instance: &Instance) -> Result<()> {
+        // SAFETY: the graph keeps the memory of its safe calls, and the order covers all work on
+        // that. Whoever captured an unsafe call has vouched for it.
+        self.order.launch(instance, || unsafe { self.exec.launch(instance.stream()) })
+    }
+
+    /// The driver's `CUgraphExec`. Launches made with it are not ordered, and must have finished
+    /// before the drop.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.exec.as_raw()
+    }
+}
