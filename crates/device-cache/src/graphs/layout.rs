@@ -139,7 +139,6 @@ impl PrivatePool {
             let instance = match known {
                 Some(known) => known.instance.clone(),
                 None => {
-                    block.stream.refuse_capture()?;
                     arena.order.catch_up(&block.stream)?;
                     self.cache().instance(&block.stream)?
                 }

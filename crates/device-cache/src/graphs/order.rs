@@ -79,6 +79,7 @@ impl Order {
 
     /// Makes `stream` follow the last launch, and the work on freed blocks.
     pub fn catch_up(&self, stream: &Stream) -> Result<()> {
+        stream.refuse_capture()?;
         let follow = |moment: &Moment| match moment.timeline.order_before(stream, moment.stamp)? {
             followed if followed >= moment.stamp => Ok(()),
             _ => Err(ErrorKind::Unordered.into()),

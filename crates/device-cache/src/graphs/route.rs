@@ -152,8 +152,8 @@ impl PrivatePool {
         if stream.device() != &arena.parent.device {
             return Err(ErrorKind::WrongDevice.into());
         }
-        stream.refuse_capture()?;
         stream.device().poll_deferred();
+        stream.refuse_capture()?;
         // No event can be recorded on a stream once it is captured.
         family.pools().iter().for_each(|pool| pool.mark_freed_memory());
         let notice = stream.announce_capture()?;

@@ -1,0 +1,182 @@
+//! Nothing that the allocator does breaks a capture, and other streams and threads carry on.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use device_cache::{Config, Strategy};
+use graph_pool::{CaptureMode, GraphPool};
+
+use crate::helpers::*;
+use crate::rig::*;
+
+on_both_backends![
+    a_use_recorded_on_a_captured_stream_is_never_polled,
+    memory_passes_between_other_streams_during_a_capture,
+    housekeeping_in_a_capture_leaves_it_whole,
+    threads_that_allocate_and_trim_leave_captures_whole,
+    threads_capture_side_by_side,
+    a_capture_that_runs_short_takes_the_caches_idle_pages,
+    a_capture_that_runs_short_takes_the_memory_of_a_graph_dropped_in_flight,
+    a_thread_that_needs_a_free_waits_for_the_capture_to_end,
+];
+
+fn a_use_recorded_on_a_captured_stream_is_never_polled(rig: &Rig) {
+    let (cache, pool, [a, b]) = pooled(rig, Config::new());
+    let mut block = filled(&a, MIB, 1);
+    let (ptr, capture) = (block.ptr(), pool.capture_in_mode(&b, CaptureMode::ThreadLocal).unwrap());
+    block.record_use(&b).unwrap();
+    unsafe { b.stream().fill(ptr, MIB, 2) }.unwrap();
+    drop(block);
+    let next = [filled(&a, MIB, 3), filled(&a, 64 * MIB, 3)];
+    cache.trim().unwrap();
+    capture.finish().unwrap().launch(&b).unwrap();
+    next.iter().for_each(|buffer| assert_holds(buffer, 3));
+}
+
+fn memory_passes_between_other_streams_during_a_capture(rig: &Rig) {
+    let (cache, pool, [a, b, c]) = pooled(rig, Config::new());
+    let default = cache.default_instance().unwrap();
+    captured(&pool, &a, || {
+        for (own, user) in [(&b, &c), (&c, &default), (&default, &b)].into_iter().cycle().take(30) {
+            user.wait_for(own).unwrap();
+            write_on(user, &mut filled(own, 64 * MIB, 1), 2);
+            user.stream().synchronize().unwrap();
+        }
+    });
+    assert!(cache.stats().peak_reserved_bytes <= 192 * MIB, "{:?}", cache.stats());
+}
+
+/// Does all that makes the cache call the driver, on streams of every kind.
+fn keep_house(rig: &Rig, config: &Config) {
+    let (cache, [own, other]) = rig.cache(config.clone());
+    let stream = rig.device.new_stream().unwrap();
+    let foreign = cache.instance(&unsafe { rig.device.foreign_stream(stream.as_raw()) }.unwrap());
+    drop(foreign.unwrap().alloc(3 * MIB));
+    for len in [KIB, 3 * MIB, 40 * MIB] {
+        write_on(&other, &mut filled(&own, len, 1), 2);
+        assert_holds(&filled(&other, len, 3), 3);
+    }
+    cache.trim().unwrap();
+    cache.reset_peaks();
+    assert_eq!(cache.stats().live_buffers, 0);
+}
+
+fn housekeeping_in_a_capture_leaves_it_whole(rig: &Rig) {
+    for strategy in STRATEGIES {
+        let config = Config::new().strategy(strategy).poison(true);
+        let (cache, pool, [a, side]) = pooled(rig, config.clone());
+        drop((filled(&a, 8 * MIB, 1), filled(&side, 8 * MIB, 1)));
+        let (mut graph, output) = captured(&pool, &a, || {
+            side.wait_for(&a).unwrap();
+            drop(filled(&side, MIB, 4));
+            a.wait_for(&side).unwrap();
+            drop(side);
+            keep_house(rig, &config);
+            cache.trim().and(pool.trim()).unwrap();
+            filled(&a, MIB, 5)
+        });
+        graph.launch(&a).unwrap();
+        assert_holds(&output, 5);
+    }
+}
+
+fn threads_that_allocate_and_trim_leave_captures_whole(rig: &Rig) {
+    for config in backings() {
+        let ((cache, pool, [a, side]), is_over) =
+            (pooled(rig, config.clone()), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    // These poll the two streams that keep entering and leaving captures.
+                    drop(filled(&cache.new_instance().unwrap(), 24 * MIB, 1));
+                    cache.trim().unwrap();
+                    keep_house(rig, &config);
+                }
+            });
+            let rounds = scope.spawn(|| {
+                for round in 0..200 {
+                    drop((filled(&a, 2 * MIB, 1), filled(&side, 2 * MIB, 1)));
+                    let (mut graph, output) = captured(&pool, &a, || {
+                        side.wait_for(&a).unwrap();
+                        let output = filled(&side, KIB, round);
+                        a.wait_for(&side).map(|()| output).unwrap()
+                    });
+                    graph.launch(&a).unwrap();
+                    assert_holds(&output, round);
+                }
+            });
+            let outcome = rounds.join();
+            is_over.store(true, Relaxed);
+            outcome.unwrap();
+        });
+    }
+}
+
+fn threads_capture_side_by_side(rig: &Rig) {
+    let (cache, instances) = rig.cache::<4>(Config::new());
+    let weights = filled(&cache.new_instance().unwrap(), MIB, 7);
+    std::thread::scope(|scope| {
+        for instance in &instances {
+            scope.spawn(|| {
+                for _ in 0..50 {
+                    let pool = GraphPool::new(&cache).unwrap();
+                    let (mut graph, output) = captured(&pool, instance, || {
+                        let mut output = instance.alloc(MIB).unwrap();
+                        output.copy_from(&weights).map(|()| output).unwrap()
+                    });
+                    assert_eq!(pool.stats().live_buffers, 1);
+                    graph.launch(instance).unwrap();
+                    assert_holds(&output, 7);
+                }
+            });
+        }
+    });
+}
+
+fn a_capture_that_runs_short_takes_the_caches_idle_pages(rig: &Rig) {
+    for config in backings() {
+        let (cache, pool, [a]) = pooled(rig, config.limit(GIB));
+        drop(filled(&a, 768 * MIB, 1));
+        let (mut graph, output) = captured(&pool, &a, || {
+            drop(filled(&a, 128 * MIB, 2));
+            match cache.strategy() {
+                Strategy::Paged => filled(&a, 800 * MIB, 3),
+                // A segment cannot be freed without a wait for the whole device.
+                _ => {
+                    let report = refusal(a.alloc(800 * MIB));
+                    assert_eq!((report.cached, report.other_pools), (128 * MIB, 768 * MIB));
+                    filled(&a, 100 * MIB, 3)
+                }
+            }
+        });
+        graph.launch(&a).unwrap();
+        assert_holds(&output, 3);
+        cache.check_invariants().unwrap();
+    }
+}
+
+fn a_capture_that_runs_short_takes_the_memory_of_a_graph_dropped_in_flight(rig: &Rig) {
+    let (cache, first, [a]) = pooled(rig, limited(GIB));
+    let (mut old, ()) = captured(&first, &a, || drop(filled(&a, 768 * MIB, 1)));
+    a.stream().delay(Duration::from_millis(50)).unwrap();
+    old.launch(&a).unwrap();
+    drop((old, first));
+    let (mut new, output) =
+        captured(&GraphPool::new(&cache).unwrap(), &a, || filled(&a, 768 * MIB, 2));
+    new.launch(&a).unwrap();
+    assert_holds(&output, 2);
+}
+
+fn a_thread_that_needs_a_free_waits_for_the_capture_to_end(rig: &Rig) {
+    let (_, pool, [a, b]) = pooled(rig, limited(GIB).strategy(Strategy::Segments));
+    drop(b.alloc(512 * MIB).unwrap());
+    std::thread::scope(|scope| {
+        let (_, waiter) = captured(&pool, &a, || {
+            let waiter = scope.spawn(|| b.alloc(768 * MIB));
+            std::thread::sleep(Duration::from_millis(50));
+            assert!(!waiter.is_finished());
+            waiter
+        });
+        waiter.join().unwrap().unwrap();
+    });
+}

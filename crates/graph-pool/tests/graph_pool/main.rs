@@ -1,0 +1,22 @@
+//! Tests of graph pools. Those that need a GPU are ignored, and need it to themselves.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
+
+#[macro_use]
+#[allow(dead_code, reason = "the cache's tests use the rest")]
+#[path = "../../../device-cache/tests/device_cache/rig.rs"]
+mod rig;
+
+mod announced;
+mod bystanders;
+#[cfg(feature = "cuda")]
+mod cudarc;
+mod faults;
+mod helpers;
+mod keeping;
+mod launches;
+mod layouts;
+mod lifetime;
+mod memory;
+mod misuse;
+mod model;
+mod routing;
