@@ -18,3 +18,15 @@ void* peer::alloc(std::size_t bytes, cudaStream_t stream) {
 }
 
 void peer::free(void* ptr, std::size_t, cudaStream_t) { caching::raw_delete(ptr); }
+
+// One private pool, which serves every stream between an `enter` and its `leave`. Each `enter`
+// needs a `release`.
+static const c10::cuda::MempoolId_t graph_pool{0, 1};
+
+extern "C" void peer_enter_graph_pool() noexcept {
+  caching::beginAllocateToPool(0, graph_pool, [](cudaStream_t) { return true; });
+}
+
+extern "C" void peer_leave_graph_pool() noexcept { caching::endAllocateToPool(0, graph_pool); }
+
+extern "C" void peer_release_graph_pool() noexcept { caching::releasePool(0, graph_pool); }

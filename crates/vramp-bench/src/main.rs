@@ -5,6 +5,7 @@
 mod allocator;
 mod busy;
 mod figures;
+mod graphs;
 mod launches;
 mod pairs;
 mod replay;
@@ -21,9 +22,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
+use serde::de::DeserializeOwned;
 
 use allocator::Allocator;
-use figures::{Figures, Run};
+use figures::Run;
 
 /// Run the vramp allocator beside its peers on the same traces
 #[derive(Parser)]
@@ -55,12 +57,15 @@ enum Suite {
     /// The caching allocator, on traces and in loops
     #[default]
     Cache,
+    /// Graph pools
+    Graphs,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
     match args.suite {
         Suite::Cache => run_cache_suite(args),
+        Suite::Graphs => graphs::run(&args),
     }
 }
 
@@ -113,14 +118,15 @@ fn run_cache_suite(mut args: Args) -> Result<()> {
     Ok(())
 }
 
-fn run_worker(
+fn run_worker<T: DeserializeOwned>(
     args: &Args,
     allocator: Allocator,
     shim: Option<&Path>,
     folder: &Path,
-) -> Result<Figures> {
+) -> Result<T> {
     let json = folder.join("figures.json");
     let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--suite", args.suite.to_possible_value().context("no such suite")?.get_name()]);
     command.args(["--worker", &allocator.to_string(), "--json"]).arg(&json);
     command.args(shim.iter().flat_map(|shim| ["--shim".as_ref(), shim.as_os_str()]));
     command.args(args.simulated.then_some("--simulated")).arg("--").args(&args.traces);

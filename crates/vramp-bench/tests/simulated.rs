@@ -13,3 +13,12 @@ fn a_simulated_run_counts_memory_says_what_it_ran_on_and_judges_no_target() {
     assert!(text.contains("| quarter | 4.000 |"), "4 MiB take one page of 16: {text}");
     assert!(!text.contains("Targets"));
 }
+
+#[test]
+fn a_simulated_run_of_the_graph_suite_counts_memory_and_judges_no_target() {
+    let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
+    let output = bench.args(["--suite", "graphs", "--simulated"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
+    assert!(text.contains("| Scratch, rising, one stream | 512 | 1.") && !text.contains("Targets"));
+}

@@ -1,5 +1,6 @@
 //! A C++ allocator, through the interface in `peers/peer.h`.
 
+use std::ffi::CStr;
 use std::num::NonZeroU64;
 use std::path::Path;
 
@@ -10,6 +11,7 @@ use libloading::Library;
 use super::Subject;
 
 pub struct Shim {
+    library: &'static Library,
     streams: Vec<Stream>,
     reset: unsafe extern "C" fn(usize) -> bool,
     alloc: unsafe extern "C" fn(usize, RawStream) -> u64,
@@ -22,10 +24,17 @@ impl Shim {
         std::mem::forget(streams.clone());
         // SAFETY: the library was just built from `peers/`, whose header has these signatures.
         unsafe {
-            let library = Box::leak(Box::new(Library::new(path)?));
+            let library = &*Box::leak(Box::new(Library::new(path)?));
             let (reset, alloc) = (*library.get("peer_reset")?, *library.get("peer_alloc")?);
-            Ok(Self { streams, reset, alloc, free: *library.get("peer_free")? })
+            Ok(Self { library, streams, reset, alloc, free: *library.get("peer_free")? })
         }
+    }
+
+    /// Calls one of the functions for graph pools in `peers/torch.cpp`.
+    pub fn graph_pool(&self, function: &CStr) -> Result<()> {
+        // SAFETY: they take and return nothing.
+        unsafe { self.library.get::<unsafe extern "C" fn()>(function)?() };
+        Ok(())
     }
 }
 
