@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use gpu_sys::{DevicePtr, OpenCapture, Stream};
-use vramp_placement::{Block, BlockId};
+use vramp_placement::Block;
 
 use crate::holding::{General, Holding};
 use crate::instance::Lease;
@@ -23,7 +23,8 @@ pub struct Buffer {
     /// Kept alive by the shard for as long as it counts this buffer.
     lease: NonNull<Lease>,
     len: usize,
-    holding: Holding,
+    /// The drop empties it. Drop glue of its own would keep a hit's buffer out of registers.
+    holding: ManuallyDrop<Holding>,
 }
 
 // SAFETY: the pointer acts as a shared reference to a `Lease`, which is `Send` and `Sync`.
@@ -36,7 +37,7 @@ impl Buffer {
     /// The lease's shard must have counted this buffer, and hold this lease.
     #[inline(always)]
     pub(crate) unsafe fn new(lease: &Lease, len: usize, holding: Holding) -> Self {
-        Self { lease: lease.into(), len, holding }
+        Self { lease: lease.into(), len, holding: ManuallyDrop::new(holding) }
     }
 
     /// Its first address, or zero if it is empty.
@@ -170,10 +171,8 @@ impl Buffer {
 
     /// Its memory, still counted by its shard.
     pub(crate) fn into_holding(self) -> Holding {
-        std::mem::replace(
-            &mut ManuallyDrop::new(self).holding,
-            Holding::block(Block { id: BlockId::NONE, start: 0 }),
-        )
+        // SAFETY: the buffer is neither used again nor dropped.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).holding) }
     }
 
     /// Tells the graphs that use the buffer, and any capture on that stream, that `other` uses it.
@@ -195,7 +194,7 @@ impl Buffer {
         mut general: Box<General>,
     ) -> Option<Arc<Lease>> {
         if let Some(tie) = general.tie.take() {
-            tie.receive(Self { lease, len, holding: general.into() });
+            tie.receive(Self { lease, len, holding: ManuallyDrop::new(general.into()) });
             return None;
         }
         // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
@@ -220,7 +219,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
         let lease = unsafe { self.lease.as_ref() };
-        let Holding { ptr, block, .. } = self.holding;
+        let Holding { ptr, block, .. } = *self.holding;
         let last_user = match self.holding.general.take() {
             general if lease.origin.is_forked() => return std::mem::forget(general),
             None => lease.shard.free(Block { id: block, start: ptr }, self.len),

@@ -97,7 +97,12 @@ impl Instance {
             (len as u64).wrapping_sub(1) < handle.largest_hit && handle.origin.is_undisturbed();
         let holding = match if may_hit { handle.shard.try_alloc(len) } else { None } {
             Some(block) => Holding::block(block),
-            None => self.place(len, ALIGNMENT, Patience::Bounded)?,
+            None => {
+                // Moved field by field, or the hit's result would pass through memory too.
+                let Holding { ptr, block, general } =
+                    self.place(len, ALIGNMENT, Patience::Bounded)?;
+                Holding { ptr, block, general }
+            }
         };
         // SAFETY: both ways have counted the buffer.
         Ok(unsafe { Buffer::new(&handle.lease, len, holding) })

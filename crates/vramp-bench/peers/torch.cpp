@@ -7,10 +7,15 @@
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 
+// The private pool that serves every stream between an `enter` and its `leave`. Each `enter` needs
+// a `release`. A released pool cannot be entered again, so a reset names a new one.
+static c10::cuda::MempoolId_t graph_pool{0, 0};
+
 void peer::reset(std::size_t) {
   static std::once_flag started;
   std::call_once(started, [] { caching::init(1); });
   caching::emptyCache();
+  ++graph_pool.second;
 }
 
 void* peer::alloc(std::size_t bytes, cudaStream_t stream) {
@@ -18,10 +23,6 @@ void* peer::alloc(std::size_t bytes, cudaStream_t stream) {
 }
 
 void peer::free(void* ptr, std::size_t, cudaStream_t) { caching::raw_delete(ptr); }
-
-// One private pool, which serves every stream between an `enter` and its `leave`. Each `enter`
-// needs a `release`.
-static const c10::cuda::MempoolId_t graph_pool{0, 1};
 
 extern "C" void peer_enter_graph_pool() noexcept {
   caching::beginAllocateToPool(0, graph_pool, [](cudaStream_t) { return true; });

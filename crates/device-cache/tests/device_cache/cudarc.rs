@@ -146,7 +146,8 @@ fn a_graph_keeps_the_buffers_that_it_captured() {
         (instance.upload(&[5_u8; 4096]).unwrap(), instance.alloc_zeros::<u8>(4096).unwrap());
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
     stream.memcpy_dtod(&weights, &mut output).unwrap();
-    assert!(instance.alloc(64 * MIB).unwrap().fill(1).is_err() && output.download().is_err());
+    drop(filled(&instance, 64 * MIB, 1));
+    assert!(output.download().is_err());
     drop(weights);
     let graph = stream.end_capture(FLAGS).unwrap().unwrap();
 
