@@ -183,10 +183,25 @@ impl Buffer {
         Ok(capture)
     }
 
+    /// # Safety
+    /// The lease's shard must count the buffer. The lease may be gone afterwards.
+    #[inline(never)]
+    unsafe fn free(lease: NonNull<Lease>, len: usize, block: Block, general: Option<Box<General>>) {
+        // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
+        let Lease { shard, origin, .. } = unsafe { lease.as_ref() };
+        let last_user = match general {
+            general if origin.is_forked() => return std::mem::forget(general),
+            None => shard.free(block, len),
+            // SAFETY: passed on to the caller.
+            Some(general) => unsafe { Self::free_general(lease, len, general) },
+        };
+        drop(last_user);
+    }
+
     /// Frees any buffer but a plain one. The result is that of `Shard::count_free`.
     ///
     /// # Safety
-    /// The lease's shard must count the buffer. The lease may be gone afterwards.
+    /// As for `free`.
     #[inline(never)]
     unsafe fn free_general(
         lease: NonNull<Lease>,
@@ -215,18 +230,13 @@ impl Buffer {
 }
 
 impl Drop for Buffer {
-    #[inline]
+    /// Passes the fields on by value. If the buffer's address left the caller, each move of it would
+    /// go through memory, which costs a third of a hit.
+    #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
-        let lease = unsafe { self.lease.as_ref() };
-        let Holding { ptr, block, .. } = *self.holding;
-        let last_user = match self.holding.general.take() {
-            general if lease.origin.is_forked() => return std::mem::forget(general),
-            None => lease.shard.free(Block { id: block, start: ptr }, self.len),
-            // SAFETY: the shard counts this buffer, which is not used again.
-            Some(general) => unsafe { Self::free_general(self.lease, self.len, general) },
-        };
-        drop(last_user);
+        let block = Block { id: self.holding.block, start: self.holding.ptr };
+        // SAFETY: the shard counts this buffer, which is not used again.
+        unsafe { Self::free(self.lease, self.len, block, self.holding.general.take()) }
     }
 }
 

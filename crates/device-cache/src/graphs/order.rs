@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use gpu_sys::{Event, Stream, StreamId};
 
 use super::DeviceGraphs;
-use crate::lock::lock;
+use crate::lock::{BiasedLock, lock};
 use crate::timeline::Moment;
 use crate::{CaptureError, ErrorKind, Instance, Result};
 
@@ -19,7 +19,8 @@ pub struct LaunchOrder(pub(super) Arc<Order>);
 
 pub(super) struct Order {
     graphs: Arc<DeviceGraphs>,
-    state: Mutex<State>,
+    /// Biased, because a mutex alone would add 2% to the launch of a short graph.
+    state: BiasedLock<State>,
 }
 
 #[derive(Default)]
@@ -30,6 +31,10 @@ struct State {
     awaited: Vec<Moment>,
     /// Recorded anew for each wait.
     event: Option<Event>,
+    /// Whether the last launch is all that is awaited, its stream is the only one watched, and the
+    /// device lists this order. Another launch on that stream then needs no wait and no turn.
+    is_settled: bool,
+    is_listed: bool,
 }
 
 /// Keeps one buffer's streams in an order.
@@ -49,32 +54,31 @@ impl LaunchOrder {
         instance: &Instance,
         launch: impl FnOnce() -> gpu_sys::Result<()>,
     ) -> Result<()> {
-        let (order, id, timeline) = (&*self.0, instance.stream().id(), instance.timeline());
         instance.lease().check_not_forked()?;
-        {
-            let (_turn, mut state) = (order.graphs.turn_on_one_stream(), lock(&order.state));
-            if state.watched.iter().all(|&(watched, _)| watched == id)
-                && let [last] = &mut state.awaited[..]
-                && Arc::ptr_eq(&last.timeline, timeline)
-            {
-                launch()?;
-                last.stamp = timeline.now();
-                return Ok(());
+        let timeline = instance.timeline();
+        let unused = self.0.state.with(|state| match &mut state.awaited[..] {
+            [last] if state.is_settled && Arc::ptr_eq(&last.timeline, timeline) => {
+                launch().map(|()| last.stamp = timeline.now()).map(|()| None)
             }
-        }
-        order.launch_across_streams(instance, launch)
+            _ => Ok(Some(launch)),
+        })?;
+        unused.map_or(Ok(()), |launch| self.0.launch_with_waits(instance, launch))
     }
 }
 
 impl Order {
     pub fn new(graphs: &Arc<DeviceGraphs>) -> Arc<Self> {
-        Arc::new(Self { graphs: graphs.clone(), state: Mutex::default() })
+        Arc::new(Self { graphs: graphs.clone(), state: BiasedLock::new(State::default()) })
     }
 
     pub fn await_once(&self, moments: &[Moment]) {
-        let awaited = &mut lock(&self.state).awaited;
-        awaited.retain(|moment| moment.timeline.finished() < moment.stamp);
-        moments.iter().for_each(|moment| moment.merge_into(awaited));
+        if !moments.is_empty() {
+            self.state.with(|state| {
+                state.is_settled = false;
+                state.awaited.retain(|moment| moment.timeline.finished() < moment.stamp);
+                moments.iter().for_each(|moment| moment.merge_into(&mut state.awaited));
+            });
+        }
     }
 
     /// Makes `stream` follow the last launch, and the work on freed blocks.
@@ -84,50 +88,91 @@ impl Order {
             followed if followed >= moment.stamp => Ok(()),
             _ => Err(ErrorKind::Unordered.into()),
         };
-        lock(&self.state).awaited.iter().try_for_each(follow)
+        self.state.with(|state| state.awaited.iter().try_for_each(follow))
     }
 
     #[inline(never)]
-    fn launch_across_streams(
-        &self,
+    fn launch_with_waits(
+        self: &Arc<Self>,
         instance: &Instance,
         launch: impl FnOnce() -> gpu_sys::Result<()>,
     ) -> Result<()> {
-        let stream = instance.stream();
-        if stream.device() != self.graphs.device() {
+        let (stream, graphs) = (instance.stream(), &*self.graphs);
+        if stream.device() != graphs.device() {
             return Err(ErrorKind::WrongDevice.into());
         }
-        let (_turn, mut state) = (self.graphs.turn_across_streams(), lock(&self.state));
         stream.refuse_capture()?;
-        state.watched.retain(|(_, watched)| watched.strong_count() > 0);
-        let others = state.watched.iter().filter(|(id, _)| *id != stream.id());
-        let others: Vec<_> = others.filter_map(|(_, other)| other.upgrade()).collect();
-        for other in &others {
-            if !other.is_in_reach() || self.graphs.is_routed(other) || other.is_capturing()? {
-                return Err(CaptureError::Unordered.into());
+        let turn = graphs.turn_on_one_stream();
+        let unused = self.state.with(|state| -> Result<_> {
+            if !state.others_than(stream).is_empty() {
+                return Ok(Some(launch));
             }
+            state.launch(instance, &[], launch)?;
+            if !std::mem::replace(&mut state.is_listed, true) {
+                let mut settled = lock(&graphs.settled);
+                settled.retain(|order| order.strong_count() > 0);
+                settled.push(Arc::downgrade(self));
+            }
+            state.is_settled = true;
+            Ok(None)
+        })?;
+        drop(turn);
+        let Some(launch) = unused else { return Ok(()) };
+
+        let _turn = graphs.turn_across_streams();
+        // They may share a buffer with this one, and must not launch between our calls.
+        let settled = std::mem::take(&mut *lock(&graphs.settled));
+        for order in settled.iter().filter_map(Weak::upgrade) {
+            order.state.with(|state| (state.is_settled, state.is_listed) = (false, false));
         }
-        for moment in &state.awaited {
+        let routed = graphs.routed_streams();
+        self.state.with(|state| {
+            let others = state.others_than(stream);
+            for other in &others {
+                if !other.is_in_reach() || routed.contains(&other.id()) || other.is_capturing()? {
+                    return Err(CaptureError::Unordered.into());
+                }
+            }
+            state.launch(instance, &others, launch)
+        })
+    }
+}
+
+impl State {
+    fn others_than(&mut self, stream: &Stream) -> Vec<Arc<Stream>> {
+        self.watched.retain(|(_, watched)| watched.strong_count() > 0);
+        let others = self.watched.iter().filter(|(id, _)| *id != stream.id());
+        others.filter_map(|(_, other)| other.upgrade()).collect()
+    }
+
+    /// Launches after what is awaited, and within the order of `others`.
+    fn launch(
+        &mut self,
+        instance: &Instance,
+        others: &[Arc<Stream>],
+        launch: impl FnOnce() -> gpu_sys::Result<()>,
+    ) -> Result<()> {
+        let stream = instance.stream();
+        for moment in &self.awaited {
             instance.wait_until(moment).map_err(|error| match error.kind() {
                 ErrorKind::Unordered => CaptureError::Unordered.into(),
                 _ => error,
             })?;
         }
-        if state.event.is_none() && !others.is_empty() {
-            state.event = Some(stream.device().new_event()?);
-        }
-        let State { awaited, event, .. } = &mut *state;
-        let event = event.as_ref().filter(|_| !others.is_empty());
-        if let Some(event) = event {
-            for other in &others {
-                match other.device() == stream.device() {
-                    true => event.record(other).and_then(|()| stream.wait_event(event))?,
-                    false => stream.wait_stream(other)?,
-                }
+        let event = match &mut self.event {
+            _ if others.is_empty() => None,
+            Some(event) => Some(&*event),
+            unset => Some(&*unset.insert(stream.device().new_event()?)),
+        };
+        for other in others {
+            match event.filter(|_| other.device() == stream.device()) {
+                Some(event) => event.record(other).and_then(|()| stream.wait_event(event))?,
+                None => stream.wait_stream(other)?,
             }
         }
         launch()?;
-        *awaited = vec![Moment::now(instance.timeline())];
+        self.awaited.clear();
+        self.awaited.push(Moment::now(instance.timeline()));
         let hold_back = |event: &Event| {
             event.record(stream)?;
             others.iter().try_for_each(|other| other.wait_event(event))
@@ -147,17 +192,19 @@ impl Follower {
     }
 
     pub fn watch(&self, stream: &Stream) {
-        let (mut streams, watched) = (lock(&self.streams), &mut lock(&self.order.state).watched);
+        let mut streams = lock(&self.streams);
         if streams.iter().any(|known| known.id() == stream.id()) {
             return;
         }
-        watched.retain(|(_, known)| known.strong_count() > 0);
-        let known =
-            watched.iter().filter(|(id, _)| *id == stream.id()).find_map(|it| it.1.upgrade());
-        streams.push(known.unwrap_or_else(|| {
-            let new = Arc::new(stream.clone());
-            watched.push((stream.id(), Arc::downgrade(&new)));
-            new
+        streams.push(self.order.state.with(|State { watched, is_settled, .. }| {
+            watched.retain(|(_, known)| known.strong_count() > 0);
+            let mut known = watched.iter().filter(|(id, _)| *id == stream.id());
+            known.find_map(|(_, known)| known.upgrade()).unwrap_or_else(|| {
+                let new = Arc::new(stream.clone());
+                watched.push((stream.id(), Arc::downgrade(&new)));
+                *is_settled = false;
+                new
+            })
         }));
     }
 }

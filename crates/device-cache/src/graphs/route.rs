@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
-use gpu_sys::{Attachment, CaptureId, CaptureNotice, Device, OpenCapture, Stream};
+use gpu_sys::{Attachment, CaptureId, CaptureNotice, Device, OpenCapture, Stream, StreamId};
 
 use super::arena::User;
+use super::order::Order;
 use super::tie::Hold;
 use super::{Arena, PrivatePool};
 use crate::lock::lock;
@@ -40,6 +41,8 @@ pub(crate) struct DeviceGraphs {
     /// A launch across streams takes several calls, between which no thread may queue work on its
     /// buffers. It is taken before any other lock.
     turns: RwLock<()>,
+    /// The orders that may launch without taking a turn.
+    pub(super) settled: Mutex<Vec<Weak<Order>>>,
 }
 
 struct Entry {
@@ -73,8 +76,8 @@ impl DeviceGraphs {
         all.retain(|graphs| graphs.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|graphs| &graphs.device == device);
         known.unwrap_or_else(|| {
-            let (routes, turns) = Default::default();
-            let new = Arc::new(Self { device: device.clone(), routes, turns });
+            let (routes, turns, settled) = Default::default();
+            let new = Arc::new(Self { device: device.clone(), routes, turns, settled });
             all.push(Arc::downgrade(&new));
             new
         })
@@ -84,7 +87,6 @@ impl DeviceGraphs {
         &self.device
     }
 
-    #[inline]
     pub fn turn_on_one_stream(&self) -> RwLockReadGuard<'_, ()> {
         self.turns.read().unwrap_or_else(PoisonError::into_inner)
     }
@@ -93,9 +95,9 @@ impl DeviceGraphs {
         self.turns.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether a capture is open on the stream, or about to be.
-    pub(super) fn is_routed(&self, stream: &Stream) -> bool {
-        lock(&self.routes).iter().any(|entry| entry.origin.id() == stream.id())
+    /// The streams on which a capture is open, or about to be.
+    pub(super) fn routed_streams(&self) -> Vec<StreamId> {
+        lock(&self.routes).iter().map(|entry| entry.origin.id()).collect()
     }
 
     /// The capture's session, if it has a route.
