@@ -11,6 +11,7 @@ mod bystanders;
 #[cfg(feature = "cuda")]
 mod cudarc;
 mod faults;
+mod fork;
 mod helpers;
 mod keeping;
 mod launches;
