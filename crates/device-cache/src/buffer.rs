@@ -68,6 +68,12 @@ impl Buffer {
         &self.lease().stream
     }
 
+    /// Whether a graph keeps it, and so may write it at each launch. A dropped graph does until its
+    /// last launch is seen to have finished.
+    pub fn is_kept_by_graph(&self) -> bool {
+        self.existing_tie().is_some_and(|tie| Arc::strong_count(tie) > 1)
+    }
+
     /// Declares that `other`'s stream uses the buffer too. After the drop, its memory is not reused
     /// ahead of the work that this stream has been given by then.
     ///
@@ -114,7 +120,9 @@ impl Buffer {
         self.all_uses().try_for_each(|moment| instance.wait_until(&moment))?;
         let general = self.holding.generalise(len);
         let is_own_stream = Arc::ptr_eq(&from.shard, &to.shard);
-        if general.tie.get().is_none() && (is_own_stream || to.pool.can_move_from(&from.pool)) {
+        if general.tie.get().is_none()
+            && (is_own_stream || general.is_counted() && to.pool.can_move_from(&from.pool))
+        {
             (general.users, general.past_uses) = Default::default();
             if !is_own_stream {
                 let last_user = to.pool.move_buffer(general, len, &from.shard, &to.shard);
@@ -214,7 +222,7 @@ impl Buffer {
         }
         // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
         let lease = unsafe { lease.as_ref() };
-        let counted = if general.private.is_some() { 0 } else { len };
+        let counted = if general.is_counted() { len } else { 0 };
         lease.shard.free_general(general.wind_up(lease), counted)
     }
 

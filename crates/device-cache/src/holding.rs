@@ -7,6 +7,7 @@ use vramp_placement::{Block, BlockId};
 
 use crate::Instance;
 use crate::backing::ViewUses;
+use crate::external::{Fence, GiveBack};
 use crate::graphs::{PrivateBlock, Tie};
 use crate::instance::Lease;
 use crate::once_box::OnceBox;
@@ -46,6 +47,8 @@ pub(crate) struct General {
     /// Set if a graph or another device may use it after the drop.
     pub tie: OnceLock<Arc<Tie>>,
     pub private: Option<Box<PrivateBlock>>,
+    /// Set if other code owns the memory.
+    external: Option<GiveBack>,
 }
 
 impl Holding {
@@ -81,6 +84,11 @@ impl Holding {
         General { capacity, private, tie, ..General::new(ptr, 0, Class::Whole, Vec::new()) }.into()
     }
 
+    pub fn external(ptr: DevicePtr, capacity: u64, give_back: GiveBack) -> Self {
+        let external = Some(give_back);
+        General { capacity, external, ..General::new(ptr, 0, Class::Whole, Vec::new()) }.into()
+    }
+
     pub fn size(&self, len: usize) -> u64 {
         self.general.get().map_or(size_for(len), |general| general.size)
     }
@@ -110,7 +118,8 @@ impl From<General> for Holding {
 
 impl General {
     fn new(ptr: DevicePtr, size: u64, class: Class, blocks: Vec<BlockId>) -> Self {
-        let (view, of_driver, users, past_uses, ticket, tie, private) = Default::default();
+        let (view, of_driver, users, past_uses, ticket, tie, private, external) =
+            Default::default();
         Self {
             ptr,
             size,
@@ -124,7 +133,13 @@ impl General {
             ticket,
             tie,
             private,
+            external,
         }
+    }
+
+    /// Whether its bytes are the cache's own, and count in its shard.
+    pub fn is_counted(&self) -> bool {
+        self.private.is_none() && self.external.is_none()
     }
 
     /// The work of other streams that may still use the buffer.
@@ -138,6 +153,9 @@ impl General {
         let shard = &*lease.shard;
         if let Some(block) = self.private.take() {
             block.free(self, lease);
+        }
+        if let Some(give_back) = self.external.take() {
+            give_back(Fence::new(self.other_uses().chain([Moment::now(&shard.timeline)])));
         }
         let mut until: Vec<_> =
             self.other_uses().filter(|it| !shard.timeline.follows(it)).collect();

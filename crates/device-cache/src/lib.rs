@@ -35,6 +35,7 @@ mod config;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
 mod error;
+mod external;
 mod family;
 pub mod graphs;
 mod holding;
@@ -58,6 +59,7 @@ pub use buffer::Buffer;
 pub use cache::DeviceCache;
 pub use config::{Config, ConfigError, Reuse, Strategy};
 pub use error::{CaptureError, Error, ErrorKind, OutOfMemory, Result};
+pub use external::Fence;
 pub use gpu_sys;
 pub use holding::POISON;
 pub use instance::Instance;

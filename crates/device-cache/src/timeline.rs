@@ -113,6 +113,10 @@ impl Timeline {
         }
     }
 
+    pub fn check_not_forked(&self) -> crate::Result<()> {
+        crate::error::check_not_forked(self.device.origin())
+    }
+
     pub fn is_closed(&self) -> bool {
         lock(&self.state).openings == 0
     }

@@ -1,13 +1,16 @@
 //! The seam between the safe layer and a driver.
 
 use std::mem::ManuallyDrop;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::gate::Latch;
 use crate::kept::DroppedLater;
 use crate::owned::Handle;
-use crate::{CaptureMode, DevicePtr, HostCaching, MemoryInfo, PoolSharing, RawStream, Result};
+use crate::{
+    CaptureMode, DevicePtr, HostCaching, LegacyHandle, MemoryInfo, PoolSharing, RawStream, Result,
+};
 
 pub(crate) type RawEvent = u64;
 pub(crate) type RawExec = u64;
@@ -19,6 +22,7 @@ pub(crate) type RawPool = u64;
 #[derive(Clone, Debug)]
 pub(crate) struct Properties {
     pub name: String,
+    pub uuid: [u8; 16],
     pub total_memory: usize,
     /// `None` if the device has no virtual memory management.
     pub page_granularity: Option<usize>,
@@ -47,7 +51,7 @@ pub(crate) trait Backend: Send + Sync {
     /// False where the driver cannot tell.
     fn is_idle(&self) -> Result<bool>;
     fn synchronize(&self) -> Result<()>;
-    /// Waits for the whole device if the handle is plain or pinned memory, and otherwise for nothing.
+    /// Waits for the whole device if the handle is plain, opened or pinned memory, and otherwise for nothing.
     unsafe fn release(&self, handle: Handle) -> Result<()>;
 
     fn create_stream(&self) -> Result<RawStream>;
@@ -86,10 +90,16 @@ pub(crate) trait Backend: Send + Sync {
 
     fn alloc(&self, len: usize) -> Result<DevicePtr>;
     fn reserve_addresses(&self, len: usize) -> Result<DevicePtr>;
-    fn create_page(&self, len: usize) -> Result<RawPage>;
-    /// The addresses must lie in one reservation, and `len` be that of the page.
+    fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage>;
+    /// The addresses must lie in one reservation. A `len` beyond the page's is refused.
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
     unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()>;
+
+    unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd>;
+    fn import_page(&self, descriptor: BorrowedFd<'_>) -> Result<RawPage>;
+    unsafe fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle>;
+    fn open_legacy(&self, handle: LegacyHandle) -> Result<DevicePtr>;
+    unsafe fn opened_size(&self, ptr: DevicePtr) -> Result<usize>;
 
     fn alloc_pinned(&self, len: usize, caching: HostCaching) -> Result<usize>;
     /// The range must stay mapped until it is released.

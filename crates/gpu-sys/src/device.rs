@@ -70,6 +70,11 @@ impl Device {
         &self.0.properties.name
     }
 
+    /// What names it in every process, whatever its ordinal there.
+    pub fn uuid(&self) -> [u8; 16] {
+        self.0.properties.uuid
+    }
+
     /// The capacity in bytes.
     pub fn total_memory(&self) -> usize {
         self.0.properties.total_memory

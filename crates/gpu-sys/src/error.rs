@@ -90,6 +90,11 @@ pub enum Call {
     Map,
     SetAccess,
     Unmap,
+    ExportPage,
+    ImportPage,
+    ExportLegacy,
+    OpenLegacy,
+    CloseLegacy,
     AllocPinned,
     FreePinned,
     Register,
@@ -108,7 +113,7 @@ pub enum Call {
 impl Call {
     /// Whether it waits for all work on the device, and stalls other threads' launches meanwhile.
     pub(crate) fn is_stalling_free(self) -> bool {
-        matches!(self, Self::Free | Self::FreePinned | Self::Unregister)
+        matches!(self, Self::Free | Self::CloseLegacy | Self::FreePinned | Self::Unregister)
     }
 }
 

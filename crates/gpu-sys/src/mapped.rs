@@ -1,8 +1,9 @@
 //! Virtual memory: physical pages, address ranges, and mappings of one into the other.
 
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::backend::RawPage;
+use crate::backend::{Backend, RawPage};
 use crate::error::require;
 use crate::owned::{Handle, Owned, Unused};
 use crate::{Device, DevicePtr, Error, ErrorKind, Result};
@@ -36,9 +37,19 @@ pub struct Mapping {
 impl Device {
     /// Creates a page. `size` must be a positive multiple of the page granularity.
     pub fn create_page(&self, size: usize) -> Result<Page> {
-        self.check_granular(size)?;
-        let raw = self.backend()?.create_page(size)?;
-        Ok(Page { raw, size, owned: Owned::new(self, Handle::Page(raw), None) })
+        self.page_from(size, |backend| backend.create_page(size, false))
+    }
+
+    /// As [`create_page`](Self::create_page), for a page that can be [exported](Page::export).
+    pub fn create_exportable_page(&self, size: usize) -> Result<Page> {
+        self.page_from(size, |backend| backend.create_page(size, true))
+    }
+
+    /// The page behind an [exported](Page::export) descriptor, which may be closed afterwards.
+    ///
+    /// The driver does not tell its size. If `size` is wrong, mapping the page fails.
+    pub fn import_page(&self, descriptor: BorrowedFd<'_>, size: usize) -> Result<Page> {
+        self.page_from(size, |backend| backend.import_page(descriptor))
     }
 
     /// Reserves addresses. `size` must be a positive multiple of the page granularity.
@@ -64,6 +75,16 @@ impl Device {
         }
     }
 
+    fn page_from(
+        &self,
+        size: usize,
+        get: impl FnOnce(&dyn Backend) -> Result<RawPage>,
+    ) -> Result<Page> {
+        self.check_granular(size)?;
+        let raw = get(&*self.backend()?)?;
+        Ok(Page { raw, size, owned: Owned::new(self, Handle::Page(raw), None) })
+    }
+
     fn granularity(&self) -> Result<usize> {
         self.page_granularity().ok_or_else(|| {
             Error::new(ErrorKind::NotSupported, "the device has no virtual memory management")
@@ -82,6 +103,15 @@ impl Page {
     /// Its size in bytes.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// A descriptor by which any process can import it. No program that this one starts inherits it.
+    ///
+    /// The memory returns to the driver only after every copy of the descriptor is closed.
+    pub fn export(&self) -> Result<OwnedFd> {
+        require(self.owned.is_live(), "the page was released")?;
+        // SAFETY: the page is live.
+        unsafe { self.owned.device().backend()?.export_page(self.raw) }
     }
 
     /// Releases it now, as a drop would, but reports a failure and can then be tried again.

@@ -28,6 +28,8 @@ pub struct Resources {
     pub driver_pools: usize,
     /// Allocations from those.
     pub pool_allocations: usize,
+    /// Plain memory of other processes, opened by a legacy handle.
+    pub opened_handles: usize,
     /// Pinned host memory that the driver allocated.
     pub pinned_allocations: usize,
     /// Registered ranges of host memory.
@@ -39,8 +41,9 @@ impl Resources {
     pub fn total(&self) -> usize {
         let mapped = self.address_ranges + self.pages + self.mappings;
         let pooled = self.driver_pools + self.pool_allocations;
+        let plain = self.plain_allocations + self.opened_handles;
         let pinned = self.pinned_allocations + self.registrations;
-        self.streams + self.events + self.graphs + self.plain_allocations + mapped + pooled + pinned
+        self.streams + self.events + self.graphs + plain + mapped + pooled + pinned
     }
 
     fn count_of(&mut self, handle: Handle) -> &mut usize {
@@ -54,6 +57,7 @@ impl Resources {
             Handle::Mapping { .. } => &mut self.mappings,
             Handle::Pool(_) => &mut self.driver_pools,
             Handle::PoolMemory(_) => &mut self.pool_allocations,
+            Handle::Opened(_) => &mut self.opened_handles,
             Handle::Pinned(_) => &mut self.pinned_allocations,
             Handle::Registration(_) => &mut self.registrations,
         }
@@ -72,6 +76,7 @@ pub(crate) enum Handle {
     Mapping { start: DevicePtr, len: usize },
     Pool(RawPool),
     PoolMemory(DevicePtr),
+    Opened(DevicePtr),
     Pinned(usize),
     Registration(usize),
 }
@@ -88,6 +93,7 @@ impl Handle {
             Self::Addresses { .. } => Call::FreeAddresses,
             Self::Page(_) => Call::ReleasePage,
             Self::Mapping { .. } => Call::Unmap,
+            Self::Opened(_) => Call::CloseLegacy,
             Self::Pinned(_) => Call::FreePinned,
             Self::Registration(_) => Call::Unregister,
         }

@@ -2,7 +2,7 @@
 
 use crate::error::require;
 use crate::owned::{Handle, Owned};
-use crate::{Device, DevicePtr, Result};
+use crate::{Device, DevicePtr, LegacyHandle, Result};
 
 /// Device memory straight from the driver, aligned to 256 bytes.
 ///
@@ -32,6 +32,15 @@ impl PlainMemory {
     /// Its size in bytes.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// A handle by which other processes can open it. They must close it before it is freed.
+    ///
+    /// The driver may put allocations under 2 MiB side by side, and then shows them all.
+    pub fn legacy_handle(&self) -> Result<LegacyHandle> {
+        require(self.owned.is_live(), "the memory was freed")?;
+        // SAFETY: the memory is live.
+        unsafe { self.owned.device().backend()?.legacy_handle(self.ptr) }
     }
 
     /// Frees it now. This waits for all work on the device, and stalls other threads' launches

@@ -99,8 +99,7 @@ impl PrivatePool {
         let surplus: Vec<_> =
             raw_blocks.with(|blocks| blocks.extract_if(.., |_, it| is_surplus(it)).collect());
         // A buffer that a graph keeps stays where it is.
-        let is_kept = |buffer: &Buffer| Arc::strong_count(buffer.tie()) > 1;
-        let leaving = || surplus.iter().filter(|(_, buffer)| !is_kept(buffer));
+        let leaving = || surplus.iter().filter(|(_, buffer)| !buffer.is_kept_by_graph());
         let work: Vec<_> = leaving().flat_map(|(_, buffer)| buffer.all_uses()).collect();
         let leaving: Vec<_> = leaving().map(|(ptr, _)| *ptr).collect();
         let revivals = match self.prepare(layout, &leaving, &work) {

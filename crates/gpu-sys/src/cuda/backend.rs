@@ -6,6 +6,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::kernels::Kernels;
 use super::load::RECORD_CONTEXT_EVENT;
 use super::pool::{self, cu_pool};
+use super::sharing;
 use super::status::{check, is_ready};
 use crate::backend::{
     Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
@@ -27,8 +29,8 @@ use crate::gate::Latch;
 use crate::kept::DroppedLater;
 use crate::owned::Handle;
 use crate::{
-    Call, CaptureMode, DevicePtr, Error, ErrorKind, HostCaching, MemoryInfo, PoolSharing,
-    RawStream, Result,
+    Call, CaptureMode, DevicePtr, Error, ErrorKind, HostCaching, LegacyHandle, MemoryInfo,
+    PoolSharing, RawStream, Result,
 };
 
 /// Even an idle device takes a moment to answer an event.
@@ -50,9 +52,12 @@ impl CudaDevice {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
         let mut total_memory = 0;
         open(unsafe { sys::cuDeviceTotalMem_v2(&mut total_memory, device) })?;
+        let mut uuid = [0_u8; 16];
+        open(unsafe { sys::cuDeviceGetUuid_v2((&raw mut uuid).cast(), device) })?;
         let context = Context::retain(device)?;
         let properties = Properties {
             name,
+            uuid,
             total_memory,
             page_granularity: granularity(device),
             pci_bus_id: pci_bus_id(device),
@@ -163,6 +168,7 @@ impl Backend for CudaDevice {
                 Handle::Addresses { start, len } => sys::cuMemAddressFree(start, len),
                 Handle::Page(page) => sys::cuMemRelease(page),
                 Handle::Mapping { start, len } => sys::cuMemUnmap(start, len),
+                Handle::Opened(ptr) => sys::cuIpcCloseMemHandle(ptr),
                 Handle::Pinned(address) => sys::cuMemFreeHost(address as _),
                 Handle::Registration(address) => sys::cuMemHostUnregister(address as _),
             }
@@ -296,9 +302,12 @@ impl Backend for CudaDevice {
         self.context.fetch(Call::ReserveAddresses, 0, reserve)
     }
 
-    fn create_page(&self, len: usize) -> Result<RawPage> {
-        let create =
-            |page| unsafe { sys::cuMemCreate(page, len, &page_properties(self.device), 0) };
+    fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage> {
+        let mut properties = page_properties(self.device);
+        if is_exportable {
+            properties.requestedHandleTypes = sharing::DESCRIPTOR;
+        }
+        let create = |page| unsafe { sys::cuMemCreate(page, len, &properties, 0) };
         self.context.fetch(Call::CreatePage, 0, create)
     }
 
@@ -313,6 +322,26 @@ impl Backend for CudaDevice {
         };
         self.context
             .call(Call::SetAccess, || unsafe { sys::cuMemSetAccess(start, len, &access, 1) })
+    }
+
+    unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd> {
+        unsafe { sharing::export_page(&self.context, page) }
+    }
+
+    fn import_page(&self, descriptor: BorrowedFd<'_>) -> Result<RawPage> {
+        sharing::import_page(&self.context, descriptor)
+    }
+
+    unsafe fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
+        unsafe { sharing::legacy_handle(&self.context, ptr) }
+    }
+
+    fn open_legacy(&self, handle: LegacyHandle) -> Result<DevicePtr> {
+        sharing::open_legacy(&self.context, handle)
+    }
+
+    unsafe fn opened_size(&self, ptr: DevicePtr) -> Result<usize> {
+        sharing::opened_size(&self.context, ptr)
     }
 
     fn alloc_pinned(&self, len: usize, caching: HostCaching) -> Result<usize> {

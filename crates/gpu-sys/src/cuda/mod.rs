@@ -6,6 +6,7 @@ mod graphs;
 mod kernels;
 mod load;
 mod pool;
+mod sharing;
 mod status;
 
 use std::sync::OnceLock;

@@ -1,6 +1,7 @@
 //! One simulated device behind the backend trait.
 
 use std::mem::ManuallyDrop;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -19,8 +20,8 @@ use crate::gate::Latch;
 use crate::kept::DroppedLater;
 use crate::owned::Handle;
 use crate::{
-    Call, CaptureMode, DevicePtr, ErrorKind, HostCaching, MemoryInfo, PoolSharing, RawStream,
-    Result, lock,
+    Call, CaptureMode, DevicePtr, ErrorKind, HostCaching, LegacyHandle, MemoryInfo, PoolSharing,
+    RawStream, Result, lock,
 };
 
 pub(super) struct SimDevice {
@@ -99,6 +100,8 @@ impl Backend for SimDevice {
         let (pci_bus_id, host_numa_id) = config.places.get(&self.ordinal).cloned().unzip();
         Properties {
             name: "Simulated GPU".into(),
+            uuid: (u128::from_be_bytes(*b"simulated GPU\0\0\0") + self.ordinal as u128)
+                .to_be_bytes(),
             total_memory: config.capacity,
             page_granularity: config.virtual_memory.then_some(GRANULARITY as usize),
             pci_bus_id,
@@ -281,8 +284,12 @@ impl Backend for SimDevice {
         self.call(Call::ReserveAddresses, |machine| machine.memory.reserve(len as u64))
     }
 
-    fn create_page(&self, len: usize) -> Result<RawPage> {
-        self.call(Call::CreatePage, |machine| machine.memory.create_page(self.ordinal, len as u64))
+    fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage> {
+        self.call(Call::CreatePage, |machine| {
+            let page = machine.memory.create_page(self.ordinal, len as u64)?;
+            machine.sharing.exportable.extend(is_exportable.then_some(page));
+            Ok(page)
+        })
     }
 
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
@@ -290,7 +297,30 @@ impl Backend for SimDevice {
     }
 
     unsafe fn set_access(&self, start: DevicePtr, _len: usize) -> Result<()> {
-        self.call(Call::SetAccess, |machine| machine.memory.set_access(start))
+        self.call(Call::SetAccess, |machine| machine.memory.set_access(self.ordinal, start))
+    }
+
+    unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd> {
+        self.call(Call::ExportPage, |machine| machine.export_page(page))
+    }
+
+    fn import_page(&self, descriptor: BorrowedFd<'_>) -> Result<RawPage> {
+        self.call(Call::ImportPage, |machine| machine.import_page(descriptor))
+    }
+
+    unsafe fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
+        self.call(Call::ExportLegacy, |machine| machine.legacy_handle(ptr))
+    }
+
+    fn open_legacy(&self, handle: LegacyHandle) -> Result<DevicePtr> {
+        self.call(Call::OpenLegacy, |machine| machine.open_legacy(self.ordinal, handle))
+    }
+
+    unsafe fn opened_size(&self, ptr: DevicePtr) -> Result<usize> {
+        self.call(Call::OpenLegacy, |machine| {
+            let physical = machine.memory.physical_of_plain(ptr);
+            machine.alive(physical).map(|physical| machine.memory.len_of(physical) as usize)
+        })
     }
 
     fn alloc_pinned(&self, len: usize, _caching: HostCaching) -> Result<usize> {

@@ -52,7 +52,10 @@ pub(super) struct Captures {
 fn might_wait(call: Call) -> bool {
     use Call::*;
     matches!(call, Alloc | Free | QueryEvent | SynchronizeEvent | QueryStream | SynchronizeStream)
-        || matches!(call, AllocPinned | FreePinned | Register | Unregister)
+        || matches!(
+            call,
+            OpenLegacy | CloseLegacy | AllocPinned | FreePinned | Register | Unregister
+        )
         || matches!(call, CreatePool | DestroyPool | QueryPool | TrimPool)
         || matches!(call, AllocFromPool | FreeToPool | Instantiate | DestroyGraphExec)
 }

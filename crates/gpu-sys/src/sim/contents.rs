@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use rangemap::RangeMap;
 
+use super::shared_file::SharedFile;
+
 /// The physical pieces of a virtual range, in order.
 pub(super) type Pieces = Vec<Range<u64>>;
 
@@ -39,6 +41,21 @@ impl Source {
         }
     }
 
+    fn bytes(&self, range: Range<u64>) -> Vec<u8> {
+        let len = (range.end - range.start) as usize;
+        match self {
+            Self::Word(_) => {
+                let mut bytes =
+                    [0, 1, 2, 3].map(|at| self.byte(range.start + at)).repeat(len.div_ceil(4));
+                bytes.truncate(len);
+                bytes
+            }
+            Self::Bytes { bytes, origin } => {
+                bytes[range.start.wrapping_sub(*origin) as usize..][..len].into()
+            }
+        }
+    }
+
     /// The same bytes, with what was at `from` now at `to`.
     fn moved(&self, from: u64, to: u64) -> Self {
         let shift = to.wrapping_sub(from);
@@ -54,12 +71,45 @@ impl Source {
 /// Bytes taken out of memory, addressed from zero.
 type Runs = Vec<(Range<u64>, Source)>;
 
+/// A file that holds the bytes from `start` on.
+#[derive(Clone, Debug)]
+struct Backed {
+    start: u64,
+    file: Arc<SharedFile>,
+}
+
+impl PartialEq for Backed {
+    fn eq(&self, other: &Self) -> bool {
+        self.start == other.start
+    }
+}
+
+impl Eq for Backed {}
+
 #[derive(Default)]
-pub(super) struct Contents(RangeMap<u64, Source>);
+pub(super) struct Contents {
+    private: RangeMap<u64, Source>,
+    shared: RangeMap<u64, Backed>,
+}
+
+fn overlap(left: &Range<u64>, right: &Range<u64>) -> Range<u64> {
+    left.start.max(right.start)..left.end.min(right.end)
+}
 
 impl Contents {
+    /// Keeps the bytes from `start` on in `file`, to which it moves those that were written.
+    pub fn back_with(&mut self, start: u64, file: Arc<SharedFile>) {
+        let range = start..start + file.len;
+        let written = self.private.overlapping(&range);
+        let written: Vec<_> =
+            written.map(|(part, it)| (overlap(part, &range), it.clone())).collect();
+        self.private.remove(range.clone());
+        self.shared.insert(range, Backed { start, file });
+        written.into_iter().for_each(|(part, source)| self.put(part, source));
+    }
+
     pub fn fill(&mut self, dst: &Pieces, word: u32) {
-        dst.iter().for_each(|piece| self.0.insert(piece.clone(), Source::Word(word)));
+        dst.iter().for_each(|piece| self.put(piece.clone(), Source::Word(word)));
     }
 
     pub fn copy(&mut self, dst: &Pieces, src: &Pieces) {
@@ -73,7 +123,7 @@ impl Contents {
     pub fn read(&self, src: &Pieces) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (run, source) in self.gather(src) {
-            bytes.extend(run.map(|offset| source.byte(offset)));
+            bytes.extend(source.bytes(run));
         }
         bytes
     }
@@ -108,17 +158,46 @@ impl Contents {
     }
 
     pub fn forget(&mut self, range: Range<u64>) {
-        self.0.remove(range);
+        self.private.remove(range.clone());
+        self.shared.remove(range);
+    }
+
+    fn put(&mut self, range: Range<u64>, source: Source) {
+        const CHUNK: u64 = 1 << 20;
+        self.shared.gaps(&range).for_each(|part| self.private.insert(part, source.clone()));
+        for (backed, Backed { start, file }) in self.shared.overlapping(&range) {
+            let part = overlap(backed, &range);
+            if source == Source::Word(0) && file.clear(part.start - start..part.end - start) {
+                continue;
+            }
+            for at in part.clone().step_by(CHUNK as usize) {
+                file.write(at - start, &source.bytes(at..part.end.min(at + CHUNK)));
+            }
+        }
+    }
+
+    /// What gives the bytes of each part of `range`, in no order.
+    fn sources(&self, range: &Range<u64>) -> Vec<(Range<u64>, Source)> {
+        let read = |(backed, Backed { start, file }): (&Range<u64>, &Backed)| {
+            let part = overlap(backed, range);
+            let bytes = file.read(part.start - start..part.end - start).into();
+            (part.clone(), Source::Bytes { bytes, origin: part.start })
+        };
+        let mut sources: Vec<_> = self.shared.overlapping(range).map(read).collect();
+        for part in self.shared.gaps(range) {
+            sources.extend(self.private.gaps(&part).map(|gap| (gap, Source::Word(0))));
+            sources.extend(
+                self.private.overlapping(&part).map(|(run, it)| (overlap(run, &part), it.clone())),
+            );
+        }
+        sources
     }
 
     fn gather(&self, src: &Pieces) -> Runs {
         let (mut runs, mut offset) = (Runs::new(), 0);
         for piece in src {
-            let unwritten = self.0.gaps(piece).map(|gap| (gap, &Source::Word(0)));
-            let written = self.0.overlapping(piece).map(|(part, source)| (part.clone(), source));
-            runs.extend(unwritten.chain(written).map(|(part, source)| {
-                let at =
-                    |address: u64| address.clamp(piece.start, piece.end) - piece.start + offset;
+            runs.extend(self.sources(piece).into_iter().map(|(part, source)| {
+                let at = |address: u64| address - piece.start + offset;
                 (at(part.start)..at(part.end), source.moved(piece.start, offset))
             }));
             offset += piece.end - piece.start;
@@ -134,7 +213,7 @@ impl Contents {
             for (run, source) in runs.iter().filter(|(run, _)| run.start < end && offset < run.end)
             {
                 let at = |position: u64| position.clamp(offset, end) - offset + piece.start;
-                self.0.insert(at(run.start)..at(run.end), source.moved(offset, piece.start));
+                self.put(at(run.start)..at(run.end), source.moved(offset, piece.start));
             }
             offset = end;
         }

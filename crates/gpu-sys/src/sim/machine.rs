@@ -10,6 +10,7 @@ use super::order::{Access, Clock, History};
 use super::pinned::Pins;
 use super::pools::Pools;
 use super::queues::{Mark, Queues, Work};
+use super::sharing::Sharing;
 use super::{Config, Hazard};
 use crate::backend::RawEvent;
 use crate::owned::Handle;
@@ -25,6 +26,7 @@ pub(super) struct Machine {
     pub pins: Pins,
     pub pools: Pools,
     pub queues: Queues,
+    pub sharing: Sharing,
     history: History,
     current_call: Call,
 }
@@ -40,6 +42,7 @@ impl Machine {
             queues: Queues::new(config.devices, config.progress),
             pins: Pins::default(),
             pools: Pools::new(),
+            sharing: Sharing::default(),
             history: History::default(),
             current_call: Call::OpenDevice,
             config,
@@ -60,6 +63,7 @@ impl Machine {
     ) -> Result<T> {
         self.current_call = call;
         self.queues.make_progress();
+        self.sweep_shared();
         body(self).map_err(|kind| Error::in_call(call, kind, format_args!("{kind:?}")))
     }
 
@@ -164,18 +168,26 @@ impl Machine {
             Handle::Addresses { start, len } => self.memory.unreserve(start, len as u64).ok(),
             Handle::Pool(pool) => self.pools.pools.remove(pool).map(drop),
             Handle::PoolMemory(ptr) => self.pools.free(&mut self.memory, ptr).ok(),
-            Handle::Page(page) => self.memory.release_page(page).ok(),
+            Handle::Page(page) => {
+                self.sharing.exportable.remove(&page);
+                self.memory.release_page(page).ok()
+            }
+            Handle::Opened(ptr) => self.close_legacy(ptr),
             Handle::Mapping { start, len } => {
                 let accesses = self.memory.unmap(start, len as u64).ok();
                 accesses.map(|accesses| self.report_unmap_under(&accesses, start))
             }
             Handle::Pinned(start) | Handle::Registration(start) => self.unpin(start),
         };
+        self.sweep_shared();
+        self.alive(released)
+    }
+
+    pub fn forget_returned(&mut self) {
         for range in self.memory.returned.drain(..) {
             self.history.forget(range.clone());
             self.queues.contents.forget(range);
         }
-        self.alive(released)
     }
 
     /// Reports a handle that was not found.

@@ -18,9 +18,10 @@ pub(super) type Outcome<T> = Result<T, ErrorKind>;
 
 /// One physical allocation. Physical addresses are never reused.
 struct Physical {
-    device: usize,
+    /// `None` if it counts against another machine.
+    device: Option<usize>,
     len: u64,
-    /// Its handle, if unreleased, and its mappings.
+    /// Its handles, its mappings, and its file if it is shared.
     holders: usize,
 }
 
@@ -29,7 +30,8 @@ struct Window {
     len: u64,
     physical: u64,
     plain: bool,
-    accessible: bool,
+    /// The device that may use it.
+    accessor: Option<usize>,
     accesses: Clock,
 }
 
@@ -97,8 +99,52 @@ impl Memory {
         self.taken.insert(start..start + padded);
         let accesses = Clock::default();
         self.windows
-            .insert(start, Window { len, physical, plain: true, accessible: true, accesses });
+            .insert(start, Window { len, physical, plain: true, accessor: Some(device), accesses });
         Ok(start)
+    }
+
+    /// Shows another machine's plain memory at new addresses.
+    pub fn add_plain_window(&mut self, device: usize, physical: u64) -> Outcome<DevicePtr> {
+        let len = self.len_of(physical);
+        let start = self.find_addresses(len, PLAIN_ALIGNMENT)?;
+        self.hold(physical);
+        self.taken.insert(start..start + len);
+        let (accessor, accesses) = (Some(device), Clock::default());
+        self.windows.insert(start, Window { len, physical, plain: true, accessor, accesses });
+        Ok(start)
+    }
+
+    pub fn physical_of_plain(&self, start: DevicePtr) -> Option<u64> {
+        self.windows.get(&start).filter(|window| window.plain).map(|window| window.physical)
+    }
+
+    pub fn physical_of_page(&self, page: u64) -> Option<u64> {
+        self.pages.live.get(&page).copied()
+    }
+
+    pub fn add_page_handle(&mut self, physical: u64) -> u64 {
+        self.hold(physical);
+        self.pages.insert(physical)
+    }
+
+    pub fn len_of(&self, physical: u64) -> u64 {
+        self.physical[&physical].len
+    }
+
+    pub fn holders(&self, physical: u64) -> usize {
+        self.physical[&physical].holders
+    }
+
+    pub fn hold(&mut self, physical: u64) {
+        self.physical.entry(physical).and_modify(|it| it.holders += 1);
+    }
+
+    /// Memory with one holder, which counts against no device here.
+    pub fn add_imported(&mut self, len: u64) -> u64 {
+        let start = self.next_physical;
+        self.next_physical += len;
+        self.physical.insert(start, Physical { device: None, len, holders: 1 });
+        start
     }
 
     pub fn free(&mut self, start: DevicePtr) -> Outcome<()> {
@@ -135,15 +181,16 @@ impl Memory {
     pub fn map(&mut self, start: DevicePtr, len: u64, page: u64) -> Outcome<()> {
         require(self.is_vacant(start, len))?;
         let physical = *self.pages.live.get(&page).ok_or(ErrorKind::InvalidArgument)?;
-        self.physical.entry(physical).and_modify(|page| page.holders += 1);
+        require(len == self.len_of(physical))?;
+        self.hold(physical);
         let accesses = Clock::default();
         self.windows
-            .insert(start, Window { len, physical, plain: false, accessible: false, accesses });
+            .insert(start, Window { len, physical, plain: false, accessor: None, accesses });
         Ok(())
     }
 
-    pub fn set_access(&mut self, start: DevicePtr) -> Outcome<()> {
-        self.windows.get_mut(&start).ok_or(ErrorKind::InvalidArgument)?.accessible = true;
+    pub fn set_access(&mut self, device: usize, start: DevicePtr) -> Outcome<()> {
+        self.windows.get_mut(&start).ok_or(ErrorKind::InvalidArgument)?.accessor = Some(device);
         Ok(())
     }
 
@@ -164,8 +211,7 @@ impl Memory {
         while at < range.end {
             let (&start, window) = self.windows.range_mut(..=at).next_back().ok_or(at)?;
             let end = range.end.min(start + window.len);
-            let reachable = window.accessible && self.physical[&window.physical].device == device;
-            if end <= at || !reachable {
+            if end <= at || window.accessor != Some(device) {
                 return Err(at);
             }
             if window.plain && (at..end) != range {
@@ -203,9 +249,8 @@ impl Memory {
         }
         usage.now += len;
         usage.peak = usage.peak.max(usage.now);
-        let start = self.next_physical;
-        self.next_physical += len;
-        self.physical.insert(start, Physical { device, len, holders: 1 });
+        let start = self.add_imported(len);
+        self.physical.entry(start).and_modify(|it| it.device = Some(device));
         Ok(start)
     }
 
@@ -216,11 +261,11 @@ impl Memory {
         Ok(window)
     }
 
-    fn let_go(&mut self, start: u64) {
+    pub fn let_go(&mut self, start: u64) {
         let physical = self.physical.get_mut(&start).expect("a holder keeps its memory");
         physical.holders -= 1;
         if physical.holders == 0 {
-            self.usage[physical.device].now -= physical.len;
+            physical.device.into_iter().for_each(|device| self.usage[device].now -= physical.len);
             self.returned.push(start..start + physical.len);
             self.physical.remove(&start);
         }

@@ -38,6 +38,8 @@ mod order;
 mod pinned;
 mod pools;
 mod queues;
+mod shared_file;
+mod sharing;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -118,15 +120,18 @@ impl Simulator {
     }
 
     /// The live resources of all devices, as the driver counts them. A page is live until it is
-    /// both released and unmapped.
+    /// released, unmapped, and held by no descriptor or other process.
     pub fn ledger(&self) -> Resources {
-        let machine = self.machine();
+        let mut machine = self.machine();
+        machine.sweep_shared();
         let (streams, events) = machine.queues.live_handles();
         let (driver_pools, pool_allocations) =
             (machine.pools.pools.live.len(), machine.pools.allocations.len());
         let (pinned_allocations, registrations) = machine.pins.counts();
         let memory = machine.memory.ledger();
-        let plain_allocations = memory.plain_allocations - pool_allocations;
+        let opened = &machine.sharing.opened;
+        let opened_handles = opened.values().map(|(_, count)| count).sum();
+        let plain_allocations = memory.plain_allocations - pool_allocations - opened.len();
         let graphs = machine.graphs.graphs.live.len() + machine.graphs.execs.live.len();
         Resources {
             streams,
@@ -135,6 +140,7 @@ impl Simulator {
             driver_pools,
             pool_allocations,
             plain_allocations,
+            opened_handles,
             pinned_allocations,
             registrations,
             ..memory

@@ -1,0 +1,60 @@
+//! Sharing plain memory by CUDA's legacy handles.
+
+use crate::owned::{Handle, Owned};
+use crate::{Device, DevicePtr, Result};
+
+/// Names another process's plain memory: the bytes of a `CUipcMemHandle`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LegacyHandle([u8; 64]);
+
+/// Another process's plain memory, mapped into this one.
+///
+/// Closing it may wait for the whole device, so a drop leaves that to [`Device::synchronize`].
+#[derive(Debug)]
+pub struct OpenedMemory {
+    ptr: DevicePtr,
+    size: usize,
+    owned: Owned,
+}
+
+impl LegacyHandle {
+    /// Wraps what `cuIpcGetMemHandle` or `cudaIpcGetMemHandle` gave any program.
+    pub fn from_bytes(bytes: [u8; 64]) -> Self {
+        Self(bytes)
+    }
+
+    /// What `cuIpcOpenMemHandle` takes.
+    pub fn to_bytes(self) -> [u8; 64] {
+        self.0
+    }
+}
+
+impl Device {
+    /// Maps the whole allocation behind `handle`. The process that made the handle cannot.
+    ///
+    /// Opening one handle twice gives the same address, which stays valid until both are closed.
+    pub fn open_legacy(&self, handle: LegacyHandle) -> Result<OpenedMemory> {
+        let backend = self.backend()?;
+        let ptr = backend.open_legacy(handle)?;
+        let owned = Owned::new(self, Handle::Opened(ptr), None);
+        // SAFETY: it was just opened.
+        Ok(OpenedMemory { ptr, size: unsafe { backend.opened_size(ptr) }?, owned })
+    }
+}
+
+impl OpenedMemory {
+    /// Its first address in this process.
+    pub fn ptr(&self) -> DevicePtr {
+        self.ptr
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Closes it now, which may wait as [`PlainMemory::free`](crate::PlainMemory::free) does.
+    pub fn close(&mut self) -> Result<()> {
+        self.owned.release()
+    }
+}
