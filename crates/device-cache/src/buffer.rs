@@ -87,7 +87,8 @@ impl Buffer {
         {
             general.users.push(other.clone());
         }
-        self.tell_graphs_of(other).map(drop)
+        self.existing_tie().into_iter().for_each(|tie| tie.add_stream(other.stream()));
+        self.tell_capture_of(other).map(drop)
     }
 
     /// Declares that the work which `other`'s stream has been given so far is its last on the buffer.
@@ -96,11 +97,15 @@ impl Buffer {
     /// right at the drop.
     pub fn record_last_use(&mut self, other: &Instance) -> Result<()> {
         self.record_last_eager_use(other)?;
-        let (other, is_captured) = (other.stream(), self.tell_graphs_of(other)?.is_some());
-        if let Some(block) =
-            self.private().filter(|_| is_captured && other.id() != self.stream().id())
-        {
-            block.close_uses(|user| user.id() == other.id());
+        let (id, is_captured) = (other.stream().id(), self.tell_capture_of(other)?.is_some());
+        if id == self.stream().id() {
+            return Ok(());
+        }
+        if let Some(tie) = self.existing_tie() {
+            tie.remove_stream(id, &[Moment::now(other.timeline())]);
+        }
+        if let Some(block) = self.private().filter(|_| is_captured) {
+            block.close_uses(|user| user.id() == id);
         }
         Ok(())
     }
@@ -142,7 +147,10 @@ impl Buffer {
     /// As `record_last_use`, for work outside any capture.
     pub(crate) fn record_last_eager_use(&mut self, other: &Instance) -> Result<()> {
         if let Some(general) = self.shared_with(other)? {
-            general.past_uses.retain(|used| !Arc::ptr_eq(&used.timeline, other.timeline()));
+            general.past_uses.retain(|used| {
+                !Arc::ptr_eq(&used.timeline, other.timeline())
+                    && used.timeline.finished() < used.stamp
+            });
             general.past_uses.push(Moment::now(other.timeline()));
             general.users.retain(|user| !Arc::ptr_eq(user.timeline(), other.timeline()));
         }
@@ -183,10 +191,9 @@ impl Buffer {
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).holding) }
     }
 
-    /// Tells the graphs that use the buffer, and any capture on that stream, that `other` uses it.
-    fn tell_graphs_of(&self, other: &Instance) -> Result<Option<OpenCapture>> {
+    /// Tells any capture on that stream that `other` uses the buffer.
+    fn tell_capture_of(&self, other: &Instance) -> Result<Option<OpenCapture>> {
         let (stream, capture) = (other.stream(), other.announced_capture()?);
-        self.existing_tie().into_iter().for_each(|tie| tie.add_stream(stream));
         capture.iter().try_for_each(|capture| self.use_in(capture, stream, Some(stream)))?;
         Ok(capture)
     }

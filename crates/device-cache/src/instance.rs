@@ -140,6 +140,7 @@ impl Instance {
                 Err(CaptureError::DefaultStream.into())
             }
             (own, Some(capture)) if own.is_none_or(|own| own == capture.id()) => {
+                let _turn = graphs.turns.shared();
                 graphs.wait_in(&capture, stream, other.stream())
             }
             _ => Err(ErrorKind::Unordered.into()),

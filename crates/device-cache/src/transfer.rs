@@ -67,15 +67,9 @@ impl Buffer {
     /// Runs a copy from or to the host, with no launch across streams coming between.
     pub(crate) fn with_host(&self, copy: impl FnOnce() -> gpu_sys::Result<()>) -> Result<()> {
         self.lease().check_not_forked()?;
-        if self.existing_tie().is_none() {
-            return Ok(copy()?);
-        }
-        self.stream().refuse_capture()?;
+        let Some(tie) = self.existing_tie() else { return Ok(copy()?) };
         self.catch_up()?;
-        // Most of the wait then holds up no launch.
-        self.stream().synchronize()?;
-        let _turn = self.lease().pool.family.graphs.turn_on_one_stream();
-        Ok(copy()?)
+        Ok(tie.with_host(copy)?)
     }
 
     /// Calls `work`, which queues these accesses on this buffer's stream and is told its capture.
@@ -85,7 +79,15 @@ impl Buffer {
         work: impl FnOnce(Option<&gpu_sys::OpenCapture>) -> Result<()>,
     ) -> Result<()> {
         self.lease().check_not_forked()?;
-        let (stream, _turn) = (self.stream(), self.lease().pool.family.graphs.turn_on_one_stream());
+        let (stream, turns) = (self.stream(), &self.lease().pool.family.graphs.turns);
+        // A launch may write a source that a graph keeps, in the order of that one's own stream.
+        let is_across = |(buffer, _): &(&Buffer, _)| {
+            buffer.stream().id() != stream.id() && buffer.existing_tie().is_some()
+        };
+        let _turn = match accesses.iter().any(is_across) {
+            true => (None, Some(turns.exclusive())),
+            false => (Some(turns.shared()), None),
+        };
         let declare = |capture| {
             accesses.iter().try_for_each(|&(buffer, access)| {
                 buffer.access_in(capture, (stream, Toucher::Named(stream.clone())), access)

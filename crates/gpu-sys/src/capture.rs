@@ -62,10 +62,10 @@ impl Stream {
     ///
     /// Another stream joins by waiting for this one, and must be waited for before the end.
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<Capture> {
-        let notice = self.announce_capture()?;
+        let mut notice = Some(self.announce_capture()?);
         // Held meanwhile, so that no thread takes the capture for other code's.
         let mut own = lock(self.device().own_captures());
-        let (id, unended) = self.begin(mode, Some(notice))?;
+        let (id, unended) = self.begin(mode, &mut notice)?;
         let kept = Arc::new(Mutex::new(Some(Kept::new(self.device()))));
         own.push((id, kept.clone()));
         Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: Some(kept) }, unended))
@@ -74,7 +74,7 @@ impl Stream {
     /// Begins a capture as other code would, of which this crate is told nothing.
     #[cfg(feature = "sim")]
     pub(crate) fn begin_foreign_capture(&self, mode: CaptureMode) -> Result<Capture> {
-        let (id, unended) = self.begin(mode, None)?;
+        let (id, unended) = self.begin(mode, &mut None)?;
         Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: None }, unended))
     }
 
@@ -122,16 +122,16 @@ impl Stream {
     fn begin(
         &self,
         mode: CaptureMode,
-        notice: Option<CaptureNotice>,
+        notice: &mut Option<CaptureNotice>,
     ) -> Result<(CaptureId, Unended)> {
         self.refuse_capture()?;
         // SAFETY: `self` keeps the stream alive.
         unsafe { self.device().strict_backend()?.begin_capture(self.handle()?, mode) }?;
-        let unended = Unended { stream: self.clone(), _notice: notice };
+        let unended = |_notice| Unended { stream: self.clone(), _notice };
         match self.capture_id().and_then(|id| id.ok_or_else(Error::broken_capture)) {
-            Ok(id) => Ok((id, unended)),
+            Ok(id) => Ok((id, unended(notice.take()))),
             Err(error) => {
-                self.device().defer(unended);
+                self.device().defer(unended(None));
                 Err(error)
             }
         }
@@ -168,6 +168,7 @@ impl Drop for Capture {
         if device.origin().is_usable() {
             self.unended.take().into_iter().for_each(|unended| device.defer(unended));
             drop(self.take_kept());
+            device.drop_unretained();
         } else {
             std::mem::forget((self.unended.take(), self.open.kept.take()));
         }
@@ -198,8 +199,9 @@ impl OpenCapture {
 
     /// Keeps `value` until the graph and its executables are gone and their launches have finished.
     ///
-    /// It is then dropped by the device's [deferred](crate::Device::defer) queue, at a time when
-    /// no capture is open, since its drop might break one. After an error it is never dropped.
+    /// It is then dropped, on any thread and while no capture is open, by the device's next drop of
+    /// an executable, end of a capture, or [`synchronize`](crate::Device::synchronize) with or
+    /// without a timeout. After an error it is never dropped.
     pub fn retain(&self, value: impl Send + 'static) -> Result<()> {
         self.keep(|kept| kept.retain(Box::new(value)))
     }

@@ -122,5 +122,7 @@ impl Drop for CaptureNotice {
         if let Some(index) = threads.iter().position(|&thread| thread == self.thread) {
             threads.swap_remove(index);
         }
+        drop(threads);
+        self.device.drop_unretained();
     }
 }

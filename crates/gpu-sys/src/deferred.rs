@@ -39,13 +39,14 @@ impl Device {
         }
     }
 
-    /// Makes the queued releases that need no wait, and says whether the queue is now empty.
+    /// Makes the queued releases that need no wait, and says whether nothing is left for
+    /// [`synchronize`](Self::synchronize).
     pub fn poll_deferred(&self) -> bool {
         if !self.origin().is_usable() {
             return false;
         }
         self.release_or_queue(self.take_deferred(), false);
-        lock(self.deferred()).is_empty()
+        !self.has_deferred()
     }
 
     /// Waits for all work on the device, then makes the queued releases. While a capture is open it
@@ -82,15 +83,25 @@ impl Device {
             // Taken first: the wait says nothing about what another thread defers meanwhile.
             let items = self.take_deferred();
             let finished = wait();
-            let released_any = self.release_or_queue(items, finished == Ok(true));
+            // The wait may have ended graphs of other code, which queue what they kept.
+            let is_more = !lock(self.deferred()).is_empty();
+            let is_worth_another = is_more
+                | self.release_or_queue(items, finished == Ok(true))
+                | !lock(self.unretained()).is_empty();
+            self.drop_unretained();
             if finished != Ok(true) && round == 0 {
                 return finished;
             }
-            if !released_any || lock(self.deferred()).is_empty() {
+            if !is_worth_another || !self.has_deferred() {
                 break;
             }
         }
         Ok(true)
+    }
+
+    fn has_deferred(&self) -> bool {
+        let has_queued = !lock(self.deferred()).is_empty();
+        has_queued || !lock(self.unretained()).is_empty()
     }
 
     fn take_deferred(&self) -> Vec<Box<dyn Deferred>> {

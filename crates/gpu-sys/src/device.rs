@@ -7,6 +7,7 @@ use crate::backend::{Backend, Properties};
 use crate::capture::OwnCaptures;
 use crate::capture_gate::CaptureGate;
 use crate::free_guard::Frees;
+use crate::kept::Unretained;
 use crate::process::Admission;
 use crate::{CaptureMode, Deferred, Origin, Resources, Result, lock};
 
@@ -21,6 +22,7 @@ struct Inner {
     frees: Frees,
     capture_gate: CaptureGate,
     own_captures: OwnCaptures,
+    unretained: Unretained,
     backend: Box<dyn Backend>,
     properties: Properties,
     resources: Mutex<Resources>,
@@ -45,7 +47,8 @@ impl Device {
         backend: Box<dyn Backend>,
     ) -> Self {
         let properties = backend.properties();
-        let (resources, deferred, frees, capture_gate, own_captures) = Default::default();
+        let (resources, deferred, frees, capture_gate, own_captures, unretained) =
+            Default::default();
         Self(Arc::new(Inner {
             driver_id,
             origin,
@@ -53,6 +56,7 @@ impl Device {
             frees,
             capture_gate,
             own_captures,
+            unretained,
             backend,
             properties,
             resources,
@@ -140,6 +144,10 @@ impl Device {
     #[inline]
     pub(crate) fn capture_gate(&self) -> &CaptureGate {
         &self.0.capture_gate
+    }
+
+    pub(crate) fn unretained(&self) -> &Unretained {
+        &self.0.unretained
     }
 
     pub(crate) fn own_captures(&self) -> &OwnCaptures {

@@ -97,8 +97,11 @@ impl GraphExec {
 impl Drop for GraphExec {
     fn drop(&mut self) {
         if let (Some(kept), Some(stream)) = (self.kept.take(), self.last_stream.take()) {
-            self.device().defer(InFlight { _kept: kept, stream: Some(stream), end: None });
+            self.device().defer_untried(InFlight { _kept: kept, stream: Some(stream), end: None });
         }
+        // A program that only replaces graphs would otherwise pile up the earlier ones.
+        self.device().poll_deferred();
+        self.device().drop_unretained();
     }
 }
 

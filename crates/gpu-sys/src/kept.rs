@@ -32,7 +32,8 @@ pub(crate) struct Kept {
 /// Hands what it holds to the deferred queue. The driver drops it on a thread that must not call it.
 pub(crate) struct DroppedLater(Option<Kept>);
 
-struct Values(Device, Vec<Box<dyn Send>>);
+/// Values that no graph needs any more, waiting for a safe place to be dropped.
+pub(crate) type Unretained = Mutex<Vec<Box<dyn Send>>>;
 
 impl Kept {
     pub fn new(device: &Device) -> Self {
@@ -73,10 +74,7 @@ impl Drop for Kept {
                 (std::mem::take(&mut self.values), std::mem::take(&mut self.attachments));
             return std::mem::forget(everything);
         }
-        let values = std::mem::take(&mut *lock(&self.values));
-        if !values.is_empty() {
-            self.device.defer(Values(self.device.clone(), values));
-        }
+        lock(self.device.unretained()).append(&mut lock(&self.values));
     }
 }
 
@@ -94,17 +92,18 @@ impl Drop for DroppedLater {
     }
 }
 
-impl Deferred for Values {
-    fn try_release(&mut self, _after_synchronize: bool) -> bool {
-        let Ok(_hold) = self.0.hold_off_captures() else { return false };
-        for value in self.1.drain(..) {
-            // This may run in any drop or allocation, which must not panic for it.
+impl Device {
+    /// Drops the values that graphs have let go of, unless that might break a capture.
+    ///
+    /// They run other code, so only calls that say so may do this, and with no lock held.
+    pub(crate) fn drop_unretained(&self) {
+        while self.origin().is_usable() && !self.has_open_capture() {
+            let Some(value) = lock(self.unretained()).pop() else { return };
             let drop_it = std::panic::AssertUnwindSafe(|| drop(value));
             if std::panic::catch_unwind(drop_it).is_err() {
                 tracing::warn!("the drop of a value that a graph retained has panicked");
             }
         }
-        true
     }
 }
 

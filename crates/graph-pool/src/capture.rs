@@ -44,6 +44,9 @@ impl Capture {
     }
 
     /// Keeps `value` until the graph is dropped and its last launch has finished. It orders nothing.
+    ///
+    /// The value is dropped on whichever thread next drops a graph, ends a capture, synchronises the
+    /// device, trims, or waits for memory. That is never while a capture is open.
     pub fn retain(&self, value: impl Send + 'static) -> Result<()> {
         Ok(self.capture.as_open().retain(value)?)
     }
@@ -52,11 +55,6 @@ impl Capture {
     pub fn finish(self) -> Result<Graph> {
         let Self { capture, route, pool } = self;
         let exec = route.close_with(|| capture.end())?.instantiate()?;
-        if tracing::enabled!(tracing::Level::DEBUG) {
-            for aliased in pool.aliased_buffers() {
-                tracing::debug!(len = aliased.len, at = %aliased.location, "a buffer aliases scratch");
-            }
-        }
         Ok(Graph::new(exec, &pool))
     }
 }

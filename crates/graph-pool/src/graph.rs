@@ -25,10 +25,13 @@ impl Graph {
     /// The launch follows the last one in its pool. For each buffer in the pool or kept by its
     /// graphs, it also follows the earlier work of the buffer's streams and precedes the later. The
     /// host does not wait. It is refused if one of those streams is being captured.
+    ///
+    /// One thing escapes that order: a cudarc call on a typed buffer, made by another thread while
+    /// this call runs, if the two streams differ.
     #[inline]
     pub fn launch(&mut self, instance: &Instance) -> Result<()> {
-        // SAFETY: the graph keeps the memory of its safe calls, and the order covers all work on
-        // that. Whoever captured an unsafe call has vouched for it.
+        // SAFETY: the graph keeps the buffers that our safe calls named, and the order covers the
+        // work on those. Any other call that can be captured vouches for its own memory.
         self.order.launch(instance, || unsafe { self.exec.launch(instance.stream()) })
     }
 

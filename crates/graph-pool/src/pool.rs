@@ -47,7 +47,7 @@ impl GraphPool {
         self.0.save_layout()
     }
 
-    /// Makes a buffer, on its old stream, of each block of the layout that is not live.
+    /// Makes a buffer, on its old stream, of each block of the layout that has no owner.
     ///
     /// Other live buffers stay. If one of them is in the way, nothing changes.
     pub fn restore_layout(&self, layout: &Layout) -> Result<Vec<Buffer>> {

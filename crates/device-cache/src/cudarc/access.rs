@@ -214,7 +214,17 @@ impl Tracked {
             // A captured access happens only at a launch, and has ordered nothing that runs now.
             _ if capture.is_some() => {}
             Some(user) if access == Access::Write => {
-                *users = Users { writer: user, ..Users::default() }
+                let writer = self.stream_of(&user).id();
+                let earlier =
+                    std::mem::replace(&mut *users, Users { writer: user, ..Users::default() });
+                // A launch that follows the new writer follows these too.
+                let done = earlier.readers.iter().chain([&earlier.writer]).flatten();
+                for id in done.map(|it| it.stream().id()).filter(|&id| id != writer) {
+                    self.buffer
+                        .existing_tie()
+                        .into_iter()
+                        .for_each(|tie| tie.remove_stream(id, &[]));
+                }
             }
             Some(user) if !follows_writer => users.readers.push(user),
             Some(_) => {}

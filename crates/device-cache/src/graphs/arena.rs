@@ -4,15 +4,15 @@
 
 use std::collections::BTreeMap;
 use std::panic::Location;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use gpu_sys::{CaptureId, DevicePtr, Stream, StreamId};
 use rangemap::RangeSet;
 
-use super::PoolId;
 use super::lanes::{Lanes, Point};
 use super::order::Order;
 use super::space::{Place, Space};
+use super::{PoolId, Tie};
 use crate::backing::{Attempt, ViewUses};
 use crate::lock::lock;
 use crate::pool::Pool;
@@ -40,7 +40,7 @@ pub(super) struct State {
     pub open: Option<Open>,
     /// Work outside the graphs that may still use freed blocks.
     pub freed_work: Vec<Moment>,
-    /// How many releases have been deferred. Only the last has anything to do.
+    /// Rises with each free and each deferred release. Only the latest of those knows all the work.
     pub hand_backs: u64,
 }
 
@@ -52,6 +52,7 @@ pub(super) struct Block {
     pub location: &'static Location<'static>,
     /// The graphs that had used its bytes for something else before it was placed.
     pub overlaps: Vec<ClaimId>,
+    pub tie: Weak<Tie>,
 }
 
 /// The capture that is allocating.
@@ -148,6 +149,7 @@ impl State {
             stream: stream.clone(),
             location,
             overlaps,
+            tie: Weak::new(),
         });
         Ok(Some(place))
     }
@@ -168,6 +170,7 @@ impl State {
     /// not known, any stream of the capture may have used it.
     pub fn remove(&mut self, ptr: DevicePtr, eager: &[Moment], captured: Option<Vec<Point>>) {
         let Some(Block { place, .. }) = self.live.remove(&ptr) else { return };
+        self.hand_backs += 1;
         self.allocated.sub_locked(place.size());
         self.space.put_back(&place);
         if let Some(Open { lanes, .. }) = &mut self.open {

@@ -90,6 +90,7 @@ impl Arena {
     ) -> Buffer {
         let tie = Tie::new(&lease.stream);
         tie.add_follower(&follower);
+        self.state().live.entry(place.ptr).and_modify(|block| block.tie = Arc::downgrade(&tie));
         born_in.into_iter().for_each(|capture| tie.note_birth(capture, &lease.stream));
         let block = PrivateBlock {
             arena: self.clone(),
@@ -134,6 +135,13 @@ impl PrivateBlock {
         }
     }
 
+    fn add_use(&self, stream: &Stream) {
+        let mut uses = lock(&self.uses);
+        if uses.iter().flat_map(|it| &it.stream).all(|known| known.id() != stream.id()) {
+            uses.push(Use { stream: Some(stream.clone()), last: None });
+        }
+    }
+
     /// Notes that the work which the `chosen` streams have been given so far is their last on it,
     /// and returns them.
     pub fn close_uses(&self, chosen: impl Fn(&Stream) -> bool) -> Vec<Stream> {
@@ -156,14 +164,29 @@ impl PrivateBlock {
         Ok(())
     }
 
+    /// The work on its bytes that its stream may not follow.
+    pub(super) fn not_yet_followed(&self) -> Vec<Moment> {
+        if self.has_caught_up.load(Ordering::Acquire) {
+            Vec::new()
+        } else {
+            self.arena.order.awaited()
+        }
+    }
+
     /// Gives the block back. The pool's later launches wait for the work on it.
     pub fn free(self, general: &General, lease: &Lease) {
         let is_eager =
             |stream: &Stream| self.born_in.is_none() || stream.capture_id() != Ok(self.born_in);
-        let users = general.users.iter().map(Instance::lease).chain([lease]);
-        let open =
-            users.filter(|it| is_eager(&it.stream)).map(|it| Moment::now(&it.shard.timeline));
-        let eager: Vec<_> = open.chain(general.past_uses.iter().cloned()).collect();
+        let mut eager = general.past_uses.clone();
+        for Lease { stream, shard, .. } in general.users.iter().map(Instance::lease).chain([lease])
+        {
+            match is_eager(stream) {
+                true => eager.push(Moment::now(&shard.timeline)),
+                // It may have joined the capture only after its use was declared.
+                false if stream.id() != lease.stream.id() => self.add_use(stream),
+                false => {}
+            }
+        }
         self.arena.order.await_once(&eager);
 
         let mut state = self.arena.state();

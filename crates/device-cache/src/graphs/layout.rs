@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use gpu_sys::DevicePtr;
 
-use super::PrivatePool;
 use super::arena::{Block, State, User};
 use super::order::Follower;
+use super::{PrivatePool, Tie};
 use crate::timeline::Moment;
 use crate::{Buffer, CaptureError, Instance, RawBlock, Result};
 
@@ -26,7 +26,7 @@ pub struct Layout {
 pub struct Restored {
     /// Raw blocks that were live, and are not in the layout.
     pub freed: Vec<DevicePtr>,
-    /// Blocks of the layout that were not live, and now are raw blocks.
+    /// Blocks of the layout that had no owner, and now are raw blocks.
     pub allocated: Vec<DevicePtr>,
 }
 
@@ -80,7 +80,7 @@ impl PrivatePool {
         Ok(Layout { user: state.add_user(self.arena(), false), blocks })
     }
 
-    /// Makes a buffer, on its old stream, of each block of the layout that is not live.
+    /// Makes a buffer, on its old stream, of each block of the layout that has no owner.
     ///
     /// Other live buffers stay. If one of them is in the way, nothing changes.
     pub fn restore_layout(&self, layout: &Layout) -> Result<Vec<Buffer>> {
@@ -138,7 +138,7 @@ impl PrivatePool {
             let instance = match known {
                 Some(known) => known.instance.clone(),
                 None => {
-                    arena.order.catch_up(&block.stream)?;
+                    arena.order.catch_up_in_turn(&block.stream)?;
                     self.cache().instance(&block.stream)?
                 }
             };
@@ -159,11 +159,17 @@ impl PrivatePool {
             block.overlaps.extend(newer);
             state.insert(block);
         }
+        let saved = state.live.iter().filter(|(ptr, block)| layout.has(**ptr, block.len));
+        let ties: Vec<_> = saved.filter_map(|(_, block)| block.tie.upgrade()).collect();
         drop(state);
         let revive = |Revival { block, instance, follower }| {
             self.arena().buffer_at(instance.lease(), (block.len, &block.place), None, follower)
         };
-        Ok(revivals.into_iter().map(revive).collect())
+        // A block that only a graph keeps is live, but has no owner.
+        let kept = ties.into_iter().filter_map(Tie::take_back);
+        let mut buffers: Vec<_> = kept.chain(revivals.into_iter().map(revive)).collect();
+        buffers.sort_by_key(Buffer::ptr);
+        Ok(buffers)
     }
 }
 

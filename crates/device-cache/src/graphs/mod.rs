@@ -1,6 +1,7 @@
 //! Private pools for CUDA graphs, and the routes that send a capture's allocations to them.
 //!
-//! Programs use these through the crate `graph-pool`, which owns the life of a capture.
+//! Programs use these through the crate `graph-pool`, which owns the life of a capture. What this
+//! page hides is for that crate alone, and may change with any version.
 
 mod access;
 mod arena;
@@ -13,13 +14,17 @@ mod release;
 mod route;
 mod space;
 mod tie;
+mod turns;
 
 pub(crate) use access::{Access, Toucher};
 pub(crate) use arena::Arena;
 pub(crate) use block::PrivateBlock;
 pub use layout::{Layout, Restored};
+#[doc(hidden)]
 pub use order::LaunchOrder;
 pub use pool::{Aliased, PoolId, PoolStats, PrivatePool};
 pub(crate) use route::DeviceGraphs;
-pub use route::{Route, persistent};
+#[doc(hidden)]
+pub use route::Route;
+pub use route::persistent;
 pub(crate) use tie::Tie;

@@ -4,7 +4,7 @@
 //! it takes a place in the order of each stream that such a buffer belongs to or is used on.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use gpu_sys::{Event, Stream, StreamId};
 
@@ -21,6 +21,9 @@ pub(super) struct Order {
     graphs: Arc<DeviceGraphs>,
     /// Biased, because a mutex alone would add 2% to the launch of a short graph.
     state: BiasedLock<State>,
+    /// Read during a copy between the host and one of its buffers, which may take too long for a
+    /// turn. It is taken before a turn.
+    pub host_copies: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -68,7 +71,30 @@ impl LaunchOrder {
 
 impl Order {
     pub fn new(graphs: &Arc<DeviceGraphs>) -> Arc<Self> {
-        Arc::new(Self { graphs: graphs.clone(), state: BiasedLock::new(State::default()) })
+        let (state, host_copies) = (BiasedLock::new(State::default()), RwLock::default());
+        Arc::new(Self { graphs: graphs.clone(), state, host_copies })
+    }
+
+    pub fn unsettle(&self) {
+        self.state.with(|state| (state.is_settled, state.is_listed) = (false, false));
+    }
+
+    pub fn awaited(&self) -> Vec<Moment> {
+        self.state.with(|state| state.awaited.clone())
+    }
+
+    /// Records an event behind what is awaited, while its streams are not yet captured.
+    pub fn mark_awaited(&self) {
+        self.awaited().iter().for_each(|moment| drop(moment.timeline.poll(moment.stamp)));
+    }
+
+    /// As `catch_up`, for a stream that another thread may be about to capture.
+    pub fn catch_up_in_turn(&self, stream: &Stream) -> Result<()> {
+        let _turn = self.graphs.turns.exclusive();
+        match self.graphs.routed_streams().contains(&stream.id()) {
+            true => Err(CaptureError::Capturing.into()),
+            false => self.catch_up(stream),
+        }
     }
 
     pub fn await_once(&self, moments: &[Moment]) {
@@ -102,16 +128,14 @@ impl Order {
             return Err(ErrorKind::WrongDevice.into());
         }
         stream.refuse_capture()?;
-        let turn = graphs.turn_on_one_stream();
+        let turn = graphs.turns.shared();
         let unused = self.state.with(|state| -> Result<_> {
             if !state.others_than(stream).is_empty() {
                 return Ok(Some(launch));
             }
             state.launch(instance, &[], launch)?;
             if !std::mem::replace(&mut state.is_listed, true) {
-                let mut settled = lock(&graphs.settled);
-                settled.retain(|order| order.strong_count() > 0);
-                settled.push(Arc::downgrade(self));
+                graphs.turns.list_as_settled(self);
             }
             state.is_settled = true;
             Ok(None)
@@ -119,12 +143,8 @@ impl Order {
         drop(turn);
         let Some(launch) = unused else { return Ok(()) };
 
-        let _turn = graphs.turn_across_streams();
-        // They may share a buffer with this one, and must not launch between our calls.
-        let settled = std::mem::take(&mut *lock(&graphs.settled));
-        for order in settled.iter().filter_map(Weak::upgrade) {
-            order.state.with(|state| (state.is_settled, state.is_listed) = (false, false));
-        }
+        let _no_host_copies = self.host_copies.write().unwrap_or_else(PoisonError::into_inner);
+        let _turn = graphs.turns.exclusive();
         let routed = graphs.routed_streams();
         self.state.with(|state| {
             let others = state.others_than(stream);
@@ -189,6 +209,10 @@ impl State {
 impl Follower {
     pub fn new(order: &Arc<Order>) -> Arc<Self> {
         Arc::new(Self { order: order.clone(), streams: Mutex::default() })
+    }
+
+    pub fn unwatch(&self, stream: StreamId) {
+        lock(&self.streams).retain(|known| known.id() != stream);
     }
 
     pub fn watch(&self, stream: &Stream) {

@@ -108,6 +108,7 @@ impl PrivatePool {
     }
 
     /// What its graphs are launched through.
+    #[doc(hidden)]
     pub fn launch_order(&self) -> LaunchOrder {
         LaunchOrder(self.arena().order.clone())
     }

@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use gpu_sys::{Attachment, CaptureId, CaptureNotice, Device, OpenCapture, Stream, StreamId};
 
 use super::arena::User;
-use super::order::Order;
 use super::tie::Hold;
+use super::turns::Turns;
 use super::{Arena, PrivatePool};
 use crate::lock::lock;
 use crate::{Buffer, CaptureError, ErrorKind, Instance, Result};
@@ -38,11 +38,7 @@ pub(super) fn is_persistent() -> bool {
 pub(crate) struct DeviceGraphs {
     device: Device,
     routes: Mutex<Vec<Entry>>,
-    /// A launch across streams takes several calls, between which no thread may queue work on its
-    /// buffers. It is taken before any other lock.
-    turns: RwLock<()>,
-    /// The orders that may launch without taking a turn.
-    pub(super) settled: Mutex<Vec<Weak<Order>>>,
+    pub turns: Turns,
 }
 
 struct Entry {
@@ -54,7 +50,8 @@ struct Entry {
 
 /// One capture's use of a pool, and the buffers that its graph keeps. The graph owns it.
 pub(super) struct Session {
-    user: User,
+    /// Set once the graph has it, since a failure to attach it would leak the pool.
+    user: OnceLock<User>,
     pub holds: Mutex<Vec<Arc<Hold>>>,
 }
 
@@ -76,8 +73,8 @@ impl DeviceGraphs {
         all.retain(|graphs| graphs.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|graphs| &graphs.device == device);
         known.unwrap_or_else(|| {
-            let (routes, turns, settled) = Default::default();
-            let new = Arc::new(Self { device: device.clone(), routes, turns, settled });
+            let (routes, turns) = Default::default();
+            let new = Arc::new(Self { device: device.clone(), routes, turns });
             all.push(Arc::downgrade(&new));
             new
         })
@@ -85,14 +82,6 @@ impl DeviceGraphs {
 
     pub(super) fn device(&self) -> &Device {
         &self.device
-    }
-
-    pub fn turn_on_one_stream(&self) -> RwLockReadGuard<'_, ()> {
-        self.turns.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn turn_across_streams(&self) -> RwLockWriteGuard<'_, ()> {
-        self.turns.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The streams on which a capture is open, or about to be.
@@ -115,9 +104,9 @@ impl DeviceGraphs {
                 }
                 _ => continue,
             }
-            let user = entry.arena.open(id, entry.origin.id());
-            let session = Arc::new(Session { user, holds: Mutex::default() });
+            let session = Arc::new(Session { user: OnceLock::new(), holds: Mutex::default() });
             capture.attach(session.clone())?;
+            session.user.get_or_init(|| entry.arena.open(id, entry.origin.id()));
             entry.bound = Some((id, Arc::downgrade(&session)));
             return Ok(Some(session));
         }
@@ -139,7 +128,7 @@ impl DeviceGraphs {
 
 impl Session {
     pub fn arena(&self) -> &Arc<Arena> {
-        &self.user.arena
+        &self.user.get().expect("a session is found only once it is open").arena
     }
 }
 
@@ -147,6 +136,7 @@ impl PrivatePool {
     /// Opens a route for a capture that is about to begin on the stream of `origin`.
     ///
     /// A pool serves one capture at a time, and a stream has one route.
+    #[doc(hidden)]
     pub fn open_route(&self, origin: &Instance) -> Result<Route> {
         let (arena, stream) = (self.arena(), origin.stream());
         let family = &arena.parent.family;
@@ -158,9 +148,11 @@ impl PrivatePool {
         stream.refuse_capture()?;
         // No event can be recorded on a stream once it is captured.
         family.pools().iter().for_each(|pool| pool.mark_freed_memory());
+        family.private_pools().iter().for_each(|pool| pool.order.mark_awaited());
+        let _ = origin.timeline().poll(origin.timeline().now());
         let notice = stream.announce_capture()?;
 
-        let (_turn, mut routes) = (family.graphs.turn_on_one_stream(), lock(&family.graphs.routes));
+        let (_turn, mut routes) = (family.graphs.turns.shared(), lock(&family.graphs.routes));
         if routes.iter().any(|entry| entry.origin.id() == stream.id()) {
             return Err(CaptureError::Capturing.into());
         }
@@ -189,7 +181,7 @@ impl Route {
     /// The graph then keeps all buffers whose work has fallen into it.
     pub fn close_with<T>(self, end: impl FnOnce() -> T) -> T {
         let is_forked = self.origin.lease().origin.is_forked();
-        let _turn = (!is_forked).then(|| self.graphs().turn_across_streams());
+        let _turn = (!is_forked).then(|| self.graphs().turns.exclusive());
         end()
     }
 
@@ -212,10 +204,11 @@ impl Drop for Route {
         };
         streams.sort_by_key(Stream::id);
         streams.dedup_by_key(|stream| stream.id());
-        // Under capture they could not wait for earlier launches, whose scratch the new buffers may be.
-        for stream in streams.iter().filter(|stream| stream.is_capturing() == Ok(false)) {
-            if let Err(error) = arena.order.catch_up(stream) {
-                tracing::warn!(%error, "a stream does not follow its graph pool's earlier launches");
+        // Under capture they could not wait for earlier launches, whose scratch the new buffers may
+        // be. After a failure, each buffer's first safe use tries again.
+        for stream in &streams {
+            if let Err(error) = arena.order.catch_up_in_turn(stream) {
+                tracing::debug!(%error, "a stream does not follow its graph pool's earlier launches");
             }
         }
     }

@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use gpu_sys::{Attachment, CaptureId, OpenCapture, Stream};
+use gpu_sys::{Attachment, CaptureId, OpenCapture, Stream, StreamId};
 
 use super::access::Touchers;
 use super::order::Follower;
 use super::{DeviceGraphs, Toucher};
 use crate::holding::General;
 use crate::lock::lock;
+use crate::timeline::Moment;
 use crate::{Buffer, Result};
 
 /// Shared by a buffer and whatever else may use its memory. The last of them frees that.
@@ -58,6 +59,33 @@ impl Tie {
         }
     }
 
+    /// Notes that `stream`, which is not the buffer's own, is done with it after `last_work`.
+    pub fn remove_stream(&self, stream: StreamId, last_work: &[Moment]) {
+        let mut state = lock(&self.0);
+        state.streams.retain(|known| known.id() != stream);
+        for follower in state.followers.iter().filter_map(Weak::upgrade) {
+            follower.order.await_once(last_work);
+            follower.unwatch(stream);
+        }
+    }
+
+    /// Runs a copy between the host and the buffer, with no launch across streams coming between.
+    pub fn with_host<T>(&self, copy: impl FnOnce() -> T) -> T {
+        let order = |follower: &Weak<Follower>| Some(follower.upgrade()?.order.clone());
+        let mut orders: Vec<_> = lock(&self.0).followers.iter().filter_map(order).collect();
+        orders.sort_by_key(Arc::as_ptr);
+        orders.dedup_by_key(|order| Arc::as_ptr(order));
+        let _held: Vec<_> = orders.iter().map(|order| order.host_copies.read()).collect();
+        copy()
+    }
+
+    /// Gives a buffer that its owner has dropped to a new one.
+    pub(super) fn take_back(self: Arc<Self>) -> Option<Buffer> {
+        let buffer = lock(&self.0).dropped.take()?;
+        buffer.general().tie.get_or_init(|| self);
+        Some(buffer)
+    }
+
     pub(super) fn add_follower(&self, follower: &Arc<Follower>) {
         lock(&self.0).add_follower(follower);
     }
@@ -77,6 +105,7 @@ impl Tie {
     ) -> Result<()> {
         let session = DeviceGraphs::of(stream.device()).session_of(capture)?;
         general.users.iter().for_each(|user| self.add_stream(user.stream()));
+        let not_followed = general.private.as_ref().map(|block| block.not_yet_followed());
         let mut state = lock(&self.0);
         state.captures.retain(|it| it.hold.as_ref().is_none_or(|hold| hold.strong_count() > 0));
         if state.captures.iter().any(|known| known.capture == capture.id()) {
@@ -86,6 +115,7 @@ impl Tie {
         if let Some(follower) = &follower {
             state.add_follower(follower);
             follower.order.await_once(&general.past_uses);
+            follower.order.await_once(&not_followed.unwrap_or_default());
         }
         let hold = Arc::new(Hold { _tie: self.clone(), _follower: follower });
         let (id, weak) = (capture.id(), Some(Arc::downgrade(&hold)));

@@ -80,7 +80,13 @@ impl Pool {
 
     pub(super) fn reclaim(&self, miss: &Miss<'_>) -> Attempt<Holding> {
         let attempt = || self.attempt(&mut self.state(), miss);
-        if self.state().is_beyond_limit(miss) {
+        let is_beyond_limit = || self.state().is_beyond_limit(miss);
+        // What counts as live may be kept only by a graph that was dropped in flight.
+        let could_fit = miss.len as u64 <= self.state().store.capacity();
+        if could_fit && is_beyond_limit() && !self.device.poll_deferred() {
+            self.release_deferred(self.deadline_for(miss.patience))?;
+        }
+        if is_beyond_limit() {
             return Ok(None);
         }
         if let Some(holding) = attempt()? {

@@ -208,6 +208,8 @@ fn what_is_retained_outlives_the_last_launch(_: &Driver, device: &Device) {
     assert!(!device.poll_deferred() && gate.is_holding() && Arc::strong_count(&value) == 2);
     gate.open();
     other.synchronize().unwrap();
+    assert!(!device.poll_deferred() && Arc::strong_count(&value) == 2, "a poll runs no other code");
+    drop(captured(&main, || ()));
     assert!(device.poll_deferred() && Arc::strong_count(&value) == 1);
 }
 
@@ -290,7 +292,7 @@ mod only_simulated {
         main.delay(Duration::ZERO).unwrap();
         unsafe { capture.end().unwrap().instantiate().unwrap().launch(&main) }.unwrap();
         assert!(device.poll_deferred() && Arc::strong_count(&value) == 2);
-        simulator.finish_all();
+        device.synchronize().unwrap();
         assert!(device.poll_deferred() && Arc::strong_count(&value) == 1);
 
         let capture = simulator.begin_foreign_capture(&main, CaptureMode::Relaxed).unwrap();

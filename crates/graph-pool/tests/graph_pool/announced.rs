@@ -65,3 +65,15 @@ fn an_unannounced_capture_survives_misses_and_keeps_the_buffers_of_safe_calls() 
     drop((exec, canary));
     assert_all_goes(&cache);
 }
+
+#[test]
+fn a_graph_that_cannot_be_given_the_pool_keeps_nothing() {
+    let rig = Rig::sim();
+    let (cache, pool, [a]) = pooled(&rig, Config::new());
+    let announcement = pool.announce(&a).unwrap();
+    let capture = rig.simulator().begin_foreign_capture(a.stream(), CaptureMode::Global).unwrap();
+    rig.simulator().inject(gpu_sys::sim::Fault::after(0).of(gpu_sys::Call::RetainInGraph));
+    assert!(a.alloc(MIB).is_err() && a.alloc(MIB).is_ok());
+    drop((capture, announcement, pool));
+    assert_all_goes(&cache);
+}

@@ -14,6 +14,8 @@ on_both_backends![
     an_earlier_graphs_output_is_kept_by_a_graph_that_reads_it,
     a_graph_dropped_in_flight_keeps_everything_until_it_has_run,
     a_graph_outlives_its_pool_cache_and_capture_stream,
+    a_retained_values_drop_may_capture,
+    a_request_waits_for_what_only_a_dropped_graph_keeps,
 ];
 
 fn a_captured_buffer_can_be_dropped_after_its_graph(rig: &Rig) {
@@ -115,4 +117,32 @@ fn a_graph_outlives_its_pool_cache_and_capture_stream(rig: &Rig) {
     let (_, [elsewhere]) = rig.cache(Config::new());
     std::thread::scope(|scope| scope.spawn(|| graph.launch(&elsewhere)).join().unwrap()).unwrap();
     assert_holds(&output, 1);
+}
+
+fn a_request_waits_for_what_only_a_dropped_graph_keeps(rig: &Rig) {
+    let (_, pool, [a]) = pooled(rig, limited(GIB));
+    let mut weights = a.alloc(600 * MIB).unwrap();
+    let (mut graph, ()) = captured(&pool, &a, || weights.fill(1).unwrap());
+    a.stream().delay(std::time::Duration::from_millis(20)).unwrap();
+    graph.launch(&a).unwrap();
+    drop((graph, weights));
+    assert_holds(&filled(&a, 600 * MIB, 2), 2);
+}
+
+fn a_retained_values_drop_may_capture(rig: &Rig) {
+    struct Captures(GraphPool, device_cache::Instance, std::sync::mpsc::Sender<()>);
+    impl Drop for Captures {
+        fn drop(&mut self) {
+            captured(&self.0, &self.1, || drop(filled(&self.1, KIB, 1)));
+            self.2.send(()).unwrap();
+        }
+    }
+    let ((_, pool, [a]), (drops, dropped)) =
+        (pooled(rig, Config::new()), std::sync::mpsc::channel());
+    for is_finished in [true, false] {
+        let capture = pool.capture(&a).unwrap();
+        capture.retain(Captures(pool.clone(), a.clone(), drops.clone())).unwrap();
+        drop(is_finished.then(|| capture.finish().unwrap()));
+    }
+    assert_eq!((dropped.try_iter().count(), pool.stats().users), (2, 1));
 }

@@ -14,6 +14,9 @@ on_both_backends![
     a_launch_follows_the_readers_of_another_graphs_output,
     a_new_output_follows_launches_that_used_its_bytes,
     a_launch_that_cannot_be_ordered_is_refused,
+    an_earlier_launch_is_followed_though_its_stream_is_captured_now,
+    a_reader_in_another_pool_follows_what_a_new_output_could_not,
+    a_streams_last_use_is_awaited_once_and_then_forgotten,
     threads_that_launch_and_write_never_race,
 ];
 
@@ -124,4 +127,44 @@ fn a_launch_on_the_stream_of_its_buffers_makes_one_driver_call() {
     let before = rig.simulator().total_calls();
     (0..10).for_each(|_| graph.launch(&a).unwrap());
     assert_eq!(rig.simulator().total_calls(), before + 10);
+}
+
+fn a_streams_last_use_is_awaited_once_and_then_forgotten(rig: &Rig) {
+    let (cache, pool, [a]) = pooled(rig, Config::new());
+    let (mut graph, mut output) = captured(&pool, &a, || filled(&a, KIB, 1));
+    let streams = rig.device.resources().streams;
+    for _ in 0..3 {
+        let reader = cache.new_instance().unwrap();
+        let gate = hold(&reader);
+        reader.wait_for(&a).and(output.record_use(&reader)).unwrap();
+        output.record_last_use(&reader).unwrap();
+        drop(reader);
+        graph.launch(&a).unwrap();
+        assert!(is_stuck(&a) && gate.is_holding());
+        assert_eq!(rig.device.resources().streams, streams);
+    }
+}
+
+fn a_reader_in_another_pool_follows_what_a_new_output_could_not(rig: &Rig) {
+    let (cache, pool, [a, launcher, origin]) = pooled(rig, Config::new());
+    let (mut scribbler, ()) = captured(&pool, &a, || drop(filled(&a, 8 * MIB, 9)));
+    let gate = hold(&launcher);
+    let (mut reader, _kept) = captured(&GraphPool::new(&cache).unwrap(), &origin, || {
+        // Once its stream has joined this capture, nothing can be made to follow that launch.
+        scribbler.launch(&launcher).and(launcher.wait_for(&origin)).unwrap();
+        let (producer, output) = captured(&pool, &a, || a.alloc(8 * MIB).unwrap());
+        origin.alloc(8 * MIB).unwrap().copy_from(&output).map(|()| producer).unwrap()
+    });
+    reader.launch(&origin).unwrap();
+    assert!(is_stuck(&origin) && gate.is_holding());
+}
+
+fn an_earlier_launch_is_followed_though_its_stream_is_captured_now(rig: &Rig) {
+    let (cache, pool, [a, b]) = pooled(rig, Config::new());
+    let (_, [of_another_cache]) = rig.cache(Config::new());
+    let (mut graph, ()) = captured(&pool, &a, || drop(filled(&a, KIB, 1)));
+    let gate = hold(&of_another_cache);
+    graph.launch(&of_another_cache).unwrap();
+    captured(&GraphPool::new(&cache).unwrap(), &of_another_cache, || graph.launch(&b).unwrap());
+    assert!(is_stuck(&b) && gate.is_holding());
 }

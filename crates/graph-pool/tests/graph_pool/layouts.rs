@@ -9,6 +9,7 @@ use crate::rig::*;
 on_both_backends![
     a_restored_layout_keeps_a_second_branch_off_the_first_graphs_outputs,
     a_layout_keeps_its_addresses_mapped,
+    a_block_that_only_a_graph_keeps_gets_an_owner_again,
     a_buffer_in_the_way_is_named_and_nothing_changes,
     raw_blocks_are_freed_and_allocated_to_match,
 ];
@@ -90,4 +91,16 @@ fn raw_blocks_are_freed_and_allocated_to_match(rig: &Rig) {
     assert_eq!(cache.raw_block(newer[1]).unwrap().base, goes);
     [general, stays, goes].into_iter().for_each(|ptr| cache.raw_delete(ptr).unwrap());
     assert_eq!(pool.stats().live_buffers, 0);
+}
+
+fn a_block_that_only_a_graph_keeps_gets_an_owner_again(rig: &Rig) {
+    let (_, pool, [a]) = pooled(rig, Config::new());
+    let (_root, output) = captured(&pool, &a, || filled(&a, 8 * MIB, 1));
+    let (layout, ptr) = (pool.save_layout().unwrap(), output.ptr());
+    let (left, ()) = captured(&pool, &a, || a.alloc(8 * MIB).unwrap().copy_from(&output).unwrap());
+    drop(output);
+    let restored = pool.restore_layout(&layout).unwrap();
+    assert!(matches!(&restored[..], [output] if output.ptr() == ptr && output.is_kept_by_graph()));
+    drop(left);
+    assert_ne!(captured(&pool, &a, || a.alloc(8 * MIB).unwrap().ptr()).1, ptr);
 }

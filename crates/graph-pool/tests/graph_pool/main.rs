@@ -21,3 +21,4 @@ mod memory;
 mod misuse;
 mod model;
 mod routing;
+mod threads;

@@ -50,7 +50,10 @@ impl Program {
                 buffers.push(buffer);
                 outcome?;
             }
-            68..74 => stream.wait_for(other)?,
+            68..70 => {
+                random.choice(buffers.iter_mut()).map_or(Ok(()), |it| it.record_use(other))?
+            }
+            70..74 => stream.wait_for(other)?,
             74..78 => captures.push((pools[pool].capture(stream)?, index)),
             78..84 => {
                 let Some((capture, origin)) = take(random, captures) else { return Ok(()) };

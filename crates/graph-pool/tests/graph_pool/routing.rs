@@ -13,6 +13,7 @@ on_both_backends![
     scratch_is_reused_within_a_graph,
     freed_memory_changes_stream_only_after_a_join,
     a_side_streams_use_holds_memory_until_it_is_joined,
+    a_use_declared_before_the_fork_counts,
     copies_between_streams_of_a_capture_are_ordered,
     a_persistent_buffer_aliases_no_scratch,
 ];
@@ -166,4 +167,15 @@ fn a_persistent_buffer_aliases_no_scratch(rig: &Rig) {
     assert_eq!(listed, [(ordinary.ptr(), MIB, line)]);
     drop(graph);
     assert_eq!(pool.aliased_buffers(), []);
+}
+
+fn a_use_declared_before_the_fork_counts(rig: &Rig) {
+    let (_, pool, [a, side]) = pooled(rig, Config::new());
+    captured(&pool, &a, || {
+        let mut first = a.alloc(8 * MIB).unwrap();
+        first.record_use(&side).and(side.wait_for(&a)).unwrap();
+        let ptr = first.ptr();
+        drop(first);
+        assert_ne!(a.alloc(8 * MIB).unwrap().ptr(), ptr);
+    });
 }
