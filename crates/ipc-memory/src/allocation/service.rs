@@ -1,0 +1,175 @@
+//! Allocating for peers. A peer's connection is its lease.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use gpu_sys::{Device, Stream};
+
+use crate::segment::{Segment, granule};
+use crate::server::{self, Agenda, PeerId, Peers, Server, Service, Signals};
+use crate::wire::{Channel, Message, Refusal, Role};
+use crate::{Backing, Config, Result, lock};
+
+/// Allocates on its device for other processes, from a thread of its own.
+///
+/// When a peer closes, aborts or is killed, all that it held is freed. No page is ever reused.
+pub struct AllocationService {
+    server: Server,
+    device: Device,
+    stats: Arc<Mutex<ServiceStats>>,
+}
+
+/// A service's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ServiceStats {
+    /// Device memory held for peers, in bytes.
+    pub reserved_bytes: usize,
+    /// The allocations that make that up.
+    pub allocations: usize,
+    /// Peers that are connected.
+    pub peers: usize,
+    /// Peers that died, aborted or broke the protocol.
+    pub lost_peers: u64,
+}
+
+struct Leases {
+    stream: Stream,
+    quota: usize,
+    limit: usize,
+    /// By peer and request.
+    held: BTreeMap<(PeerId, u64), Lease>,
+    lost_peers: u64,
+    stats: Arc<Mutex<ServiceStats>>,
+}
+
+struct Lease {
+    segment: Segment,
+    process: i32,
+    is_granted: bool,
+}
+
+impl AllocationService {
+    /// Serves on a Unix socket at `path`.
+    pub fn bind(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
+        let (stream, stats) = (device.new_stream()?, Arc::<Mutex<_>>::default());
+        let (quota, limit) = (config.quota.unwrap_or(device.total_memory() / 4), config.limit);
+        let leases = Leases {
+            stream,
+            quota,
+            limit,
+            held: BTreeMap::new(),
+            lost_peers: 0,
+            stats: stats.clone(),
+        };
+        let server = Server::start(
+            path.as_ref(),
+            (device, config),
+            (Role::Allocation, 0),
+            Signals::new()?,
+            leases,
+        )?;
+        Ok(Self { server, device: device.clone(), stats })
+    }
+
+    /// The figures as of its last message. In a forked child they are all zero.
+    pub fn stats(&self) -> ServiceStats {
+        if self.device.origin().is_forked() { ServiceStats::default() } else { *lock(&self.stats) }
+    }
+
+    /// Hangs up on all peers and lets go of all memory. A drop does the same, without waiting for
+    /// it. Neither waits for a peer or for the GPU.
+    pub fn stop(self) {
+        self.server.stop();
+    }
+}
+
+impl Leases {
+    fn allocate(&self, process: i32, len: u64) -> Result<Segment, Refusal> {
+        let granule = granule(self.stream.device(), Backing::Pages);
+        let len =
+            usize::try_from(len).ok().and_then(|len| len.max(1).checked_next_multiple_of(granule));
+        let fits = |most: usize, counts: &dyn Fn(&&Lease) -> bool| {
+            let held: usize = self.held.values().filter(counts).map(|it| it.segment.len).sum();
+            len.filter(|&len| len <= most.saturating_sub(held))
+        };
+        fits(self.quota, &|lease| lease.process == process).ok_or(Refusal::Quota)?;
+        let len = fits(self.limit, &|_| true).ok_or(Refusal::OutOfMemory)?;
+        Ok(Segment::create(&self.stream, len, Backing::Pages)?)
+    }
+}
+
+impl Service for Leases {
+    fn handle(&mut self, peer: PeerId, channel: &Channel, message: Message) -> Result<(), Refusal> {
+        match message {
+            Message::Allocate { request: request @ 1.., len }
+                if !self.held.contains_key(&(peer, request)) =>
+            {
+                match self.allocate(channel.pid, len) {
+                    Ok(segment) => {
+                        self.held.insert(
+                            (peer, request),
+                            Lease { segment, process: channel.pid, is_granted: false },
+                        );
+                    }
+                    Err(reason) => channel.send(Message::Refused { request, reason }, None),
+                }
+            }
+            Message::Cancelled { request } => drop(self.held.remove(&(peer, request))),
+            Message::Released { request } => {
+                drop(self.held.remove(&(peer, request)).ok_or(Refusal::Malformed)?)
+            }
+            _ => return Err(Refusal::Malformed),
+        }
+        Ok(())
+    }
+
+    fn peer_left(&mut self, peer: PeerId, said_goodbye: bool) {
+        self.lost_peers += u64::from(!said_goodbye);
+        self.held.retain(|&(holder, _), _| holder != peer);
+    }
+
+    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> Agenda {
+        self.held.retain(|&(peer, request), Lease { segment, is_granted, .. }| {
+            let channel = &peers[&peer].channel;
+            // One descriptor at a time waits for a peer that does not read.
+            if *is_granted || !channel.flush() {
+                return true;
+            }
+            match segment
+                .is_zeroed()
+                .and_then(|is_zeroed| is_zeroed.then(|| segment.export()).transpose())
+            {
+                Ok(None) => {}
+                Ok(Some((legacy, descriptor))) => {
+                    channel.send(
+                        Message::Granted { request, segment_len: segment.len as u64, legacy },
+                        descriptor,
+                    );
+                    *is_granted = true;
+                }
+                Err(error) => {
+                    channel.send(Message::Refused { request, reason: error.into() }, None);
+                    return false;
+                }
+            }
+            true
+        });
+        *lock(&self.stats) = ServiceStats {
+            reserved_bytes: self.held.values().map(|lease| lease.segment.len).sum(),
+            allocations: self.held.len(),
+            peers: server::count(peers),
+            lost_peers: self.lost_peers,
+        };
+        let awaits_gpu = self.held.values().any(|lease| !lease.is_granted);
+        Agenda { awaits_gpu, alarm: None, drops_peers: is_stopping, is_over: is_stopping }
+    }
+}
+
+impl fmt::Debug for AllocationService {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AllocationService").field(&self.device).finish()
+    }
+}

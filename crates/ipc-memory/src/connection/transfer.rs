@@ -1,0 +1,83 @@
+//! Messages of device memory. Each inbox holds one at a time.
+
+use device_cache::Buffer;
+
+use super::side::finish;
+use super::{Connection, Stage};
+use crate::error::{check_not_forked, require};
+use crate::wire::Message;
+use crate::{ErrorKind, Result};
+
+impl Connection {
+    /// Copies `message` into the peer's inbox, after the work queued on it so far.
+    ///
+    /// It first waits for the peer to take the last message, and after a timeout there can be
+    /// repeated. It then waits for the copy, and a failure there ends the connection.
+    pub fn send(&mut self, message: &Buffer) -> Result<()> {
+        self.check().and_then(|()| self.check_usable(message))?;
+        let room = self.send.remote().map_or(0, |inbox| inbox.len);
+        require(
+            message.len() <= room,
+            ErrorKind::InvalidArgument("the message is longer than the peer's inbox"),
+        )?;
+        self.listen_until(|it| !it.is_sent)?;
+        let (deadline, inbox) =
+            (self.deadline(), self.send.remote.as_mut().expect("the connection is ready"));
+        let copied =
+            inbox.copy_from(message).map_err(Into::into).and_then(|()| finish(inbox, deadline));
+        copied.map_err(|error| self.fail(error))?;
+        self.channel.send(Message::Sent { len: message.len() as u64 }, None);
+        self.is_sent = true;
+        Ok(())
+    }
+
+    /// Waits for a message, copies it to the start of `buffer`, and returns its length.
+    ///
+    /// A message that has arrived can be received after the peer has gone. After a timeout, or if
+    /// `buffer` is too short, the call can be repeated.
+    pub fn receive(&mut self, buffer: &mut Buffer) -> Result<usize> {
+        check_not_forked(self.instance.stream().device())?;
+        self.check_usable(buffer)?;
+        self.listen_until(|it| it.inbound.is_some())?;
+        let (len, inbox) = (
+            self.inbound.unwrap_or_default(),
+            self.receive.local.as_ref().expect("the connection is ready"),
+        );
+        // SAFETY: the message lies in the inbox, whose stream this is, and the peer writes no other
+        // before it is told.
+        buffer.copy_from(&unsafe { self.instance.wrap(inbox.ptr(), len, drop) }?)?;
+        finish(inbox, self.deadline())?;
+        self.inbound = None;
+        self.channel.send(Message::Taken, None);
+        Ok(len)
+    }
+
+    fn check_usable(&self, buffer: &Buffer) -> Result<()> {
+        if self.stage != Stage::Ready {
+            self.check()?;
+            return Err(ErrorKind::InvalidArgument("the connection is not established yet").into());
+        }
+        let (own, theirs) = (self.instance.stream(), buffer.stream());
+        require(
+            own.device() == theirs.device(),
+            ErrorKind::InvalidArgument("the buffer is of another device"),
+        )?;
+        Ok(own.refuse_capture().and_then(|()| theirs.refuse_capture())?)
+    }
+
+    fn listen_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        let (deadline, room) = (self.deadline(), self.receive.local().map_or(0, |inbox| inbox.len));
+        while !is_done(self) {
+            self.check()?;
+            match self.channel.receive_by(deadline).map_err(|error| self.fail_unless_late(error))?.0
+            {
+                Message::Sent { len } if self.inbound.is_none() && len <= room as u64 => {
+                    self.inbound = Some(len as usize)
+                }
+                Message::Taken if self.is_sent => self.is_sent = false,
+                other => return Err(self.fail(other.out_of_place())),
+            }
+        }
+        Ok(())
+    }
+}

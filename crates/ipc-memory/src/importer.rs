@@ -1,0 +1,93 @@
+//! Opening the tickets of a pool.
+
+use std::fmt;
+use std::path::Path;
+
+use device_cache::{Buffer, Instance};
+use gpu_sys::Device;
+
+use crate::client::Client;
+use crate::error::{check_same_device, require};
+use crate::registry::{self, Name};
+use crate::segment::Segment;
+use crate::wire::{Message, Role};
+use crate::{Config, ErrorKind, Result, Ticket};
+
+/// A consumer's connection to a [`SharedPool`](crate::SharedPool), in any process.
+///
+/// After its drop, the connection closes in good order once its buffers have gone too.
+pub struct Importer(Client);
+
+/// A producer's buffer, to read. Other consumers may be reading it too.
+///
+/// Drop it as soon as the work on it is queued. The producer is told when that has finished. If the
+/// producer dies, a buffer of pages keeps its contents.
+#[derive(Debug)]
+pub struct Imported(Buffer);
+
+impl Importer {
+    /// Connects to the pool at `path`, whose buffers it will map for `device`.
+    pub fn connect(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
+        Client::connect(path.as_ref(), device, &config, Role::Pool).map(Self)
+    }
+
+    /// Waits until the producer's work on the buffer has finished, and makes it one of `instance`.
+    ///
+    /// That spends the ticket. After a timeout or a failure to map it, it can be opened again.
+    pub fn open(&mut self, ticket: &Ticket, instance: &Instance) -> Result<Imported> {
+        let (client, ticket) = (&mut self.0, *ticket);
+        let device = &client.device().clone();
+        check_same_device(device, instance)?;
+        require(ticket.pool == client.service_id, ErrorKind::WrongService)?;
+        let name = Name::InPool {
+            process: client.service_process(),
+            pool: ticket.pool,
+            segment: ticket.segment,
+        };
+        let known = client.cached(ticket.segment).or_else(|| registry::find(name, device));
+        let has_segment = known.is_some();
+        let (grant, len, export) =
+            client.request(|request| Message::Open { request, ticket, has_segment })?;
+
+        let map = || registry::find_or_add(name, device, || Segment::import(device, len, export));
+        let segment = known.map_or_else(map, Ok)?;
+        grant.cache(ticket.segment, &segment);
+        let ptr = segment
+            .ptr_to(ticket.offset, ticket.len)
+            .ok_or(ErrorKind::Malformed("longer than its memory"))?;
+        // SAFETY: the producer's work has finished, it writes no more until the release, and
+        // `Imported` lends the buffer only for reading.
+        unsafe { grant.lend(instance, segment, (ptr, ticket.size())) }.map(Imported)
+    }
+
+    /// Whether the producer is still there. Its end is noticed without any call.
+    pub fn is_connected(&self) -> bool {
+        self.0.check().is_ok()
+    }
+
+    /// Hangs up at once. Open buffers stay valid, and the producer never reuses what this could see.
+    pub fn abort(self) {
+        self.0.hang_up();
+    }
+}
+
+impl Imported {
+    /// As [`Buffer::record_use`], for work on another stream.
+    pub fn record_use(&mut self, other: &Instance) -> Result<()> {
+        Ok(self.0.record_use(other)?)
+    }
+}
+
+impl std::ops::Deref for Imported {
+    type Target = Buffer;
+
+    fn deref(&self) -> &Buffer {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Importer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Importer(from process {})", self.0.service_process())
+    }
+}

@@ -1,0 +1,68 @@
+//! Share GPU memory between processes, with no leak when a peer hangs up or is killed.
+//!
+//! | To | One side has | The other has |
+//! |---|---|---|
+//! | Hand buffers to other processes | a [`SharedPool`] | an [`Importer`] |
+//! | Get memory on a peer's device | an [`AllocationService`] | an [`AllocationClient`] |
+//! | Map a channel in each direction | a [`Listener`] | a [`Connection`] |
+//!
+//! ```
+//! use ipc_memory::{Config, Importer, SharedPool, Ticket, device_cache::DeviceCache};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let socket = folder.path().join("frames");
+//! # let config = gpu_sys::sim::Config::new().progress(gpu_sys::sim::Progress::Lag(0));
+//! # let driver = gpu_sys::sim::Simulator::with_config(config).driver();
+//! # #[cfg(any())]
+//! let driver = ipc_memory::gpu_sys::Driver::cuda()?;
+//! let device = driver.device(0)?;
+//! let instance = DeviceCache::new(&device)?.new_instance()?;
+//!
+//! // The producer:
+//! let pool = SharedPool::bind(&socket, &device, Config::new())?;
+//! let mut frame = pool.alloc(&instance, 1 << 20)?;
+//! frame.fill(7)?;
+//! let bytes = pool.share(frame)?.ticket()?.to_bytes(); // Send these by any means.
+//!
+//! // A consumer, in any process:
+//! let mut importer = Importer::connect(&socket, &device, Config::new())?;
+//! let frame = importer.open(&Ticket::from_bytes(&bytes)?, &instance)?;
+//! let mut first = [0];
+//! frame.download(0, &mut first)?;
+//! assert_eq!(first, [7]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! No stream is ever made to wait for another process, so a dead peer cannot hang this one. The
+//! features `cuda` (default) and `sim` turn on those of [`device_cache`].
+
+mod allocation;
+mod client;
+mod config;
+mod connection;
+mod error;
+mod importer;
+mod legacy;
+mod pacing;
+mod pool;
+mod registry;
+mod segment;
+mod server;
+mod ticket;
+mod wire;
+
+pub use allocation::{AllocationClient, AllocationService, ServiceStats};
+pub use config::{Backing, Config};
+pub use connection::{Connection, Listener, Region, Side, Stage};
+pub use device_cache;
+pub use error::{Error, ErrorKind, Result, Returned};
+pub use gpu_sys;
+pub use importer::{Imported, Importer};
+pub use legacy::open_legacy;
+pub use pool::{PoolStats, Shared, SharedPool};
+pub use ticket::Ticket;
+
+/// Ignores poisoning, because drops take these locks and must not panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,102 @@
+//! Waiting: for a while, for a socket, for the GPU, and for another thread.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use device_cache::Fence;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+
+use crate::error::failed_to;
+use crate::{ErrorKind, Result};
+
+/// How long a thread that expects a message keeps looking before it sleeps. Being woken takes
+/// several times as long as a whole hand-off.
+pub(crate) const SPIN: Duration = Duration::from_micros(100);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    start: Instant,
+    allowed: Duration,
+}
+
+impl Deadline {
+    pub fn after(allowed: Duration) -> Self {
+        Self { start: Instant::now(), allowed }
+    }
+
+    /// The time that is left, or `Timeout`.
+    pub fn left(self) -> Result<Duration> {
+        let left = self.allowed.saturating_sub(self.start.elapsed());
+        if left.is_zero() { Err(ErrorKind::Timeout.into()) } else { Ok(left) }
+    }
+
+    /// Polls until `is_done`. The driver has no bounded wait of its own.
+    pub fn poll(self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let start = Instant::now();
+        while !is_done()? {
+            let left = self.left()?;
+            match start.elapsed() {
+                waited if waited < SPIN => std::thread::yield_now(),
+                waited => std::thread::sleep(gpu_pause(waited).min(left)),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How long to sleep before asking again about GPU work that has been `waited` for.
+pub(crate) fn gpu_pause(waited: Duration) -> Duration {
+    (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(2))
+}
+
+/// Whether the work can touch no memory any more. A lost device runs none.
+pub(crate) fn has_ended(fence: &Fence) -> bool {
+    fence.is_done().unwrap_or_else(|error| {
+        matches!(error.kind(), device_cache::ErrorKind::Driver(it) if it.kind() == gpu_sys::ErrorKind::DeviceLost)
+    })
+}
+
+/// Waits until one of the descriptors is ready, or for at most `timeout`. It may return early.
+pub(crate) fn wait_for(interests: &mut [PollFd<'_>], timeout: Option<Duration>) {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    if rustix::event::poll(interests, timeout.as_ref()).is_err() {
+        std::thread::yield_now();
+    }
+}
+
+/// Ends a thread's sleep. It costs a system call only once for each time that it is armed.
+pub(crate) struct Waker {
+    event: OwnedFd,
+    is_armed: AtomicBool,
+}
+
+impl Waker {
+    pub fn new() -> Result<Self> {
+        let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Self {
+            event: event.map_err(failed_to("open an event"))?,
+            is_armed: AtomicBool::new(false),
+        })
+    }
+
+    pub fn wake(&self) {
+        if self.is_armed.swap(false, SeqCst) {
+            let _ = rustix::io::write(&self.event, &1_u64.to_ne_bytes());
+        }
+    }
+
+    /// The thread calls this before its last look for work, and then waits for the result.
+    pub fn arm(&self) -> PollFd<'_> {
+        let _ = rustix::io::read(&self.event, &mut [0; 8]);
+        self.is_armed.store(true, SeqCst);
+        PollFd::new(&self.event, PollFlags::IN)
+    }
+}
+
+pub(crate) fn spawn(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> Result<std::thread::JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(body).map_err(failed_to("start a thread"))
+}

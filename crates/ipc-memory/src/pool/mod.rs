@@ -1,0 +1,229 @@
+//! A pool whose buffers other processes can open.
+
+mod books;
+mod service;
+mod shared;
+mod tickets;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use device_cache::{ALIGNMENT, Buffer, Instance};
+use gpu_sys::{Device, DevicePtr, Stream};
+
+use crate::error::{check_not_forked, check_same_device, failed_to};
+use crate::pacing::Deadline;
+use crate::registry::{self, Name};
+use crate::segment::{Segment, granule};
+use crate::server::{Server, Signals};
+use crate::wire::Role;
+use crate::{Config, ErrorKind, Result, Returned, lock};
+use books::Books;
+pub use shared::Shared;
+
+/// Memory that other processes can map, and the socket on which it is served. Clones share it.
+///
+/// A consumer can read and, with unsafe code, write the whole segment around a buffer that it opens.
+/// So use one pool for each set of processes that may see the same data.
+///
+/// After the last clone's drop, tickets no longer open. Buffers stay valid on both sides.
+#[derive(Clone)]
+pub struct SharedPool {
+    core: Arc<Core>,
+    _server: Arc<Server>,
+}
+
+/// What the pool's handles, buffers and thread share.
+struct Core {
+    id: u64,
+    device: Device,
+    config: Config,
+    /// Zeroes new segments.
+    stream: Stream,
+    signals: Arc<Signals>,
+    books: Mutex<Books>,
+    /// Signalled when a block has lost a holder, or a segment has gone.
+    released: Condvar,
+}
+
+/// A pool's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Device memory held, in bytes.
+    pub reserved_bytes: usize,
+    /// Blocks that a buffer, a ticket, a consumer or unfinished work holds.
+    pub held_blocks: usize,
+    /// Tickets that nobody has opened yet.
+    pub unopened_tickets: usize,
+    /// Tickets that nobody opened in time.
+    pub expired_tickets: u64,
+    /// Segments ever made.
+    pub segments_created: u64,
+    /// Consumers that are connected.
+    pub peers: usize,
+    /// Consumers that died, aborted or broke the protocol.
+    pub lost_peers: u64,
+}
+
+impl SharedPool {
+    /// Makes an empty pool, and serves it on a Unix socket at `path` from a thread of its own.
+    pub fn bind(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
+        let (stream, signals, mut id) = (device.new_stream()?, Signals::new()?, [0; 8]);
+        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+            .map_err(failed_to("draw a number"))?;
+        let (id, (books, released)) = (u64::from_ne_bytes(id), Default::default());
+        let core = Arc::new(Core {
+            id,
+            device: device.clone(),
+            config: config.clone(),
+            stream,
+            signals: signals.clone(),
+            books,
+            released,
+        });
+        let service = service::PoolService::new(core.clone());
+        let server =
+            Server::start(path.as_ref(), (device, config), (Role::Pool, id), signals, service)?;
+        Ok(Self { core, _server: Arc::new(server) })
+    }
+
+    /// Allocates `len` bytes for work on the stream of `instance`. They hold zeros, or what an
+    /// earlier buffer of this pool left there.
+    ///
+    /// At the limit, it waits for consumers to release earlier buffers, for at most the timeout.
+    pub fn alloc(&self, instance: &Instance, len: usize) -> Result<Buffer> {
+        check_same_device(&self.core.device, instance)?;
+        let size =
+            len.max(1).checked_next_multiple_of(ALIGNMENT).filter(|&it| it <= self.core.capacity());
+        let (ptr, core) =
+            (self.core.place(size.ok_or(ErrorKind::OutOfMemory)?)?, self.core.clone());
+        let give_back = move |fence| {
+            core.books().note_drop(ptr, fence);
+            core.signals.waker.wake();
+        };
+        // SAFETY: all work on the block has finished, and it is not placed again before `give_back`.
+        let buffer = unsafe { instance.wrap(ptr, len, give_back) };
+        Ok(buffer.inspect_err(|_| self.core.books().let_go(ptr))?)
+    }
+
+    /// Makes a buffer of this pool read-only, so that tickets can be issued for it.
+    ///
+    /// It refuses any other buffer, and one that a graph keeps and so might write.
+    pub fn share(&self, buffer: Buffer) -> Result<Shared, Returned<Buffer>> {
+        match self.check_shareable(&buffer) {
+            Ok(()) => Ok(Shared::new(self.core.clone(), buffer)),
+            Err(error) => Err(error.returning(buffer)),
+        }
+    }
+
+    /// Returns idle segments to the driver, and says how many bytes that was. It does not wait: the
+    /// memory is free once consumers have unmapped them, which they do by themselves.
+    pub fn trim(&self) -> Result<usize> {
+        check_not_forked(&self.core.device)?;
+        let released = self.core.books().retire_idle();
+        self.core.signals.waker.wake();
+        Ok(released)
+    }
+
+    /// The present figures. In a forked child they are all zero.
+    pub fn stats(&self) -> PoolStats {
+        check_not_forked(&self.core.device).map(|()| self.core.books().stats()).unwrap_or_default()
+    }
+
+    fn check_shareable(&self, buffer: &Buffer) -> Result<()> {
+        check_not_forked(&self.core.device)?;
+        let refusal = if buffer.stream().device() != &self.core.device
+            || !self.core.books().has_block(buffer.ptr())
+        {
+            "the buffer is not of this pool: copy it into one that is"
+        } else if buffer.is_kept_by_graph() {
+            "a graph keeps the buffer, and might write it under its consumers"
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::InvalidArgument(refusal).into())
+    }
+}
+
+impl Core {
+    fn books(&self) -> MutexGuard<'_, Books> {
+        lock(&self.books)
+    }
+
+    fn capacity(&self) -> usize {
+        self.config.limit.min(self.device.total_memory())
+    }
+
+    /// Waits for `released`, or fails with `Timeout`.
+    fn wait<'a>(
+        &self,
+        mut books: MutexGuard<'a, Books>,
+        deadline: Deadline,
+    ) -> Result<MutexGuard<'a, Books>> {
+        let left = deadline.left()?;
+        books.waiters += 1;
+        let mut books =
+            self.released.wait_timeout(books, left).unwrap_or_else(PoisonError::into_inner).0;
+        books.waiters -= 1;
+        Ok(books)
+    }
+
+    fn place(&self, size: usize) -> Result<DevicePtr> {
+        let (deadline, granule) =
+            (Deadline::after(self.config.timeout), granule(&self.device, self.config.backing));
+        let least = size.next_multiple_of(granule);
+        let mut wanted =
+            self.config.segment_size.min(self.capacity()).next_multiple_of(granule).max(least);
+        let mut books = self.books();
+        loop {
+            if let Some(ptr) = books.place(size) {
+                return Ok(ptr);
+            }
+            let len =
+                wanted.min(self.capacity().saturating_sub(books.reserved()) / granule * granule);
+            if len >= least {
+                let number = books.begin_growth(len);
+                drop(books);
+                let segment = self.create_segment(number, len, deadline);
+                books = self.books();
+                books.end_growth(len, segment.as_ref().ok().map(|segment| (number, segment)));
+                self.released.notify_all();
+                match segment {
+                    Err(error) if error.kind() != &ErrorKind::OutOfMemory => return Err(error),
+                    Err(_) if len == least => {}
+                    Err(_) => {
+                        wanted = least;
+                        continue;
+                    }
+                    Ok(_) => continue,
+                }
+            }
+            if books.retire_idle() > 0 {
+                self.signals.waker.wake();
+            } else if !books.expects_memory() {
+                return Err(ErrorKind::OutOfMemory.into());
+            } else {
+                books = self.wait(books, deadline).or(Err(ErrorKind::OutOfMemory))?;
+            }
+        }
+    }
+
+    fn create_segment(&self, number: u64, len: usize, deadline: Deadline) -> Result<Arc<Segment>> {
+        let segment = Segment::create(&self.stream, len, self.config.backing)?;
+        // Even with no time to wait, the zeroing gets a moment.
+        let patience = deadline.left().unwrap_or_default().max(std::time::Duration::from_secs(1));
+        Deadline::after(patience).poll(|| segment.is_zeroed())?;
+        // An importer in this process then uses the same mapping.
+        let name =
+            Name::InPool { process: std::process::id() as i32, pool: self.id, segment: number };
+        registry::find_or_add(name, &self.device, || Ok(segment))
+    }
+}
+
+impl fmt::Debug for SharedPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedPool").field(&self.core.device).field(&self.core.config).finish()
+    }
+}

@@ -1,0 +1,152 @@
+//! Answering a pool's consumers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Core;
+use super::books::Books;
+use super::tickets::Issued;
+use crate::segment::Segment;
+use crate::server::{self, Agenda, PeerId, Peers, Service};
+use crate::wire::{Channel, Message, Refusal};
+use crate::{Backing, Result};
+
+pub(super) struct PoolService {
+    core: Arc<Core>,
+    /// Tickets by peer and request, while the producer's work runs, with whether the peer has the segment.
+    waiting: BTreeMap<(PeerId, u64), (Issued, bool)>,
+    granted: BTreeMap<(PeerId, u64), Issued>,
+}
+
+impl PoolService {
+    pub fn new(core: Arc<Core>) -> Self {
+        Self { core, waiting: BTreeMap::new(), granted: BTreeMap::new() }
+    }
+
+    fn answer_waiting(&mut self, books: &mut Books, peers: &Peers) {
+        let has_news =
+            |_: &_, (issued, _): &mut (Issued, bool)| issued.ready.is_done() != Ok(false);
+        for ((peer, request), (issued, has_segment)) in self.waiting.extract_if(.., has_news) {
+            let (channel, (number, segment)) =
+                (&peers[&peer].channel, books.segment_of(issued.block));
+            let export = || -> Result<_> {
+                crate::error::require(issued.ready.is_done()?, crate::ErrorKind::PeerFailed)?;
+                if has_segment { Ok((None, None)) } else { segment.export() }
+            };
+            match export() {
+                Ok((legacy, descriptor)) => {
+                    channel.send(
+                        Message::Granted { request, segment_len: segment.len as u64, legacy },
+                        descriptor,
+                    );
+                    books.note_seen(number, peer);
+                    self.granted.insert((peer, request), issued);
+                }
+                Err(error) => {
+                    channel.send(Message::Refused { request, reason: error.into() }, None);
+                    books.tickets.put(issued);
+                }
+            }
+        }
+    }
+
+    /// Tells the peers of retired segments, and frees legacy ones that they have all unmapped. Says
+    /// whether one of those waits for the device to be idle.
+    fn see_off_retired(books: &mut Books, peers: &Peers, is_stopping: bool) -> bool {
+        let mut awaits_idle = false;
+        books.retired.retain_mut(|retired| {
+            if !std::mem::replace(&mut retired.are_told, true) {
+                let told = retired.mapped_by.iter().map(|peer| &peers[peer].channel);
+                told.for_each(|channel| {
+                    channel.send(Message::Retire { segment: retired.number }, None)
+                });
+            }
+            let is_kept = retired.mapped_by.is_empty()
+                && !Segment::try_let_go(&mut retired.kept)
+                && !is_stopping;
+            awaits_idle |= is_kept;
+            is_kept || !retired.mapped_by.is_empty()
+        });
+        awaits_idle
+    }
+}
+
+impl Service for PoolService {
+    fn handle(&mut self, peer: PeerId, channel: &Channel, message: Message) -> Result<(), Refusal> {
+        let mut books = self.core.books();
+        match message {
+            Message::Open { request, ticket, has_segment } => {
+                let key = (peer, request);
+                if request == 0
+                    || self.waiting.contains_key(&key)
+                    || self.granted.contains_key(&key)
+                {
+                    return Err(Refusal::Malformed);
+                }
+                match books.tickets.take(&ticket) {
+                    Some(issued) => drop(self.waiting.insert(key, (issued, has_segment))),
+                    None => channel
+                        .send(Message::Refused { request, reason: Refusal::StaleTicket }, None),
+                }
+            }
+            Message::Cancelled { request } => {
+                let waiting = self.waiting.remove(&(peer, request)).map(|(issued, _)| issued);
+                // It is neither if it was refused meanwhile.
+                waiting
+                    .or_else(|| self.granted.remove(&(peer, request)))
+                    .into_iter()
+                    .for_each(|it| books.tickets.put(it));
+            }
+            Message::Released { request } => {
+                let issued = self.granted.remove(&(peer, request)).ok_or(Refusal::Malformed)?;
+                books.remove_ticket(issued.block, false);
+            }
+            Message::Unmapped { segment } => {
+                let retired =
+                    books.retired.iter_mut().find(|it| it.number == segment && it.are_told);
+                retired.into_iter().for_each(|retired| _ = retired.mapped_by.remove(&peer));
+            }
+            _ => return Err(Refusal::Malformed),
+        }
+        Ok(())
+    }
+
+    fn peer_left(&mut self, peer: PeerId, said_goodbye: bool) {
+        let (mut books, its) = (self.core.books(), (peer, 0)..=(peer, u64::MAX));
+        books.counts.lost_peers += u64::from(!said_goodbye && !self.core.signals.is_stopping());
+        books.forget_peer(peer, said_goodbye);
+        self.waiting
+            .extract_if(its.clone(), |_, _| true)
+            .for_each(|(_, (issued, _))| books.tickets.put(issued));
+        for (_, issued) in self.granted.extract_if(its, |_, _| true) {
+            books.remove_ticket(issued.block, !said_goodbye);
+        }
+    }
+
+    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> Agenda {
+        let core = self.core.clone();
+        let mut books = core.books();
+        books.counts.peers = server::count(peers);
+        self.answer_waiting(&mut books, peers);
+        while let Some(issued) = books.tickets.take_expired(is_stopping) {
+            books.counts.expired_tickets += 1;
+            books.remove_ticket(issued.block, false);
+        }
+        let is_finishing = books.free_finished();
+        if is_stopping {
+            books.retire_idle();
+        }
+        let awaits_idle = Self::see_off_retired(&mut books, peers, is_stopping);
+        if books.waiters > 0 {
+            core.released.notify_all();
+        }
+        let is_over = is_stopping && books.is_empty();
+        Agenda {
+            awaits_gpu: is_finishing || awaits_idle || !self.waiting.is_empty(),
+            alarm: books.tickets.until_next_expiry(),
+            // Legacy memory may not be freed under them, so they are served until they have let go.
+            drops_peers: is_over || is_stopping && core.config.backing == Backing::Pages,
+            is_over,
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The tickets that nobody has opened yet.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use device_cache::Fence;
+use gpu_sys::DevicePtr;
+
+use crate::Ticket;
+use crate::pacing::Deadline;
+
+/// A ticket as its pool knows it. It holds its block.
+pub(super) struct Issued {
+    pub ticket: Ticket,
+    pub block: DevicePtr,
+    /// The producer's work on the buffer.
+    pub ready: Fence,
+    pub expiry: Deadline,
+}
+
+#[derive(Default)]
+pub(super) struct Tickets {
+    /// By generation, and so by expiry.
+    unopened: BTreeMap<u64, Issued>,
+    numbers: u64,
+}
+
+impl Tickets {
+    /// A number that no ticket or segment of the pool has had.
+    pub fn next_number(&mut self) -> u64 {
+        self.numbers += 1;
+        self.numbers
+    }
+
+    pub fn unopened(&self) -> usize {
+        self.unopened.len()
+    }
+
+    pub fn put(&mut self, issued: Issued) {
+        self.unopened.insert(issued.ticket.generation, issued);
+    }
+
+    /// Takes the one that is the same in every field.
+    pub fn take(&mut self, ticket: &Ticket) -> Option<Issued> {
+        let is_valid = |issued: &&Issued| issued.ticket == *ticket && issued.expiry.left().is_ok();
+        self.unopened.get(&ticket.generation).filter(is_valid)?;
+        self.unopened.remove(&ticket.generation)
+    }
+
+    /// Takes the oldest, if it has expired or `all` are wanted.
+    pub fn take_expired(&mut self, all: bool) -> Option<Issued> {
+        let oldest = self.unopened.first_entry();
+        oldest.filter(|it| all || it.get().expiry.left().is_err()).map(|it| it.remove())
+    }
+
+    pub fn until_next_expiry(&self) -> Option<Duration> {
+        self.unopened.values().next().map(|issued| issued.expiry.left().unwrap_or_default())
+    }
+}

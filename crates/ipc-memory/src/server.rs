@@ -1,0 +1,290 @@
+//! The thread that serves a socket: admitting peers, passing on their messages, and seeing them go.
+//!
+//! It never waits for one peer or for the GPU, so nobody can stall it.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use gpu_sys::Origin;
+use rustix::event::{PollFd, PollFlags};
+
+use crate::pacing::{Deadline, SPIN, Waker, gpu_pause, spawn, wait_for};
+use crate::wire::{Bound, Channel, Message, Refusal, Role, SocketFile};
+use crate::{Config, ErrorKind, Result};
+
+/// How many messages or new peers are taken in a row, before the others get their turn.
+const TURN: usize = 32;
+/// How long to leave new peers waiting when this process has no descriptor for them.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// Never used again by one server.
+pub(crate) type PeerId = u64;
+
+pub(crate) struct Peer {
+    pub channel: Channel,
+    /// Until when it may take to greet. `None` once it has.
+    greeting: Option<Deadline>,
+}
+
+pub(crate) type Peers = BTreeMap<PeerId, Peer>;
+
+/// When a service next has something to do by itself.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Agenda {
+    pub awaits_gpu: bool,
+    pub alarm: Option<Duration>,
+    /// Only a service that is stopping asks for these.
+    pub drops_peers: bool,
+    pub is_over: bool,
+}
+
+pub(crate) trait Service: Send + 'static {
+    /// An error is a breach of the protocol, which ends the connection.
+    fn handle(&mut self, peer: PeerId, channel: &Channel, message: Message) -> Result<(), Refusal>;
+    /// Called once for each peer that has greeted. Without a goodbye, its work may still be running.
+    fn peer_left(&mut self, peer: PeerId, said_goodbye: bool);
+    /// Does what is due. It follows every message and every wake.
+    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> Agenda;
+}
+
+/// Dropping it tells the thread to stop, and removes the socket's file.
+pub(crate) struct Server {
+    signals: Arc<Signals>,
+    thread: Option<JoinHandle<()>>,
+    origin: Origin,
+    _file: SocketFile,
+}
+
+pub(crate) struct Signals {
+    pub waker: Waker,
+    is_stopping: AtomicBool,
+}
+
+struct Loop<S> {
+    service: S,
+    hello: Message,
+    config: Config,
+    socket: Option<Bound>,
+    accepts_from: Option<Deadline>,
+    peers: Peers,
+    admitted: PeerId,
+}
+
+impl Signals {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { waker: Waker::new()?, is_stopping: AtomicBool::new(false) }))
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+}
+
+impl Server {
+    pub fn start(
+        path: &Path,
+        (device, config): (&gpu_sys::Device, Config),
+        (role, id): (Role, u64),
+        signals: Arc<Signals>,
+        service: impl Service,
+    ) -> Result<Self> {
+        let ((socket, _file), hello) =
+            (Bound::new(path, &config)?, Message::Hello { role, id, device: device.uuid() });
+        let state = Loop {
+            service,
+            hello,
+            config,
+            socket: Some(socket),
+            accepts_from: None,
+            peers: Peers::new(),
+            admitted: 0,
+        };
+        let theirs = signals.clone();
+        let thread = Some(spawn("vramp-serve", move || state.run(&theirs))?);
+        Ok(Self { signals, thread, origin: device.origin(), _file })
+    }
+
+    /// As a drop, and waits for the thread.
+    pub fn stop(mut self) {
+        let thread = self.thread.take_if(|_| !self.origin.is_forked());
+        drop(self);
+        thread.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.origin.is_forked() {
+            return std::mem::forget(self.thread.take());
+        }
+        self.signals.is_stopping.store(true, SeqCst);
+        self.signals.waker.wake();
+    }
+}
+
+impl<S: Service> Loop<S> {
+    fn run(mut self, signals: &Signals) {
+        let mut last_event = Instant::now();
+        loop {
+            let quiet = last_event.elapsed();
+            let waker = (quiet >= SPIN).then(|| signals.waker.arm());
+            self.socket.take_if(|_| signals.is_stopping());
+            let agenda = self.service.tick(&self.peers, self.socket.is_none());
+            if agenda.drops_peers && !self.peers.is_empty() {
+                self.peers
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|id| self.dismiss(id, None));
+                continue;
+            }
+            if agenda.is_over {
+                return;
+            }
+            let timeout = match &waker {
+                Some(_) => [
+                    agenda.awaits_gpu.then(|| gpu_pause(quiet)),
+                    agenda.alarm,
+                    self.next_deadline(),
+                ]
+                .into_iter()
+                .flatten()
+                .min(),
+                None => Some(Duration::ZERO),
+            };
+            if self.serve(waker, timeout) {
+                last_event = Instant::now();
+            } else if quiet < SPIN {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Duration> {
+        let deadlines =
+            self.peers.values().filter_map(|peer| peer.greeting).chain(self.accepts_from);
+        deadlines.map(|deadline| deadline.left().unwrap_or_default()).min()
+    }
+
+    /// Waits for the sockets and serves them. Says whether anything happened.
+    fn serve(&mut self, waker: Option<PollFd<'_>>, timeout: Option<Duration>) -> bool {
+        self.accepts_from.take_if(|deadline| deadline.left().is_err());
+        // A peer that does not read its answers is not heard, which bounds what waits for it.
+        let mut interests: Vec<_> =
+            self.peers.values().flat_map(|it| it.channel.interests(it.channel.flush())).collect();
+        let socket = self.socket.as_ref().filter(|_| self.accepts_from.is_none());
+        interests
+            .extend(socket.map(|socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN)));
+        interests.extend(waker);
+        wait_for(&mut interests, timeout);
+
+        let has_event = interests.iter().any(|interest| !interest.revents().is_empty());
+        let has_newcomer =
+            socket.is_some() && !interests[2 * self.peers.len()].revents().is_empty();
+        let is_due = |(_, peer): &(&PeerId, &Peer), interests| {
+            peer.channel.note(interests) || peer.greeting.is_some_and(|it| it.left().is_err())
+        };
+        let due: Vec<_> = self
+            .peers
+            .iter()
+            .zip(interests.chunks(2))
+            .filter(|(peer, it)| is_due(peer, it))
+            .map(|((&id, _), _)| id)
+            .collect();
+        due.into_iter().for_each(|id| self.hear(id));
+        if has_newcomer {
+            self.admit_newcomers();
+        }
+        has_event
+    }
+
+    fn admit_newcomers(&mut self) {
+        for _ in 0..TURN {
+            let channel = match self.socket.as_ref().map(Bound::accept) {
+                Some(Ok(Some(channel))) => channel,
+                Some(Err(error)) => {
+                    tracing::warn!(%error, "a peer must wait");
+                    return self.accepts_from = Some(Deadline::after(ACCEPT_PAUSE));
+                }
+                _ => return,
+            };
+            let refuse = |reason| channel.send(Message::Refused { request: 0, reason }, None);
+            if !self.config.allows(channel.uid) {
+                refuse(Refusal::AccessDenied);
+            } else if !self.make_room() {
+                refuse(Refusal::Busy);
+            } else {
+                self.admitted += 1;
+                self.peers.insert(
+                    self.admitted,
+                    Peer { channel, greeting: Some(Deadline::after(self.config.timeout)) },
+                );
+                self.hear(self.admitted);
+            }
+        }
+    }
+
+    /// Peers that have not greeted give way, the oldest first.
+    fn make_room(&mut self) -> bool {
+        let silent = self.peers.iter().find(|(_, peer)| peer.greeting.is_some());
+        if let Some((&id, _)) = silent.filter(|_| self.peers.len() >= self.config.max_peers) {
+            self.dismiss(id, Some(Refusal::Busy));
+        }
+        self.peers.len() < self.config.max_peers
+    }
+
+    fn hear(&mut self, id: PeerId) {
+        for _ in 0..TURN {
+            let Some(peer) = self.peers.get_mut(&id) else { return };
+            let outcome = match (peer.channel.receive(), self.hello) {
+                (Ok(None), _) if peer.greeting.is_none_or(|it| it.left().is_ok()) => return,
+                (Ok(None), _) => return self.dismiss(id, None),
+                (Err(error), _) if error.kind() == &ErrorKind::PeerGone => {
+                    return self.dismiss(id, None);
+                }
+                // The answer's frame tells a peer of another version which one this is.
+                (Err(_), _) => Err(Refusal::Malformed),
+                (Ok(Some((Message::Hello { role, .. }, _))), Message::Hello { role: ours, .. })
+                    if peer.greeting.is_some() =>
+                {
+                    if role == ours {
+                        peer.greeting = None;
+                        peer.channel.send(self.hello, None);
+                    }
+                    if role == ours { Ok(()) } else { Err(Refusal::WrongService) }
+                }
+                _ if peer.greeting.is_some() => Err(Refusal::Malformed),
+                (Ok(Some((Message::Goodbye, _))), _) => {
+                    self.peers.remove(&id);
+                    return self.service.peer_left(id, true);
+                }
+                (Ok(Some((message, _))), _) => self.service.handle(id, &peer.channel, message),
+            };
+            if let Err(reason) = outcome {
+                tracing::warn!(?reason, pid = peer.channel.pid, "a peer was dismissed");
+                return self.dismiss(id, Some(reason));
+            }
+        }
+    }
+
+    fn dismiss(&mut self, id: PeerId, reason: Option<Refusal>) {
+        let Some(peer) = self.peers.remove(&id) else { return };
+        reason
+            .into_iter()
+            .for_each(|reason| peer.channel.send(Message::Refused { request: 0, reason }, None));
+        if peer.greeting.is_none() {
+            self.service.peer_left(id, false);
+        }
+    }
+}
+
+/// How many peers have greeted.
+pub(crate) fn count(peers: &Peers) -> usize {
+    peers.values().filter(|peer| peer.greeting.is_none()).count()
+}

@@ -1,0 +1,10 @@
+//! Messages, and the sockets that carry them.
+
+mod channel;
+mod fields;
+mod message;
+mod socket;
+
+pub(crate) use channel::{Channel, Received};
+pub(crate) use message::{Message, Refusal, Role, VERSION};
+pub(crate) use socket::{Bound, SocketFile, connect};

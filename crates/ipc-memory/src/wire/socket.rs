@@ -1,0 +1,117 @@
+//! Listening and connecting. No descriptor made here blocks, or passes to another program.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::Channel;
+use crate::error::{failed_to, require};
+use crate::pacing::Deadline;
+use crate::{Config, ErrorKind, Result};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 128;
+
+/// A listening socket.
+pub(crate) struct Bound(OwnedFd);
+
+/// Removes a socket's file when dropped, in the process that made it.
+#[derive(Debug)]
+pub(crate) struct SocketFile {
+    path: PathBuf,
+    /// Its device and inode, since another service may have taken over the path.
+    identity: Option<(u64, u64)>,
+    process: u32,
+}
+
+fn open(path: &Path) -> Result<(OwnedFd, SocketAddrUnix)> {
+    let bad_path =
+        ErrorKind::InvalidArgument("a socket's path must have 1 to 107 bytes, none of them zero");
+    require((1..108).contains(&path.as_os_str().len()), bad_path.clone())?;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+    Ok((socket.map_err(failed_to("open a socket"))?, SocketAddrUnix::new(path).or(Err(bad_path))?))
+}
+
+fn identity_of_socket(path: &Path) -> Option<(u64, u64)> {
+    let metadata = path.symlink_metadata().ok().filter(|it| it.file_type().is_socket())?;
+    Some((metadata.dev(), metadata.ino()))
+}
+
+impl Bound {
+    /// Listens at `path`, in place of any socket that a dead process has left there.
+    pub fn new(path: &Path, config: &Config) -> Result<(Self, SocketFile)> {
+        let (socket, address) = open(path)?;
+        // Set first, so that the file is never open to others.
+        rustix::fs::fchmod(&socket, Mode::from(0o600))
+            .map_err(failed_to("make a socket private"))?;
+        let is_dead = || {
+            open(path)
+                .is_ok_and(|(probe, _)| net::connect(probe, &address) == Err(Errno::CONNREFUSED))
+        };
+        if identity_of_socket(path).is_some() && is_dead() {
+            std::fs::remove_file(path).map_err(failed_to("remove a dead socket"))?;
+        }
+        match net::bind(&socket, &address) {
+            Err(Errno::ADDRINUSE) => return Err(ErrorKind::PathInUse(path.into()).into()),
+            outcome => outcome.map_err(failed_to("create the socket's file"))?,
+        }
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+        let file =
+            SocketFile { identity: identity_of_socket(&path), path, process: std::process::id() };
+        net::listen(&socket, BACKLOG).map_err(failed_to("listen"))?;
+        // A file's mode cannot name users, so their credentials decide.
+        let mode = if config.other_users.is_empty() { 0o600 } else { 0o666 };
+        rustix::fs::chmod(&file.path, Mode::from(mode))
+            .map_err(failed_to("set the socket's mode"))?;
+        Ok((Self(socket), file))
+    }
+
+    /// The next peer that is waiting, of whichever user.
+    pub fn accept(&self) -> Result<Option<Channel>> {
+        match net::accept_with(&self.0, FLAGS) {
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
+            outcome => Channel::new(outcome.map_err(failed_to("accept a peer"))?).map(Some),
+        }
+    }
+}
+
+impl AsFd for Bound {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if self.process == std::process::id() && identity_of_socket(&self.path) == self.identity {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Connects to a process of a user that `config` allows.
+pub(crate) fn connect(path: &Path, config: &Config) -> Result<Channel> {
+    let ((socket, address), deadline) = (open(path)?, Deadline::after(config.timeout));
+    loop {
+        match net::connect(&socket, &address) {
+            Ok(()) => break,
+            Err(Errno::NOENT | Errno::CONNREFUSED) => {
+                return Err(ErrorKind::NoService(path.into()).into());
+            }
+            Err(Errno::ACCESS) => return Err(ErrorKind::AccessDenied.into()),
+            Err(Errno::PROTOTYPE) => return Err(ErrorKind::WrongService.into()),
+            // The listener's queue is full.
+            Err(Errno::AGAIN | Errno::INTR) => {
+                std::thread::sleep(deadline.left()?.min(Duration::from_millis(1)))
+            }
+            Err(error) => return Err(failed_to("connect")(error)),
+        }
+    }
+    let channel = Channel::new(socket)?;
+    require(config.allows(channel.uid), ErrorKind::AccessDenied).map(|()| channel)
+}
