@@ -1,0 +1,16 @@
+//! Tests with real processes and sockets. Those that need a GPU are ignored, and need it to themselves.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
+
+#[macro_use]
+mod rig;
+
+mod access;
+mod allocation;
+mod bad_input;
+mod connections;
+mod faults;
+mod kills;
+mod legacy;
+mod peer;
+mod processes;
+mod sharing;
