@@ -29,10 +29,7 @@ impl Plan {
             binding: Binding::default(),
             cpus: IdSet::default(),
         };
-        let near = |node: Option<u32>| {
-            let with_memory = topology.with_memory();
-            node.map_or(with_memory.only(), |node| topology.nearest(node, &with_memory))
-        };
+        let near = |node| topology.memory_near(node);
         match wish.placement {
             Placement::None => {}
             Placement::Interleaved => plan.choose(Policy::Interleave, usable.clone()),

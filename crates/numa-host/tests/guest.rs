@@ -4,8 +4,12 @@
 
 use std::fs;
 
+use gpu_sys::sim;
 use numa_host::Strictness::{Preferred, Strict};
-use numa_host::{ErrorKind, Host, IdSet, Location, Obstacle, PciAddress, Placement, Topology};
+use numa_host::{
+    Config, ErrorKind, Host, IdSet, Location, NodeCaches, Obstacle, PciAddress, PinnedCache,
+    Placement, Topology,
+};
 
 const MIB: usize = 1 << 20;
 /// Long enough for several threads to touch it, and not a whole number of huge pages.
@@ -208,4 +212,22 @@ fn long_memory_gets_huge_pages() {
     let before = huge_kib();
     let _memory = host().alloc(LEN, Placement::Node(1), Strict).unwrap();
     assert_eq!(huge_kib() - before, 16 * 1024);
+}
+
+#[test]
+fn pinned_memory_goes_to_the_node_of_each_gpu() {
+    let mut config = sim::Config::new().devices(devices().len());
+    for (ordinal, (address, _)) in devices().into_iter().enumerate() {
+        config = config.place(ordinal, &address.to_string(), None);
+    }
+    let driver = sim::Simulator::with_config(config).driver();
+    let caches =
+        NodeCaches::new(&driver.device(0).unwrap(), Config::new().strictness(Strict)).unwrap();
+    for (ordinal, (_, node)) in devices().into_iter().enumerate() {
+        let device = driver.device(ordinal).unwrap();
+        for cache in [PinnedCache::new(&device).unwrap(), caches.near(&device).unwrap()] {
+            assert_all_on(cache.alloc::<u8>(LEN).unwrap().location(), nearest_with_memory(node));
+            assert_eq!(cache.trim(), Ok(LEN));
+        }
+    }
 }

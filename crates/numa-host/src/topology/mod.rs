@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use bytesize::ByteSize;
+use gpu_sys::Device;
 
 pub use ids::IdSet;
 pub use pci::PciAddress;
@@ -64,6 +65,18 @@ impl Topology {
     /// The node that a PCI device is attached to, if the firmware says.
     pub fn node_of_pci(&self, address: PciAddress) -> Option<u32> {
         self.pci_nodes.get(&address).copied().filter(|&id| self.node(id).is_some())
+    }
+
+    /// The node that a GPU is attached to: by its PCI address, or else as its driver says.
+    pub fn node_of_gpu(&self, device: &Device) -> Option<u32> {
+        let by_address = device.pci_bus_id().and_then(|id| self.node_of_pci(id.parse().ok()?));
+        by_address.or(device.host_numa_id().filter(|&id| self.node(id).is_some()))
+    }
+
+    /// The nearest node that has memory. For an unknown node, that is the only one if there is one.
+    pub(crate) fn memory_near(&self, node: Option<u32>) -> Option<u32> {
+        let with_memory = self.with_memory();
+        node.map_or(with_memory.only(), |node| self.nearest(node, &with_memory))
     }
 
     pub(crate) fn ids(&self) -> IdSet {

@@ -1,10 +1,26 @@
-//! Tests through the public interface.
+//! Tests through the public interface. Those that need a GPU are ignored.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns all that it touches")]
 
+#[macro_use]
+mod rig;
+
+mod cache;
+mod completion;
+mod copies;
+#[cfg(feature = "cuda")]
+mod cudarc;
+mod faults;
+mod graphs;
 #[cfg(feature = "hwloc")]
 mod hwloc;
+mod limits;
 mod machine;
+mod near;
 mod placement;
+mod registered;
+mod staging;
+mod stress;
 mod topology;
 
+const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

@@ -1,0 +1,111 @@
+//! Safe copies from and to cudarc's device slices.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+use gpu_sys::Stream;
+
+use super::share;
+use crate::buffer::check_same_len;
+use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, View, ViewMut};
+
+/// Makes its context current, as cudarc does before it asks a slice for its address.
+fn enter(stream: &Arc<CudaStream>) -> Result<Stream> {
+    let shared = share(stream)?;
+    let bound = stream.context().bind_to_thread();
+    bound.map_err(|error| ErrorKind::Cudarc(format!("cudarc failed: {:?}", error.0).into()))?;
+    Ok(shared)
+}
+
+/// Runs `copy` while `dst` is ready to be written with `len` elements on the stream.
+fn writing<T, R>(
+    stream: &Arc<CudaStream>,
+    (dst, len): (&mut impl DevicePtrMut<T>, usize),
+    copy: impl FnOnce(&Stream, gpu_sys::DevicePtr) -> Result<R>,
+) -> Result<R> {
+    check_same_len(len, dst.len())?;
+    let shared = enter(stream)?;
+    let (ptr, _in_use) = dst.device_ptr_mut(stream);
+    copy(&shared, ptr)
+}
+
+/// As `writing`, for a read.
+fn reading<T, R>(
+    stream: &Arc<CudaStream>,
+    (src, len): (&impl DevicePtr<T>, usize),
+    copy: impl FnOnce(&Stream, gpu_sys::DevicePtr) -> Result<R>,
+) -> Result<R> {
+    check_same_len(src.len(), len)?;
+    let shared = enter(stream)?;
+    let (ptr, _in_use) = src.device_ptr(stream);
+    copy(&shared, ptr)
+}
+
+impl<T: Pod> View<'_, T> {
+    /// As [`PinnedBuffer::upload_to`].
+    pub fn upload_to(
+        self,
+        stream: &Arc<CudaStream>,
+        dst: &mut impl DevicePtrMut<T>,
+    ) -> Result<Completion> {
+        // SAFETY: the slice is as long, and orders and outlives the work on this stream.
+        writing(stream, (dst, self.len()), |stream, dst| unsafe { self.upload(stream, dst) })
+    }
+}
+
+impl<T: Pod> ViewMut<'_, T> {
+    /// As [`PinnedBuffer::download_from`].
+    pub fn download_from(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        src: &impl DevicePtr<T>,
+    ) -> Result<Completion> {
+        // SAFETY: as for `upload_to`.
+        reading(stream, (src, self.len()), |stream, src| unsafe { self.download(stream, src) })
+    }
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// Queues a copy of it to `dst`, which must be as long.
+    pub fn upload_to(
+        &self,
+        stream: &Arc<CudaStream>,
+        dst: &mut impl DevicePtrMut<T>,
+    ) -> Result<Completion> {
+        self.as_view().upload_to(stream, dst)
+    }
+
+    /// Queues a copy from `src`, which must be as long.
+    pub fn download_from(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        src: &impl DevicePtr<T>,
+    ) -> Result<Completion> {
+        self.as_view_mut().download_from(stream, src)
+    }
+}
+
+impl PinnedCache {
+    /// As [`upload`](Self::upload), to a slice of the same length.
+    pub fn upload_to<T: Pod>(
+        &self,
+        stream: &Arc<CudaStream>,
+        src: &[T],
+        dst: &mut impl DevicePtrMut<T>,
+    ) -> Result<Completion> {
+        // SAFETY: as for `View::upload_to`.
+        writing(stream, (dst, src.len()), |stream, dst| unsafe { self.upload(stream, src, dst) })
+    }
+
+    /// As [`download`](Self::download), from a slice of the same length.
+    pub fn download_from<T: Pod>(
+        &self,
+        stream: &Arc<CudaStream>,
+        src: &impl DevicePtr<T>,
+        dst: &mut [T],
+    ) -> Result<()> {
+        // SAFETY: as for `View::upload_to`.
+        reading(stream, (src, dst.len()), |stream, src| unsafe { self.download(stream, src, dst) })
+    }
+}

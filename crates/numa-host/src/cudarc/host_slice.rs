@@ -1,0 +1,89 @@
+//! Buffers and views as the host's side of cudarc's own copies.
+//!
+//! cudarc lets these calls report no error. If a copy cannot be made safe, the slice is empty and
+//! the error is left in the context, whose next call returns it.
+
+use bytemuck::Pod;
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
+use gpu_sys::RawStream;
+
+use super::{device_of, raw_of, share};
+use crate::buffer::Lease;
+use crate::order::Access;
+use crate::{ErrorKind, PinnedBuffer, Result, View, ViewMut};
+
+/// Orders one copy that is about to be queued. It is false if the host must wait for that.
+fn track(lease: &Lease, cuda_stream: &CudaStream, access: Access) -> Result<bool> {
+    let Some(pool) = lease.usable_pool()? else { return Ok(true) };
+    let (raw, adopted) = (raw_of(cuda_stream), pool.adopted.find(cuda_stream));
+    let can_keep = adopted.is_some() || raw == RawStream::DEFAULT;
+    let stream = match adopted {
+        Some(adopted) => share(&adopted)?,
+        // SAFETY: no clone outlives this call, but of the default stream, which is never destroyed.
+        None => unsafe { device_of(cuda_stream)?.borrow_stream(raw) }?,
+    };
+    let Some(usage) = lease.usage_on(&stream)? else { return Ok(true) };
+    let is_tracked = usage.expect(&stream, access, can_keep)?;
+    if !is_tracked && stream.device().has_open_capture() {
+        return Err(ErrorKind::Cudarc(
+            "waiting for a stream that is not adopted would break a capture".into(),
+        )
+        .into());
+    }
+    Ok(is_tracked)
+}
+
+fn refuse<T>(stream: &CudaStream) -> (*mut [T], SyncOnDrop<'_>) {
+    stream.context().record_err(CUresult::CUDA_ERROR_ILLEGAL_STATE.result());
+    (std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0), SyncOnDrop::Sync(None))
+}
+
+fn begin<'a, T: Pod>(
+    view: View<'_, T>,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (*mut [T], SyncOnDrop<'a>) {
+    match track(view.lease, stream, access) {
+        Ok(is_tracked) => (view.as_raw(), SyncOnDrop::Sync((!is_tracked).then_some(stream))),
+        Err(error) => {
+            tracing::warn!(%error, "a copy by cudarc is refused");
+            refuse(stream)
+        }
+    }
+}
+
+macro_rules! host_slice {
+    ($type:ty, |$this:ident, $stream:ident| $view:expr, $begin_write:expr) => {
+        impl<T: Pod> HostSlice<T> for $type {
+            fn len(&self) -> usize {
+                Self::len(self)
+            }
+
+            unsafe fn stream_synced_slice<'a>(
+                &'a self,
+                stream: &'a CudaStream,
+            ) -> (&'a [T], SyncOnDrop<'a>) {
+                let $this = self;
+                let (elements, end) = begin($view, stream, Access::Read);
+                // SAFETY: they are borrowed, and the caller only hands them to this stream.
+                (unsafe { &*elements }, end)
+            }
+
+            unsafe fn stream_synced_mut_slice<'a>(
+                &'a mut self,
+                $stream: &'a CudaStream,
+            ) -> (&'a mut [T], SyncOnDrop<'a>) {
+                let $this = self;
+                let (elements, end) = $begin_write;
+                // SAFETY: as above.
+                (unsafe { &mut *elements }, end)
+            }
+        }
+    };
+}
+
+host_slice!(PinnedBuffer<T>, |it, stream| it.as_view(), begin(it.as_view(), stream, Access::Write));
+host_slice!(ViewMut<'_, T>, |it, stream| it.as_view(), begin(it.as_view(), stream, Access::Write));
+// Others may be reading what a shared view shows.
+host_slice!(View<'_, T>, |_it, stream| *_it, refuse(stream));

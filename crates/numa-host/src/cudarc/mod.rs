@@ -1,0 +1,88 @@
+//! Pinned buffers in programs that use [cudarc](https://crates.io/crates/cudarc).
+//!
+//! There are two safe ways to copy between a buffer and any of cudarc's device slices, among them
+//! the typed buffers of `device-cache`:
+//!
+//! - [`upload_to`](crate::PinnedBuffer::upload_to) and
+//!   [`download_from`](crate::PinnedBuffer::download_from) track exactly that copy.
+//! - Buffers and views are `HostSlice`s, for cudarc's own `memcpy_htod` and `memcpy_dtoh`. cudarc
+//!   tells of those only beforehand, so all that the stream has been given by the buffer's next use
+//!   counts. That needs the stream to be [adopted](PinnedCache::adopt).
+//!
+//! ```no_run
+//! use cudarc::driver::CudaContext;
+//! use numa_host::{PinnedCache, gpu_sys::Driver};
+//!
+//! let stream = CudaContext::new(0)?.new_stream()?;
+//! let cache = PinnedCache::new(&Driver::cuda()?.device(0)?)?;
+//! cache.adopt(&stream)?;
+//!
+//! let mut host = cache.alloc_copy(&[1.0_f32, 2.0, 3.0])?;
+//! let on_device = stream.clone_htod(&host)?;
+//! host.write()?.fill(0.0); // Waits for the upload.
+//! host.download_from(&stream, &on_device)?;
+//! assert_eq!(host.read()?.to_vec(), [1.0, 2.0, 3.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod copies;
+mod host_slice;
+
+use std::sync::{Arc, Mutex, Weak};
+
+use cudarc::driver::CudaStream;
+use gpu_sys::{Device, Driver, RawStream, Stream};
+
+use crate::error::check_not_forked;
+use crate::{ErrorKind, PinnedCache, Result, lock};
+
+/// cudarc lends a stream without its owner, so only one that is found here can be kept.
+#[derive(Default)]
+pub(crate) struct Adopted(Mutex<Vec<Weak<CudaStream>>>);
+
+impl Adopted {
+    /// A weak count keeps the allocation, so an address that matches is not a recycled one.
+    fn find(&self, stream: &CudaStream) -> Option<Arc<CudaStream>> {
+        lock(&self.0).iter().find(|known| std::ptr::eq(known.as_ptr(), stream))?.upgrade()
+    }
+}
+
+impl PinnedCache {
+    /// Lets cudarc's copies on `stream` run in the background with this cache's buffers. The stream
+    /// may be of any device, and is kept alive only while a buffer needs it.
+    ///
+    /// On a stream that is neither adopted nor the default one, such a copy is still safe, but the
+    /// host waits for it. As any wait, that breaks another thread's capture in global mode.
+    pub fn adopt(&self, stream: &Arc<CudaStream>) -> Result<()> {
+        check_not_forked(self.pool().origin)?;
+        if !device_of(stream)?.shares_driver_with(self.device()) {
+            return Err(ErrorKind::WrongDriver.into());
+        }
+        if raw_of(stream) == RawStream::PER_THREAD_DEFAULT {
+            return Err(ErrorKind::Cudarc(
+                "the per-thread default stream cannot be adopted".into(),
+            )
+            .into());
+        }
+        let (mut streams, stream) = (lock(&self.pool().adopted.0), Arc::downgrade(stream));
+        streams.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&stream));
+        streams.push(stream);
+        Ok(())
+    }
+}
+
+fn raw_of(stream: &CudaStream) -> RawStream {
+    RawStream::from_ptr(stream.cu_stream().cast())
+}
+
+fn device_of(stream: &CudaStream) -> Result<Device> {
+    if !stream.context().is_primary() {
+        return Err(ErrorKind::Cudarc("only a device's primary context can be used".into()).into());
+    }
+    Ok(Driver::cuda()?.device(stream.context().ordinal())?)
+}
+
+fn share(stream: &Arc<CudaStream>) -> Result<Stream> {
+    // SAFETY: cudarc destroys the stream only with its last owner.
+    Ok(unsafe { device_of(stream)?.borrow_stream_from(raw_of(stream), stream.clone()) }?)
+}

@@ -1,0 +1,219 @@
+//! One cache's memory: lending blocks, and taking them back.
+
+mod growth;
+mod shelf;
+mod store;
+mod trim;
+
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use gpu_sys::{Origin, PinnedMemory};
+
+use crate::order::{Unfinished, Usage, Watcher};
+use crate::source::Source;
+use crate::{Config, Stats, lock};
+pub(crate) use growth::Patience;
+use shelf::{SLOTS, Shelf, Slot};
+use store::Store;
+pub(crate) use store::{Block, Class};
+pub(crate) use trim::Closing;
+
+pub(crate) struct Pool {
+    shelf: Shelf,
+    pub origin: Origin,
+    pub config: Config,
+    pub source: Source,
+    pub watcher: Arc<Watcher>,
+    #[cfg(feature = "cuda")]
+    pub adopted: crate::cudarc::Adopted,
+    /// It is never held across a driver call.
+    state: Mutex<State>,
+    /// Held while polling and while pinning, so that two misses do not both grow.
+    missing: Mutex<()>,
+    /// Held by the next in line for `missing`.
+    next_in_line: Mutex<()>,
+    this: Weak<Pool>,
+}
+
+/// Memory that a buffer can hold.
+pub(crate) enum Piece {
+    Block(Block),
+    Registered(Box<PinnedMemory>),
+}
+
+impl Piece {
+    fn size(&self) -> usize {
+        match self {
+            Self::Block(block) => block.size,
+            Self::Registered(memory) => memory.size(),
+        }
+    }
+}
+
+struct State {
+    store: Store,
+    /// The block of each slot of the shelf, idle or lent.
+    shelved: Box<[Option<Block>; SLOTS]>,
+    pending: Vec<(Piece, Arc<Usage>)>,
+    /// Callers' memory that only waits to be unregistered.
+    retired: Vec<PinnedMemory>,
+    /// The threads that are unpinning idle memory, which is meanwhile in none of the above.
+    unpinning: usize,
+    /// The shelf's traffic is missing from these, and so are the cached bytes and the frees.
+    counts: Stats,
+    live_buffers: u64,
+}
+
+impl State {
+    fn lend(&mut self, size: usize) {
+        self.counts.allocations += 1;
+        self.counts.live_bytes += size;
+        self.live_buffers += 1;
+    }
+
+    fn end_loan(&mut self, size: usize) {
+        self.counts.live_bytes -= size;
+        self.live_buffers -= 1;
+    }
+
+    fn put(&mut self, piece: Piece) {
+        match piece {
+            Piece::Block(block) => self.store.put(block),
+            Piece::Registered(memory) => self.retired.push(*memory),
+        }
+    }
+
+    /// Returns a slot's block to the heap if it is idle, and says whether the slot is now empty.
+    fn evict(&mut self, shelf: &Shelf, index: usize) -> bool {
+        if let Some(block) = self.shelved[index].take_if(|_| shelf.slot(index).evict()) {
+            self.store.put(block);
+        }
+        self.shelved[index].is_none()
+    }
+
+    fn shelve(&mut self, shelf: &Shelf, block: Block) {
+        // A small block that had to be cut from a large segment is not worth keeping there.
+        let mut set =
+            if Class::of(block.size) == block.class { Shelf::set_of(block.size) } else { 0..0 };
+        let vacant = set.clone().find(|&index| self.shelved[index].is_none()).or_else(|| {
+            set.find(|&index| {
+                self.shelved[index].is_some_and(|it| it.size != block.size)
+                    && self.evict(shelf, index)
+            })
+        });
+        let Some(index) = vacant else { return self.store.put(block) };
+        self.shelved[index] = Some(block);
+        shelf.slot(index).fill(block.address, block.size);
+    }
+}
+
+impl Pool {
+    pub fn new(source: Source, config: Config) -> Arc<Self> {
+        let state = State {
+            store: Store::default(),
+            shelved: Box::new([None; SLOTS]),
+            pending: Vec::new(),
+            retired: Vec::new(),
+            unpinning: 0,
+            counts: Stats::default(),
+            live_buffers: 0,
+        };
+        Arc::new_cyclic(|this| Self {
+            shelf: Shelf::new(),
+            origin: source.device.origin(),
+            config,
+            source,
+            watcher: Arc::default(),
+            #[cfg(feature = "cuda")]
+            adopted: Default::default(),
+            state: Mutex::new(state),
+            missing: Mutex::default(),
+            next_in_line: Mutex::default(),
+            this: this.clone(),
+        })
+    }
+
+    /// A count that keeps the pool alive past the end of a loan.
+    pub fn keep(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a pool lives until all its memory is back")
+    }
+
+    /// The slot and the address of a shelved block for `len` bytes.
+    #[inline(always)]
+    pub fn hit(&self, len: usize) -> Option<(usize, usize)> {
+        self.shelf.take(Class::of(len).round(len))
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, index: usize) -> &Slot {
+        self.shelf.slot(index)
+    }
+
+    /// Turns the loan from a slot into one from the heap.
+    pub fn unshelve(&self, index: usize) -> Block {
+        let mut state = self.state();
+        let block = state.shelved[index].take().expect("a lent slot has a block");
+        self.shelf.slot(index).vacate();
+        state.counts.live_bytes += block.size;
+        state.live_buffers += 1;
+        block
+    }
+
+    /// Ends a loan. With a usage, the memory waits for that to be over.
+    pub fn take_back(&self, piece: Piece, usage: Option<Arc<Usage>>) {
+        let mut state = self.state();
+        state.end_loan(piece.size());
+        match (piece, usage) {
+            (piece, Some(usage)) => {
+                state.counts.pending_bytes += piece.size();
+                state.pending.push((piece, usage));
+            }
+            (Piece::Block(block), None) => state.shelve(&self.shelf, block),
+            (piece, None) => state.put(piece),
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let state = self.state();
+        let (mut stats, mut live_buffers) = (state.counts, state.live_buffers);
+        for (index, block) in state.shelved.iter().enumerate() {
+            let slot = self.shelf.slot(index);
+            if let Some(block) = block.filter(|_| slot.is_lent()) {
+                stats.live_bytes += block.size;
+                live_buffers += 1;
+            }
+            stats.allocations += slot.hits();
+        }
+        stats.frees = stats.allocations.saturating_sub(live_buffers);
+        stats.cached_bytes = stats.pinned_bytes - stats.live_bytes - stats.pending_bytes;
+        stats
+    }
+
+    /// Returns shelved blocks, and those whose copies have finished, to the heap. Never waits.
+    fn collect(&self, _missing: &MutexGuard<'_, ()>) {
+        let (mut pending, mut unfinished) =
+            (std::mem::take(&mut self.state().pending), Unfinished::default());
+        let over = pending.extract_if(.., |(_, usage)| usage.is_over(&mut unfinished));
+        let over: Vec<_> = over.map(|(piece, _)| piece).collect();
+        let mut state = self.state();
+        pending.append(&mut state.pending);
+        state.pending = pending;
+        for piece in over {
+            state.counts.pending_bytes -= piece.size();
+            state.put(piece);
+        }
+        for index in 0..SLOTS {
+            state.evict(&self.shelf, index);
+        }
+    }
+
+    /// Locks `missing`. A mutex alone would let a thread that keeps missing starve all others.
+    fn take_turn(&self) -> MutexGuard<'_, ()> {
+        let _place = lock(&self.next_in_line);
+        lock(&self.missing)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}

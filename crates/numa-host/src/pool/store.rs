@@ -1,0 +1,123 @@
+//! The pinned segments, and the blocks in them. Nothing here calls the driver.
+
+use std::collections::BTreeMap;
+
+use gpu_sys::PinnedMemory;
+use vramp_placement::{BlockId, Extent, Heap, Search};
+
+use crate::ALIGNMENT;
+use crate::memory::HUGE_PAGE;
+
+const MAX_SMALL: usize = 256 << 10;
+const LARGE_UNIT: usize = 4096;
+
+/// Small blocks have segments of their own, so that none keeps a long segment pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Small,
+    Large,
+}
+
+impl Class {
+    #[inline(always)]
+    pub fn of(len: usize) -> Self {
+        if len <= MAX_SMALL { Self::Small } else { Self::Large }
+    }
+
+    /// The size of a block for `len` bytes, which is at most `isize::MAX`.
+    #[inline(always)]
+    pub fn round(self, len: usize) -> usize {
+        let mask = if self == Self::Small { ALIGNMENT } else { LARGE_UNIT } - 1;
+        (len + mask) & !mask
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Block {
+    pub id: BlockId,
+    pub class: Class,
+    pub address: usize,
+    pub size: usize,
+}
+
+pub(super) struct Segment {
+    pub memory: PinnedMemory,
+    class: Class,
+    /// It has been idle while a somewhat longer block was wanted.
+    is_outgrown: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Store {
+    heaps: [Heap; 2],
+    segments: BTreeMap<usize, Segment>,
+}
+
+impl Segment {
+    pub fn new(memory: PinnedMemory, class: Class) -> Self {
+        Self { memory, class, is_outgrown: false }
+    }
+}
+
+impl Store {
+    pub fn take(&mut self, class: Class, len: usize, search: Search) -> Option<Block> {
+        let (heap, size) = (&mut self.heaps[class as usize], class.round(len));
+        let block = match search {
+            Search::Quick => heap.alloc(size as u64),
+            _ => heap.alloc_aligned(size as u64, 1, size as u64, search),
+        }?;
+        Some(Block { id: block.id, class, address: block.start as usize, size })
+    }
+
+    pub fn put(&mut self, block: Block) {
+        self.heaps[block.class as usize].free(block.id, 0);
+    }
+
+    pub fn add(&mut self, segment: Segment) {
+        let (start, len) = (segment.memory.as_ptr().expose_provenance(), segment.memory.size());
+        // One copy cannot span two registrations, so each is a region of its own.
+        let extent =
+            Extent { start: start as u64, len: len as u64, stamp: 0, region: start as u64 };
+        self.heaps[segment.class as usize].attach(extent);
+        self.segments.insert(start, segment);
+    }
+
+    fn is_whole_segment(&self, address: usize, size: usize) -> bool {
+        self.segments.get(&address).is_some_and(|segment| segment.memory.size() == size)
+    }
+
+    /// Removes a segment that holds no block, a long one if it can.
+    pub fn remove_idle(&mut self) -> Option<Segment> {
+        let both = [Class::Large, Class::Small].into_iter();
+        let (class, range) =
+            both.filter_map(|class| Some((class, self.idle(class, 0).next()?))).next()?;
+        let heap = &mut self.heaps[class as usize];
+        heap.claim(range.id);
+        self.segments.remove(&(heap.detach(range.id).start as usize))
+    }
+
+    /// How long a new segment for a block of `size` should be.
+    ///
+    /// A large block gets exactly its size. But segments never merge, so a request that creeps up
+    /// would leave one behind at every step. Each that it outgrows therefore earns it room to grow.
+    pub fn segment_len(&mut self, class: Class, size: usize) -> usize {
+        if class == Class::Small {
+            return HUGE_PAGE;
+        }
+        let starts: Vec<_> = self.idle(class, size / 2).map(|range| range.start as usize).collect();
+        let outgrown = starts.into_iter().find_map(|start| {
+            let segment = self.segments.get_mut(&start)?;
+            (!std::mem::replace(&mut segment.is_outgrown, true)).then(|| segment.memory.size())
+        });
+        size.saturating_add(outgrown.unwrap_or(0))
+    }
+
+    fn idle(
+        &self,
+        class: Class,
+        min_len: usize,
+    ) -> impl Iterator<Item = vramp_placement::FreeRange> {
+        let free = self.heaps[class as usize].free_ranges(min_len as u64);
+        free.filter(|range| self.is_whole_segment(range.start as usize, range.len as usize))
+    }
+}

@@ -1,0 +1,147 @@
+//! Copying pageable memory through pinned chunks.
+//!
+//! One core copies far slower than the bus. So several threads each fill one chunk while the GPU
+//! drains their other.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use bytemuck::Pod;
+use gpu_sys::{DevicePtr, RawStream, Stream};
+
+use crate::error::check_not_forked;
+use crate::order::Fence;
+use crate::pool::Patience;
+use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, crew, lock};
+
+const CHUNK: usize = 2 << 20;
+const MIN_CHUNK: usize = 4096;
+const CHUNKS_PER_LANE: usize = 2;
+
+type Chunk = PinnedBuffer<u8>;
+
+/// The parts that no thread has taken yet, each with its device address.
+struct Parts<I>(Mutex<Option<I>>);
+
+impl<I: Iterator> Parts<I> {
+    fn next(&self) -> Option<I::Item> {
+        lock(&self.0).as_mut()?.next()
+    }
+}
+
+impl PinnedCache {
+    /// Copies ordinary memory to `dst`, several times faster than the driver does if it is long.
+    ///
+    /// It returns once `src` has been read, which for all but the last chunks means waiting for
+    /// the stream. It is refused during a capture. After an error `dst` may be partly written.
+    ///
+    /// # Safety
+    /// The device's side must meet the conditions on [`Stream`].
+    #[track_caller]
+    pub unsafe fn upload<T: Pod>(
+        &self,
+        stream: &Stream,
+        src: &[T],
+        dst: DevicePtr,
+    ) -> Result<Completion> {
+        let src: &[u8] = bytemuck::cast_slice(src);
+        let (lanes, step) = self.lanes(stream, dst, src.len())?;
+        self.run(lanes, src.chunks(step).zip((dst..).step_by(step)), |mut chunks, parts| {
+            for (turn, (part, dst)) in std::iter::from_fn(|| parts.next()).enumerate() {
+                let index = turn % chunks.len();
+                let mut chunk = chunks[index].slice_mut(..part.len())?;
+                chunk.write()?.copy_from_slice(part)?;
+                // SAFETY: passed on to the caller.
+                unsafe { chunk.as_view().upload(stream, dst) }?;
+            }
+            Ok(())
+        })?;
+        let end = (!src.is_empty()).then(|| Fence::at_end_of(stream)).flatten();
+        Ok(Completion::new(end.into_iter().collect(), self.pool().origin, &self.pool().watcher))
+    }
+
+    /// Copies from `src` to ordinary memory in the same way, and waits for that.
+    ///
+    /// # Safety
+    /// As for [`upload`](Self::upload).
+    #[track_caller]
+    pub unsafe fn download<T: Pod>(
+        &self,
+        stream: &Stream,
+        src: DevicePtr,
+        dst: &mut [T],
+    ) -> Result<()> {
+        let dst: &mut [u8] = bytemuck::cast_slice_mut(dst);
+        let (lanes, step) = self.lanes(stream, src, dst.len())?;
+        self.run(lanes, dst.chunks_mut(step).zip((src..).step_by(step)), |mut idle, parts| {
+            let mut under_way = VecDeque::new();
+            loop {
+                while let Some((mut chunk, (part, src))) =
+                    idle.pop().and_then(|it| Some((it, parts.next()?)))
+                {
+                    // SAFETY: passed on to the caller.
+                    unsafe { chunk.slice_mut(..part.len())?.download(stream, src) }?;
+                    under_way.push_back((chunk, part));
+                }
+                let Some((chunk, part)) = under_way.pop_front() else { return Ok(()) };
+                chunk.slice(..part.len())?.read()?.copy_to_slice(part)?;
+                idle.push(chunk);
+            }
+        })
+    }
+
+    /// The chunks of each thread, and their length. It makes do with one if memory is short.
+    #[track_caller]
+    fn lanes(
+        &self,
+        stream: &Stream,
+        ptr: DevicePtr,
+        len: usize,
+    ) -> Result<(Vec<Vec<Chunk>>, usize)> {
+        let pool = self.pool();
+        check_not_forked(pool.origin)?;
+        if ptr.checked_add((len + 2 * CHUNK) as u64).is_none() {
+            return Err(ErrorKind::SizeOverflow.into());
+        }
+        stream.refuse_capture()?;
+        // Powers of two, so that copies of all lengths share a few sizes.
+        let room = 1 << (pool.config.limit - self.stats().live_bytes).max(1).ilog2();
+        let step = len.min(CHUNK).next_power_of_two().min(room).max(MIN_CHUNK);
+        let threads = match pool.config.staging_threads.min(len / (CHUNKS_PER_LANE * CHUNK)) {
+            // On another thread that handle means another stream.
+            _ if stream.as_raw() == RawStream::PER_THREAD_DEFAULT => 1,
+            0 | 1 => 1,
+            threads => threads.min(crew::capacity(pool.source.cpus())),
+        };
+        let mut lanes: Vec<Vec<Chunk>> = Vec::new();
+        for index in 0..len.div_ceil(step).min(threads * CHUNKS_PER_LANE) {
+            match (
+                self.alloc_with(step, if index == 0 { Patience::Wait } else { Patience::Fail }),
+                index,
+            ) {
+                (Err(error), 0) => return Err(error),
+                (Err(_), _) => break,
+                (Ok(chunk), _) if index < threads => lanes.push(vec![chunk]),
+                (Ok(chunk), _) => lanes[index % threads].push(chunk),
+            }
+        }
+        Ok((lanes, step))
+    }
+
+    fn run<I: Iterator + Send>(
+        &self,
+        lanes: Vec<Vec<Chunk>>,
+        parts: I,
+        work: impl Fn(Vec<Chunk>, &Parts<I>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let threads = if lanes.len() > 1 { lanes.len() } else { 0 };
+        let (lanes, parts) = (Mutex::new(lanes), Parts(Mutex::new(Some(parts))));
+        let outcomes = crew::run(threads, self.pool().source.cpus(), || {
+            let chunks = lock(&lanes).pop();
+            chunks
+                .map_or(Ok(()), |chunks| work(chunks, &parts))
+                .inspect_err(|_| *lock(&parts.0) = None)
+        });
+        outcomes.into_iter().collect()
+    }
+}
