@@ -60,6 +60,8 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
             "-p",
             "device-cache",
             "-p",
+            "graph-pool",
+            "-p",
             "numa-host",
             "--no-default-features",
             "--features",

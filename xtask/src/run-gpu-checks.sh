@@ -21,7 +21,7 @@ for part; do
     tests) for test in tests/*; do check "$test" --ignored --test-threads=1 --quiet; done ;;
     examples) for example in examples/*; do check "$example"; done ;;
     replays) for trace in traces/*.gz; do check bin/vramp replay --backend cuda --verify --json "$trace"; done ;;
-    bench) check bin/vramp-bench ;;
+    bench) for suite in cache graphs pinned; do check bin/vramp-bench --suite "$suite"; done ;;
     *)
         echo "unknown part '$part': expected tests, examples, replays or bench" >&2
         exit 2

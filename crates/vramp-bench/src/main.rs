@@ -8,6 +8,7 @@ mod figures;
 mod graphs;
 mod launches;
 mod pairs;
+mod pinned;
 mod replay;
 mod scale;
 mod shims;
@@ -47,6 +48,9 @@ struct Args {
     /// Measure one allocator in this process, and write its figures to the --json file
     #[arg(long, hide = true, requires = "json")]
     worker: Option<Allocator>,
+    /// As --worker, in the pinned suite
+    #[arg(long, hide = true, requires = "json")]
+    pinner: Option<pinned::Pinner>,
     /// The worker's compiled shim
     #[arg(long, hide = true)]
     shim: Option<PathBuf>,
@@ -59,6 +63,8 @@ enum Suite {
     Cache,
     /// Graph pools
     Graphs,
+    /// Pinned host memory
+    Pinned,
 }
 
 fn main() -> Result<()> {
@@ -66,6 +72,7 @@ fn main() -> Result<()> {
     match args.suite {
         Suite::Cache => run_cache_suite(args),
         Suite::Graphs => graphs::run(&args),
+        Suite::Pinned => pinned::run(&args),
     }
 }
 
@@ -124,15 +131,30 @@ fn run_worker<T: DeserializeOwned>(
     shim: Option<&Path>,
     folder: &Path,
 ) -> Result<T> {
+    run_process(
+        args,
+        ["--worker", &allocator.to_string()],
+        allocator.torch_settings(),
+        shim,
+        folder,
+    )
+}
+
+/// Runs this program again with the arguments `role`, and reads the figures that it writes.
+fn run_process<T: DeserializeOwned>(
+    args: &Args,
+    role: [&str; 2],
+    torch_settings: &str,
+    shim: Option<&Path>,
+    folder: &Path,
+) -> Result<T> {
     let json = folder.join("figures.json");
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["--suite", args.suite.to_possible_value().context("no such suite")?.get_name()]);
-    command.args(["--worker", &allocator.to_string(), "--json"]).arg(&json);
+    command.args(role).arg("--json").arg(&json);
     command.args(shim.iter().flat_map(|shim| ["--shim".as_ref(), shim.as_os_str()]));
     command.args(args.simulated.then_some("--simulated")).arg("--").args(&args.traces);
-    command
-        .env_remove("PYTORCH_CUDA_ALLOC_CONF")
-        .env("PYTORCH_ALLOC_CONF", allocator.torch_settings());
+    command.env_remove("PYTORCH_CUDA_ALLOC_CONF").env("PYTORCH_ALLOC_CONF", torch_settings);
     // RMM logs every refusal, and sizing its pools provokes many.
     let output = command.stdout(Stdio::null()).output()?;
     let log = String::from_utf8_lossy(&output.stderr);

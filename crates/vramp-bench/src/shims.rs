@@ -10,6 +10,7 @@ use crate::allocator::Allocator;
 /// Built in, so that the benchmark is one file to carry.
 const HEADER: &str = include_str!("../peers/peer.h");
 const TORCH: &str = include_str!("../peers/torch.cpp");
+const TORCH_PINNED: &str = include_str!("../peers/torch_pinned.cpp");
 const RMM: &str = include_str!("../peers/rmm.cpp");
 const CUB: &str = include_str!("../peers/cub.cu");
 
@@ -34,18 +35,32 @@ pub fn build_all(allocators: &[Allocator], folder: &Path) -> Vec<Result<Option<P
 }
 
 fn build(allocator: Allocator, folder: &Path) -> Result<Option<PathBuf>, Unbuilt> {
-    let (mut command, source, text) = match allocator {
+    let (command, source, text) = match allocator {
         Allocator::Vramp | Allocator::DriverPool => return Ok(None),
         Allocator::Torch | Allocator::TorchExpandable => (torch()?, "peer.cpp", TORCH),
         Allocator::RmmPool => (rmm("-UARENA")?, "peer.cpp", RMM),
         Allocator::RmmArena => (rmm("-DARENA")?, "peer.cpp", RMM),
         Allocator::Cub => (cub()?, "peer.cu", CUB),
     };
-    let folder = folder.join(allocator.to_string());
-    std::fs::create_dir_all(&folder)?;
+    compile(command, (source, text), &folder.join(allocator.to_string())).map(Some)
+}
+
+/// The shim of PyTorch's cache of pinned memory.
+pub fn build_torch_pinned(folder: &Path) -> Result<PathBuf, Unbuilt> {
+    let mut command = torch()?;
+    command.args(["-ltorch_cpu", "-ltorch_cuda"]);
+    compile(command, ("peer.cpp", TORCH_PINNED), &folder.join("torch-pinned"))
+}
+
+fn compile(
+    mut command: Command,
+    (source, text): (&str, &str),
+    folder: &Path,
+) -> Result<PathBuf, Unbuilt> {
+    std::fs::create_dir_all(folder)?;
     std::fs::write(folder.join("peer.h"), HEADER)?;
     std::fs::write(folder.join(source), text)?;
-    command.args(["-O2", "-std=c++20", "-shared", "-o", "peer.so", source]).current_dir(&folder);
+    command.args(["-O2", "-std=c++20", "-shared", "-o", "peer.so", source]).current_dir(folder);
     let output = command.output().context("cannot start the compiler")?;
     if !output.status.success() {
         return Err(anyhow!(
@@ -54,7 +69,7 @@ fn build(allocator: Allocator, folder: &Path) -> Result<Option<PathBuf>, Unbuilt
         )
         .into());
     }
-    Ok(Some(folder.join("peer.so")))
+    Ok(folder.join("peer.so"))
 }
 
 fn torch() -> Result<Command, Unbuilt> {

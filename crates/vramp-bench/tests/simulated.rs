@@ -22,3 +22,14 @@ fn a_simulated_run_of_the_graph_suite_counts_memory_and_judges_no_target() {
     assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
     assert!(text.contains("| Scratch, rising, one stream | 512 | 1.") && !text.contains("Targets"));
 }
+
+#[test]
+fn a_simulated_run_of_the_pinned_suite_counts_memory_and_judges_no_target() {
+    let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
+    let text = String::from_utf8(
+        bench.args(["--suite", "pinned", "--simulated"]).output().unwrap().stdout,
+    );
+    let text = text.unwrap();
+    let ratio = text.strip_prefix("Device: Simulated GPU\nResident / requested: ").expect(&text);
+    assert!((0.9..1.1).contains(&ratio.trim().parse::<f64>().unwrap()), "{text}");
+}
