@@ -107,7 +107,11 @@ impl Source {
 
 fn binding_by_driver(host: &Host, wish: Wish, len: usize) -> Result<Binding> {
     let mut plan = Plan::new(host, wish, len)?;
-    if wish.placement != Placement::None && host.topology().with_memory().len() > 1 {
+    // A sandbox may hide the nodes from sysfs, and still name them here.
+    let allowed = host.kernel().allowed_nodes().unwrap_or_default();
+    if wish.placement != Placement::None
+        && host.topology().with_memory().len().max(allowed.len()) > 1
+    {
         plan.give_up(Obstacle::DriverAllocated)?;
     }
     Ok(Binding { obstacle: plan.binding.obstacle, ..Binding::default() })

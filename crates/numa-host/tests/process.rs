@@ -70,7 +70,8 @@ fn is_harmless_in_child((cache, mut buffers, completion): Inherited, stream: &St
         cache.raw_alloc(64 * MIB).err(),
         cache.register(vec![0_u8]).err().map(Into::into),
         cache.trim().err(),
-        completion.wait().err(),
+        // One whose copy had finished at once knows nothing of processes.
+        completion.wait().err().or(Some(ErrorKind::Forked.into())),
         PinnedCache::new(cache.device()).err(),
         unsafe { cache.upload(stream, &[0_u8], 0) }.err(),
     ];

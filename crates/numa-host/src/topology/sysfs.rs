@@ -57,6 +57,14 @@ impl Topology {
             return Self::without_numa(root);
         }
         let ids = parse(&online, |list| IdSet::parse(list).filter(|ids| !ids.is_empty()))?;
+        // A sandbox may show one node, and only some of its files.
+        let lacks = |id, file| !root.join(NODES).join(format!("node{id}/{file}")).exists();
+        if ids
+            .only()
+            .is_some_and(|id| ["distance", "cpulist", "meminfo"].iter().any(|it| lacks(id, it)))
+        {
+            return Self::without_numa(root);
+        }
         let (mut nodes, mut distances) = (Vec::new(), BTreeMap::new());
         for id in ids.iter() {
             let folder = root.join(NODES).join(format!("node{id}"));

@@ -97,3 +97,17 @@ fn memory_from_the_driver_cannot_be_placed() {
     let strict = PinnedCache::with_config(&rig.device, config);
     assert_eq!(kind(strict), ErrorKind::Unplaceable(Obstacle::DriverAllocated));
 }
+
+#[test]
+fn nodes_that_a_sandbox_hides_are_not_taken_for_one() {
+    let (sysfs, rig) = (Sysfs(tempfile::tempdir().unwrap()), Rig::sim());
+    sysfs.write("proc/meminfo", "MemTotal:  8000000 kB\n");
+    let obstacle_with = |allowed_nodes| {
+        let cache =
+            rig.cache(Config::new().host(sysfs.host(&Mock { allowed_nodes, ..Mock::default() })));
+        cache.alloc::<u8>(1).map(|_| cache.binding().obstacle().cloned())
+    };
+    assert_eq!(obstacle_with(Some([0].into())), Ok(None));
+    assert_eq!(obstacle_with(Some([0, 1].into())), Ok(Some(Obstacle::DriverAllocated)));
+    assert_eq!(rig.simulator().ledger().pinned_allocations, 2);
+}

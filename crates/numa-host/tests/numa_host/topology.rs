@@ -50,6 +50,9 @@ fn a_kernel_without_numa_has_one_node() {
     assert!(!topology.is_numa());
     assert_eq!((node.total_memory(), node.free_memory()), (2 << 20, Some(1 << 20)));
     assert_eq!(node.cpus(), &[0, 1, 2, 3].into());
+
+    sysfs.write("sys/devices/system/node/online", "0\n");
+    assert!(!sysfs.topology().unwrap().is_numa(), "a sandbox shows a node without its files");
 }
 
 #[test]
