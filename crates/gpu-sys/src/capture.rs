@@ -65,7 +65,14 @@ impl Stream {
         let mut notice = Some(self.announce_capture()?);
         // Held meanwhile, so that no thread takes the capture for other code's.
         let mut own = lock(self.device().own_captures());
-        let (id, unended) = self.begin(mode, &mut notice)?;
+        let (id, unended) = match self.begin(mode, &mut notice) {
+            Ok(begun) => begun,
+            Err(error) => {
+                drop(own);
+                self.device().poll_deferred();
+                return Err(error);
+            }
+        };
         let kept = Arc::new(Mutex::new(Some(Kept::new(self.device()))));
         own.push((id, kept.clone()));
         Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: Some(kept) }, unended))
@@ -74,7 +81,8 @@ impl Stream {
     /// Begins a capture as other code would, of which this crate is told nothing.
     #[cfg(feature = "sim")]
     pub(crate) fn begin_foreign_capture(&self, mode: CaptureMode) -> Result<Capture> {
-        let (id, unended) = self.begin(mode, &mut None)?;
+        let (id, unended) =
+            self.begin(mode, &mut None).inspect_err(|_| _ = self.device().poll_deferred())?;
         Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: None }, unended))
     }
 
@@ -127,11 +135,13 @@ impl Stream {
         self.refuse_capture()?;
         // SAFETY: `self` keeps the stream alive.
         unsafe { self.device().strict_backend()?.begin_capture(self.handle()?, mode) }?;
-        let unended = |_notice| Unended { stream: self.clone(), _notice };
+        let unended = Unended { stream: self.clone(), _notice: notice.take() };
         match self.capture_id().and_then(|id| id.ok_or_else(Error::broken_capture)) {
-            Ok(id) => Ok((id, unended(notice.take()))),
+            Ok(id) => Ok((id, unended)),
             Err(error) => {
-                self.device().defer(unended(None));
+                // It stays announced until it has ended. The caller tries that with no lock held,
+                // since the notice's drop runs other code.
+                self.device().defer_untried(unended);
                 Err(error)
             }
         }
