@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use device_cache::{Buffer, Fence, Instance};
@@ -23,6 +24,7 @@ const BUSY_FOR: Duration = Duration::from_millis(5);
 
 pub(crate) struct Client {
     link: Arc<Link>,
+    thread: Option<JoinHandle<()>>,
     requests: u64,
     /// What the service said of itself.
     pub service_id: u64,
@@ -89,8 +91,8 @@ impl Client {
         let link =
             Arc::new(Link { channel, device, timeout, waker, reading: Mutex::default(), state });
         let theirs = link.clone();
-        spawn("vramp-return", move || theirs.run())?;
-        Ok(Self { link, requests: 0, service_id, service_device })
+        let thread = Some(spawn("vramp-return", move || theirs.run())?);
+        Ok(Self { link, thread, requests: 0, service_id, service_device })
     }
 
     pub fn device(&self) -> &Device {
@@ -109,6 +111,14 @@ impl Client {
 
     pub fn cached(&self, segment: u64) -> Option<Arc<Segment>> {
         lock(&self.link.state).cached.get(&segment).cloned()
+    }
+
+    /// As a drop, and waits for the thread's goodbye.
+    pub fn close(mut self) -> Result<()> {
+        check_not_forked(self.device())?;
+        let (thread, deadline) = (self.thread.take(), Deadline::after(self.link.timeout));
+        drop(self);
+        deadline.poll(|| Ok(thread.as_ref().is_none_or(JoinHandle::is_finished)))
     }
 
     pub fn hang_up(&self) {
@@ -189,10 +199,11 @@ impl Drop for Grant<'_> {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        if !self.device().origin().is_forked() {
-            lock(&self.link.state).closing = Some(Deadline::after(self.link.timeout));
-            self.link.waker.wake();
+        if self.device().origin().is_forked() {
+            return std::mem::forget(self.thread.take());
         }
+        lock(&self.link.state).closing = Some(Deadline::after(self.link.timeout));
+        self.link.waker.wake();
     }
 }
 

@@ -16,7 +16,10 @@ use crate::{Config, ErrorKind, Result, Ticket};
 /// A consumer's connection to a [`SharedPool`](crate::SharedPool), in any process.
 ///
 /// After its drop, the connection closes in good order once its buffers have gone too.
-pub struct Importer(Client);
+pub struct Importer {
+    client: Client,
+    segments_mapped: u64,
+}
 
 /// A producer's buffer, to read. Other consumers may be reading it too.
 ///
@@ -28,14 +31,17 @@ pub struct Imported(Buffer);
 impl Importer {
     /// Connects to the pool at `path`, whose buffers it will map for `device`.
     pub fn connect(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
-        Client::connect(path.as_ref(), device, &config, Role::Pool).map(Self)
+        Ok(Self {
+            client: Client::connect(path.as_ref(), device, &config, Role::Pool)?,
+            segments_mapped: 0,
+        })
     }
 
     /// Waits until the producer's work on the buffer has finished, and makes it one of `instance`.
     ///
     /// That spends the ticket. After a timeout or a failure to map it, it can be opened again.
     pub fn open(&mut self, ticket: &Ticket, instance: &Instance) -> Result<Imported> {
-        let (client, ticket) = (&mut self.0, *ticket);
+        let (client, ticket) = (&mut self.client, *ticket);
         let device = &client.device().clone();
         check_same_device(device, instance)?;
         require(ticket.pool == client.service_id, ErrorKind::WrongService)?;
@@ -51,6 +57,7 @@ impl Importer {
 
         let map = || registry::find_or_add(name, device, || Segment::import(device, len, export));
         let segment = known.map_or_else(map, Ok)?;
+        self.segments_mapped += u64::from(!has_segment);
         grant.cache(ticket.segment, &segment);
         let ptr = segment
             .ptr_to(ticket.offset, ticket.len)
@@ -62,12 +69,23 @@ impl Importer {
 
     /// Whether the producer is still there. Its end is noticed without any call.
     pub fn is_connected(&self) -> bool {
-        self.0.check().is_ok()
+        self.client.check().is_ok()
+    }
+
+    /// How many segments it has had to map. In a steady state this stops rising.
+    pub fn segments_mapped(&self) -> u64 {
+        self.segments_mapped
+    }
+
+    /// As a drop, but waits for at most the timeout until its buffers have gone, their work has
+    /// finished, and the peer has been told. A process that exits sooner counts as lost there.
+    pub fn close(self) -> Result<()> {
+        self.client.close()
     }
 
     /// Hangs up at once. Open buffers stay valid, and the producer never reuses what this could see.
     pub fn abort(self) {
-        self.0.hang_up();
+        self.client.hang_up();
     }
 }
 
@@ -88,6 +106,6 @@ impl std::ops::Deref for Imported {
 
 impl fmt::Debug for Importer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Importer(from process {})", self.0.service_process())
+        write!(f, "Importer(from process {})", self.client.service_process())
     }
 }

@@ -147,7 +147,7 @@ impl Segment {
         true
     }
 
-    /// A buffer over all of it, which holds it until the work on that has ended.
+    /// A buffer over a part of it, which holds it until the work on that has ended.
     ///
     /// # Safety
     /// As for [`Instance::wrap`].

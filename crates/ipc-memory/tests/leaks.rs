@@ -14,8 +14,12 @@ const LEN: usize = 64 << 20;
 fn inherited() -> Vec<String> {
     let listing = Command::new("ls").args(["-l", "/proc/self/fd/"]).output().unwrap().stdout;
     let listing = String::from_utf8(listing).unwrap();
-    let targets = listing.lines().filter_map(|line| Some(line.split_once(" -> ")?.1.to_owned()));
-    targets.skip(3).filter(|target| !target.starts_with("/proc/")).collect()
+    let entries = listing.lines().filter_map(|line| line.split_once(" -> "));
+    let is_standard = |name: &str| [" 0", " 1", " 2"].iter().any(|it| name.ends_with(it));
+    entries
+        .filter(|(name, target)| !is_standard(name) && !target.starts_with("/proc/"))
+        .map(|(_, target)| target.into())
+        .collect()
 }
 
 fn exports_leave_nothing(open: impl FnOnce() -> Device) {

@@ -10,5 +10,7 @@ mod graphs;
 mod pinned;
 #[cfg(feature = "cuda")]
 mod real_driver;
+#[cfg(any(feature = "cuda", feature = "sim"))]
+mod sharing;
 #[cfg(feature = "sim")]
 mod simulator;

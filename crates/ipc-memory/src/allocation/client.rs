@@ -53,6 +53,12 @@ impl AllocationClient {
         self.0.check().is_ok()
     }
 
+    /// As a drop, but waits for at most the timeout until its buffers have gone, their work has
+    /// finished, and the peer has been told. A process that exits sooner counts as lost there.
+    pub fn close(self) -> Result<()> {
+        self.0.close()
+    }
+
     /// Hangs up at once, so that the service lets go of everything. Live buffers stay valid.
     pub fn abort(self) {
         self.0.hang_up();

@@ -53,7 +53,7 @@ fn messages_go_to_another_process_and_back(rig: &Rig) {
     }
     connection.destroy().unwrap();
     assert_eq!(peer.answer(), "Closed");
-    assert_eq!(peer.ask("mapped"), "0");
+    assert_eq!(peer.ask("mapped"), "1", "only the page of its own cache is left");
 }
 
 fn each_sides_remote_mapping_is_the_peers_local_memory(rig: &Rig) {
