@@ -12,6 +12,8 @@ use crate::needs::Need;
 /// `CUmemLocation` has other fields. `.cargo/config.toml` pins one more.
 const BINDINGS: [&str; 3] = ["12030", "12080", "13040"];
 
+const LIBRARIES: [&str; 5] = ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory"];
+
 struct Row<'a> {
     name: String,
     commands: Vec<Cmd<'a>>,
@@ -53,20 +55,13 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
         ),
     ];
     for features in ["", "cuda", "sim"] {
+        let packages = LIBRARIES.map(|name| format!("--package={name}"));
         let only = [
-            "--locked",
-            "-p",
-            "gpu-sys",
-            "-p",
-            "device-cache",
-            "-p",
-            "graph-pool",
-            "-p",
-            "numa-host",
-            "--no-default-features",
-            "--features",
-            features,
-        ];
+            &packages[..],
+            &["--locked", "--no-default-features", "--features", features].map(String::from),
+        ]
+        .concat();
+        let only = &only;
         let commands = [
             // Without the tests first, since those of the caches always bring the simulator.
             cmd!(shell, "cargo clippy {only...} -- -D warnings"),
@@ -99,7 +94,7 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
     let replay =
         |trace| cmd!(shell, "cargo run --quiet -p vramp -- replay --backend cuda --verify {trace}");
     // They read the device's free memory, so they must not run side by side.
-    let gpu_tests = |filter: &[&str]| {
+    let ignored_tests = |filter: &[&str]| {
         [cmd!(shell, "cargo test {all...} --tests -- --ignored --test-threads=1 {filter...}")]
     };
     let (cublas, hopper) = ("work_in_cublas", "an_early_started_kernel");
@@ -108,12 +103,31 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
         cmd!(shell, "cargo clippy {hwloc...} --lib --test numa_host --test guest -- -D warnings"),
         cmd!(shell, "cargo test {hwloc...} --test numa_host hwloc"),
     ];
+    let (root, python) = ("another_user_gets_in", "crates/vramp-bench/peers");
+    let lint_python = [
+        cmd!(shell, "ruff check --no-cache {python}"),
+        cmd!(shell, "ruff format --no-cache --check --line-length 100 {python}"),
+        cmd!(shell, "mypy --strict --ignore-missing-imports --cache-dir target/mypy {python}"),
+    ];
+    let example = cmd!(
+        shell,
+        "cargo run --locked -p ipc-memory --example producer_consumer -- --backend sim"
+    );
+    rows.push(row("producer and consumer", [example]));
     let optional = [
+        (row("ruff and mypy", lint_python), Need::PythonLinters),
+        (row("another user's process", ignored_tests(&[root])), Need::Root),
         (row("feature hwloc", with_hwloc), Need::Hwloc),
         (row("placement on 2 and 8 nodes", [cmd!(shell, "cargo xtask numa")]), Need::Qemu),
-        (row("cuda: tests", gpu_tests(&["--skip", cublas, "--skip", hopper])), Need::Gpu),
-        (row("cuda: cuBLAS", gpu_tests(&[cublas])), Need::Cublas),
-        (row("cuda: dependent launch", gpu_tests(&[hopper])), Need::Hopper),
+        (
+            row(
+                "cuda: tests",
+                ignored_tests(&["--skip", cublas, "--skip", hopper, "--skip", root]),
+            ),
+            Need::Gpu,
+        ),
+        (row("cuda: cuBLAS", ignored_tests(&[cublas])), Need::Cublas),
+        (row("cuda: dependent launch", ignored_tests(&[hopper])), Need::Hopper),
         (row("cuda: verified replays", traces.iter().map(replay)), Need::Gpu),
     ];
     rows.extend(optional.map(|(row, need)| Row { need: Some(need), ..row }));

@@ -11,7 +11,9 @@ pub enum Need {
     /// Compute capability 9.0 or later.
     Hopper,
     Hwloc,
+    PythonLinters,
     Qemu,
+    Root,
 }
 
 impl Need {
@@ -26,6 +28,12 @@ impl Need {
                 let found = cmd!(shell, "pkg-config --exists hwloc libudev").quiet().run();
                 ensure!(found.is_ok(), "pkg-config, libhwloc-dev or libudev-dev is not installed");
             }
+            Self::PythonLinters => {
+                let runs =
+                    |name| cmd!(shell, "{name} --version").quiet().ignore_stdout().run().is_ok();
+                ensure!(runs("ruff") && runs("mypy"), "ruff or mypy is not on the PATH");
+            }
+            Self::Root => ensure!(cmd!(shell, "id -u").read()? == "0", "this user is not root"),
             Self::Qemu => drop(crate::numa::Tools::find(shell)?),
             Self::Cublas => {
                 // SAFETY: loading the library runs only its own initialisers.

@@ -6,6 +6,7 @@ mod allocator;
 mod busy;
 mod figures;
 mod graphs;
+mod ipc;
 mod launches;
 mod pairs;
 mod pinned;
@@ -51,6 +52,9 @@ struct Args {
     /// As --worker, in the pinned suite
     #[arg(long, hide = true, requires = "json")]
     pinner: Option<pinned::Pinner>,
+    /// Be the other process of the ipc suite
+    #[arg(long, hide = true)]
+    ipc_role: Option<ipc::Role>,
     /// The worker's compiled shim
     #[arg(long, hide = true)]
     shim: Option<PathBuf>,
@@ -65,6 +69,8 @@ enum Suite {
     Graphs,
     /// Pinned host memory
     Pinned,
+    /// Sharing between processes
+    Ipc,
 }
 
 fn main() -> Result<()> {
@@ -73,6 +79,7 @@ fn main() -> Result<()> {
         Suite::Cache => run_cache_suite(args),
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
+        Suite::Ipc => ipc::run(&args),
     }
 }
 

@@ -17,6 +17,10 @@ pub enum Failure {
     Driver(#[from] gpu_sys::Error),
     #[error(transparent)]
     Cache(#[from] device_cache::Error),
+    #[error("cannot make a temporary folder: {0}")]
+    NoFolder(std::io::Error),
+    #[error("{0}: {1}")]
+    Check(String, String),
     #[error("cannot write the result: {0}")]
     Output(std::io::Error),
 }
@@ -27,7 +31,11 @@ impl Failure {
             Self::Usage(_) | Self::Config(_) | Self::NoGpu(_) | Self::Trace(..) => {
                 ExitCode::from(2)
             }
-            Self::Driver(_) | Self::Cache(_) | Self::Output(_) => ExitCode::FAILURE,
+            Self::Driver(_)
+            | Self::Cache(_)
+            | Self::NoFolder(_)
+            | Self::Check(..)
+            | Self::Output(_) => ExitCode::FAILURE,
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod failure;
 mod gpu;
+mod leak_check;
+mod output;
 mod replay;
 
 use std::process::ExitCode;
@@ -13,11 +15,13 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     Replay(replay::Args),
+    LeakCheck(leak_check::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(args) => replay::run(&args),
+        Command::LeakCheck(args) => leak_check::run(&args),
     };
     outcome.unwrap_or_else(|failure| {
         eprintln!("error: {failure}");

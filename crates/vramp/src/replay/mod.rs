@@ -4,7 +4,6 @@ mod player;
 mod summary;
 mod work;
 
-use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -69,17 +68,8 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     let summary = replay(args)?;
-    let mut out = std::io::stdout().lock();
-    let written = if args.json {
-        serde_json::to_writer(&mut out, &summary).map_err(Into::into).and_then(|()| writeln!(out))
-    } else {
-        write!(out, "{summary}")
-    };
-    match written {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Failure::Output(error)),
-        _ if summary.is_clean() => Ok(ExitCode::SUCCESS),
-        _ => Ok(ExitCode::FAILURE),
-    }
+    crate::output::print(&summary, args.json)?;
+    Ok(if summary.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn replay(args: &Args) -> Result<Summary, Failure> {

@@ -21,6 +21,8 @@
 //! # fn main() {}
 //! ```
 
+mod maps;
+
 use std::time::{Duration, Instant};
 
 use crate::Device;
@@ -41,9 +43,9 @@ pub enum Measure {
     DriverObjects,
     /// Open file descriptors.
     Descriptors,
-    /// Mappings in the address space.
+    /// Mappings in the address space, but for the C library's heaps and thread stacks.
     Mappings,
-    /// Their bytes, since adjacent mappings merge. The main heap does not count.
+    /// Their bytes, since adjacent mappings merge.
     MappedBytes,
     /// Threads.
     Threads,
@@ -207,10 +209,7 @@ fn sample<E>(device: &Device) -> Result<Sample, Error<E>> {
     let pinned = resources.pinned_allocations + resources.registrations;
     let entries = |folder| std::fs::read_dir(folder).map(Iterator::count);
     let (descriptors, threads) = (entries("/proc/self/fd")?, entries("/proc/self/task")?);
-    let maps = std::fs::read("/proc/self/maps")?;
-    let maps = String::from_utf8_lossy(&maps);
-    let lens: Vec<_> =
-        maps.lines().filter(|line| !line.ends_with("[heap]")).filter_map(mapped_len).collect();
+    let lens = maps::lens(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps")?));
     let value = |measure| match measure {
         Measure::DeviceBytes => memory.total - memory.free,
         Measure::PinnedRanges => pinned,
@@ -221,11 +220,4 @@ fn sample<E>(device: &Device) -> Result<Sample, Error<E>> {
         Measure::Threads => threads,
     };
     Ok(Measure::ALL.map(|measure| value(measure) as u64))
-}
-
-/// The length of the range with which a line of `/proc/self/maps` begins.
-fn mapped_len(line: &str) -> Option<usize> {
-    let mut addresses = line.split(['-', ' ']).map(|text| usize::from_str_radix(text, 16).ok());
-    let (start, end) = (addresses.next()??, addresses.next()??);
-    end.checked_sub(start)
 }
