@@ -77,7 +77,8 @@ impl Lease {
         let register = || unsafe { pool.source.register(memory, owner.clone()) };
         let pinned =
             (!memory.is_empty()).then(|| pool.admit(memory.len(), register)).transpose()?;
-        let address = pinned.as_ref().map_or(ALIGNMENT, |it| it.as_ptr().expose_provenance());
+        // Even if it is empty, only its own address is sure to suit the elements.
+        let address = memory.cast::<u8>().expose_provenance().get();
         let extras = Extras {
             registration: pinned.map(Box::new),
             owner: Some(owner.clone()),

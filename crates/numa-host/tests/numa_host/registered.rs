@@ -80,3 +80,16 @@ fn an_owner_that_panics_harms_no_trim() {
     drop(unsafe { cache.register_raw(NonNull::from(&mut owner.0[..]), owner) }.unwrap());
     assert_eq!((cache.trim(), cache.stats().pinned_bytes), (Ok(8), 0));
 }
+
+#[test]
+fn an_empty_vector_keeps_its_alignment() {
+    #[derive(Clone, Copy)]
+    #[repr(C, align(4096))]
+    struct Page([u8; 4096]);
+    unsafe impl numa_host::bytemuck::Zeroable for Page {}
+    unsafe impl numa_host::Pod for Page {}
+
+    let rig = Rig::sim();
+    let buffer = rig.cache(Config::new()).register(Vec::<Page>::new()).unwrap();
+    assert!(buffer.as_ptr().is_aligned() && buffer.read().unwrap().to_vec().is_empty());
+}
