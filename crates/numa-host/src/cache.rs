@@ -18,8 +18,8 @@ use crate::{ALIGNMENT, Binding, Config, Host, PinnedBuffer, Refused, Result, Sta
 /// Pinned memory with one placement, which every device of its driver can use.
 ///
 /// Clones share it, on any thread. Buffers may outlive it. Unpinning waits for the GPU, so what it
-/// holds when it is dropped is released by [`Device::synchronize`], unless a [`trim`](Self::trim)
-/// came first.
+/// holds when it is dropped is released by [`Device::synchronize`] or by another cache that the
+/// system has refused memory, unless a [`trim`](Self::trim) came first.
 #[derive(Clone)]
 pub struct PinnedCache(Arc<Shared>);
 
@@ -164,7 +164,7 @@ impl Drop for Shared {
             // Another thread may have been changing them.
             std::mem::forget(std::mem::take(&mut self.raw_blocks));
         }
-        self.pool.source.device.defer(Closing(self.pool.clone()));
+        self.pool.source.device.defer(Closing::new(self.pool.clone()));
     }
 }
 

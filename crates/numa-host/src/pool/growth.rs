@@ -7,7 +7,7 @@ use gpu_sys::{Call, PinnedMemory};
 use vramp_placement::Search;
 
 use super::store::Segment;
-use super::{Block, Class, Pool};
+use super::{Block, Class, Closing, Pool};
 use crate::kernel::page_size;
 use crate::{Error, ErrorKind, Result};
 
@@ -146,17 +146,23 @@ impl Pool {
 
     /// Unpins idle memory after `shortage`, and says whether another attempt may succeed.
     fn unpin_for(&self, shortage: &Error, time_left: impl Fn() -> Duration) -> bool {
-        let lacking = match shortage.kind() {
-            ErrorKind::LimitReached { requested, .. } => requested.saturating_sub(self.room()),
-            _ => usize::MAX,
+        let has_made_room = match shortage.kind() {
+            ErrorKind::LimitReached { requested, .. } => {
+                let lacking = requested.saturating_sub(self.room());
+                lacking == 0 || self.unpin_some(lacking, &time_left)
+            }
+            _ => {
+                // Only callers' memory can be in the way of a registration, and that goes first.
+                let wanted = match shortage.driver_kind() {
+                    Some(gpu_sys::ErrorKind::AlreadyRegistered) => {
+                        self.state().retired.iter().map(PinnedMemory::size).sum()
+                    }
+                    _ => usize::MAX,
+                };
+                self.unpin_some(wanted, &time_left) || self.unpin_closed(&time_left)
+            }
         };
-        let device = &self.source.device;
-        let may_unpin = || {
-            device.captures_end_within(time_left()) && device.frees_are_allowed_within(time_left())
-        };
-        if lacking == 0
-            || self.stats().cached_bytes > 0 && may_unpin() && self.release_idle(lacking).0 > 0
-        {
+        if has_made_room {
             return true;
         }
         let others_are_unpinning = self.state().unpinning > 0 && !time_left().is_zero();
@@ -164,6 +170,32 @@ impl Pool {
             std::thread::sleep(WAIT_SLICE);
         }
         others_are_unpinning
+    }
+
+    /// Unpins up to about `wanted` idle bytes if it may, and says whether any have gone.
+    fn unpin_some(&self, wanted: usize, time_left: &impl Fn() -> Duration) -> bool {
+        let device = &self.source.device;
+        wanted > 0
+            && self.stats().cached_bytes > 0
+            && device.captures_end_within(time_left())
+            && device.frees_are_allowed_within(time_left())
+            && self.release_idle(wanted).0 > 0
+    }
+
+    /// Unpins what dropped caches still hold, since nobody can trim those.
+    fn unpin_closed(&self, time_left: &impl Fn() -> Duration) -> bool {
+        Closing::pools_of(&self.source.device).iter().any(|pool| {
+            loop {
+                pool.poll_graphs();
+                pool.collect(&pool.take_turn());
+                if pool.unpin_some(usize::MAX, time_left) {
+                    return true;
+                }
+                if !pool.wait_for_any_pending(time_left) {
+                    return false;
+                }
+            }
+        })
     }
 
     /// Waits until one more dropped buffer is free of copies, and says whether one is.

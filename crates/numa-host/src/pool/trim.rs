@@ -1,13 +1,13 @@
 //! Giving memory back.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use gpu_sys::{Deferred, PinnedMemory};
+use gpu_sys::{Deferred, Device, PinnedMemory};
 
 use super::Pool;
-use crate::Result;
 use crate::order::{Access, Fences, Holder, Usage};
+use crate::{Result, lock};
 
 impl Pool {
     pub fn trim(&self) -> Result<usize> {
@@ -99,7 +99,31 @@ impl Drop for Unpinning<'_> {
 
 /// A pool whose cache has been dropped. It waits in the device's deferred queue until its buffers
 /// are back and all is unpinned, so they need no count of their own to keep it alive.
-pub(crate) struct Closing(pub Arc<Pool>);
+pub(crate) struct Closing(Arc<Pool>);
+
+/// The device's queue is emptied only by a wait that would break other code's captures, so a
+/// shortage finds them here.
+static CLOSING: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+
+impl Closing {
+    pub fn new(pool: Arc<Pool>) -> Self {
+        if !pool.origin.is_forked() {
+            let mut closing = lock(&CLOSING);
+            closing.retain(|pool| pool.strong_count() > 0);
+            closing.push(Arc::downgrade(&pool));
+        }
+        Self(pool)
+    }
+
+    /// Those of this device's driver.
+    pub fn pools_of(device: &Device) -> Vec<Arc<Pool>> {
+        let mut pools: Vec<_> = lock(&CLOSING).iter().filter_map(Weak::upgrade).collect();
+        pools.retain(|pool| {
+            !pool.origin.is_forked() && pool.source.device.shares_driver_with(device)
+        });
+        pools
+    }
+}
 
 impl Deferred for Closing {
     fn try_release(&mut self, after_synchronize: bool) -> bool {

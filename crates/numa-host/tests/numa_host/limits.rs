@@ -89,3 +89,13 @@ fn a_locked_memory_limit_is_named_once_idle_memory_is_gone() {
             && error.to_string().contains("free host memory")
     );
 }
+
+#[test]
+fn the_memory_of_a_dropped_cache_gives_way_to_another() {
+    let rig = Rig::sim_with(sim::Config::new().pinnable(8 * MIB));
+    let ([stream], dst) = (rig.streams(), rig.on_device(6 * MIB, 0));
+    for value in 1..4 {
+        upload(&filled(&rig.cache(Config::new()), 6 * MIB, value), &stream, dst);
+    }
+    assert_eq!(fetch(&stream, dst, 1), [3]);
+}

@@ -93,3 +93,13 @@ fn an_empty_vector_keeps_its_alignment() {
     let buffer = rig.cache(Config::new()).register(Vec::<Page>::new()).unwrap();
     assert!(buffer.as_ptr().is_aligned() && buffer.read().unwrap().to_vec().is_empty());
 }
+
+#[test]
+fn an_overlap_unpins_no_cached_block() {
+    let (rig, mut vec) = (Rig::sim(), vec![0_u8; 8]);
+    let (cache, bytes) = (rig.cache(Config::new()), NonNull::from(&mut vec[..]));
+    drop(cache.alloc::<u8>(MIB));
+    let _first = unsafe { cache.register_raw(bytes, vec) }.unwrap();
+    unsafe { cache.register_raw(bytes, ()) }.unwrap_err();
+    assert_eq!(cache.stats().cached_bytes, MIB);
+}
