@@ -76,7 +76,8 @@ impl<T> PinnedBuffer<T> {
     }
 
     /// Treats the work that `queue` puts on `stream` as a copy into the buffer. This is for kernels
-    /// and libraries that take its address, which `queue` is given.
+    /// and libraries that take its address, which `queue` is given. Meanwhile a graph that copies
+    /// the buffer can be launched only on `stream`.
     pub fn record_use<R>(&mut self, stream: &Stream, queue: impl FnOnce(*mut T) -> R) -> Result<R> {
         let Some(usage) = self.lease.usage_on(stream)? else { return Ok(queue(self.as_ptr())) };
         usage.around(stream, || queue(self.as_ptr()))

@@ -1,11 +1,15 @@
 //! A graph's hold on a buffer that it copies.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use gpu_sys::{Attachment, CaptureId, Device, OpenCapture, Stream};
+use gpu_sys::{Attachment, CaptureId, Device, Event, OpenCapture, Stream, StreamId};
 
 use super::{Access, Holder, Usage};
 use crate::Result;
+
+/// Two launches that share two buffers may each wait for the other, so that wait must end.
+const MAX_LAUNCH_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct GraphUse {
     id: CaptureId,
@@ -13,6 +17,16 @@ pub(super) struct GraphUse {
     pub access: Access,
     /// Other code launches it, at times that cannot be known.
     pub is_foreign: bool,
+    /// Its last captured write and the reads since. The capture's other streams may have to follow them.
+    uses: Vec<(Access, StreamId, Tail)>,
+}
+
+/// The end of a captured use. Only its own capture can wait for it.
+pub(super) enum Tail {
+    Event(Event),
+    /// The use was declared ahead of its work, and runs to the stream's end.
+    #[cfg(feature = "cuda")]
+    Open(Stream),
 }
 
 /// The graph drops this once it is destroyed and its launches have finished.
@@ -39,8 +53,34 @@ pub(super) fn tie(
         device: device.clone(),
         access,
         is_foreign: capture.is_foreign(),
+        uses: Vec::new(),
     });
     Ok(())
+}
+
+/// Makes `stream` follow the conflicting uses in its own capture.
+pub(super) fn order(usage: &Usage, id: CaptureId, stream: &Stream, access: Access) -> Result<()> {
+    let users = usage.users();
+    let uses = users.graphs.iter().filter(|graph| graph.id == id).flat_map(|graph| &graph.uses);
+    for (earlier, on, tail) in uses {
+        match tail {
+            _ if *on == stream.id() || !earlier.conflicts_with(access) => {}
+            Tail::Event(event) => stream.wait_event(event)?,
+            #[cfg(feature = "cuda")]
+            Tail::Open(other) => stream.wait_stream(other)?,
+        }
+    }
+    Ok(())
+}
+
+/// Notes a captured use that has been [ordered](order).
+pub(super) fn note(usage: &Usage, id: CaptureId, stream: &Stream, access: Access, tail: Tail) {
+    if let Some(graph) = usage.users().graphs.iter_mut().find(|graph| graph.id == id) {
+        graph.uses.retain(|&(earlier, on, _)| {
+            access == Access::Read && (earlier, on) != (access, stream.id())
+        });
+        graph.uses.push((access, stream.id(), tail));
+    }
 }
 
 impl Hold {
@@ -51,21 +91,29 @@ impl Hold {
 
 impl Attachment for Hold {
     fn before_launch(&self, stream: &Stream) -> gpu_sys::Result<()> {
-        let mut users = self.usage.users();
-        let access = self.access(&users.graphs);
+        let access = self.access(&self.usage.users().graphs);
+        let Some(mut users) = self.usage.try_between_launches(access, MAX_LAUNCH_WAIT) else {
+            let reason = "another thread is launching a graph that copies the same pinned buffer";
+            return Err(gpu_sys::Error::launch_refused(reason));
+        };
+        if users.recording.is_some_and(|on| on != stream.id()) {
+            let reason = "`record_use` is queueing work on a pinned buffer that it copies";
+            return Err(gpu_sys::Error::launch_refused(reason));
+        }
         if users.host.iter().any(|host| host.conflicts_with(access)) {
             let reason = "the host is using a pinned buffer that it copies; drop that guard first";
             return Err(gpu_sys::Error::launch_refused(reason));
         }
         let ordered = users.order(stream, access, Holder::Graph);
         ordered.map_err(|error| gpu_sys::Error::launch_refused(&error.to_string()))?;
-        users.launching += 1;
+        users.launching.push(access);
         Ok(())
     }
 
     fn after_launch(&self, stream: &Stream, was_queued: bool) {
         let mut users = self.usage.users();
-        users.launching -= 1;
+        // They are one writer or only readers, so it does not matter which is counted off.
+        users.launching.pop();
         if was_queued {
             let access = self.access(&users.graphs);
             users.fence(stream, access);

@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use gpu_sys::{Device, Stream, StreamId};
+use gpu_sys::{CaptureId, Device, Stream, StreamId};
 
-use super::graph::{self, GraphUse};
+use super::graph::{self, GraphUse, Tail};
 use super::{Fence, Fences, Unfinished};
 use crate::{ErrorKind, Result, lock};
 
@@ -53,7 +53,9 @@ pub(super) struct Users {
     /// The accesses of the open host guards.
     pub host: Vec<Access>,
     /// Launches that have been allowed, and are not among the uses yet.
-    pub launching: usize,
+    pub launching: Vec<Access>,
+    /// The stream on which the user's own code is now queueing a write.
+    pub recording: Option<StreamId>,
 }
 
 enum End {
@@ -128,6 +130,32 @@ impl Usage {
         lock(&self.0)
     }
 
+    /// Locks it once no conflicting launch is half-way queued, for such a one has no fence to wait
+    /// for yet. `None` if that takes longer than `timeout`.
+    pub(super) fn try_between_launches(
+        &self,
+        access: Access,
+        timeout: Duration,
+    ) -> Option<MutexGuard<'_, Users>> {
+        let mut first_seen = None;
+        loop {
+            let users = self.users();
+            if !users.launching.iter().any(|launch| launch.conflicts_with(access)) {
+                return Some(users);
+            }
+            drop(users);
+            let waited = first_seen.get_or_insert_with(Instant::now).elapsed();
+            if waited > timeout {
+                return None;
+            }
+            std::thread::sleep((waited / 8).min(Duration::from_millis(1)));
+        }
+    }
+
+    fn between_launches(&self, access: Access) -> MutexGuard<'_, Users> {
+        self.try_between_launches(access, Duration::MAX).expect("the wait has no end")
+    }
+
     /// Lets `work` queue one access on `stream`, after the conflicting ones. It has no fence if it
     /// has finished already, or was captured.
     pub fn queue(
@@ -136,11 +164,13 @@ impl Usage {
         access: Access,
         work: impl FnOnce() -> gpu_sys::Result<()>,
     ) -> Result<Option<Arc<Fence>>> {
-        if self.join_capture(stream, access)? {
-            return work().map(|()| None).map_err(Into::into);
+        if let Some(capture) = self.join_capture(stream, access)? {
+            work()?;
+            graph::note(self, capture, stream, access, Tail::Event(stream.record_event()?));
+            return Ok(None);
         }
         // Held throughout, so that the uses of one stream are noted in its order.
-        let mut users = self.users();
+        let mut users = self.between_launches(access);
         users.order(stream, access, Holder::of(access))?;
         work()?;
         Ok(users.fence(stream, access))
@@ -148,25 +178,35 @@ impl Usage {
 
     /// As `queue`, for a write by the user's own code, which may run for any time or panic.
     pub fn around<T>(self: &Arc<Self>, stream: &Stream, work: impl FnOnce() -> T) -> Result<T> {
-        self.expect(stream, Access::Write, true)?;
-        let outcome = work();
-        // This turns the open use into a fence, before the stream is given anything else.
-        self.fences(Access::Write, Holder::Sole);
-        Ok(outcome)
+        if let Some(capture) = self.join_capture(stream, Access::Write)? {
+            let outcome = work();
+            graph::note(self, capture, stream, Access::Write, Tail::Event(stream.record_event()?));
+            return Ok(outcome);
+        }
+        let mut users = self.between_launches(Access::Write);
+        users.order(stream, Access::Write, Holder::Sole)?;
+        users.recording = Some(stream.id());
+        drop(users);
+        let _recording = Recording { usage: self, stream };
+        Ok(work())
     }
 
     /// As `queue`, for an access that other code queues before the caller's borrow ends. Unless
     /// the stream `can_be_kept` or is captured it returns false, and the caller must wait for it.
+    #[cfg(feature = "cuda")]
     pub fn expect(
         self: &Arc<Self>,
         stream: &Stream,
         access: Access,
         can_be_kept: bool,
     ) -> Result<bool> {
-        if self.join_capture(stream, access)? {
+        if let Some(capture) = self.join_capture(stream, access)? {
+            if can_be_kept {
+                graph::note(self, capture, stream, access, Tail::Open(stream.clone()));
+            }
             return Ok(true);
         }
-        let mut users = self.users();
+        let mut users = self.between_launches(access);
         users.order(stream, access, Holder::of(access))?;
         if can_be_kept {
             users.add(access, End::Open(stream.clone()));
@@ -197,12 +237,8 @@ impl Usage {
         // The borrow rules allow no conflicting guard, so any that is counted was forgotten.
         users.host.retain(|guard| !guard.conflicts_with(access));
         users.host.push(access);
-        while users.launching > 0 {
-            drop(users);
-            std::thread::yield_now();
-            users = self.users();
-        }
         drop(users);
+        drop(self.between_launches(access));
         self.wait(access).inspect_err(|_| self.close_on_host())
     }
 
@@ -254,11 +290,16 @@ impl Usage {
         self.users().graphs.iter().map(|graph| graph.device.clone()).collect()
     }
 
-    /// Gives the buffer to the stream's capture, and says whether there is one.
-    fn join_capture(self: &Arc<Self>, stream: &Stream, access: Access) -> Result<bool> {
+    /// Gives the buffer to the stream's capture, if there is one, and orders the stream after that
+    /// capture's conflicting uses.
+    fn join_capture(
+        self: &Arc<Self>,
+        stream: &Stream,
+        access: Access,
+    ) -> Result<Option<CaptureId>> {
         let Some(capture) = stream.capture()? else {
             // The default stream is out of bounds while a stream that it waits for is captured.
-            return Ok(stream.refuse_capture().map(|()| false)?);
+            return Ok(stream.refuse_capture().map(|()| None)?);
         };
         if capture.is_foreign() {
             // Its launches cannot be made to wait. Earlier work on the captured streams themselves
@@ -270,6 +311,23 @@ impl Usage {
                 }
             }
         }
-        graph::tie(self, &capture, stream.device(), access).map(|()| true)
+        graph::tie(self, &capture, stream.device(), access)?;
+        graph::order(self, capture.id(), stream, access).map(|()| Some(capture.id()))
+    }
+}
+
+/// Ends a write by the user's own code with a fence, even if that code panics.
+struct Recording<'a> {
+    usage: &'a Usage,
+    stream: &'a Stream,
+}
+
+impl Drop for Recording<'_> {
+    fn drop(&mut self) {
+        if !self.stream.device().origin().is_forked() {
+            let mut users = self.usage.users();
+            users.recording = None;
+            users.fence(self.stream, Access::Write);
+        }
     }
 }

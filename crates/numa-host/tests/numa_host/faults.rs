@@ -143,3 +143,15 @@ fn a_panic_half_way_leaks_nothing() {
     assert!(bodies.into_iter().all(|body| catch_unwind(AssertUnwindSafe(body)).is_err()));
     assert_eq!((cache.trim(), cache.stats().pinned_bytes), (Ok(2 * MIB + 5), 0));
 }
+
+#[test]
+fn a_panic_in_a_recorded_use_keeps_no_borrowed_stream() {
+    let rig = Rig::sim();
+    let (mut buffer, [owner]) = (filled(&rig.cache(Config::new()), 8, 1), rig.streams());
+    let alive = Arc::new(());
+    let stream = unsafe { rig.device.borrow_stream_from(owner.as_raw(), alive.clone()) }.unwrap();
+    let record = || buffer.record_use(&stream, |_| panic!("as planned"));
+    assert!(catch_unwind(AssertUnwindSafe(record)).is_err());
+    drop(stream);
+    assert_eq!(Arc::strong_count(&alive), 1);
+}

@@ -1,6 +1,9 @@
 //! Captured copies, and everything else during a capture.
 
-use gpu_sys::{Capture, CaptureMode, GraphExec, Stream};
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use gpu_sys::{Attachment, Capture, CaptureMode, GraphExec, Stream};
 use numa_host::{Backing, Config, ErrorKind};
 
 use crate::rig::{Rig, download, fetch, filled, hold, kind, opening, upload};
@@ -10,6 +13,9 @@ on_both_backends![
     a_captured_copy_keeps_its_block_until_the_graph_dies,
     the_host_waits_for_launches_and_a_guard_refuses_them,
     a_launch_follows_the_buffers_other_copies,
+    what_conflicts_with_another_threads_launch_follows_it,
+    a_launch_elsewhere_is_refused_while_a_use_is_being_recorded,
+    the_streams_of_one_capture_follow_the_copies_that_conflict,
     a_full_cache_waits_for_the_last_launch_of_a_dropped_graph,
     a_discarded_capture_lets_go,
     nothing_breaks_a_capture_on_another_stream,
@@ -104,6 +110,75 @@ fn a_launch_follows_the_buffers_other_copies(rig: &Rig) {
     launch(&mut exec, &stream).unwrap();
     assert!(gate.is_holding());
     assert_eq!(opening(gate, || fetch(&stream, dst, 4)), [7; 4]);
+}
+
+fn what_conflicts_with_another_threads_launch_follows_it(rig: &Rig) {
+    /// Holds up a launch that the buffer has allowed already.
+    struct Slow(Barrier);
+
+    impl Attachment for Slow {
+        fn before_launch(&self, _: &Stream) -> gpu_sys::Result<()> {
+            self.0.wait();
+            std::thread::sleep(Duration::from_millis(30));
+            Ok(())
+        }
+    }
+
+    let (cache, [stream, other]) = (rig.cache(Config::new()), rig.streams());
+    for way in ["copy", "recorded use", "launch"] {
+        let [src, dst] = [7, 0].map(|value| rig.on_device(4, value));
+        let (mut buffer, slow) = (filled(&cache, 4, 1), Arc::new(Slow(Barrier::new(2))));
+        let mut writer = captured(&other, || drop(download(&mut buffer, &other, src)));
+        let mut reader = captured(&stream, || {
+            upload(&buffer, &stream, dst);
+            stream.capture().unwrap().unwrap().attach(slow.clone()).unwrap();
+        });
+        std::thread::scope(|scope| {
+            scope.spawn(|| launch(&mut reader, &stream).unwrap());
+            slow.0.wait();
+            let write = |ptr| unsafe { other.download_pinned(src, ptr, 4) }.unwrap();
+            match way {
+                "copy" => drop(download(&mut buffer, &other, src)),
+                "recorded use" => buffer.record_use(&other, write).unwrap(),
+                _ => launch(&mut writer, &other).unwrap(),
+            }
+        });
+        other.synchronize().unwrap();
+        assert_eq!(fetch(&stream, dst, 4), [1; 4], "{way}");
+        assert_eq!(buffer.read().unwrap().to_vec(), [7; 4]);
+    }
+}
+
+fn a_launch_elsewhere_is_refused_while_a_use_is_being_recorded(rig: &Rig) {
+    let (cache, [stream, other]) = (rig.cache(Config::new()), rig.streams());
+    let (mut buffer, dst) = (filled(&cache, 4, 1), rig.on_device(4, 0));
+    let mut exec = captured(&stream, || drop(upload(&buffer, &stream, dst)));
+    let outcomes =
+        buffer.record_use(&stream, |_| [&other, &stream].map(|on| launch(&mut exec, on)));
+    assert_eq!(outcomes, Ok([Err(gpu_sys::ErrorKind::LaunchRefused), Ok(())]));
+    assert_eq!(launch(&mut exec, &other), Ok(()));
+}
+
+fn the_streams_of_one_capture_follow_the_copies_that_conflict(rig: &Rig) {
+    let (cache, [stream, side]) = (rig.cache(Config::new()), rig.streams());
+    for is_recorded in [false, true] {
+        let [five, dst, six] = [5, 0, 6].map(|value| rig.on_device(MIB, value));
+        let mut buffer = filled(&cache, MIB, 1);
+        let mut exec = captured(&stream, || {
+            side.wait_stream(&stream).unwrap();
+            let write = |ptr| unsafe { side.download_pinned(five, ptr, MIB) }.unwrap();
+            match is_recorded {
+                true => buffer.record_use(&side, write).unwrap(),
+                false => drop(download(&mut buffer, &side, five)),
+            }
+            upload(&buffer, &stream, dst);
+            download(&mut buffer, &side, six);
+            stream.wait_stream(&side).unwrap();
+        });
+        launch(&mut exec, &stream).unwrap();
+        assert!(fetch(&stream, dst, MIB) == vec![5; MIB]);
+        assert!(buffer.read().unwrap().iter().all(|byte| byte == 6));
+    }
 }
 
 fn a_full_cache_waits_for_the_last_launch_of_a_dropped_graph(rig: &Rig) {
