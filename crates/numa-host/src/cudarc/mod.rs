@@ -51,8 +51,9 @@ impl PinnedCache {
     /// Lets cudarc's copies on `stream` run in the background with this cache's buffers. The stream
     /// may be of any device, and is kept alive only while a buffer needs it.
     ///
-    /// On a stream that is neither adopted nor the default one, such a copy is still safe, but the
-    /// host waits for it. As any wait, that breaks another thread's capture in global mode.
+    /// On a stream that is neither adopted nor the default one, the host waits for such a copy. As
+    /// any wait, that breaks another thread's capture in global mode. cudarc skips the wait if an
+    /// error is left in its context meanwhile, and the copy is then unprotected.
     pub fn adopt(&self, stream: &Arc<CudaStream>) -> Result<()> {
         check_not_forked(self.pool().origin)?;
         if !device_of(stream)?.shares_driver_with(self.device()) {
