@@ -20,5 +20,6 @@ mod lifetime;
 mod memory;
 mod misuse;
 mod model;
+mod pinned;
 mod routing;
 mod threads;
