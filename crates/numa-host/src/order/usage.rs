@@ -164,6 +164,8 @@ impl Usage {
         access: Access,
         work: impl FnOnce() -> gpu_sys::Result<()>,
     ) -> Result<Option<Arc<Fence>>> {
+        // Otherwise another thread could begin a capture that takes in the work, but not the buffer.
+        let no_capture_begins = stream.device().hold_off_captures();
         if let Some(capture) = self.join_capture(stream, access)? {
             work()?;
             graph::note(self, capture, stream, access, Tail::Event(stream.record_event()?));
@@ -173,7 +175,14 @@ impl Usage {
         let mut users = self.between_launches(access);
         users.order(stream, access, Holder::of(access))?;
         work()?;
-        Ok(users.fence(stream, access))
+        let fence = users.fence(stream, access);
+        drop(users);
+        if no_capture_begins.is_err()
+            && let Ok(Some(capture)) = stream.capture()
+        {
+            graph::tie(self, &capture, stream.device(), access)?;
+        }
+        Ok(fence)
     }
 
     /// As `queue`, for a write by the user's own code, which may run for any time or panic.
