@@ -24,7 +24,7 @@ const BUSY_FOR: Duration = Duration::from_millis(5);
 
 pub(crate) struct Client {
     link: Arc<Link>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<Result<()>>>,
     requests: u64,
     /// What the service said of itself.
     pub service_id: u64,
@@ -51,7 +51,7 @@ struct State {
     last_event: Instant,
     /// Why the connection has ended.
     failure: Option<Error>,
-    /// From the handle's drop on: how long to wait for a peer that does not read.
+    /// From the handle's drop on: how long to wait for an idle device, to close legacy memory.
     closing: Option<Deadline>,
 }
 
@@ -118,7 +118,8 @@ impl Client {
         check_not_forked(self.device())?;
         let (thread, deadline) = (self.thread.take(), Deadline::after(self.link.timeout));
         drop(self);
-        deadline.poll(|| Ok(thread.as_ref().is_none_or(JoinHandle::is_finished)))
+        deadline.poll(|| Ok(thread.as_ref().is_none_or(JoinHandle::is_finished)))?;
+        thread.and_then(|thread| thread.join().ok()).unwrap_or(Ok(()))
     }
 
     pub fn hang_up(&self) {
@@ -229,7 +230,8 @@ impl Link {
         })
     }
 
-    fn run(&self) {
+    /// The result is that of the goodbye.
+    fn run(&self) -> Result<()> {
         loop {
             let quiet = lock(&self.state).last_event.elapsed();
             let waker = (quiet >= BUSY_FOR).then(|| self.waker.arm());
@@ -243,8 +245,9 @@ impl Link {
             drop(state);
             if is_unused && !awaits_gpu && !has_cache {
                 self.channel.send(Message::Goodbye, None);
-                let _ = Deadline::after(self.timeout).poll(|| Ok(self.channel.flush()));
-                return self.channel.hang_up();
+                let sent = Deadline::after(self.timeout).poll(|| Ok(self.channel.flush()));
+                self.channel.hang_up();
+                return sent;
             }
             let is_asleep = waker.is_some() && has_read;
             let timeout = (!is_asleep || awaits_gpu || has_cache).then(|| gpu_pause(quiet));
@@ -286,7 +289,7 @@ impl Link {
         };
         leaving.retain_mut(|Leaving { after, segment, then }| {
             if after.as_ref().is_some_and(|fence| !has_ended(fence))
-                || !Segment::try_let_go(segment) && !is_out_of_time
+                || !Segment::try_let_go(segment, is_out_of_time)
             {
                 return true;
             }

@@ -77,7 +77,7 @@ impl Config {
         Self { quota: Some(bytes), ..self }
     }
 
-    /// What a pool is made of.
+    /// What a pool is made of. An importer opens legacy memory only if it has this setting too.
     pub fn backing(self, backing: Backing) -> Self {
         Self { backing, ..self }
     }

@@ -11,7 +11,7 @@ use crate::error::{check_same_device, require};
 use crate::registry::{self, Name};
 use crate::segment::Segment;
 use crate::wire::{Message, Role};
-use crate::{Config, ErrorKind, Result, Ticket};
+use crate::{Backing, Config, ErrorKind, Result, Ticket};
 
 /// A consumer's connection to a [`SharedPool`](crate::SharedPool), in any process.
 ///
@@ -19,6 +19,7 @@ use crate::{Config, ErrorKind, Result, Ticket};
 pub struct Importer {
     client: Client,
     segments_mapped: u64,
+    accepts_legacy: bool,
 }
 
 /// A producer's buffer, to read. Other consumers may be reading it too.
@@ -34,6 +35,7 @@ impl Importer {
         Ok(Self {
             client: Client::connect(path.as_ref(), device, &config, Role::Pool)?,
             segments_mapped: 0,
+            accepts_legacy: config.backing == Backing::Legacy,
         })
     }
 
@@ -55,6 +57,9 @@ impl Importer {
         let (grant, len, export) =
             client.request(|request| Message::Open { request, ticket, has_segment })?;
 
+        let is_legacy = known.as_ref().map_or(export.0.is_some(), |segment| segment.is_legacy());
+        let why = "the pool is of legacy memory, which the importer's `backing` must allow";
+        require(!is_legacy || self.accepts_legacy, ErrorKind::InvalidArgument(why))?;
         let map = || registry::find_or_add(name, device, || Segment::import(device, len, export));
         let segment = known.map_or_else(map, Ok)?;
         self.segments_mapped += u64::from(!has_segment);
@@ -84,8 +89,12 @@ impl Importer {
     }
 
     /// Hangs up at once. Open buffers stay valid, and the producer never reuses what this could see.
+    ///
+    /// With [`Backing::Legacy`] this is a drop, or the producer would free what is still open here.
     pub fn abort(self) {
-        self.client.hang_up();
+        if !self.accepts_legacy {
+            self.client.hang_up();
+        }
     }
 }
 

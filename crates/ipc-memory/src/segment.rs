@@ -1,10 +1,11 @@
 //! One allocation that processes share, and the one owner of its mapping in this process.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use device_cache::{Buffer, Fence, Instance};
+use device_cache::{Buffer, Instance};
 use gpu_sys::{
     Device, DevicePtr, Event, LegacyHandle, Mapping, OpenedMemory, Page, PlainMemory, Stream,
 };
@@ -21,7 +22,8 @@ pub(crate) struct Segment {
     pub device: Device,
     pub ptr: DevicePtr,
     pub len: usize,
-    memory: Memory,
+    /// Shared only with a thread that waits for the zeroing.
+    memory: Arc<Memory>,
     /// Follows the zeroing of a new one.
     zeroed: Option<Event>,
 }
@@ -53,7 +55,7 @@ impl Segment {
                     device: device.clone(),
                     ptr,
                     len,
-                    memory: Memory::Plain(memory, handle),
+                    memory: Arc::new(Memory::Plain(memory, handle)),
                     zeroed: None,
                 }
             }
@@ -81,7 +83,7 @@ impl Segment {
                     device: device.clone(),
                     ptr,
                     len: size,
-                    memory: Memory::Opened(memory),
+                    memory: Arc::new(Memory::Opened(memory)),
                     zeroed: None,
                 })
             }
@@ -101,26 +103,26 @@ impl Segment {
             device: device.clone(),
             ptr,
             len,
-            memory: Memory::Page(mapping, page),
+            memory: Arc::new(Memory::Page(mapping, page)),
             zeroed: None,
         })
     }
 
     /// Whether a new one may be used and exported. Never waits.
     pub fn is_zeroed(&self) -> Result<bool> {
-        self.zeroed.as_ref().map_or(Ok(true), |zeroed| Ok(zeroed.wait_timeout(Duration::ZERO)?))
+        self.zeroed.as_ref().map_or(Ok(true), |zeroed| Ok(zeroed.is_done()?))
     }
 
     /// A descriptor keeps the memory from the driver, so none is kept: each peer gets a new one.
     pub fn export(&self) -> Result<Export> {
-        match &self.memory {
+        match &*self.memory {
             Memory::Page(_, page) => Ok((None, Some(page.export()?))),
             _ => Ok((self.legacy_handle(), None)),
         }
     }
 
     pub fn legacy_handle(&self) -> Option<LegacyHandle> {
-        if let Memory::Plain(_, handle) = self.memory { Some(handle) } else { None }
+        if let Memory::Plain(_, handle) = *self.memory { Some(handle) } else { None }
     }
 
     /// The address of `len` bytes at `offset`, if they lie in it.
@@ -128,23 +130,27 @@ impl Segment {
         offset.checked_add(len).filter(|&end| end <= self.len as u64).map(|_| self.ptr + offset)
     }
 
-    /// Lets go of it, unless this is the last hold on legacy memory and the device is busy: freeing
-    /// or closing that waits for all work. A plain drop would leave it to the next synchronisation.
-    pub fn try_let_go(this: &mut Option<Arc<Self>>) -> bool {
-        let Some(segment) = this.as_ref() else { return true };
-        let is_page = matches!(segment.memory, Memory::Page(..));
-        let is_busy =
-            || segment.device.frees_are_held_off() || segment.device.is_idle() == Ok(false);
-        if !is_page && Arc::strong_count(segment) == 1 && is_busy() {
-            return false;
-        }
-        // After a failure, the drop defers it.
-        let _ = match this.take().and_then(Arc::into_inner).as_mut().map(|it| &mut it.memory) {
-            Some(Memory::Plain(memory, _)) => memory.free(),
-            Some(Memory::Opened(memory)) => memory.close(),
+    pub fn is_legacy(&self) -> bool {
+        !matches!(*self.memory, Memory::Page(..))
+    }
+
+    /// Lets go of it, and says whether it could. Freeing or closing legacy memory waits for all work,
+    /// so the last holder does that only on an idle device, unless it `may_wait`. A plain drop would
+    /// leave it to the next synchronisation.
+    pub fn try_let_go(this: &mut Option<Arc<Self>>, may_wait: bool) -> bool {
+        let Some(mut segment) = this.take().and_then(Arc::into_inner) else { return true };
+        let is_free_to = !segment.is_legacy() || may_wait || segment.device.is_idle() != Ok(false);
+        let outcome = match Arc::get_mut(&mut segment.memory) {
+            Some(Memory::Plain(memory, _)) if is_free_to => memory.free(),
+            Some(Memory::Opened(memory)) if is_free_to => memory.close(),
             _ => Ok(()),
         };
-        true
+        use gpu_sys::ErrorKind::{CaptureOpen, HeldOff};
+        if !is_free_to || outcome.is_err_and(|error| matches!(error.kind(), CaptureOpen | HeldOff))
+        {
+            *this = Some(Arc::new(segment));
+        }
+        this.is_none()
     }
 
     /// A buffer over a part of it, which holds it until the work on that has ended.
@@ -158,36 +164,45 @@ impl Segment {
         len: usize,
     ) -> Result<Buffer> {
         // SAFETY: passed on to the caller.
-        Ok(unsafe { instance.wrap(ptr, len, move |fence| self.drop_after(fence)) }?)
-    }
-
-    /// Takes a thread for that unless the work has ended, since the program may never call again.
-    fn drop_after(self: Arc<Self>, fence: Fence) {
-        if has_ended(&fence) {
-            return;
-        }
-        // If no thread starts, the memory is lost rather than unmapped under the work.
-        let segment = std::mem::ManuallyDrop::new(self);
-        let wait = move || {
-            let start = Instant::now();
-            while !has_ended(&fence) {
-                std::thread::sleep(gpu_pause(start.elapsed()));
-            }
-            drop(std::mem::ManuallyDrop::into_inner(segment));
-        };
-        if let Err(error) = spawn("vramp-unmap", wait) {
-            tracing::warn!(%error, "shared memory stays mapped");
-        }
+        Ok(unsafe {
+            instance.wrap(ptr, len, move |fence| drop_when(self, move || has_ended(&fence)))
+        }?)
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // Otherwise, and after a failure, the mapping's own drop defers it.
-        if self.is_zeroed() == Ok(true)
-            && let Memory::Page(mapping, _) = &mut self.memory
-        {
+        if let Some(zeroed) = self.zeroed.take().filter(|_| self.device.origin().is_usable()) {
+            let is_lost = |error: gpu_sys::Error| error.kind() == gpu_sys::ErrorKind::DeviceLost;
+            drop_when(self.memory.clone(), move || zeroed.is_done().unwrap_or_else(is_lost));
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // After a failure, the mapping's own drop defers it.
+        if let Self::Page(mapping, _) = self {
             let _ = mapping.unmap();
         }
+    }
+}
+
+/// Takes a thread for that unless the work has ended, since the program may never call again.
+fn drop_when(memory: impl Send + 'static, has_ended: impl Fn() -> bool + Send + 'static) {
+    if has_ended() {
+        return;
+    }
+    // If no thread starts, the memory is lost rather than unmapped under the work.
+    let memory = ManuallyDrop::new(memory);
+    let wait = move || {
+        let start = Instant::now();
+        while !has_ended() {
+            std::thread::sleep(gpu_pause(start.elapsed()));
+        }
+        drop(ManuallyDrop::into_inner(memory));
+    };
+    if let Err(error) = spawn("vramp-unmap", wait) {
+        tracing::warn!(%error, "shared memory stays mapped");
     }
 }

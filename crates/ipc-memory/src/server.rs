@@ -217,7 +217,7 @@ impl<S: Service> Loop<S> {
             let refuse = |reason| channel.send(Message::Refused { request: 0, reason }, None);
             if !self.config.allows(channel.uid) {
                 refuse(Refusal::AccessDenied);
-            } else if !self.make_room() {
+            } else if !self.make_room_for(channel.pid) {
                 refuse(Refusal::Busy);
             } else {
                 self.admitted += 1;
@@ -230,13 +230,19 @@ impl<S: Service> Loop<S> {
         }
     }
 
-    /// Peers that have not greeted give way, the oldest first.
-    fn make_room(&mut self) -> bool {
+    /// Peers that have not greeted give way, the oldest first. The last quarter of the places is kept
+    /// for processes that have none, so that no one process can take them all.
+    fn make_room_for(&mut self, process: i32) -> bool {
+        let has_one = self
+            .peers
+            .values()
+            .any(|it| it.greeting.is_none() && process != 0 && it.channel.pid == process);
+        let most = self.config.max_peers - if has_one { self.config.max_peers / 4 } else { 0 };
         let silent = self.peers.iter().find(|(_, peer)| peer.greeting.is_some());
-        if let Some((&id, _)) = silent.filter(|_| self.peers.len() >= self.config.max_peers) {
+        if let Some((&id, _)) = silent.filter(|_| self.peers.len() >= most) {
             self.dismiss(id, Some(Refusal::Busy));
         }
-        self.peers.len() < self.config.max_peers
+        self.peers.len() < most
     }
 
     fn hear(&mut self, id: PeerId) {

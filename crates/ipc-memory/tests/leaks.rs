@@ -29,11 +29,11 @@ fn exports_leave_nothing(open: impl FnOnce() -> Device) {
         .new_instance()
         .unwrap();
     let [pools, services] = ["pool", "service"].map(|name| folder.path().join(name));
-    let pool = SharedPool::bind(&pools, &device, Config::new()).unwrap();
     let _service = AllocationService::bind(&services, &device, Config::new()).unwrap();
     let mut round = 0;
     let cycle = || -> ipc_memory::Result<()> {
         round += 1;
+        let pool = SharedPool::bind(&pools, &device, Config::new())?;
         let mut importer = Importer::connect(&pools, &device, Config::new())?;
         let mut client = AllocationClient::connect(&services, &device, Config::new())?;
         let ticket = pool.share(pool.alloc(&own, LEN)?)?.ticket()?;

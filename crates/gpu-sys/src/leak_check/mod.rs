@@ -37,7 +37,8 @@ const SETTLING: Duration = Duration::from_millis(250);
 pub enum Measure {
     /// Device memory in use, by this process or any other.
     DeviceBytes,
-    /// Ranges of host memory that this crate has pinned. Those of other code count as mappings.
+    /// Ranges of host memory that this crate has pinned. What other code allocates pinned counts as
+    /// mappings.
     PinnedRanges,
     /// All else that this crate holds of the driver: streams, events, graphs, pages and so on.
     DriverObjects,

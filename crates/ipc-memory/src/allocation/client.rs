@@ -41,7 +41,7 @@ impl AllocationClient {
         }
         let (grant, segment_len, export) =
             self.0.request(|request| Message::Allocate { request, len: len as u64 })?;
-        let segment = Arc::new(Segment::import(device, segment_len, export)?);
+        let segment = Arc::new(Segment::import(device, segment_len, (None, export.1))?);
         let ptr =
             segment.ptr_to(0, len as u64).ok_or(ErrorKind::Malformed("longer than its memory"))?;
         // SAFETY: the service has finished zeroing it, and never touches it again.

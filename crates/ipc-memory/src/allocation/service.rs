@@ -41,13 +41,23 @@ struct Leases {
     limit: usize,
     /// By peer and request.
     held: BTreeMap<(PeerId, u64), Lease>,
+    /// Those that nobody wants any more. They count until their zeroing has let them go.
+    void: Vec<Lease>,
     lost_peers: u64,
     stats: Arc<Mutex<ServiceStats>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Holder {
+    Process(i32),
+    /// Of a process in a namespace that this one cannot see into.
+    Connection(PeerId),
+}
+
 struct Lease {
     segment: Segment,
-    process: i32,
+    /// Whose quota it counts against.
+    holder: Holder,
     is_granted: bool,
 }
 
@@ -61,6 +71,7 @@ impl AllocationService {
             quota,
             limit,
             held: BTreeMap::new(),
+            void: Vec::new(),
             lost_peers: 0,
             stats: stats.clone(),
         };
@@ -87,15 +98,19 @@ impl AllocationService {
 }
 
 impl Leases {
-    fn allocate(&self, process: i32, len: u64) -> Result<Segment, Refusal> {
+    fn all(&self) -> impl Iterator<Item = &Lease> {
+        self.held.values().chain(&self.void)
+    }
+
+    fn allocate(&self, holder: Holder, len: u64) -> Result<Segment, Refusal> {
         let granule = granule(self.stream.device(), Backing::Pages);
         let len =
             usize::try_from(len).ok().and_then(|len| len.max(1).checked_next_multiple_of(granule));
         let fits = |most: usize, counts: &dyn Fn(&&Lease) -> bool| {
-            let held: usize = self.held.values().filter(counts).map(|it| it.segment.len).sum();
+            let held: usize = self.all().filter(counts).map(|it| it.segment.len).sum();
             len.filter(|&len| len <= most.saturating_sub(held))
         };
-        fits(self.quota, &|lease| lease.process == process).ok_or(Refusal::Quota)?;
+        fits(self.quota, &|lease| lease.holder == holder).ok_or(Refusal::Quota)?;
         let len = fits(self.limit, &|_| true).ok_or(Refusal::OutOfMemory)?;
         Ok(Segment::create(&self.stream, len, Backing::Pages)?)
     }
@@ -107,19 +122,24 @@ impl Service for Leases {
             Message::Allocate { request: request @ 1.., len }
                 if !self.held.contains_key(&(peer, request)) =>
             {
-                match self.allocate(channel.pid, len) {
+                let holder = if channel.pid == 0 {
+                    Holder::Connection(peer)
+                } else {
+                    Holder::Process(channel.pid)
+                };
+                match self.allocate(holder, len) {
                     Ok(segment) => {
-                        self.held.insert(
-                            (peer, request),
-                            Lease { segment, process: channel.pid, is_granted: false },
-                        );
+                        self.held
+                            .insert((peer, request), Lease { segment, holder, is_granted: false });
                     }
                     Err(reason) => channel.send(Message::Refused { request, reason }, None),
                 }
             }
-            Message::Cancelled { request } => drop(self.held.remove(&(peer, request))),
-            Message::Released { request } => {
-                drop(self.held.remove(&(peer, request)).ok_or(Refusal::Malformed)?)
+            Message::Cancelled { request } => self.void.extend(self.held.remove(&(peer, request))),
+            Message::Released { request }
+                if self.held.get(&(peer, request)).is_some_and(|it| it.is_granted) =>
+            {
+                self.held.remove(&(peer, request));
             }
             _ => return Err(Refusal::Malformed),
         }
@@ -128,14 +148,14 @@ impl Service for Leases {
 
     fn peer_left(&mut self, peer: PeerId, said_goodbye: bool) {
         self.lost_peers += u64::from(!said_goodbye);
-        self.held.retain(|&(holder, _), _| holder != peer);
+        let its = self.held.extract_if((peer, 0)..=(peer, u64::MAX), |_, _| true);
+        self.void.extend(its.map(|(_, lease)| lease));
     }
 
     fn tick(&mut self, peers: &Peers, is_stopping: bool) -> Agenda {
         self.held.retain(|&(peer, request), Lease { segment, is_granted, .. }| {
             let channel = &peers[&peer].channel;
-            // One descriptor at a time waits for a peer that does not read.
-            if *is_granted || !channel.flush() {
+            if *is_granted || !channel.is_drained() {
                 return true;
             }
             match segment
@@ -157,13 +177,14 @@ impl Service for Leases {
             }
             true
         });
+        self.void.retain(|lease| lease.segment.is_zeroed() == Ok(false));
         *lock(&self.stats) = ServiceStats {
-            reserved_bytes: self.held.values().map(|lease| lease.segment.len).sum(),
-            allocations: self.held.len(),
+            reserved_bytes: self.all().map(|lease| lease.segment.len).sum(),
+            allocations: self.all().count(),
             peers: server::count(peers),
             lost_peers: self.lost_peers,
         };
-        let awaits_gpu = self.held.values().any(|lease| !lease.is_granted);
+        let awaits_gpu = self.all().any(|lease| !lease.is_granted);
         Agenda { awaits_gpu, alarm: None, drops_peers: is_stopping, is_over: is_stopping }
     }
 }

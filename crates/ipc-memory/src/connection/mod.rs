@@ -65,6 +65,11 @@ impl Connection {
         }
     }
 
+    /// Whether the peer is still there. Never waits.
+    pub fn is_connected(&self) -> bool {
+        self.check().is_ok() && !self.channel.has_ended()
+    }
+
     /// The side from which this process sends.
     pub fn send_side(&self) -> &Side {
         &self.send

@@ -20,7 +20,7 @@ impl Connection {
             message.len() <= room,
             ErrorKind::InvalidArgument("the message is longer than the peer's inbox"),
         )?;
-        self.listen_until(|it| !it.is_sent)?;
+        self.listen_until(|it| !it.is_sent && !it.channel.has_ended())?;
         let (deadline, inbox) =
             (self.deadline(), self.send.remote.as_mut().expect("the connection is ready"));
         let copied =

@@ -21,8 +21,9 @@ pub(super) struct Books {
     finishing: Vec<(DevicePtr, Fence)>,
     pub retired: Vec<Retired>,
     pub tickets: Tickets,
-    /// Bytes that other threads are getting from the driver.
-    growing: usize,
+    /// Bytes that some thread is getting from the driver or giving back, without the lock.
+    pub in_transit: usize,
+    pub was_last_peer_lost: bool,
     /// Threads that wait for a release.
     pub waiters: usize,
     pub counts: PoolStats,
@@ -60,7 +61,7 @@ impl Books {
     pub fn reserved(&self) -> usize {
         let kept = self.retired.iter().flat_map(|retired| &retired.kept);
         self.segments.values().map(|it| &it.segment).chain(kept).map(|it| it.len).sum::<usize>()
-            + self.growing
+            + self.in_transit
     }
 
     pub fn stats(&self) -> PoolStats {
@@ -74,20 +75,28 @@ impl Books {
 
     /// Whether waiting could bring room, with nothing more done by the program.
     pub fn expects_memory(&self) -> bool {
-        self.growing > 0
+        self.in_transit > 0
             || !self.finishing.is_empty()
             || !self.retired.is_empty()
             || self.blocks.values().any(|block| block.dropped.is_some())
     }
 
+    /// Whether only tickets hold memory, and their likely consumer has died before opening them.
+    pub fn is_deserted(&self) -> bool {
+        self.was_last_peer_lost
+            && self.counts.peers == 0
+            && self.tickets.unopened() > 0
+            && self.in_transit + self.finishing.len() + self.retired.len() == 0
+    }
+
     /// Counts a segment that is about to be made, and gives its number.
     pub fn begin_growth(&mut self, len: usize) -> u64 {
-        self.growing += len;
+        self.in_transit += len;
         self.tickets.next_number()
     }
 
     pub fn end_growth(&mut self, len: usize, made: Option<(u64, &Arc<Segment>)>) {
-        self.growing -= len;
+        self.in_transit -= len;
         if let Some((number, segment)) = made {
             let mut heap = Heap::new();
             heap.attach(Extent { start: segment.ptr, len: len as u64, stamp: 0, region: 0 });

@@ -8,6 +8,7 @@ mod tickets;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use device_cache::{ALIGNMENT, Buffer, Instance};
 use gpu_sys::{Device, DevicePtr, Stream};
@@ -18,9 +19,12 @@ use crate::registry::{self, Name};
 use crate::segment::{Segment, granule};
 use crate::server::{Server, Signals};
 use crate::wire::Role;
-use crate::{Config, ErrorKind, Result, Returned, lock};
+use crate::{Config, ErrorKind, Result, Returned, Ticket, lock};
 use books::Books;
 pub use shared::Shared;
+use tickets::{Issued, Tickets};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 /// Memory that other processes can map, and the socket on which it is served. Clones share it.
 ///
@@ -92,7 +96,9 @@ impl SharedPool {
     /// Allocates `len` bytes for work on the stream of `instance`. They hold zeros, or what an
     /// earlier buffer of this pool left there.
     ///
-    /// At the limit, it waits for consumers to release earlier buffers, for at most the timeout.
+    /// At the limit, it waits for consumers to release earlier buffers, for at most the timeout. If
+    /// the last consumer is lost and left tickets unopened, it fails with [`ErrorKind::PeerGone`]
+    /// instead: [revoke](Self::revoke_unopened) them to go on.
     pub fn alloc(&self, instance: &Instance, len: usize) -> Result<Buffer> {
         check_same_device(&self.core.device, instance)?;
         let size =
@@ -118,6 +124,17 @@ impl SharedPool {
         }
     }
 
+    /// Withdraws a ticket that nobody has opened, and says whether it was one.
+    pub fn revoke(&self, ticket: &Ticket) -> bool {
+        let mut once = Some(ticket);
+        self.revoke_each(|tickets| tickets.take(once.take()?)) > 0
+    }
+
+    /// Withdraws all tickets that nobody has opened, and says how many those were.
+    pub fn revoke_unopened(&self) -> usize {
+        self.revoke_each(|tickets| tickets.take_expired(true))
+    }
+
     /// Returns idle segments to the driver, and says how many bytes that was. It does not wait: the
     /// memory is free once consumers have unmapped them, which they do by themselves.
     pub fn trim(&self) -> Result<usize> {
@@ -130,6 +147,16 @@ impl SharedPool {
     /// The present figures. In a forked child they are all zero.
     pub fn stats(&self) -> PoolStats {
         check_not_forked(&self.core.device).map(|()| self.core.books().stats()).unwrap_or_default()
+    }
+
+    fn revoke_each(&self, mut next: impl FnMut(&mut Tickets) -> Option<Issued>) -> usize {
+        let Ok(mut books) = check_not_forked(&self.core.device).map(|()| self.core.books()) else {
+            return 0;
+        };
+        let revoked: Vec<_> = std::iter::from_fn(|| next(&mut books.tickets)).collect();
+        revoked.iter().for_each(|issued| books.remove_ticket(issued.block, false));
+        self.core.signals.waker.wake();
+        revoked.len()
     }
 
     fn check_shareable(&self, buffer: &Buffer) -> Result<()> {
@@ -156,13 +183,14 @@ impl Core {
         self.config.limit.min(self.device.total_memory())
     }
 
-    /// Waits for `released`, or fails with `Timeout`.
+    /// Waits a while for `released`, or fails with `Timeout`.
     fn wait<'a>(
         &self,
         mut books: MutexGuard<'a, Books>,
         deadline: Deadline,
     ) -> Result<MutexGuard<'a, Books>> {
-        let left = deadline.left()?;
+        // Nothing signals memory that other programs return to the device.
+        let left = deadline.left()?.min(10 * RETRY_PAUSE);
         books.waiters += 1;
         let mut books =
             self.released.wait_timeout(books, left).unwrap_or_else(PoisonError::into_inner).0;
@@ -192,7 +220,15 @@ impl Core {
                 self.released.notify_all();
                 match segment {
                     Err(error) if error.kind() != &ErrorKind::OutOfMemory => return Err(error),
-                    Err(_) if len == least => {}
+                    Err(_) if len == least => {
+                        // Or two waiters would keep waking each other to ask a full device.
+                        drop(books);
+                        std::thread::sleep(RETRY_PAUSE);
+                        books = self.books();
+                        if let Some(ptr) = books.place(size) {
+                            return Ok(ptr);
+                        }
+                    }
                     Err(_) => {
                         wanted = least;
                         continue;
@@ -204,6 +240,8 @@ impl Core {
                 self.signals.waker.wake();
             } else if !books.expects_memory() {
                 return Err(ErrorKind::OutOfMemory.into());
+            } else if books.is_deserted() {
+                return Err(ErrorKind::PeerGone.into());
             } else {
                 books = self.wait(books, deadline).or(Err(ErrorKind::OutOfMemory))?;
             }
@@ -213,7 +251,7 @@ impl Core {
     fn create_segment(&self, number: u64, len: usize, deadline: Deadline) -> Result<Arc<Segment>> {
         let segment = Segment::create(&self.stream, len, self.config.backing)?;
         // Even with no time to wait, the zeroing gets a moment.
-        let patience = deadline.left().unwrap_or_default().max(std::time::Duration::from_secs(1));
+        let patience = deadline.left().unwrap_or_default().max(Duration::from_secs(1));
         Deadline::after(patience).poll(|| segment.is_zeroed())?;
         // An importer in this process then uses the same mapping.
         let name =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Core;
-use super::books::Books;
+use super::books::{Books, Retired};
 use super::tickets::Issued;
 use crate::segment::Segment;
 use crate::server::{self, Agenda, PeerId, Peers, Service};
@@ -24,8 +24,10 @@ impl PoolService {
     }
 
     fn answer_waiting(&mut self, books: &mut Books, peers: &Peers) {
-        let has_news =
-            |_: &_, (issued, _): &mut (Issued, bool)| issued.ready.is_done() != Ok(false);
+        let has_news = |(peer, _): &(PeerId, u64), (issued, has_segment): &mut (Issued, bool)| {
+            issued.ready.is_done() != Ok(false)
+                && (*has_segment || peers[peer].channel.is_drained())
+        };
         for ((peer, request), (issued, has_segment)) in self.waiting.extract_if(.., has_news) {
             let (channel, (number, segment)) =
                 (&peers[&peer].channel, books.segment_of(issued.block));
@@ -50,24 +52,16 @@ impl PoolService {
         }
     }
 
-    /// Tells the peers of retired segments, and frees legacy ones that they have all unmapped. Says
-    /// whether one of those waits for the device to be idle.
-    fn see_off_retired(books: &mut Books, peers: &Peers, is_stopping: bool) -> bool {
-        let mut awaits_idle = false;
-        books.retired.retain_mut(|retired| {
-            if !std::mem::replace(&mut retired.are_told, true) {
-                let told = retired.mapped_by.iter().map(|peer| &peers[peer].channel);
-                told.for_each(|channel| {
-                    channel.send(Message::Retire { segment: retired.number }, None)
-                });
-            }
-            let is_kept = retired.mapped_by.is_empty()
-                && !Segment::try_let_go(&mut retired.kept)
-                && !is_stopping;
-            awaits_idle |= is_kept;
-            is_kept || !retired.mapped_by.is_empty()
-        });
-        awaits_idle
+    /// Tells the peers of retired segments, and takes out those that they have all unmapped.
+    fn see_off_retired(books: &mut Books, peers: &Peers) -> Vec<Retired> {
+        for retired in books.retired.iter_mut().filter(|retired| !retired.are_told) {
+            let told = retired.mapped_by.iter().map(|peer| &peers[peer].channel);
+            told.for_each(|channel| {
+                channel.send(Message::Retire { segment: retired.number }, None)
+            });
+            retired.are_told = true;
+        }
+        books.retired.extract_if(.., |retired| retired.mapped_by.is_empty()).collect()
     }
 }
 
@@ -114,6 +108,7 @@ impl Service for PoolService {
     fn peer_left(&mut self, peer: PeerId, said_goodbye: bool) {
         let (mut books, its) = (self.core.books(), (peer, 0)..=(peer, u64::MAX));
         books.counts.lost_peers += u64::from(!said_goodbye && !self.core.signals.is_stopping());
+        books.was_last_peer_lost = !said_goodbye;
         books.forget_peer(peer, said_goodbye);
         self.waiting
             .extract_if(its.clone(), |_, _| true)
@@ -136,7 +131,19 @@ impl Service for PoolService {
         if is_stopping {
             books.retire_idle();
         }
-        let awaits_idle = Self::see_off_retired(&mut books, peers, is_stopping);
+        let mut unmapped = Self::see_off_retired(&mut books, peers);
+        if !unmapped.is_empty() {
+            // A free of legacy memory may wait for the GPU, and drops take the lock.
+            let bytes =
+                unmapped.iter().flat_map(|retired| &retired.kept).map(|it| it.len).sum::<usize>();
+            books.in_transit += bytes;
+            drop(books);
+            unmapped.retain_mut(|it| !Segment::try_let_go(&mut it.kept, false) && !is_stopping);
+            books = core.books();
+            books.in_transit -= bytes;
+        }
+        let awaits_idle = !unmapped.is_empty();
+        books.retired.append(&mut unmapped);
         if books.waiters > 0 {
             core.released.notify_all();
         }

@@ -5,7 +5,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -20,6 +20,9 @@ use super::message::MAX_LEN;
 use crate::error::failed_to;
 use crate::pacing::{Deadline, SPIN, wait_for};
 use crate::{ErrorKind, Result, lock};
+
+/// A peer that lets more messages than this pile up is taken to be gone.
+const MAX_BACKLOG: usize = 1 << 16;
 
 /// A message, and the descriptor that came with it.
 pub(crate) type Received = (Message, Option<OwnedFd>);
@@ -62,8 +65,29 @@ impl Channel {
 
     /// Sends it now or, if the socket is full, in a later `flush`. A failure shows as a hang-up.
     pub fn send(&self, message: Message, descriptor: Option<OwnedFd>) {
-        lock(&self.backlog).push_back((message.encode(), descriptor));
+        let mut backlog = lock(&self.backlog);
+        if backlog.len() == MAX_BACKLOG {
+            self.hang_up();
+        }
+        backlog.push_back((message.encode(), descriptor));
+        drop(backlog);
         self.flush();
+    }
+
+    /// Whether the peer has read all that was sent. A descriptor on its way keeps its memory from
+    /// the driver, so one that does not read gets no second.
+    pub fn is_drained(&self) -> bool {
+        let mut unread: libc::c_int = 0;
+        // SAFETY: the request writes an `int`. After a failure it stays zero.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut unread) };
+        self.flush() && unread == 0
+    }
+
+    /// Whether the peer has hung up or died, whatever it has left to be received. Never waits.
+    pub fn has_ended(&self) -> bool {
+        let mut interests = self.interests(false);
+        wait_for(&mut interests, Some(Duration::ZERO));
+        self.note(&interests)
     }
 
     /// Says whether everything has been sent.

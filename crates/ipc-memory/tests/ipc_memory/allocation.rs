@@ -80,3 +80,16 @@ fn the_service_stops_with_peers_stalled_and_the_gpu_busy(rig: &Rig) {
     gate.open();
     assert_eq!(ends(&buffer), [1; 2]);
 }
+
+#[test]
+fn memory_that_is_given_up_during_its_zeroing_counts_until_it_returns() {
+    let rig = Rig::with_manual_progress();
+    let (service, own) = (service(&rig, Config::new().limit(2 * GIB)), rig.instance());
+    let mut client = AllocationClient::connect(rig.path("service"), &rig.device, hasty()).unwrap();
+    let refusals = [(); 3].map(|()| refusal(client.alloc(&own, GIB)));
+    assert_eq!(refusals, [ErrorKind::Timeout, ErrorKind::Timeout, ErrorKind::OutOfMemory]);
+    service.stop();
+    assert_eq!(rig.device.resources().pages, 2);
+    rig.simulator.as_ref().unwrap().finish_all();
+    rig.assert_memory_returns();
+}

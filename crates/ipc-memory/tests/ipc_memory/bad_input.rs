@@ -213,3 +213,28 @@ fn a_wrong_silent_or_newer_service_gives_a_typed_error() {
         );
     });
 }
+
+#[test]
+fn a_deaf_peer_pins_one_allocation_at_most() {
+    let rig = Rig::alone();
+    let service = crate::allocation::service(&rig, Config::new().quota(16 * MIB));
+    let deaf = greeted(&rig.path("service"), 2);
+    for request in (1..20_u64).map(u64::to_le_bytes) {
+        let allocate = frame(1, 6, &[request, (8_u64 << 20).to_le_bytes()].concat());
+        for (message, allocations) in [(allocate, 1), (frame(1, 8, &request), 0)] {
+            net::send(&deaf, &message, SendFlags::empty()).unwrap();
+            eventually(|| service.stats().allocations == allocations);
+        }
+    }
+    assert!(rig.simulator.as_ref().unwrap().peak_memory(0) <= 16 * MIB);
+}
+
+#[test]
+fn one_process_cannot_take_every_place() {
+    let rig = Rig::sim("::bad_input::one_process_cannot_take_every_place");
+    let _pool = rig.pool(Config::new().max_peers(8));
+    let connect = || Importer::connect(rig.path("pool"), &rig.device, Config::new()).ok();
+    let ours: Vec<_> = std::iter::from_fn(connect).collect();
+    assert_eq!(ours.len(), 6);
+    crate::peer::Peer::start(&rig).run("importer");
+}

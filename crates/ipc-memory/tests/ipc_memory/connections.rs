@@ -11,6 +11,7 @@ on_both_backends![
     destroy_and_abort_free_everything_at_every_pair_of_stages,
     an_abort_waits_for_nothing_and_unmaps_after_the_work,
     a_refused_or_late_call_can_be_repeated,
+    a_send_to_a_peer_that_has_gone_fails,
 ];
 
 const STAGES: [Stage; 5] =
@@ -140,4 +141,12 @@ fn a_refused_or_late_call_can_be_repeated(rig: &Rig) {
     assert!(matches!(refusal(receiver.receive(&mut short)), ErrorKind::Cache(_)));
     message.fill(2).unwrap();
     assert_eq!((receiver.receive(&mut message).unwrap(), ends(&message)), (KIB, [1; 2]));
+}
+
+fn a_send_to_a_peer_that_has_gone_fails(rig: &Rig) {
+    let [leaver, mut survivor] = pair_at(rig, [Stage::Ready; 2], Config::new()).unwrap();
+    assert!(survivor.is_connected());
+    leaver.abort();
+    assert!(!survivor.is_connected());
+    assert_eq!(refusal(survivor.send(&rig.instance().alloc(1).unwrap())), ErrorKind::PeerGone);
 }

@@ -39,7 +39,8 @@ fn a_failing_call_of_a_pool_loses_nothing() {
             let mut buffer = pool.alloc(own, MIB)?;
             mark(&mut buffer, 1)?;
             let ticket = pool.share(buffer)?.ticket()?;
-            let mut importer = Importer::connect(rig.path("pool"), &rig.device, Config::new())?;
+            let mut importer =
+                Importer::connect(rig.path("pool"), &rig.device, Config::new().backing(backing))?;
             Ok(importer.open(&ticket, own)?.download(0, &mut [0])?)
         });
     }

@@ -60,7 +60,12 @@ fn the_survivor_of_a_kill_never_hangs_and_all_memory_returns(rig: &Rig) {
                     }
                     Ok(())
                 });
-                eventually(|| pool.stats().peers == 0);
+                eventually(|| {
+                    pool.revoke_unopened();
+                    pool.trim().is_ok()
+                        && (pool.stats().peers, pool.stats().reserved_bytes) == (0, 0)
+                });
+                rig.assert_memory_returns();
             }
             2 => {
                 peer.run("service");

@@ -78,8 +78,12 @@ fn another_program_opens_a_legacy_pools_handle(rig: &Rig) {
 fn legacy_memory_is_freed_only_after_its_consumers_have_closed_it(rig: &Rig) {
     let (pool, own) = (rig.pool(Config::new().backing(Backing::Legacy)), rig.instance());
     let mut consumer = Peer::start(rig);
+    let ticket = ticket_for(&pool, &own, KIB, 1);
     consumer.run("importer");
-    assert_eq!(consumer.ask(format!("open {}", ticket_for(&pool, &own, KIB, 1))), "1024 [1, 1]");
+    assert!(consumer.ask(format!("open {ticket}")).starts_with("InvalidArgument"));
+    ["legacy", "importer"].into_iter().for_each(|command| consumer.run(command));
+    eventually(|| consumer.ask(format!("open {ticket}")) == "1024 [1, 1]");
+    consumer.run("abort");
     drop(pool);
     pause();
     rig.device.synchronize().unwrap();

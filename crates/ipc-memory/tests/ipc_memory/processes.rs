@@ -29,6 +29,7 @@ fn confined_siblings_share_without_privileges(rig: &Rig) {
 
 fn small_buffers_share_one_mapping_that_closes_once(rig: &Rig) {
     let (mut consumer, own) = (Peer::start(rig), rig.instance());
+    consumer.run("legacy");
     for (backing, seed) in
         [ipc_memory::Backing::Pages, ipc_memory::Backing::Legacy].into_iter().zip(0..)
     {

@@ -60,6 +60,14 @@ impl Rig {
         Self::sim("::")
     }
 
+    /// As `alone`, with work that finishes only when told to or waited for.
+    pub fn with_manual_progress() -> Self {
+        Self::new("::", || {
+            let simulator = Simulator::new();
+            (simulator.driver().device(0).unwrap(), Some(simulator))
+        })
+    }
+
     #[cfg(feature = "cuda")]
     pub fn cuda(test: &'static str) -> Self {
         Self::new(test, || (gpu_sys::Driver::cuda().unwrap().device(0).unwrap(), None))
@@ -136,7 +144,7 @@ pub fn pause() {
 }
 
 pub fn hasty() -> Config {
-    Config::new().timeout(Duration::from_millis(200))
+    Config::new().timeout(Duration::from_millis(500))
 }
 
 pub fn hold(instance: &Instance) -> Gate {

@@ -15,6 +15,7 @@ on_both_backends![
     only_buffers_of_the_pool_can_be_shared,
     a_new_segment_shows_nothing_of_private_memory,
     at_the_limit_an_allocation_waits_for_a_release,
+    a_lost_consumers_unopened_tickets_are_reported_and_can_be_revoked,
     what_an_aborted_consumer_could_see_is_never_reused,
     buffers_outlive_the_pool_and_the_importer,
     a_graph_keeps_an_imported_buffer_and_its_own_is_not_shared,
@@ -62,7 +63,7 @@ fn memory_is_reused_only_after_every_consumers_work(rig: &Rig) {
 
 fn a_ticket_opens_once_and_expires_if_nobody_opens_it(rig: &Rig) {
     let (pool, own) =
-        (rig.pool(Config::new().ticket_lifetime(Duration::from_millis(500))), rig.instance());
+        (rig.pool(Config::new().ticket_lifetime(Duration::from_secs(2))), rig.instance());
     let mut importer = rig.importer(Config::new());
     let [opened, forgotten] = [1, 2].map(|value| ticket_for(&pool, &own, KIB, value));
     let buffer = importer.open(&opened, &own).unwrap();
@@ -80,13 +81,14 @@ fn a_ticket_opens_once_and_expires_if_nobody_opens_it(rig: &Rig) {
 
 fn an_import_in_the_same_process_shares_the_mapping(rig: &Rig) {
     for backing in [Backing::Pages, Backing::Legacy] {
-        let (pool, own) = (rig.pool(Config::new().backing(backing)), rig.instance());
+        let config = || Config::new().backing(backing);
+        let (pool, own) = (rig.pool(config()), rig.instance());
         let shared = pool.share(marked(&pool, &own, 5 * MIB, 1)).unwrap();
         let ticket: Ticket = shared.ticket().unwrap().to_string().parse().unwrap();
-        let imported = rig.importer(Config::new()).open(&ticket, &own).unwrap();
+        let imported = rig.importer(config()).open(&ticket, &own).unwrap();
         assert_eq!((imported.ptr(), ends(&imported)), (shared.ptr(), [1; 2]));
         let empty = pool.share(pool.alloc(&own, 0).unwrap()).unwrap().ticket().unwrap();
-        assert!(rig.importer(Config::new()).open(&empty, &own).unwrap().is_empty());
+        assert!(rig.importer(config()).open(&empty, &own).unwrap().is_empty());
     }
 }
 
@@ -196,4 +198,22 @@ fn a_graph_keeps_an_imported_buffer_and_its_own_is_not_shared(rig: &Rig) {
     drop(graph);
     eventually(|| pool.stats().held_blocks == 1);
     pool.share(output).unwrap();
+}
+
+fn a_lost_consumers_unopened_tickets_are_reported_and_can_be_revoked(rig: &Rig) {
+    let (pool, own) = (rig.pool(Config::new().limit(4 * MIB)), rig.instance());
+    let (importer, tickets) =
+        (rig.importer(Config::new()), [1, 2].map(|value| ticket_for(&pool, &own, 2 * MIB, value)));
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| refusal(pool.alloc(&own, 1)));
+        pause();
+        importer.abort();
+        assert_eq!(waiter.join().unwrap(), ErrorKind::PeerGone);
+    });
+    assert!(pool.revoke(&tickets[0]) && !pool.revoke(&tickets[0]));
+    assert_eq!((pool.alloc(&own, 1).unwrap().len(), pool.revoke_unopened()), (1, 1));
+    assert_eq!(
+        refusal(rig.importer(Config::new()).open(&tickets[1], &own)),
+        ErrorKind::StaleTicket
+    );
 }

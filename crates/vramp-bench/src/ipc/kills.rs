@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use gpu_sys::Device;
 use ipc_memory::ErrorKind;
 
-use super::roles::{self, Consumer, Producer, REPORT, Role, WINDOW};
+use super::roles::{self, Consumer, Producer, REPORT, Role};
 use crate::Args;
 
 const HANG: Duration = Duration::from_secs(20);
@@ -93,27 +93,22 @@ fn outlive_consumer(
     roles::report_of(&mut victim)?;
     let (mut tickets, mut index) = (victim.stdin.take().context("no pipe")?, 0);
     kill_during(&mut victim, after, || {
-        loop {
-            let stats = producer.pool.stats();
-            if stats.lost_peers > 0 {
-                return Ok(());
+        while producer.pool.stats().lost_peers == 0 {
+            match producer.ticket(index) {
+                Ok(ticket) => drop(tickets.write_all(&ticket)),
+                Err(error) if producer.pool.stats().lost_peers == 0 => return Err(error),
+                Err(_) => {}
             }
-            // Tickets that the victim never opened would hold a full pool until they expire.
-            if stats.held_blocks < WINDOW - 1 && stats.unopened_tickets < WINDOW / 2 {
-                match producer.ticket(index) {
-                    Ok(ticket) => drop(tickets.write_all(&ticket)),
-                    Err(error) => {
-                        return if producer.pool.stats().lost_peers > 0 {
-                            Ok(())
-                        } else {
-                            Err(error)
-                        };
-                    }
-                }
-                index += 1;
-            }
-            std::thread::yield_now();
+            index += 1;
         }
+        Ok(())
     })?;
-    Ok((victim, Instant::now()))
+    // The pool lives on, so its drop cannot be what returns the memory.
+    let start = Instant::now();
+    producer.pool.revoke_unopened();
+    while producer.pool.trim().map(|_| producer.pool.stats().reserved_bytes)? > 0 {
+        ensure!(start.elapsed() < HANG, "the pool never let go");
+        std::thread::yield_now();
+    }
+    Ok((victim, start))
 }
