@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::panic::Location;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -11,8 +10,10 @@ use vramp_placement::Block;
 
 use crate::holding::{General, Holding};
 use crate::instance::Lease;
+use crate::record::Event;
 use crate::request::size_for;
 use crate::timeline::Moment;
+use crate::tracking::{CallSite, Ticket};
 use crate::{ErrorKind, Instance, Result};
 
 /// Device memory that returns to its cache when dropped. It never moves.
@@ -86,6 +87,8 @@ impl Buffer {
             && !general.users.iter().any(|user| Arc::ptr_eq(user.timeline(), other.timeline()))
         {
             general.users.push(other.clone());
+            let (key, stream) = (general.key, other.stream().id());
+            self.lease().pool.note(|_| Event::Share { key, stream });
         }
         self.existing_tie().into_iter().for_each(|tie| tie.add_stream(other.stream()));
         self.tell_capture_of(other).map(drop)
@@ -153,6 +156,8 @@ impl Buffer {
             });
             general.past_uses.push(Moment::now(other.timeline()));
             general.users.retain(|user| !Arc::ptr_eq(user.timeline(), other.timeline()));
+            let (key, stream) = (general.key, other.stream().id());
+            self.lease().pool.note(|_| Event::Use { key, stream });
         }
         Ok(())
     }
@@ -178,10 +183,9 @@ impl Buffer {
     }
 
     /// Counts it under its call site, if the cache tracks.
-    pub(crate) fn track(&mut self, location: &'static Location<'static>) {
-        let pool = &self.lease().pool;
-        if let Some(ticket) = pool.config.track.then(|| pool.tracker.ticket(location, self.len)) {
-            self.holding.generalise(self.len).ticket = Some(ticket);
+    pub(crate) fn track(&mut self, site: Option<Arc<CallSite>>) {
+        if let Some(site) = site {
+            self.holding.generalise(self.len).ticket = Some(Ticket::new(site, self.len));
         }
     }
 
@@ -230,7 +234,7 @@ impl Buffer {
         // SAFETY: the shard keeps the lease until `count_free`, after which neither is used.
         let lease = unsafe { lease.as_ref() };
         let counted = if general.is_counted() { len } else { 0 };
-        lease.shard.free_general(general.wind_up(lease), counted)
+        lease.shard.free_general(general.wind_up(lease), general.key, counted)
     }
 
     /// Where to record `other`'s use, unless that needs no record.

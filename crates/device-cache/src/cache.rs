@@ -11,6 +11,7 @@ use crate::family::Family;
 use crate::lock::{BiasedLock, lock};
 use crate::pool::Pool;
 use crate::raw::RawBlocks;
+use crate::record::Event;
 use crate::{Config, ErrorKind, Instance, Result, Site, Stats, Strategy};
 
 /// A pool of one device's memory, which serves all streams. Clones are cheap and share it.
@@ -25,7 +26,6 @@ pub struct DeviceCache(Arc<Front>);
 /// What holds instances or buffers, and so cannot be held by the pool.
 struct Front {
     pool: Arc<Pool>,
-    name: Option<Box<str>>,
     default_instance: OnceLock<Instance>,
     shared: Arc<Shared>,
 }
@@ -45,12 +45,12 @@ impl DeviceCache {
     /// A cache with exactly these settings.
     pub fn with_config(device: &Device, config: Config) -> Result<Self> {
         check_not_forked(device.origin())?;
-        let pool = Pool::new(device, Arc::new(Family::new(device, &config)), config)?;
+        let pool = Pool::new(device, Arc::new(Family::new(device, &config)), config, None)?;
         let shared = Arc::new(Shared {
             raw_blocks: BiasedLock::new(BTreeMap::new()),
             named: Mutex::default(),
         });
-        Ok(Self(Arc::new(Front { pool, name: None, default_instance: OnceLock::new(), shared })))
+        Ok(Self(Arc::new(Front { pool, default_instance: OnceLock::new(), shared })))
     }
 
     /// A named pool: a cache with memory, settings, statistics and trims of its own.
@@ -58,14 +58,10 @@ impl DeviceCache {
     /// The first cache's limit and headroom cover all its pools, and one that runs short trims the
     /// others. The name is taken for as long as a clone of the result lives.
     pub fn create_pool(&self, name: &str, config: Config) -> Result<Self> {
-        let pool = Pool::new(self.device(), self.pool().family.clone(), config)?;
+        let family = self.pool().family.clone();
+        let pool = Pool::new(self.device(), family, config, Some((name, self.pool())))?;
         let shared = self.0.shared.clone();
-        let front = Arc::new(Front {
-            pool,
-            name: Some(name.into()),
-            default_instance: OnceLock::new(),
-            shared,
-        });
+        let front = Arc::new(Front { pool, default_instance: OnceLock::new(), shared });
         let mut named = lock(&self.0.shared.named);
         named.retain(|_, front| front.strong_count() > 0);
         if named.contains_key(name) {
@@ -83,7 +79,7 @@ impl DeviceCache {
 
     /// Its name, if it is a named pool.
     pub fn name(&self) -> Option<&str> {
-        self.0.name.as_deref()
+        self.pool().name.as_deref()
     }
 
     /// The device whose memory this is.
@@ -139,6 +135,7 @@ impl DeviceCache {
     pub fn trim(&self) -> Result<usize> {
         self.check_not_forked()?;
         let (pool, deadline) = (self.pool(), self.pool().deadline());
+        pool.note(|pool| Event::Trim { pool });
         let private = pool.private_pools();
         let reserved = || private.iter().map(|arena| arena.reserved()).sum::<u64>();
         let before = reserved();

@@ -1,11 +1,12 @@
 //! What can go wrong.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use gpu_sys::DevicePtr;
 
-use crate::ConfigError;
+use crate::{ConfigError, FileError};
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,6 +66,9 @@ pub enum ErrorKind {
     /// A setting is unknown or has a bad value.
     #[error(transparent)]
     Config(ConfigError),
+    /// A trace or a snapshot cannot be written.
+    #[error(transparent)]
+    File(FileError),
     /// The pointer is not that of a live raw block.
     #[error("{0:#x} is not a live block: it was never allocated here, or is freed already")]
     UnknownPointer(DevicePtr),
@@ -155,6 +159,12 @@ impl From<ConfigError> for Error {
     }
 }
 
+impl From<FileError> for Error {
+    fn from(error: FileError) -> Self {
+        ErrorKind::File(error).into()
+    }
+}
+
 /// Where the memory was when a request was refused. All sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -177,6 +187,8 @@ pub struct OutOfMemory {
     pub headroom: usize,
     /// Reserved by the cache's other pools, named or private.
     pub other_pools: usize,
+    /// The file with the [snapshot](crate::Config::oom_snapshot) of this moment, if one was written.
+    pub snapshot: Option<PathBuf>,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -196,6 +208,7 @@ impl fmt::Display for OutOfMemory {
         if self.other_pools > 0 {
             write!(f, "; other pools hold {}", size(self.other_pools))?;
         }
-        self.limit.map_or(Ok(()), |limit| write!(f, "; the limit is {}", size(limit)))
+        self.limit.map_or(Ok(()), |limit| write!(f, "; the limit is {}", size(limit)))?;
+        self.snapshot.iter().try_for_each(|path| write!(f, "; a snapshot is in {}", path.display()))
     }
 }

@@ -1,5 +1,6 @@
 //! What a buffer holds, and giving that back after all work on it.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use gpu_sys::{DevicePtr, Stream};
@@ -20,6 +21,10 @@ use crate::tracking::Ticket;
 /// The byte that [poisoning](crate::Config::poison) writes. As `f16`, `bf16`, `f32` or `f64` it is a NaN.
 pub const POISON: u8 = 0xff;
 
+/// Tells live buffers apart. It is the buffer's address, unless that may be handed out again before
+/// the free is counted, as a view's or the driver's may. Then it is an odd number.
+pub(crate) type Key = u64;
+
 /// It is flat, so that a hit keeps it in registers.
 pub(crate) struct Holding {
     pub ptr: DevicePtr,
@@ -31,6 +36,7 @@ pub(crate) struct Holding {
 /// Any buffer but a single block that only its own stream uses.
 pub(crate) struct General {
     ptr: DevicePtr,
+    pub key: Key,
     /// The bytes that it takes from the pool, and how many of them lie from `ptr` on.
     pub size: u64,
     pub capacity: u64,
@@ -63,7 +69,12 @@ impl Holding {
 
     /// Several blocks, which a view shows side by side from `ptr` on.
     pub fn stitched(ptr: DevicePtr, size: u64, blocks: Vec<BlockId>, view: Arc<ViewUses>) -> Self {
-        General { view: Some(view), ..General::new(ptr, size, Class::Large, blocks) }.into()
+        General {
+            key: odd_key(),
+            view: Some(view),
+            ..General::new(ptr, size, Class::Large, blocks)
+        }
+        .into()
     }
 
     /// A whole segment of `size` bytes.
@@ -74,8 +85,8 @@ impl Holding {
     }
 
     pub fn of_driver(ptr: DevicePtr, size: u64, block: DriverBlock) -> Self {
-        General { of_driver: Some(block), ..General::new(ptr, size, Class::Whole, Vec::new()) }
-            .into()
+        let (key, of_driver) = (odd_key(), Some(block));
+        General { key, of_driver, ..General::new(ptr, size, Class::Whole, Vec::new()) }.into()
     }
 
     /// A block of a private pool. Its bytes count there, so it has no size here.
@@ -91,6 +102,10 @@ impl Holding {
 
     pub fn size(&self, len: usize) -> u64 {
         self.general.get().map_or(size_for(len), |general| general.size)
+    }
+
+    pub fn key(&self) -> Key {
+        self.general.get().map_or(self.ptr, |general| general.key)
     }
 
     pub fn as_general(&self, len: usize) -> &General {
@@ -122,6 +137,7 @@ impl General {
             Default::default();
         Self {
             ptr,
+            key: ptr,
             size,
             capacity: size,
             class,
@@ -200,6 +216,11 @@ impl General {
             block.release(stream.as_ref());
         }
     }
+}
+
+fn odd_key() -> Key {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(2, Relaxed)
 }
 
 /// A new stream that waits for the lease's stream and for `others`.

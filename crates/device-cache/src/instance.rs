@@ -9,6 +9,7 @@ use gpu_sys::{OpenCapture, Origin, RawStream, Stream};
 use crate::error::check_not_forked;
 use crate::holding::Holding;
 use crate::pool::{Patience, Pool};
+use crate::record::Event;
 use crate::request::{ALIGNMENT, Request};
 use crate::shard::Shard;
 use crate::timeline::{Moment, Timeline};
@@ -144,7 +145,12 @@ impl Instance {
                 graphs.wait_in(&capture, stream, other.stream())
             }
             _ => Err(ErrorKind::Unordered.into()),
+        }?;
+        let (stream, awaited) = (stream.id(), other.stream().id());
+        if stream != awaited && self.stream().device() == other.stream().device() {
+            self.lease().pool.note(|_| Event::Wait { stream, awaited });
         }
+        Ok(())
     }
 
     pub(crate) fn wait_until(&self, moment: &Moment) -> Result<()> {
@@ -201,22 +207,24 @@ impl Instance {
         patience: Patience,
     ) -> Result<Buffer> {
         let lease @ Lease { shard, pool, .. } = self.lease();
+        let site = pool.site_at(Location::caller());
         let at_hand = shard.state.with(|state| {
             let holding = match len as u64 {
                 0 => Holding::empty(),
                 len if len > pool.placer.largest_hit() => return None,
                 _ => Holding::block(state.place_at_hand(request)?),
             };
-            shard.count_alloc(state, len, request.size);
+            shard.admit(state, &holding, len, site.as_ref());
             Some(holding)
         });
-        let mut holding = at_hand.map_or_else(|| pool.alloc(lease, len, request, patience), Ok)?;
+        let from_pool = || pool.alloc(lease, (len, request), patience, site.as_ref());
+        let mut holding = at_hand.map_or_else(from_pool, Ok)?;
         if pool.config.poison {
             holding.generalise(len);
         }
         // SAFETY: both ways have counted the buffer.
         let mut buffer = unsafe { Buffer::new(lease, len, holding) };
-        buffer.track(Location::caller());
+        buffer.track(site);
         Ok(buffer)
     }
 }

@@ -3,7 +3,7 @@
 //! That spares a merge and a split, and touches no metadata of the heap, which with a million
 //! live blocks is mostly outside the CPU's caches.
 
-use vramp_placement::{Block, Heap};
+use vramp_placement::{Block, BlockId, Heap};
 
 use crate::request::{ALIGNMENT, MAX_SMALL};
 
@@ -72,6 +72,10 @@ impl Recent {
             self.first_of_size[list_of(slot.size.into())] = NONE;
             heap.free(slot.block.id, stamp);
         }
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.slots.iter().filter(|slot| slot.size != 0).map(|slot| slot.block.id)
     }
 
     pub fn bytes(&self) -> u64 {

@@ -4,14 +4,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use gpu_sys::{Stream, StreamId};
+use rustc_hash::FxHashMap;
 use vramp_placement::{Block, BlockId, Heap, Search};
 
+use crate::holding::{Holding, Key};
 use crate::instance::{Handle, Lease};
 use crate::lock::BiasedLock;
+use crate::observer::Observer;
 use crate::recent::Recent;
 use crate::request::{ByClass, Class, Request, size_for};
+use crate::snapshot::Described;
 use crate::stats::Usage;
 use crate::timeline::{Moment, Timeline};
+use crate::tracking::CallSite;
 
 /// Aligned, so that threads on different streams share no cache line.
 #[derive(Debug)]
@@ -26,8 +31,8 @@ pub(crate) struct Shard {
     placed: AtomicU64,
     /// Whether `lingering` may have entries. It lets a miss pass by without taking the lock.
     has_lingering: AtomicBool,
-    /// The pool's usage, if it keeps exact peaks.
-    shared_usage: Option<Arc<Usage>>,
+    /// Set if the pool keeps exact peaks or records. One test in a hit covers both.
+    observer: Option<Box<Observer>>,
     /// Never held across a driver call, or together with another shard's.
     pub state: BiasedLock<ShardState>,
 }
@@ -47,6 +52,7 @@ pub(crate) struct ShardState {
     pub handle: Weak<Handle>,
     /// Set while there is a buffer or a handle, which spares buffers a reference count.
     pub lease: Option<Arc<Lease>>,
+    pub described: FxHashMap<Key, Described>,
 }
 
 /// A freed buffer that other streams may still use. Its blocks count as used in their heap.
@@ -59,7 +65,7 @@ pub(crate) struct Lingering {
 }
 
 impl Shard {
-    pub fn new(stream: &Stream, shared_usage: Option<Arc<Usage>>) -> Self {
+    pub fn new(stream: &Stream, observer: Option<Observer>) -> Self {
         let state = ShardState {
             heaps: ByClass::default(),
             recent: Recent::new(),
@@ -69,6 +75,7 @@ impl Shard {
             handles: 0,
             handle: Weak::new(),
             lease: None,
+            described: FxHashMap::default(),
         };
         Self {
             key: (stream.id(), stream.is_in_reach()),
@@ -76,7 +83,7 @@ impl Shard {
             usage: Usage::default(),
             placed: AtomicU64::new(0),
             has_lingering: AtomicBool::new(false),
-            shared_usage,
+            observer: observer.map(Box::new),
             state: BiasedLock::new(state),
         }
     }
@@ -94,7 +101,7 @@ impl Shard {
                     Some(block) => block,
                     None => state.heap_at_hand(class)?.alloc(size)?,
                 };
-                self.count_alloc(state, len, size);
+                self.count_alloc(state, block.start, len, size, None);
                 Some(block)
             },
         )
@@ -112,7 +119,7 @@ impl Shard {
                     Class::Small => self.flush_and_free(state, block.id),
                     class => state.heaps[class].free(block.id, self.timeline.now()),
                 }
-                self.count_free(state, len, size)
+                self.count_free(state, block.start, len, size)
             },
         )
     }
@@ -134,16 +141,19 @@ impl Shard {
 
     /// Takes back any other buffer. The result is that of `count_free`.
     #[inline(never)]
-    pub fn free_general(&self, freed: Lingering, len: usize) -> Option<Arc<Lease>> {
+    pub fn free_general(&self, freed: Lingering, key: Key, len: usize) -> Option<Arc<Lease>> {
         let size = freed.size;
         self.state.with(|state| {
+            if len > 0 {
+                state.described.remove(&key);
+            }
             if freed.until.is_empty() {
                 state.free_all(freed.class, &freed.blocks, self.timeline.now());
             } else {
                 state.lingering.push(freed);
                 self.has_lingering.store(true, Ordering::Relaxed);
             }
-            self.count_free(state, len, size)
+            self.count_free(state, key, len, size)
         })
     }
 
@@ -163,31 +173,64 @@ impl Shard {
         state.recent.flush(&mut state.heaps[Class::Small], self.timeline.now());
     }
 
-    #[inline(always)]
-    pub fn count_alloc(&self, state: &mut ShardState, len: usize, size: u64) {
-        self.placed.store(self.placed() + 1, Ordering::Relaxed);
-        self.count_live(state, len, size);
+    /// Counts any new buffer, and keeps what a snapshot could not tell from the heaps.
+    pub fn admit(
+        &self,
+        state: &mut ShardState,
+        holding: &Holding,
+        len: usize,
+        site: Option<&Arc<CallSite>>,
+    ) {
+        if let Some(described) = Described::if_needed(holding, len, site) {
+            state.described.insert(holding.key(), described);
+        }
+        self.count_alloc(state, holding.key(), len, holding.size(len), site);
     }
 
+    #[inline(always)]
+    fn count_alloc(
+        &self,
+        state: &mut ShardState,
+        key: Key,
+        len: usize,
+        size: u64,
+        site: Option<&Arc<CallSite>>,
+    ) {
+        self.placed.store(self.placed() + 1, Ordering::Relaxed);
+        self.count_live(state, len, size);
+        if let Some(observer) = &self.observer {
+            observer.allocated(key, len, size, site);
+        }
+    }
+
+    /// The result is that of `count_gone`.
+    #[inline(always)]
+    fn count_free(
+        &self,
+        state: &mut ShardState,
+        key: Key,
+        len: usize,
+        size: u64,
+    ) -> Option<Arc<Lease>> {
+        if let Some(observer) = &self.observer {
+            observer.freed(key, len, size);
+        }
+        self.count_gone(state, len, size)
+    }
+
+    /// Counts a buffer in this shard alone: the pool's sums stay as they are.
     #[inline(always)]
     pub fn count_live(&self, state: &mut ShardState, len: usize, size: u64) {
         state.buffers += 1;
-        self.usage.requested.add_locked(len as u64);
-        self.usage.allocated.add_locked(size);
-        if let Some(shared) = &self.shared_usage {
-            shared.add_shared(len, size);
-        }
+        self.usage.add_locked(len, size);
     }
 
-    /// Returns the lease if this was its last user. The caller drops it outside the lock.
+    /// Undoes `count_live`. Returns the lease if this was its last user, which the caller drops
+    /// outside the lock.
     #[inline(always)]
-    pub fn count_free(&self, state: &mut ShardState, len: usize, size: u64) -> Option<Arc<Lease>> {
+    pub fn count_gone(&self, state: &mut ShardState, len: usize, size: u64) -> Option<Arc<Lease>> {
         state.buffers -= 1;
-        self.usage.requested.sub_locked(len as u64);
-        self.usage.allocated.sub_locked(size);
-        if let Some(shared) = &self.shared_usage {
-            shared.sub_shared(len, size);
-        }
+        self.usage.sub_locked(len, size);
         state.take_unused_lease()
     }
 }

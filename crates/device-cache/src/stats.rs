@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// A cache's figures at one moment. Sizes are in bytes.
 ///
 /// Peaks of requested and allocated bytes are exact with one stream or with
-/// [`Config::exact_peaks`](crate::Config::exact_peaks), and otherwise lower bounds.
+/// [`Config::exact_peaks`](crate::Config::exact_peaks) or while recording, and otherwise lower bounds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -95,13 +95,23 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    #[inline(never)]
+    #[inline(always)]
+    pub fn add_locked(&self, len: usize, size: u64) {
+        self.requested.add_locked(len as u64);
+        self.allocated.add_locked(size);
+    }
+
+    #[inline(always)]
+    pub fn sub_locked(&self, len: usize, size: u64) {
+        self.requested.sub_locked(len as u64);
+        self.allocated.sub_locked(size);
+    }
+
     pub fn add_shared(&self, len: usize, size: u64) {
         self.requested.add_shared(len as u64);
         self.allocated.add_shared(size);
     }
 
-    #[inline(never)]
     pub fn sub_shared(&self, len: usize, size: u64) {
         self.requested.sub_shared(len as u64);
         self.allocated.sub_shared(size);

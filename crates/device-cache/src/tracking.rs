@@ -43,8 +43,11 @@ pub struct Site {
     pub allocations: u64,
 }
 
-#[derive(Default)]
-struct Counts {
+/// A line of code under one tag, and what it has allocated.
+#[derive(Debug)]
+pub(crate) struct CallSite {
+    pub tag: Option<Arc<str>>,
+    pub location: &'static Location<'static>,
     bytes: Gauge,
     live: AtomicU64,
     total: AtomicU64,
@@ -53,36 +56,39 @@ struct Counts {
 type Key = (Option<Arc<str>>, &'static Location<'static>);
 
 #[derive(Default)]
-pub(crate) struct Tracker(Mutex<HashMap<Key, Arc<Counts>>>);
+pub(crate) struct Tracker(Mutex<HashMap<Key, Arc<CallSite>>>);
 
 /// Counts one buffer as live until it is dropped.
 pub(crate) struct Ticket {
-    counts: Arc<Counts>,
+    site: Arc<CallSite>,
     len: u64,
 }
 
 impl Tracker {
-    pub fn ticket(&self, location: &'static Location<'static>, len: usize) -> Ticket {
+    /// The site at `location`, under this thread's present tag.
+    pub fn site(&self, location: &'static Location<'static>) -> Arc<CallSite> {
+        let new = |(tag, _): &Key| {
+            let (bytes, live, total) = Default::default();
+            Arc::new(CallSite { tag: tag.clone(), location, bytes, live, total })
+        };
         let key = (scoped::latest(&TAGS, |_| true), location);
-        let counts = lock(&self.0).entry(key).or_default().clone();
-        counts.bytes.add_shared(len as u64);
-        counts.live.fetch_add(1, Relaxed);
-        counts.total.fetch_add(1, Relaxed);
-        Ticket { counts, len: len as u64 }
+        lock(&self.0).entry(key).or_insert_with_key(new).clone()
     }
 
     /// Those with the most live bytes first.
     pub fn sites(&self, device: usize) -> Vec<Site> {
-        let site = |((tag, location), counts): (&Key, &Arc<Counts>)| Site {
+        let site = |counts: &Arc<CallSite>| Site {
             device,
-            tag: tag.clone(),
-            location,
+            tag: counts.tag.clone(),
+            location: counts.location,
             live_bytes: counts.bytes.now() as usize,
             peak_bytes: counts.bytes.peak() as usize,
             live_buffers: counts.live.load(Relaxed),
             allocations: counts.total.load(Relaxed),
         };
-        let mut sites: Vec<_> = lock(&self.0).iter().map(site).collect();
+        let mut sites: Vec<_> = lock(&self.0).values().map(site).collect();
+        // A site is made before its request is granted.
+        sites.retain(|site| site.allocations > 0);
         sites.sort_by_key(|site| {
             (std::cmp::Reverse(site.live_bytes), site.location, site.tag.clone())
         });
@@ -90,9 +96,18 @@ impl Tracker {
     }
 }
 
+impl Ticket {
+    pub fn new(site: Arc<CallSite>, len: usize) -> Self {
+        site.bytes.add_shared(len as u64);
+        site.live.fetch_add(1, Relaxed);
+        site.total.fetch_add(1, Relaxed);
+        Self { site, len: len as u64 }
+    }
+}
+
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.counts.bytes.sub_shared(self.len);
-        self.counts.live.fetch_sub(1, Relaxed);
+        self.site.bytes.sub_shared(self.len);
+        self.site.live.fetch_sub(1, Relaxed);
     }
 }

@@ -11,7 +11,7 @@ fn a_simulated_run_counts_memory_says_what_it_ran_on_and_judges_no_target() {
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
     assert!(text.contains("| quarter | 4.000 |"), "4 MiB take one page of 16: {text}");
-    assert!(!text.contains("Targets"));
+    assert!(text.contains("while recording") && !text.contains("Targets"));
 }
 
 #[test]

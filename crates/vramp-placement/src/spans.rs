@@ -94,6 +94,18 @@ impl Heap {
         self.spans.iter().map(|(&start, span)| start..span.end)
     }
 
+    /// The blocks in use with their addresses, in rising order.
+    pub fn blocks(&self) -> impl Iterator<Item = (BlockId, std::ops::Range<u64>)> {
+        let ids = self.spans.values().flat_map(|span| {
+            let next = |&id: &BlockId| (id != span.upper_edge).then(|| self.nodes[id].above);
+            std::iter::successors(Some(span.lower_edge), next)
+        });
+        ids.filter_map(|id| {
+            let Node { start, len, stamp, .. } = self.nodes[id];
+            (stamp == USED).then(|| (id, start..start + len))
+        })
+    }
+
     fn add_edge_below(&mut self, id: BlockId) -> BlockId {
         let edge = self.nodes.add(Node::new(0, 0, EDGE));
         self.nodes.link(edge, id);

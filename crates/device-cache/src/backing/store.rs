@@ -13,6 +13,7 @@ use super::addresses::AddressSpace;
 use super::{Attempt, sizing};
 use crate::family::{Budget, Charge};
 use crate::request::{ByClass, Class, MIB};
+use crate::snapshot::{Backing, BackingKind};
 use crate::timeline::FINISHED;
 use crate::{Config, Strategy};
 
@@ -198,6 +199,14 @@ impl Store {
             Memory::Page(page, _) => Some((home, page)),
             Memory::Segment(_) => None,
         })
+    }
+
+    /// All its pages or segments, for a snapshot.
+    pub fn backing(&self) -> Vec<Backing> {
+        let kind = if self.has_pages { BackingKind::Page } else { BackingKind::Segment };
+        let describe =
+            |held: &Held| Backing::new(held.home.clone(), kind, held.class == Class::Small);
+        self.held.values().map(describe).collect()
     }
 
     /// The number and the bytes of allocations that could not be returned.

@@ -2,6 +2,7 @@
 
 mod parse;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,6 +66,8 @@ pub struct Config {
     pub(crate) exact_peaks: bool,
     pub(crate) track: bool,
     pub(crate) poison: bool,
+    pub(crate) record: Option<PathBuf>,
+    pub(crate) oom_snapshot: Option<PathBuf>,
     pub(crate) max_split_size: Option<usize>,
     pub(crate) bin_growth: usize,
     pub(crate) min_bin: usize,
@@ -91,6 +94,8 @@ impl Config {
             exact_peaks: false,
             track: false,
             poison: false,
+            record: None,
+            oom_snapshot: None,
             max_split_size: None,
             bin_growth: 2,
             min_bin: 512,
@@ -143,6 +148,23 @@ impl Config {
         Self { poison, ..self }
     }
 
+    /// Write a trace of the cache and its pools to a new file, which `vramp replay` reads.
+    ///
+    /// `{pid}` and `{device}` in the path are filled in. If `trace.csv` exists, the trace goes to
+    /// `trace.2.csv`, and so on. An empty path turns recording off. Peaks are exact while it is on.
+    pub fn record(self, path: impl Into<PathBuf>) -> Self {
+        Self { record: unless_empty(path), ..self }
+    }
+
+    /// Write a [snapshot](crate::DeviceCache::snapshot) when a request is refused, unless by
+    /// [`try_alloc`](crate::Instance::try_alloc). Each replaces the cache's last one.
+    ///
+    /// The path is taken as by [`record`](Self::record), and its ending
+    /// [chooses the format](crate::snapshot::Format::for_path).
+    pub fn oom_snapshot(self, path: impl Into<PathBuf>) -> Self {
+        Self { oom_snapshot: unless_empty(path), ..self }
+    }
+
     /// For [`Strategy::Segments`]: a longer request gets a segment that is never split, so that no
     /// short-lived neighbour pins it.
     pub fn max_split_size(self, bytes: usize) -> Self {
@@ -170,4 +192,8 @@ impl Config {
     ) -> Self {
         Self { on_pressure: Some(PressureCallback(Arc::new(callback))), ..self }
     }
+}
+
+fn unless_empty(path: impl Into<PathBuf>) -> Option<PathBuf> {
+    Some(path.into()).filter(|path| !path.as_os_str().is_empty())
 }

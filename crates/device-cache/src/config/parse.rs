@@ -1,12 +1,13 @@
 //! Settings as text, such as `strategy:segments,limit:16GiB`.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::{Config, Reuse, Strategy};
+use super::{Config, Reuse, Strategy, unless_empty};
 
 const VARIABLE: &str = "VRAMP_CONF";
 
@@ -24,7 +25,7 @@ const SWITCHES: [(&str, bool); 2] = [("true", true), ("false", false)];
 /// Sets a key from its value, or says what values are valid.
 type Setter = fn(&mut Config, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Setter); 13] = [
+const KEYS: [(&str, Setter); 15] = [
     ("strategy", |config, text| choice(&STRATEGIES, text).map(|it| config.strategy = it)),
     ("reuse", |config, text| choice(&REUSES, text).map(|it| config.reuse = it)),
     ("limit", |config, text| size(text).map(|it| config.limit = Some(it))),
@@ -35,6 +36,8 @@ const KEYS: [(&str, Setter); 13] = [
     ("exact_peaks", |config, text| choice(&SWITCHES, text).map(|it| config.exact_peaks = it)),
     ("track", |config, text| choice(&SWITCHES, text).map(|it| config.track = it)),
     ("poison", |config, text| choice(&SWITCHES, text).map(|it| config.poison = it)),
+    ("record", |config, text| path(text).map(|it| config.record = it)),
+    ("oom_snapshot", |config, text| path(text).map(|it| config.oom_snapshot = it)),
     ("max_split_size", |config, text| size(text).map(|it| config.max_split_size = Some(it))),
     ("min_bin", |config, text| size(text).map(|it| config.min_bin = it)),
     ("bin_growth", |config, text| number(text).map(|it| config.bin_growth = it)),
@@ -89,6 +92,10 @@ impl Config {
                 message: format!("unknown key `{key}`: expected {valid}").into(),
             })?;
             set(&mut self, value).map_err(|valid| ConfigError::bad_value(key, value, &valid))?;
+            // It would pass for an empty path, and so turn off what it asks for.
+            if key == setting.trim() {
+                return Err(ConfigError::bad_value(key, value, "the path of a file"));
+            }
         }
         self.validate().map(|()| self)
     }
@@ -144,6 +151,13 @@ fn size(text: &str) -> Result<usize, String> {
     let size = text.parse::<ByteSize>().ok().filter(|size| size.0 < u64::MAX);
     size.and_then(|size| size.0.try_into().ok())
         .ok_or_else(|| "a size such as 16GiB or 512MiB".into())
+}
+
+fn path(text: &str) -> Result<Option<PathBuf>, String> {
+    match choice(&SWITCHES, text) {
+        Ok(_) => Err("the path of a file, or nothing to turn it off".into()),
+        Err(_) => Ok(unless_empty(text)),
+    }
 }
 
 fn number<T: FromStr>(text: &str) -> Result<T, String> {

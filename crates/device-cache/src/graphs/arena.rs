@@ -16,13 +16,17 @@ use super::{PoolId, Tie};
 use crate::backing::{Attempt, ViewUses};
 use crate::lock::lock;
 use crate::pool::Pool;
+use crate::record::{Event, Recording, Tap};
 use crate::request::Request;
 use crate::stats::Gauge;
 use crate::timeline::Moment;
+use crate::tracking::CallSite;
 
 /// A private pool. Its users, its buffers and its pending releases hold it.
 pub(crate) struct Arena {
     pub(super) id: PoolId,
+    /// Dropped before the parent, so that the trace closes the two in that order.
+    pub recording: Option<Recording>,
     /// Whose settings and limit it shares, and whose trims cover it.
     pub parent: Arc<Pool>,
     pub(super) order: Arc<Order>,
@@ -42,6 +46,7 @@ pub(super) struct State {
     pub freed_work: Vec<Moment>,
     /// Rises with each free and each deferred release. Only the latest of those knows all the work.
     pub hand_backs: u64,
+    tap: Option<Tap>,
 }
 
 #[derive(Clone)]
@@ -50,6 +55,8 @@ pub(super) struct Block {
     pub place: Place,
     pub stream: Stream,
     pub location: &'static Location<'static>,
+    /// Set if the cache tracks.
+    pub site: Option<Arc<CallSite>>,
     /// The graphs that had used its bytes for something else before it was placed.
     pub overlaps: Vec<ClaimId>,
     pub tie: Weak<Tie>,
@@ -80,6 +87,7 @@ pub(super) struct User {
 
 impl Arena {
     pub(super) fn new(parent: &Arc<Pool>) -> Arc<Self> {
+        let recording = parent.recording.as_ref().map(Recording::add_private_pool);
         let state = State {
             space: Space::new(parent),
             live: BTreeMap::new(),
@@ -90,15 +98,24 @@ impl Arena {
             open: None,
             freed_work: Vec::new(),
             hand_backs: 0,
+            tap: recording.as_ref().map(|recording| recording.tap.clone()),
         };
         let (order, state) = (Order::new(&parent.family.graphs), Mutex::new(state));
-        let arena = Arc::new(Self { id: PoolId::next(), parent: parent.clone(), order, state });
+        let arena =
+            Arc::new(Self { id: PoolId::next(), recording, parent: parent.clone(), order, state });
         parent.family.add_private(&arena);
         arena
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
+    }
+
+    /// As `Pool::note`.
+    pub(super) fn note(&self, event: impl FnOnce(u32) -> Event) {
+        if let Some(Recording { tap, .. }) = &self.recording {
+            tap.note(event(tap.pool));
+        }
     }
 
     /// The user of a capture that now begins to allocate.
@@ -133,6 +150,7 @@ impl State {
         (len, request): (usize, Request),
         stream: &Stream,
         location: &'static Location<'static>,
+        site: Option<&Arc<CallSite>>,
     ) -> Attempt<Place> {
         let Some(Open { claim, lanes, .. }) = &mut self.open else { return Ok(None) };
         let demand = self.allocated.peak().max(self.allocated.now() + request.size);
@@ -148,6 +166,7 @@ impl State {
             place: place.clone(),
             stream: stream.clone(),
             location,
+            site: site.cloned(),
             overlaps,
             tie: Weak::new(),
         });
@@ -163,6 +182,12 @@ impl State {
     pub fn insert(&mut self, block: Block) {
         self.space.take(&block.place);
         self.allocated.add_locked(block.place.size());
+        if let Some(tap) = &self.tap {
+            let (key, len, stream) = (block.place.ptr, block.len as u64, block.stream.id());
+            let mut entry = tap.entry();
+            entry.push_site(block.site.as_ref());
+            entry.push(Event::Alloc { key, len, stream, pool: tap.pool });
+        }
         self.live.insert(block.place.ptr, block);
     }
 
@@ -170,6 +195,7 @@ impl State {
     /// not known, any stream of the capture may have used it.
     pub fn remove(&mut self, ptr: DevicePtr, eager: &[Moment], captured: Option<Vec<Point>>) {
         let Some(Block { place, .. }) = self.live.remove(&ptr) else { return };
+        self.tap.iter().for_each(|tap| tap.note(Event::Free { key: ptr }));
         self.hand_backs += 1;
         self.allocated.sub_locked(place.size());
         self.space.put_back(&place);

@@ -15,6 +15,7 @@ use crate::instance::Lease;
 use crate::lock::lock;
 use crate::pool::Patience;
 use crate::request::{Request, size_for};
+use crate::snapshot::Refused;
 use crate::timeline::Moment;
 use crate::{Buffer, CaptureError, Instance, OutOfMemory, Result};
 
@@ -53,10 +54,11 @@ impl Instance {
             let buffer = self.alloc_uncaptured(len, request, patience)?;
             return buffer.use_in(capture, self.stream(), None).map(|()| buffer);
         };
+        let site = lease.pool.site_at(location);
         let attempt = || {
             let mut state = arena.state();
             match state.lanes_of(capture.id()) {
-                Some(_) => state.place((len, request), self.stream(), location),
+                Some(_) => state.place((len, request), self.stream(), location, site.as_ref()),
                 None => Ok(None),
             }
         };
@@ -69,12 +71,15 @@ impl Instance {
                 let parent = &arena.parent;
                 let reclaim =
                     || parent.trim_family(parent.deadline_for(patience)).and_then(|()| attempt());
-                parent.relieve(len, patience, reclaim, || arena.describe_shortage(lease, len))?
+                let (stream, site) = (self.stream(), site.as_ref());
+                let refused = Refused { stream, site, patience, arena: Some(arena) };
+                (parent.relieve(len, patience, reclaim, || arena.describe_shortage(lease, len)))
+                    .map_err(|error| parent.report_refusal(error, &refused))?
             }
         };
         let follower = Follower::new(&arena.order);
         let mut buffer = arena.buffer_at(lease, (len, &place), Some(capture.id()), follower);
-        buffer.track(location);
+        buffer.track(site);
         Ok(buffer)
     }
 }

@@ -12,6 +12,7 @@ mod order;
 mod pool;
 mod release;
 mod route;
+mod snapshot;
 mod space;
 mod tie;
 mod turns;

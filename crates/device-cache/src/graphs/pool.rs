@@ -10,6 +10,7 @@ use gpu_sys::DevicePtr;
 use super::arena::User;
 use super::{Arena, LaunchOrder};
 use crate::backing::Gap;
+use crate::record::Event;
 use crate::{DeviceCache, Result};
 
 /// Memory for graphs, whose blocks keep their addresses for as long as a graph may use them.
@@ -39,6 +40,8 @@ pub struct PoolStats {
     pub users: usize,
     /// Pages or segments got from the driver and not yet returned.
     pub driver_allocations: usize,
+    /// Driver calls that got, mapped or returned memory or addresses.
+    pub driver_calls: u64,
     /// Device memory held, in bytes.
     pub reserved_bytes: usize,
     /// The highest `reserved_bytes`.
@@ -64,6 +67,11 @@ pub struct Aliased {
 }
 
 impl PoolId {
+    /// The number by which a [snapshot](crate::snapshot::PoolKind::Private) names the pool.
+    pub fn get(self) -> u64 {
+        self.0
+    }
+
     pub(super) fn next() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -89,6 +97,7 @@ impl PrivatePool {
     pub fn trim(&self) -> Result<usize> {
         self.cache().check_not_forked()?;
         let (arena, before) = (self.arena(), self.arena().reserved());
+        arena.note(|pool| Event::Trim { pool });
         let deadline = arena.parent.deadline();
         arena.parent.release_deferred(deadline)?;
         arena.trim(deadline)?;
@@ -141,6 +150,7 @@ impl Arena {
             id: self.id,
             users: state.claims.len(),
             driver_allocations: state.space.store.outstanding(),
+            driver_calls: state.space.store.driver_calls() + state.space.views.driver_calls(),
             reserved_bytes: state.space.store.reserved() as usize,
             peak_reserved_bytes: state.space.store.peak_reserved as usize,
             allocated_bytes: state.allocated.now() as usize,

@@ -11,6 +11,7 @@ use super::tie::Hold;
 use super::turns::Turns;
 use super::{Arena, PrivatePool};
 use crate::lock::lock;
+use crate::record::Event;
 use crate::{Buffer, CaptureError, ErrorKind, Instance, Result};
 
 thread_local!(static IS_PERSISTENT: Cell<bool> = const { Cell::new(false) });
@@ -159,6 +160,7 @@ impl PrivatePool {
         if std::mem::replace(&mut arena.state().has_route, true) {
             return Err(CaptureError::PoolBusy.into());
         }
+        arena.note(|pool| Event::Begin { stream: stream.id(), pool });
         routes.push(Entry { origin: stream.clone(), arena: arena.clone(), bound: None });
         Ok(Route { pool: self.clone(), origin: origin.clone(), _notice: notice })
     }
@@ -196,6 +198,7 @@ impl Drop for Route {
             return;
         }
         let arena = self.pool.arena();
+        arena.note(|pool| Event::Finish { stream: self.origin.stream().id(), pool });
         lock(&self.graphs().routes).retain(|entry| !Arc::ptr_eq(&entry.arena, arena));
         let mut streams: Vec<_> = {
             let mut state = arena.state();

@@ -135,7 +135,7 @@ impl Pool {
         std::ptr::eq(self, other) && self.config.reuse != Reuse::Never
     }
 
-    /// Makes a buffer `to`'s, whose stream follows all work on it. The result is `count_free`'s.
+    /// Makes a buffer `to`'s, whose stream follows all work on it. The result is `count_gone`'s.
     pub fn move_buffer(
         &self,
         buffer: &mut General,
@@ -145,13 +145,18 @@ impl Pool {
     ) -> Option<Arc<Lease>> {
         // Nobody then sees the blocks in no heap.
         let _state = self.state();
-        let (extents, last_user): (Vec<_>, _) = from.state.with(|state| {
+        let (extents, described, last_user): (Vec<_>, _, _) = from.state.with(|state| {
             let extents = buffer.blocks.iter().map(|&id| state.heaps[buffer.class].detach(id));
-            (extents.collect(), from.count_free(state, len, buffer.size))
+            let (extents, described) = (extents.collect(), state.described.remove(&buffer.key));
+            (extents, described, from.count_gone(state, len, buffer.size))
         });
         to.state.with(|state| {
             let attach = |extent| state.heaps[buffer.class].attach_in_use(extent);
             buffer.blocks = extents.into_iter().map(attach).collect();
+            if let Some(mut described) = described {
+                described.blocks.clone_from(&buffer.blocks);
+                state.described.insert(buffer.key, described);
+            }
             to.count_live(state, len, buffer.size);
         });
         last_user

@@ -11,11 +11,13 @@ mod large;
 mod pressure;
 mod report;
 mod small;
+mod snapshot;
 mod trim;
 mod turns;
 mod waiting;
 mod whole;
 
+use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpu_sys::{Device, Stream};
@@ -28,11 +30,14 @@ use crate::graphs::Arena;
 use crate::holding::Holding;
 use crate::instance::Lease;
 use crate::lock::lock;
+use crate::observer::Observer;
+use crate::record::{Event, Recording};
 use crate::request::{ByClass, Request};
 use crate::shard::Shard;
+use crate::snapshot::{OomFile, Refused};
 use crate::stats::Usage;
 use crate::strategy::{Placer, placer_for};
-use crate::tracking::Tracker;
+use crate::tracking::{CallSite, Tracker};
 use crate::{Config, Instance, Result, Reuse, Strategy};
 pub(crate) use trim::{Deadline, unless_held_off};
 use turns::Turns;
@@ -61,6 +66,7 @@ pub(crate) struct Miss<'a> {
     pub lease: &'a Lease,
     pub len: usize,
     pub request: Request,
+    site: Option<&'a Arc<CallSite>>,
     patience: Patience,
     effort: Effort,
 }
@@ -92,12 +98,16 @@ impl Miss<'_> {
 
 pub(crate) struct Pool {
     pub device: Device,
+    /// Set in a named pool.
+    pub name: Option<Box<str>>,
     /// With the strategy that is really in use.
     pub config: Config,
     pub fallback_reason: Option<gpu_sys::Error>,
     pub placer: Box<dyn Placer>,
     pub family: Arc<Family>,
     pub tracker: Tracker,
+    pub recording: Option<Recording>,
+    pub oom_file: Option<Arc<OomFile>>,
     /// Shared only with the release that the drop defers.
     state: Arc<Mutex<State>>,
 }
@@ -122,7 +132,13 @@ pub(crate) struct State {
 }
 
 impl Pool {
-    pub fn new(device: &Device, family: Arc<Family>, mut config: Config) -> Result<Arc<Self>> {
+    /// A named pool comes with the pool that it is made from, whose files it shares.
+    pub fn new(
+        device: &Device,
+        family: Arc<Family>,
+        mut config: Config,
+        named: Option<(&str, &Pool)>,
+    ) -> Result<Arc<Self>> {
         config.validate()?;
         check_not_forked(device.origin())?;
         device.poll_deferred();
@@ -136,6 +152,16 @@ impl Pool {
             tracing::warn!(%error, "mapped memory does not work, so the cache uses segments");
             config.strategy = Strategy::Segments;
         }
+        let placer = placer_for(device, &config)?;
+        let oom_file = match (named.and_then(|(_, it)| it.oom_file.clone()), &config.oom_snapshot) {
+            (None, Some(path)) => Some(Arc::new(OomFile::new(path, device)?)),
+            (shared, _) => shared,
+        };
+        let shared = named.and_then(|(name, it)| Some(it.recording.as_ref()?.add_named_pool(name)));
+        let recording = match (shared, &config.record) {
+            (None, Some(path)) => Some(Recording::start(path, device)?),
+            (shared, _) => shared,
+        };
         let state = State {
             shards: Vec::new(),
             unowned: ByClass::default(),
@@ -144,7 +170,7 @@ impl Pool {
             turns: Turns::default(),
             reuse: config.reuse,
             usage: Arc::default(),
-            exact_peaks: config.exact_peaks,
+            exact_peaks: config.exact_peaks || recording.is_some(),
             demand: 0,
             lent_to_small: false,
             placed_by_retired: 0,
@@ -152,11 +178,14 @@ impl Pool {
         };
         let pool = Arc::new(Self {
             device: device.clone(),
-            placer: placer_for(device, &config)?,
+            name: named.map(|(name, _)| name.into()),
+            placer,
             config,
             fallback_reason,
             family,
             tracker: Tracker::default(),
+            recording,
+            oom_file,
             state: Arc::new(Mutex::new(state)),
         });
         pool.family.add(&pool);
@@ -173,8 +202,12 @@ impl Pool {
         // A program that makes streams and never misses would otherwise pile up shards. If this
         // fails they stay, and the next miss reports why.
         let _ = state.retire_closed_shards();
-        let shared_usage = state.exact_peaks.then(|| state.usage.clone());
-        let shard = Arc::new(Shard::new(stream, shared_usage));
+        let observer = state.exact_peaks.then(|| Observer {
+            usage: state.usage.clone(),
+            stream: stream.id(),
+            tap: self.recording.as_ref().map(|recording| recording.tap.clone()),
+        });
+        let shard = Arc::new(Shard::new(stream, observer));
         state.shards.push(shard.clone());
         Instance::new(self, &shard, stream)
     }
@@ -183,11 +216,11 @@ impl Pool {
     pub fn alloc(
         &self,
         lease: &Lease,
-        len: usize,
-        request: Request,
+        (len, request): (usize, Request),
         patience: Patience,
+        site: Option<&Arc<CallSite>>,
     ) -> Result<Holding> {
-        let miss = Miss { lease, len, request, patience, effort: Effort::Usual };
+        let miss = Miss { lease, len, request, site, patience, effort: Effort::Usual };
         // It may hold a dropped cache's pages, a graph's buffers, or a half-made mapping that is in
         // our way. It runs other code, and so not under the lock.
         self.device.poll_deferred();
@@ -196,7 +229,22 @@ impl Pool {
         }
         tracing::debug!(len, "memory is short");
         let miss = Miss { effort: Effort::Utmost, ..miss };
+        let refused = Refused { stream: &lease.stream, site, patience, arena: None };
         self.relieve(len, patience, || self.reclaim(&miss), || self.describe_shortage(&miss))
+            .map_err(|error| self.report_refusal(error, &refused))
+    }
+
+    /// What an allocation at `location` counts under, if the pool tracks.
+    pub fn site_at(&self, location: &'static Location<'static>) -> Option<Arc<CallSite>> {
+        self.config.track.then(|| self.tracker.site(location))
+    }
+
+    /// Records an event, which is made from the pool's number in the trace.
+    #[inline]
+    pub fn note(&self, event: impl FnOnce(u32) -> Event) {
+        if let Some(Recording { tap, .. }) = &self.recording {
+            tap.note(event(tap.pool));
+        }
     }
 
     /// The private pools that were made from it.
@@ -214,8 +262,8 @@ impl Pool {
         state.free_finished_lingering()?;
         let holding = self.placer.place(state, miss)?;
         if let Some(holding) = &holding {
-            let (shard, size) = (miss.shard(), holding.size(miss.len));
-            shard.state.with(|state| shard.count_alloc(state, miss.len, size));
+            let shard = miss.shard();
+            shard.state.with(|state| shard.admit(state, holding, miss.len, miss.site));
             state.sample_usage();
         }
         Ok(holding)

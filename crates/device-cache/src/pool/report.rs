@@ -113,6 +113,7 @@ impl Pool {
             limit: (limit < usize::MAX).then_some(limit),
             headroom,
             other_pools,
+            snapshot: None,
         }
     }
 }

@@ -11,7 +11,8 @@ on_both_backends![poison_follows_all_work_and_precedes_the_next_owner];
 #[test]
 fn text_sets_what_code_would() {
     let text = " Strategy: segments,reuse=wait, limit:16GiB,headroom:512 MiB,max_wait_ms:250,exact_peaks:true,\
-                track:TRUE,poison:true,max_split_size:64MiB,min_bin:1KiB,bin_growth:8,max_bin:2MiB,max_cached:0,";
+                track:TRUE,poison:true,max_split_size:64MiB,min_bin:1KiB,bin_growth:8,max_bin:2MiB,max_cached:0,\
+                record:a:b=c.csv,oom_snapshot=oom.json";
     let in_code = Config::new().strategy(Strategy::Segments).reuse(Reuse::Wait).limit(16 * GIB);
     let in_code =
         in_code.headroom(512 * MIB).max_wait(Duration::from_millis(250)).exact_peaks(true);
@@ -20,7 +21,9 @@ fn text_sets_what_code_would() {
         .poison(true)
         .max_split_size(64 * MIB)
         .bins(KIB, 8, 2 * MIB)
-        .max_cached(0);
+        .max_cached(0)
+        .record("a:b=c.csv")
+        .oom_snapshot("oom.json");
     assert_eq!(format!("{:?}", text.parse::<Config>().unwrap()), format!("{in_code:?}"));
     for strategy in STRATEGIES {
         assert_eq!(strategy.to_string().parse(), Ok(strategy));
@@ -39,6 +42,8 @@ fn a_bad_setting_is_named_with_the_valid_ones() {
         "bin_growth:1",
         "max_bin:8",
         "max_split_size:1MiB",
+        "record",
+        "oom_snapshot:true",
     ];
     insta::assert_snapshot!(
         texts.map(|text| text.parse::<Config>().unwrap_err().to_string()).join("\n")

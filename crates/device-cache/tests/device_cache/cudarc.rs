@@ -57,7 +57,7 @@ fn buffers_and_views_work_in_copies_and_launches() {
         instance.alloc_zeros::<f32>(usize::MAX / 2).map_err(Error::into_kind),
         Err(ErrorKind::SizeOverflow(_))
     ));
-    assert_eq!(instance.upload::<u8>(&[]).unwrap().download().unwrap(), []);
+    assert_eq!(instance.upload::<u8>(&[]).unwrap().download().unwrap(), [0_u8; 0]);
 }
 
 #[test]

@@ -59,6 +59,24 @@ impl Program {
         self.live.swap_remove(block).0
     }
 
+    fn check_snapshot(&self) {
+        let (snapshot, stats) = (self.cache.snapshot().unwrap(), self.cache.stats());
+        snapshot.check().unwrap();
+        let pool = &snapshot.pools[0];
+        assert_eq!(pool.requested_bytes, stats.requested_bytes as u64);
+        assert_eq!(pool.reserved_bytes, stats.reserved_bytes as u64);
+        assert_eq!(pool.live_bytes(), stats.allocated_bytes as u64);
+        let mut live: Vec<_> =
+            self.live.iter().map(|it| &it.0).filter(|it| !it.is_empty()).collect();
+        live.sort_by_key(|buffer| buffer.ptr());
+        assert_eq!(pool.blocks.len(), live.len());
+        for (block, buffer) in pool.blocks.iter().zip(live) {
+            let handle = Some(buffer.stream().as_raw().as_ptr() as u64);
+            assert_eq!((block.ptr, snapshot.streams[block.stream].handle), (buffer.ptr(), handle));
+            assert!(block.requested_bytes.is_none_or(|len| len == buffer.len() as u64));
+        }
+    }
+
     fn take(&mut self, step: Step, word: u32) {
         match step {
             Step::Alloc { stream, len, align } => {
@@ -116,10 +134,11 @@ proptest! {
         strategy in prop_oneof![Just(Strategy::Paged), prop::sample::select(&STRATEGIES[..])],
         reuse in prop::sample::select(&[Reuse::Finished, Reuse::Wait, Reuse::Never][..]),
         poison in prop::bool::weighted(0.2),
+        track in prop::bool::weighted(0.2),
         limit in prop_oneof![Just(128 * MIB), Just(400 * MIB), Just(usize::MAX)],
     ) {
         let rig = Rig::sim_with(sim::Config::new().progress(progress));
-        let config = limited(limit).strategy(strategy).reuse(reuse).poison(poison).exact_peaks(true);
+        let config = limited(limit).strategy(strategy).reuse(reuse).poison(poison).track(track).exact_peaks(true);
         let (cache, instances) = rig.cache(config);
         let counters = rig.device.alloc(8 * 600).unwrap();
         let mut program = Program { cache, instances, live: Vec::new(), counters, reads: 0 };
@@ -127,6 +146,9 @@ proptest! {
         for (step, word) in steps.into_iter().zip(1..) {
             program.take(step, word);
             program.cache.check_invariants().unwrap();
+            if word % 16 == 0 {
+                program.check_snapshot();
+            }
             let (stats, ledger) = (program.cache.stats(), rig.simulator().ledger());
             let requested = program.live.iter().map(|(buffer, _)| buffer.len()).sum();
             peak = peak.max(requested);

@@ -51,7 +51,7 @@ fn buffers_are_aligned_distinct_and_counted(rig: &Rig, config: Config) {
     let buffers: Vec<_> = requests.iter().enumerate().map(alloc).collect();
     buffers.iter().zip(0..).for_each(|(buffer, value)| assert_holds(buffer, value));
     let stats = cache.stats();
-    assert_eq!(stats.requested_bytes, requests.iter().map(|(len, _)| len).sum());
+    assert_eq!(stats.requested_bytes, requests.iter().map(|(len, _)| len).sum::<usize>());
     assert!(
         stats.requested_bytes <= stats.allocated_bytes
             && stats.allocated_bytes <= stats.reserved_bytes

@@ -5,6 +5,8 @@
 #[allow(dead_code, reason = "the cache's tests use the rest")]
 #[path = "../../../device-cache/tests/device_cache/rig.rs"]
 mod rig;
+#[path = "../../../device-cache/tests/device_cache/trace.rs"]
+mod trace;
 
 mod announced;
 mod bystanders;
@@ -21,5 +23,6 @@ mod memory;
 mod misuse;
 mod model;
 mod pinned;
+mod recording;
 mod routing;
 mod threads;

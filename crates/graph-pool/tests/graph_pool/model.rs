@@ -7,6 +7,7 @@ use graph_pool::{Capture, ErrorKind, Graph, GraphPool, Layout, Result, persisten
 
 use crate::helpers::*;
 use crate::rig::*;
+use crate::trace::Trace;
 
 const LENS: [usize; 5] = [KIB, 300 * KIB, 3 * MIB, 10 * MIB, 33 * MIB];
 
@@ -85,10 +86,12 @@ impl Program {
 
 #[test]
 fn random_safe_programs_never_race_or_leak() {
-    let mut launches = 0;
+    let (mut launches, folder) = (0, tempfile::tempdir().unwrap());
     for (seed, config) in (0..300).zip(backings().into_iter().cycle()) {
         let rig = Rig::sim_with(sim::Config::new().progress(Progress::Seeded(seed)));
         let limit = if seed % 3 == 0 { 200 * MIB } else { 64 * GIB };
+        let config =
+            if seed % 7 == 0 { config.record(folder.path().join("trace.csv")) } else { config };
         let (cache, streams) = rig.cache(config.limit(limit).poison(seed % 5 == 0));
         let pools = [(); 2].map(|()| GraphPool::new(&cache).unwrap());
         let (buffers, graphs, layouts, captures) = Default::default();
@@ -116,7 +119,17 @@ fn random_safe_programs_never_race_or_leak() {
             assert_eq!(rig.simulator().hazards(), [], "seed {seed}, step {step}");
             if step % 16 == 0 {
                 cache.check_invariants().unwrap();
+                cache.snapshot().unwrap().check().unwrap();
             }
+        }
+        if let Some(path) = cache.recording_path() {
+            cache.flush_recording().unwrap();
+            let in_pools = cache.snapshot().unwrap().pools.into_iter().map(|it| it.requested_bytes);
+            assert_eq!(
+                Trace::read(path).requested.values().sum::<u64>(),
+                in_pools.sum::<u64>(),
+                "seed {seed}"
+            );
         }
         launches += program.launches;
         drop(program);

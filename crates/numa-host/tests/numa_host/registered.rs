@@ -27,7 +27,10 @@ fn a_vector_is_pinned_in_place_and_given_back(rig: &Rig) {
         let vec: Vec<u8> = opening(gate, || refused.into_inner().unregister().unwrap());
         assert_eq!((vec.as_ptr(), &vec, cache.stats().pinned_bytes), (address, &vec![7; len], 0));
     }
-    assert_eq!(cache.register(Vec::<u8>::new()).unwrap().unregister::<Vec<u8>>().unwrap(), []);
+    assert_eq!(
+        cache.register(Vec::<u8>::new()).unwrap().unregister::<Vec<u8>>().unwrap(),
+        [0_u8; 0]
+    );
     assert_eq!(
         kind(cache.alloc::<u8>(1).unwrap().unregister::<Vec<u8>>()),
         ErrorKind::NotRegistered

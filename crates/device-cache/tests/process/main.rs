@@ -1,6 +1,10 @@
 //! Exit and fork. The tests of exit run themselves again as child processes.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "these are plain process calls")]
 
+mod recording;
+#[path = "../device_cache/trace.rs"]
+mod trace;
+
 use std::cell::RefCell;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -114,6 +118,7 @@ fn is_harmless_in_child((cache, instance, buffer): Owners, raw: u64) -> bool {
         cache.raw_alloc(1).err(),
         cache.new_instance().err(),
         cache.trim().err(),
+        cache.snapshot().err(),
         buffer.download(0, &mut [0]).err(),
     ]
     .into_iter()

@@ -1,5 +1,7 @@
 //! The cost of an allocation and its free, when the cache is hot.
 
+pub mod recording;
+
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 

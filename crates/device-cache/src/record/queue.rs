@@ -1,0 +1,163 @@
+//! The events between the threads that allocate and the one that writes.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use gpu_sys::Origin;
+
+use super::Event;
+use crate::FileError;
+use crate::lock::lock;
+use crate::tracking::CallSite;
+
+/// So many events wake the writer. Fewer are written after `PERIOD`, which is what a kill can lose.
+const BATCH: usize = 1 << 13;
+const PERIOD: Duration = Duration::from_millis(50);
+/// With so many events queued, calls wait for the writer.
+const CAPACITY: usize = 1 << 17;
+/// A disk that takes longer than this to answer ends the recording, rather than hold up the program.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub origin: Origin,
+    pub path: PathBuf,
+    state: Mutex<State>,
+    has_work: Condvar,
+    has_progressed: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    events: Vec<Event>,
+    /// Once it is set, events are thrown away.
+    is_closed: bool,
+    failure: Option<FileError>,
+    /// How many batches the writer has taken, and written.
+    taken: u64,
+    written: u64,
+    /// Whether a thread waits for the next batch.
+    is_urgent: bool,
+    has_ended: bool,
+}
+
+/// The queue, locked, with room for one call's events.
+pub(crate) struct Entry<'a> {
+    queue: &'a Queue,
+    state: MutexGuard<'a, State>,
+}
+
+/// What follows a batch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Next {
+    More,
+    End,
+    /// Later events were lost, so the file must not look complete.
+    BreakOff,
+}
+
+impl Queue {
+    pub fn new(origin: Origin, path: PathBuf) -> Self {
+        let (state, has_work, has_progressed) = Default::default();
+        Self { origin, path, state, has_work, has_progressed }
+    }
+
+    #[inline]
+    pub fn entry(&self) -> Entry<'_> {
+        let mut state = lock(&self.state);
+        if state.events.len() >= CAPACITY {
+            state = self.wait_until(state, |it| it.events.len() < CAPACITY);
+        }
+        Entry { queue: self, state }
+    }
+
+    pub fn flush(&self) -> Result<(), FileError> {
+        let mut state = lock(&self.state);
+        let batch = state.taken + 1;
+        state.is_urgent = true;
+        self.wait_until(state, |it| it.written >= batch).failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Has the writer complete the file, and waits for that.
+    pub fn close(&self) {
+        if !self.origin.is_forked() {
+            let mut state = lock(&self.state);
+            state.is_closed = true;
+            drop(self.wait_until(state, |_| false));
+        }
+    }
+
+    /// Waits for work, and swaps the queued events into `batch`, which is empty.
+    pub fn take(&self, batch: &mut Vec<Event>) -> Next {
+        let is_idle = |it: &mut State| it.events.len() < BATCH && !it.is_urgent && !it.is_closed;
+        let waited = self.has_work.wait_timeout_while(lock(&self.state), PERIOD, is_idle);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        std::mem::swap(&mut state.events, batch);
+        (state.taken, state.is_urgent) = (state.taken + 1, false);
+        if batch.len() >= CAPACITY {
+            self.has_progressed.notify_all();
+        }
+        match state.failure {
+            Some(_) => Next::BreakOff,
+            None if state.is_closed => Next::End,
+            None => Next::More,
+        }
+    }
+
+    /// Says that the batch last taken is in the file.
+    pub fn confirm(&self, next: Next) {
+        let mut state = lock(&self.state);
+        (state.written, state.has_ended) = (state.taken, next != Next::More);
+        self.has_progressed.notify_all();
+    }
+
+    /// Ends the recording. The program goes on.
+    pub fn fail(&self, error: &io::Error) {
+        let failure = FileError::new(&self.path, error);
+        tracing::warn!(%failure, "recording has stopped");
+        let mut state = lock(&self.state);
+        (state.is_closed, state.events) = (true, Vec::new());
+        state.failure.get_or_insert(failure);
+        self.has_progressed.notify_all();
+    }
+
+    /// It also returns once the writer has ended or failed.
+    #[cold]
+    fn wait_until<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        is_ready: impl Fn(&State) -> bool,
+    ) -> MutexGuard<'a, State> {
+        let must_wait = |it: &mut State| !is_ready(it) && !it.has_ended && it.failure.is_none();
+        self.has_work.notify_one();
+        let waited = self.has_progressed.wait_timeout_while(state, PATIENCE, must_wait);
+        let (mut state, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
+        if outcome.timed_out() {
+            let error = io::Error::new(io::ErrorKind::TimedOut, "the disk does not answer");
+            (state.is_closed, state.failure) = (true, Some(FileError::new(&self.path, &error)));
+            self.has_progressed.notify_all();
+        }
+        state
+    }
+}
+
+impl Entry<'_> {
+    #[inline]
+    pub fn push(&mut self, event: Event) {
+        if !self.state.is_closed {
+            self.state.events.push(event);
+            if self.state.events.len() == BATCH {
+                self.queue.has_work.notify_one();
+            }
+        }
+    }
+
+    #[inline]
+    pub fn push_site(&mut self, site: Option<&Arc<CallSite>>) {
+        if let Some(site) = site {
+            self.push(Event::Site(site.clone()));
+        }
+    }
+}

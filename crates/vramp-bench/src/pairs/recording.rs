@@ -1,0 +1,80 @@
+//! What recording a trace adds to a hot pair.
+//!
+//! Each round ends with a flush, so its time covers formatting and writing too.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use device_cache::{Config, DeviceCache};
+use gpu_sys::Stream;
+use serde::{Deserialize, Serialize};
+
+use super::ROUNDS;
+use crate::figures::median;
+use crate::tables::print_table;
+use crate::targets::{Bound, Target};
+
+/// Three times what the recorder's queue holds.
+const PAIRS: usize = 200_000;
+const LEAST_BYTES: [usize; 2] = [4 << 10, 2 << 20];
+
+/// Nanoseconds for a small pair and for a large one.
+#[derive(Serialize, Deserialize)]
+pub struct Recording {
+    /// Before anything in the process has recorded.
+    never: [f64; 2],
+    /// While another cache has a trace open.
+    off: [f64; 2],
+    on: [f64; 2],
+}
+
+pub fn measure(stream: &Stream) -> Result<Recording> {
+    let (device, folder) = (stream.device(), tempfile::tempdir()?);
+    let plain = DeviceCache::with_config(device, Config::new())?;
+    let never = pairs_ns(&plain, stream)?;
+    let path = folder.path().join("trace.csv");
+    let recording = DeviceCache::with_config(device, Config::new().record(&path))?;
+    let (off, on) = (pairs_ns(&plain, stream)?, pairs_ns(&recording, stream)?);
+    let rows = 2 * recording.stats().allocations;
+    ensure!(path.metadata()?.len() > 16 * rows, "the trace lacks rows");
+    Ok(Recording { never, off, on })
+}
+
+fn pairs_ns(cache: &DeviceCache, stream: &Stream) -> Result<[f64; 2]> {
+    let instance = cache.instance(stream)?;
+    let round = |least_bytes: usize, pairs: usize| {
+        let start = Instant::now();
+        for index in 0..pairs {
+            black_box(instance.alloc(black_box(least_bytes << (index % 4)))?.ptr());
+        }
+        cache.flush_recording()?;
+        Ok(start.elapsed().as_nanos() as f64 / pairs as f64)
+    };
+    let [small, large] = LEAST_BYTES.map(|least_bytes| {
+        round(least_bytes, 1000)?;
+        (0..ROUNDS).map(|_| round(least_bytes, PAIRS)).collect::<Result<_>>().map(median)
+    });
+    Ok([small?, large?])
+}
+
+impl Recording {
+    pub fn print(&self) {
+        let cases =
+            [("Never on", self.never), ("Off, on in another cache", self.off), ("On", self.on)];
+        let rows = cases.map(|(case, [small, large])| {
+            vec![case.into(), format!("{small:.1}"), format!("{large:.1}")]
+        });
+        let header = ["Recording", "4 to 32 KiB, ns", "2 to 16 MiB, ns"];
+        print_table("vramp, hot alloc + free while recording", header.map(Into::into).into(), rows);
+    }
+
+    pub fn targets(figures: Option<&Self>) -> [Target; 2] {
+        let added = |to: [f64; 2], base: [f64; 2]| (to[0] - base[0]).max(to[1] - base[1]);
+        let (on, off) = figures.map(|it| (added(it.on, it.never), added(it.off, it.never))).unzip();
+        [
+            ("ns that recording adds to a hot pair", Bound::AtMost(100.0), on),
+            ("ns that it adds to one in another cache", Bound::AtMost(2.0), off),
+        ]
+    }
+}
