@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub(super) struct Queue {
     pub origin: Origin,
     pub path: PathBuf,
+    patience: Duration,
     state: Mutex<State>,
     has_work: Condvar,
     has_progressed: Condvar,
@@ -61,13 +62,13 @@ pub(super) enum Next {
 impl Queue {
     pub fn new(origin: Origin, path: PathBuf) -> Self {
         let (state, has_work, has_progressed) = Default::default();
-        Self { origin, path, state, has_work, has_progressed }
+        Self { origin, path, patience: PATIENCE, state, has_work, has_progressed }
     }
 
     #[inline]
     pub fn entry(&self) -> Entry<'_> {
         let mut state = lock(&self.state);
-        if state.events.len() >= CAPACITY {
+        if state.events.len() >= CAPACITY && !state.is_closed {
             state = self.wait_until(state, |it| it.events.len() < CAPACITY);
         }
         Entry { queue: self, state }
@@ -116,11 +117,13 @@ impl Queue {
     /// Ends the recording. The program goes on.
     pub fn fail(&self, error: &io::Error) {
         let failure = FileError::new(&self.path, error);
-        tracing::warn!(%failure, "recording has stopped");
         let mut state = lock(&self.state);
         (state.is_closed, state.events) = (true, Vec::new());
-        state.failure.get_or_insert(failure);
+        state.failure.get_or_insert(failure.clone());
         self.has_progressed.notify_all();
+        // A subscriber may need a lock that a waiting thread holds.
+        drop(state);
+        tracing::warn!(%failure, "recording has stopped");
     }
 
     /// It also returns once the writer has ended or failed.
@@ -132,7 +135,7 @@ impl Queue {
     ) -> MutexGuard<'a, State> {
         let must_wait = |it: &mut State| !is_ready(it) && !it.has_ended && it.failure.is_none();
         self.has_work.notify_one();
-        let waited = self.has_progressed.wait_timeout_while(state, PATIENCE, must_wait);
+        let waited = self.has_progressed.wait_timeout_while(state, self.patience, must_wait);
         let (mut state, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
         if outcome.timed_out() {
             let error = io::Error::new(io::ErrorKind::TimedOut, "the disk does not answer");
@@ -144,20 +147,40 @@ impl Queue {
 }
 
 impl Entry<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, event: Event) {
-        if !self.state.is_closed {
-            self.state.events.push(event);
-            if self.state.events.len() == BATCH {
-                self.queue.has_work.notify_one();
-            }
+        let State { events, is_closed, .. } = &mut *self.state;
+        events.push(event);
+        if *is_closed {
+            events.pop();
+        } else if events.len() == BATCH {
+            self.queue.has_work.notify_one();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push_site(&mut self, site: Option<&Arc<CallSite>>) {
         if let Some(site) = site {
             self.push(Event::Site(site.clone()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_writer_that_hangs_ends_the_recording_and_the_file_does_not_look_complete() {
+        let origin = gpu_sys::sim::Simulator::new().driver().device(0).unwrap().origin();
+        let queue = Queue { patience: Duration::from_millis(1), ..Queue::new(origin, "a".into()) };
+        (0..2 * CAPACITY).for_each(|_| queue.entry().push(Event::Trim { pool: 0 }));
+        assert_eq!(
+            queue.flush().unwrap_err().to_string(),
+            "cannot write a: the disk does not answer"
+        );
+        queue.close();
+        let mut batch = Vec::new();
+        assert!(queue.take(&mut batch) == Next::BreakOff && batch.len() == CAPACITY);
     }
 }

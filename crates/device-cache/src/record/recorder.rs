@@ -59,10 +59,6 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.queue.close();
-        // Another thread may have been half-way through changing it at the fork.
-        if self.queue.origin.is_forked() {
-            std::mem::forget(self.queue.clone());
-        }
     }
 }
 

@@ -13,6 +13,8 @@ const HEAD: &str = "op,id,bytes,stream,pool,tag,site,name\nversion,2,,,,,,\n";
 /// What readers accept.
 const MAX_STREAMS: u64 = 4096;
 const MAX_TEXT: usize = 1024;
+/// Room for an `op` and four numbers.
+const LONGEST_START: usize = 96;
 
 /// The columns `id`, `bytes`, `stream` and `pool`.
 type Numbers = [Option<u64>; 4];
@@ -23,6 +25,7 @@ pub(super) struct Rows {
     live: FxHashMap<Key, Live>,
     spare_ids: Vec<u64>,
     streams: FxHashMap<StreamId, u64>,
+    last_stream: Option<(StreamId, u64)>,
     site: Option<Arc<CallSite>>,
     requested: u64,
     peak_requested: u64,
@@ -36,9 +39,18 @@ struct Live {
 
 impl Rows {
     pub fn new(device: &Device) -> Self {
-        let (live, spare_ids, streams, site, requested, peak_requested) = Default::default();
-        let mut rows =
-            Self { text: HEAD.into(), live, spare_ids, streams, site, requested, peak_requested };
+        let (live, spare_ids, streams, last_stream, site, requested, peak_requested) =
+            Default::default();
+        let mut rows = Self {
+            text: HEAD.into(),
+            live,
+            spare_ids,
+            streams,
+            last_stream,
+            site,
+            requested,
+            peak_requested,
+        };
         let [ordinal, total] = [device.ordinal(), device.total_memory()].map(|it| Some(it as u64));
         rows.row_with_text("device", [ordinal, total, None, None], ["", "", device.name()]);
         rows
@@ -53,6 +65,7 @@ impl Rows {
         self.text.clear();
     }
 
+    #[inline(always)]
     pub fn add(&mut self, event: Event) {
         match event {
             Event::Site(site) => self.site = Some(site),
@@ -112,9 +125,13 @@ impl Rows {
         self.row(op, [None, None, Some(stream), column(pool)]);
     }
 
+    #[inline(always)]
     fn number_of(&mut self, stream: StreamId) -> u64 {
+        if let Some((_, number)) = self.last_stream.filter(|&(last, _)| last == stream) {
+            return number;
+        }
         let next = self.streams.len() as u64 % MAX_STREAMS;
-        *self.streams.entry(stream).or_insert(next)
+        self.last_stream.insert((stream, *self.streams.entry(stream).or_insert(next))).1
     }
 
     #[inline(always)]
@@ -145,15 +162,24 @@ impl Rows {
         self.text.push(b'\n');
     }
 
+    /// Digits go straight to their place. Formatting them aside costs the writer a third more.
     #[inline(always)]
     fn begin_row(&mut self, op: &str, numbers: Numbers) {
-        self.text.extend_from_slice(op.as_bytes());
+        let start = self.text.len();
+        self.text.extend_from_slice(&[b','; LONGEST_START]);
+        let (row, mut end) = (&mut self.text[start..], op.len());
+        row[..end].copy_from_slice(op.as_bytes());
         for number in numbers {
-            self.text.push(b',');
-            if let Some(number) = number {
-                self.text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+            end += 1;
+            let Some(mut number) = number else { continue };
+            let digits = number.checked_ilog10().unwrap_or(0) as usize + 1;
+            for digit in row[end..end + digits].iter_mut().rev() {
+                *digit = b'0' + (number % 10) as u8;
+                number /= 10;
             }
+            end += digits;
         }
+        self.text.truncate(start + end);
     }
 }
 

@@ -11,6 +11,7 @@ mod cudarc;
 mod faults;
 mod instances;
 mod limits;
+mod messages;
 mod model;
 mod pools;
 mod pressure;

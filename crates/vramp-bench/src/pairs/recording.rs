@@ -10,13 +10,12 @@ use device_cache::{Config, DeviceCache};
 use gpu_sys::Stream;
 use serde::{Deserialize, Serialize};
 
-use super::ROUNDS;
+use super::{ROUND, ROUNDS};
 use crate::figures::median;
 use crate::tables::print_table;
 use crate::targets::{Bound, Target};
 
-/// Three times what the recorder's queue holds.
-const PAIRS: usize = 200_000;
+const BATCH: usize = 10_000;
 const LEAST_BYTES: [usize; 2] = [4 << 10, 2 << 20];
 
 /// Nanoseconds for a small pair and for a large one.
@@ -43,17 +42,20 @@ pub fn measure(stream: &Stream) -> Result<Recording> {
 
 fn pairs_ns(cache: &DeviceCache, stream: &Stream) -> Result<[f64; 2]> {
     let instance = cache.instance(stream)?;
-    let round = |least_bytes: usize, pairs: usize| {
-        let start = Instant::now();
-        for index in 0..pairs {
-            black_box(instance.alloc(black_box(least_bytes << (index % 4)))?.ptr());
+    let round = |least_bytes: usize| {
+        let (start, mut pairs) = (Instant::now(), 0);
+        while start.elapsed() < ROUND / 2 {
+            for index in 0..BATCH {
+                black_box(instance.alloc(black_box(least_bytes << (index % 4)))?.ptr());
+            }
+            pairs += BATCH;
         }
         cache.flush_recording()?;
         Ok(start.elapsed().as_nanos() as f64 / pairs as f64)
     };
     let [small, large] = LEAST_BYTES.map(|least_bytes| {
-        round(least_bytes, 1000)?;
-        (0..ROUNDS).map(|_| round(least_bytes, PAIRS)).collect::<Result<_>>().map(median)
+        round(least_bytes)?;
+        (0..ROUNDS).map(|_| round(least_bytes)).collect::<Result<_>>().map(median)
     });
     Ok([small?, large?])
 }
