@@ -160,6 +160,23 @@ impl DeviceCache {
         }
     }
 
+    /// Sets a limit over the cache and all its pools, in place of the last one set here. The first
+    /// cache's [`Config::limit`] holds besides. What is reserved already stays until a trim.
+    pub fn set_limit(&self, bytes: Option<usize>) {
+        self.pool().family.budget.set_limit(bytes.map_or(u64::MAX, |bytes| bytes as u64));
+    }
+
+    /// How many more bytes it could reserve now, within its limits and the device's free memory.
+    pub fn room_to_grow(&self) -> Result<usize> {
+        self.check_not_forked()?;
+        Ok(self.pool().room()? as usize)
+    }
+
+    /// Its [`Config::max_wait`].
+    pub fn max_wait(&self) -> std::time::Duration {
+        self.pool().config.max_wait
+    }
+
     /// The longest idle range of any stream. Longer requests may still be served without growing.
     pub fn largest_free_block(&self) -> usize {
         self.check_not_forked().map_or(0, |()| self.pool().largest_free_block() as usize)

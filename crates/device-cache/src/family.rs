@@ -21,7 +21,8 @@ pub(crate) struct Family {
 
 /// The cache's limit, and the bytes that all its pools have reserved against it.
 pub(crate) struct Budget {
-    pub limit: u64,
+    configured: u64,
+    limit: AtomicU64,
     pub headroom: u64,
     spent: AtomicU64,
 }
@@ -37,7 +38,12 @@ impl Family {
         let (limit, headroom) =
             (config.limit.map_or(u64::MAX, |it| it as u64), config.headroom as u64);
         Self {
-            budget: Arc::new(Budget { limit, headroom, spent: AtomicU64::new(0) }),
+            budget: Arc::new(Budget {
+                configured: limit,
+                limit: limit.into(),
+                headroom,
+                spent: AtomicU64::new(0),
+            }),
             graphs: DeviceGraphs::of(device),
             pools: Mutex::default(),
             private_pools: Mutex::default(),
@@ -52,6 +58,12 @@ impl Family {
 
     pub fn add_private(&self, pool: &Arc<Arena>) {
         add_to(&self.private_pools, pool);
+    }
+
+    /// Records events behind all freed memory, which cannot be done on a stream once it is captured.
+    pub fn mark_freed_memory(&self) {
+        self.pools().iter().for_each(|pool| pool.mark_freed_memory());
+        self.private_pools().iter().for_each(|pool| pool.mark_awaited());
     }
 
     pub fn pools(&self) -> Vec<Arc<Pool>> {
@@ -70,12 +82,20 @@ fn add_to<T>(members: &Mutex<Vec<Weak<T>>>, member: &Arc<T>) {
 }
 
 impl Budget {
+    pub fn limit(&self) -> u64 {
+        self.limit.load(Relaxed)
+    }
+
+    pub fn set_limit(&self, limit: u64) {
+        self.limit.store(limit.min(self.configured), Relaxed);
+    }
+
     pub fn left(&self) -> u64 {
-        self.limit - self.spent.load(Relaxed)
+        self.limit().saturating_sub(self.spent.load(Relaxed))
     }
 
     pub fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
-        let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= self.limit);
+        let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= self.limit());
         self.spent.fetch_update(Relaxed, Relaxed, add).ok()?;
         Some(Charge { budget: self.clone(), bytes })
     }

@@ -58,6 +58,7 @@ mod strategy;
 mod timeline;
 mod tracking;
 mod transfer;
+mod watcher;
 
 pub use buffer::Buffer;
 pub use cache::DeviceCache;
@@ -67,9 +68,13 @@ pub use external::Fence;
 pub use gpu_sys;
 pub use holding::POISON;
 pub use instance::Instance;
+/// For the crate `vramp-c` alone. It may change with any version.
+#[doc(hidden)]
+pub use lock::BiasedLock;
 pub use output::FileError;
 pub use raw::{CurrentGuard, RawBlock};
 pub use request::ALIGNMENT;
 pub use scratch::Scratch;
 pub use stats::Stats;
 pub use tracking::{Site, TagGuard, tag};
+pub use watcher::{Reservation, Watcher};

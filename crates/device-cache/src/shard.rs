@@ -65,7 +65,7 @@ pub(crate) struct Lingering {
 }
 
 impl Shard {
-    pub fn new(stream: &Stream, observer: Option<Observer>) -> Self {
+    pub fn new(stream: &Stream, hidden_waits: bool, observer: Option<Observer>) -> Self {
         let state = ShardState {
             heaps: ByClass::default(),
             recent: Recent::new(),
@@ -79,7 +79,7 @@ impl Shard {
         };
         Self {
             key: (stream.id(), stream.is_in_reach()),
-            timeline: Arc::new(Timeline::new(stream.device())),
+            timeline: Arc::new(Timeline::new(stream.device(), hidden_waits)),
             usage: Usage::default(),
             placed: AtomicU64::new(0),
             has_lingering: AtomicBool::new(false),

@@ -22,6 +22,8 @@ pub(crate) struct Timeline {
     clock: AtomicU64,
     finished: AtomicU64,
     device: Device,
+    /// Whether its marks follow the work of all streams.
+    covers_device: bool,
     state: Mutex<State>,
     /// How far other streams are ordered ahead of this one's next work.
     followed: Mutex<Vec<(Weak<Timeline>, u64)>>,
@@ -61,12 +63,13 @@ impl Moment {
 }
 
 impl Timeline {
-    pub fn new(device: &Device) -> Self {
+    pub fn new(device: &Device, covers_device: bool) -> Self {
         let (clock, finished) = (AtomicU64::new(FINISHED + 1), AtomicU64::new(FINISHED));
         Self {
             clock,
             finished,
             device: device.clone(),
+            covers_device,
             state: Mutex::default(),
             followed: Mutex::default(),
         }
@@ -74,7 +77,7 @@ impl Timeline {
 
     /// The present end of a stream that will not be named again.
     pub fn end_of(stream: &Stream) -> Moment {
-        let timeline = Arc::new(Self::new(stream.device()));
+        let timeline = Arc::new(Self::new(stream.device(), false));
         timeline.open(stream);
         let moment = Moment::now(&timeline);
         timeline.close();
@@ -210,7 +213,8 @@ impl Timeline {
     /// Says whether the stream allowed that.
     fn mark(&self, state: &mut State) -> Result<bool> {
         let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
-        match (state.stream.as_ref().map(Stream::mark).transpose()?, state.marks.back_mut()) {
+        let mark = |it: &Stream| if self.covers_device { self.device.mark() } else { it.mark() };
+        match (state.stream.as_ref().map(mark).transpose()?, state.marks.back_mut()) {
             (Some(Mark::Pending(event)), _) => {
                 state.marks.truncate(MAX_MARKS - 1);
                 state.marks.push_back((stamp, Arc::new(event)));

@@ -93,7 +93,8 @@ pub(crate) trait Backend: Send + Sync {
     fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage>;
     /// The addresses must lie in one reservation. A `len` beyond the page's is refused.
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
-    unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()>;
+    /// Adds the device of this ordinal to those that may use the mapping.
+    unsafe fn set_access(&self, start: DevicePtr, len: usize, accessor: usize) -> Result<()>;
 
     unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd>;
     fn import_page(&self, descriptor: BorrowedFd<'_>) -> Result<RawPage>;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use crate::backend::{Backend, Properties};
 use crate::capture::OwnCaptures;
 use crate::capture_gate::CaptureGate;
+use crate::directory::Directory;
 use crate::free_guard::Frees;
 use crate::kept::Unretained;
 use crate::process::Admission;
@@ -26,6 +27,7 @@ struct Inner {
     backend: Box<dyn Backend>,
     properties: Properties,
     resources: Mutex<Resources>,
+    directory: Mutex<Directory>,
     deferred: Mutex<Vec<Box<dyn Deferred>>>,
 }
 
@@ -60,6 +62,7 @@ impl Device {
             backend,
             properties,
             resources,
+            directory: Mutex::default(),
             deferred,
         }))
     }
@@ -160,6 +163,10 @@ impl Device {
 
     pub(crate) fn ledger(&self) -> &Mutex<Resources> {
         &self.0.resources
+    }
+
+    pub(crate) fn directory(&self) -> &Mutex<Directory> {
+        &self.0.directory
     }
 
     pub(crate) fn deferred(&self) -> &Mutex<Vec<Box<dyn Deferred>>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::backend::{Backend, RawPage};
 use crate::error::require;
 use crate::owned::{Handle, Owned, Unused};
-use crate::{Device, DevicePtr, Error, ErrorKind, Result};
+use crate::{Device, DevicePtr, Error, ErrorKind, Result, lock};
 
 /// Physical memory with no address. It returns to the driver once released and unmapped everywhere.
 #[derive(Debug)]
@@ -24,7 +24,7 @@ pub struct AddressRange {
     owned: Arc<Owned>,
 }
 
-/// A whole page at an address, readable and writable by its device.
+/// A whole page at an address, readable and writable by its device and that one's [peers](Device::allow_peer).
 ///
 /// Unmapping does not wait for queued work, so a drop leaves it to [`Device::synchronize`].
 #[derive(Debug)]
@@ -42,14 +42,18 @@ impl Device {
 
     /// As [`create_page`](Self::create_page), for a page that can be [exported](Page::export).
     pub fn create_exportable_page(&self, size: usize) -> Result<Page> {
-        self.page_from(size, |backend| backend.create_page(size, true))
+        let page = self.page_from(size, |backend| backend.create_page(size, true))?;
+        lock(self.directory()).add_exportable(page.raw);
+        Ok(page)
     }
 
     /// The page behind an [exported](Page::export) descriptor, which may be closed afterwards.
     ///
     /// The driver does not tell its size. If `size` is wrong, mapping the page fails.
     pub fn import_page(&self, descriptor: BorrowedFd<'_>, size: usize) -> Result<Page> {
-        self.page_from(size, |backend| backend.import_page(descriptor))
+        let page = self.page_from(size, |backend| backend.import_page(descriptor))?;
+        lock(self.directory()).add_imported(page.raw);
+        Ok(page)
     }
 
     /// Reserves addresses. `size` must be a positive multiple of the page granularity.
@@ -73,6 +77,12 @@ impl Device {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(()),
             Err(error) => Err(error),
         }
+    }
+
+    /// Whether it makes exportable pages, which WSL does not. A device too full to try counts as able.
+    pub fn can_export_pages(&self) -> bool {
+        let page = self.granularity().and_then(|size| self.create_exportable_page(size));
+        page.err().is_none_or(|error| error.kind() == ErrorKind::OutOfMemory)
     }
 
     fn page_from(
@@ -147,8 +157,12 @@ impl AddressRange {
         unsafe { device.backend()?.map(ptr, size, page.raw) }?;
         let handle = Handle::Mapping { start: ptr, len: size };
         let owned = Owned::new(device, handle, Some(self.owned.clone()));
+        let (backend, place) = (device.backend()?, (ptr, size));
         // SAFETY: these addresses were just mapped.
-        if let Err(error) = unsafe { device.backend()?.set_access(ptr, size) } {
+        let opened = unsafe {
+            lock(device.directory()).open_mapping((&*backend, device.ordinal()), place, page.raw)
+        };
+        if let Err(error) = opened {
             device.defer(Unused(owned));
             return Err(error);
         }

@@ -1,6 +1,8 @@
 //! Asking how far a stream has come, without breaking a capture.
 
-use crate::{ErrorKind, Event, Result, Stream};
+use std::sync::OnceLock;
+
+use crate::{Device, ErrorKind, Event, Result, Stream};
 
 /// The work that a stream had been given when it was [marked](Stream::mark).
 #[derive(Debug)]
@@ -12,6 +14,14 @@ pub enum Mark {
     Pending(Event),
     /// A capture is in the way, or the stream is out of this driver's reach. Ask again later.
     Unknown,
+}
+
+/// The work that all streams of a device had been given at some moment, or a little later.
+#[derive(Debug)]
+pub struct DeviceEnd {
+    device: Device,
+    /// `None` within once the work is known to have finished.
+    mark: OnceLock<Option<Event>>,
 }
 
 impl Stream {
@@ -31,13 +41,7 @@ impl Stream {
             true => self.record_event().map(Mark::Pending),
             false => self.mark_beside_capture(),
         };
-        use ErrorKind::{CaptureBroken, CaptureOpen, NotSupported};
-        match outcome {
-            Err(error) if matches!(error.kind(), NotSupported | CaptureOpen | CaptureBroken) => {
-                Ok(Mark::Unknown)
-            }
-            outcome => outcome,
-        }
+        unknown_if_refused(outcome)
     }
 
     /// The stream may join a capture at any moment. A query would then break that, whereas an
@@ -54,5 +58,51 @@ impl Stream {
             Err(error) if error.kind() == ErrorKind::InvalidArgument => Ok(Mark::Unknown),
             Err(error) => Err(error),
         }
+    }
+}
+
+impl Device {
+    /// Marks the present end of all streams, dead ones too. Never waits.
+    ///
+    /// It is unknown during an announced capture and before CUDA 12.5, and breaks a capture that was
+    /// not announced.
+    pub fn mark(&self) -> Result<Mark> {
+        let mark =
+            |event: Event| Ok(if event.is_done()? { Mark::Finished } else { Mark::Pending(event) });
+        unknown_if_refused(
+            self.hold_off_captures().and_then(|_hold| self.record_event()).and_then(mark),
+        )
+    }
+
+    /// As [`mark`](Self::mark), but a mark that is unknown now is made by a later question.
+    pub fn present_end(&self) -> DeviceEnd {
+        let end = DeviceEnd { device: self.clone(), mark: OnceLock::new() };
+        end.has_passed();
+        end
+    }
+}
+
+impl DeviceEnd {
+    /// Whether that work can touch no memory any more. Never waits. Before CUDA 12.5 it is never known.
+    pub fn has_passed(&self) -> bool {
+        let ask = || match self.mark.get() {
+            Some(event) => event.as_ref().map_or(Ok(true), Event::is_done),
+            None => Ok(match self.device.mark()? {
+                Mark::Finished => self.mark.get_or_init(|| None).is_none(),
+                Mark::Pending(event) => self.mark.get_or_init(|| Some(event)).is_none(),
+                Mark::Unknown => false,
+            }),
+        };
+        ask().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
+    }
+}
+
+fn unknown_if_refused(outcome: Result<Mark>) -> Result<Mark> {
+    use ErrorKind::{CaptureBroken, CaptureOpen, NotSupported};
+    match outcome {
+        Err(error) if matches!(error.kind(), NotSupported | CaptureOpen | CaptureBroken) => {
+            Ok(Mark::Unknown)
+        }
+        outcome => outcome,
     }
 }

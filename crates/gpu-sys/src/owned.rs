@@ -140,6 +140,10 @@ impl Owned {
                     let _hold = device.hold_off_captures()?;
                     device.frees().unless_held_off(release)
                 }
+                Call::ReleasePage | Call::Unmap => {
+                    let mut directory = lock(device.directory());
+                    release().map(|()| directory.forget(handle))
+                }
                 _ => release(),
             }
         })

@@ -67,17 +67,26 @@ pub(crate) struct Grant<'a> {
     request: Option<u64>,
 }
 
+/// Connects to a service, and returns its id and the UUID of its device.
+pub(crate) fn greet(
+    path: &Path,
+    device: &Device,
+    config: &Config,
+    role: Role,
+) -> Result<(Channel, u64, [u8; 16])> {
+    check_not_forked(device)?;
+    let channel = wire::connect(path, config)?;
+    channel.send(Message::Hello { role, id: 0, device: device.uuid() }, None);
+    match channel.receive_by(Deadline::after(config.timeout))?.0 {
+        Message::Hello { role: theirs, id, device } if theirs == role => Ok((channel, id, device)),
+        Message::Hello { .. } => Err(ErrorKind::WrongService.into()),
+        other => Err(other.out_of_place()),
+    }
+}
+
 impl Client {
     pub fn connect(path: &Path, device: &Device, config: &Config, role: Role) -> Result<Self> {
-        check_not_forked(device)?;
-        let channel = wire::connect(path, config)?;
-        channel.send(Message::Hello { role, id: 0, device: device.uuid() }, None);
-        let (service_id, service_device) =
-            match channel.receive_by(Deadline::after(config.timeout))?.0 {
-                Message::Hello { role: theirs, id, device } if theirs == role => (id, device),
-                Message::Hello { .. } => return Err(ErrorKind::WrongService.into()),
-                other => return Err(other.out_of_place()),
-            };
+        let (channel, service_id, service_device) = greet(path, device, config, role)?;
         let (cached, leaving, failure, closing) = Default::default();
         let state = Mutex::new(State {
             cached,

@@ -189,7 +189,10 @@ impl Drop for Memory {
 }
 
 /// Takes a thread for that unless the work has ended, since the program may never call again.
-fn drop_when(memory: impl Send + 'static, has_ended: impl Fn() -> bool + Send + 'static) {
+pub(crate) fn drop_when(
+    memory: impl Send + 'static,
+    has_ended: impl Fn() -> bool + Send + 'static,
+) {
     if has_ended() {
         return;
     }

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use gpu_sys::Origin;
 use rustix::event::{PollFd, PollFlags};
 
+use crate::error::failed_to;
 use crate::pacing::{Deadline, SPIN, Waker, gpu_pause, spawn, wait_for};
 use crate::wire::{Bound, Channel, Message, Refusal, Role, SocketFile};
 use crate::{Config, ErrorKind, Result};
@@ -293,4 +294,12 @@ impl<S: Service> Loop<S> {
 /// How many peers have greeted.
 pub(crate) fn count(peers: &Peers) -> usize {
     peers.values().filter(|peer| peer.greeting.is_none()).count()
+}
+
+/// An id that no other service has.
+pub(crate) fn random_id() -> Result<u64> {
+    let mut id = [0; 8];
+    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+        .map_err(failed_to("draw a number"))?;
+    Ok(u64::from_ne_bytes(id))
 }

@@ -12,10 +12,11 @@ use vramp_placement::Extent;
 use super::addresses::AddressSpace;
 use super::{Attempt, sizing};
 use crate::family::{Budget, Charge};
+use crate::graphs::PoolId;
 use crate::request::{ByClass, Class, MIB};
 use crate::snapshot::{Backing, BackingKind};
 use crate::timeline::FINISHED;
-use crate::{Config, Strategy};
+use crate::{Config, Reservation, Strategy, Watcher};
 
 /// The driver hands out plain memory in these units too.
 const SEGMENT_GRANULE: u64 = 2 * MIB;
@@ -52,7 +53,7 @@ pub(crate) enum Purpose {
     General,
     /// A graph's layout is made once and kept, and a program may have many private pools. So they
     /// spend driver calls to save memory and addresses.
-    Graphs,
+    Graphs(PoolId),
 }
 
 impl Purpose {
@@ -66,7 +67,11 @@ pub(crate) struct Store {
     device: Device,
     has_pages: bool,
     granule: u64,
+    is_exportable: bool,
     capacity: u64,
+    /// It does not grow beyond this either. It is lowered for one attempt at a time.
+    pub ceiling: u64,
+    watcher: Option<Arc<dyn Watcher>>,
     headroom: u64,
     budget: Arc<Budget>,
     homes: ByClass<AddressSpace>,
@@ -99,7 +104,10 @@ impl Store {
             device: device.clone(),
             has_pages,
             granule,
-            capacity: config.limit.map_or(total, |limit| total.min(limit as u64)).min(budget.limit),
+            is_exportable: config.exportable,
+            capacity: config.limit.map_or(total, |limit| total.min(limit as u64)),
+            ceiling: u64::MAX,
+            watcher: config.watcher.clone(),
             headroom: budget.headroom.max(config.headroom as u64),
             budget,
             homes: ByClass(homes.map(|step| AddressSpace::new(device, step))),
@@ -118,7 +126,7 @@ impl Store {
 
     /// The most that can be reserved.
     pub fn capacity(&self) -> u64 {
-        self.capacity
+        self.capacity.min(self.budget.limit())
     }
 
     pub fn headroom(&self) -> u64 {
@@ -133,7 +141,10 @@ impl Store {
         } else {
             u64::MAX
         };
-        Ok((self.capacity - self.reserved())
+        Ok(self
+            .capacity
+            .min(self.ceiling)
+            .saturating_sub(self.reserved())
             .min(self.budget.left())
             .min(free.saturating_sub(self.headroom)))
     }
@@ -221,7 +232,7 @@ impl Store {
         let least = growth.least.next_multiple_of(granule);
         let generous = match growth.class {
             Class::Whole => least,
-            _ if self.purpose == Purpose::Graphs => sizing::graph_step(self.reserved()),
+            _ if self.purpose != Purpose::General => sizing::graph_step(self.reserved()),
             Class::Small => sizing::small_step(self.reserved[Class::Small]),
             Class::Large if self.has_pages => sizing::growth_step(self.page_len(0), growth.request),
             Class::Large => sizing::segment_len(least),
@@ -278,6 +289,7 @@ impl Store {
         if outcome.is_ok() {
             self.outstanding -= 1;
             self.reserved[held.class] -= held.home.end - held.home.start;
+            self.watcher.iter().for_each(|it| it.released(&self.describe(&held.home, held.class)));
         } else {
             self.stranded.push(held);
         }
@@ -319,7 +331,10 @@ impl Store {
 
     fn add_page(&mut self, home: Range<DevicePtr>, class: Class, charge: Charge) -> Result<()> {
         self.driver_calls += 1;
-        let page = self.device.create_page((home.end - home.start) as usize)?;
+        let page = match (home.end - home.start) as usize {
+            len if self.is_exportable => self.device.create_exportable_page(len)?,
+            len => self.device.create_page(len)?,
+        };
         self.homes[class].occupy(home.clone());
         let (mapping, outcome) = match self.homes[class].map(home.start, &page) {
             Ok(mapping) => (Some(mapping), Ok(())),
@@ -333,13 +348,23 @@ impl Store {
         self.outstanding += 1;
         self.reserved[class] += home.end - home.start;
         self.peak_reserved = self.peak_reserved.max(self.reserved());
+        self.watcher.iter().for_each(|it| it.reserved(&self.describe(&home, class)));
         self.held.insert(home.start, Held { home, class, memory, _charge: charge });
+    }
+
+    fn describe(&self, home: &Range<DevicePtr>, class: Class) -> Reservation {
+        Reservation {
+            ptr: home.start,
+            len: (home.end - home.start) as usize,
+            is_for_small_blocks: class == Class::Small,
+            private_pool: if let Purpose::Graphs(id) = self.purpose { Some(id) } else { None },
+        }
     }
 
     fn page_len(&self, request: u64) -> u64 {
         let len = match self.purpose {
-            Purpose::General => sizing::page_len(self.reserved(), self.capacity, request),
-            Purpose::Graphs => sizing::graph_step(self.reserved() + request),
+            Purpose::General => sizing::page_len(self.reserved(), self.capacity(), request),
+            Purpose::Graphs(_) => sizing::graph_step(self.reserved() + request),
         };
         (len / self.granule).max(1) * self.granule
     }

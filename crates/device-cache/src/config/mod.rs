@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub use parse::ConfigError;
 
-use crate::OutOfMemory;
+use crate::{OutOfMemory, Watcher};
 
 /// How a cache gets memory from the driver and hands it out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +60,9 @@ impl std::fmt::Debug for PressureCallback {
 pub struct Config {
     pub(crate) strategy: Strategy,
     pub(crate) reuse: Reuse,
+    pub(crate) hidden_waits: bool,
+    pub(crate) max_pending: Option<u32>,
+    pub(crate) exportable: bool,
     pub(crate) limit: Option<usize>,
     pub(crate) headroom: usize,
     pub(crate) max_wait: Duration,
@@ -74,6 +77,7 @@ pub struct Config {
     pub(crate) max_bin: usize,
     pub(crate) max_cached: Option<usize>,
     pub(crate) on_pressure: Option<PressureCallback>,
+    pub(crate) watcher: Option<Arc<dyn Watcher>>,
 }
 
 impl Default for Config {
@@ -88,6 +92,9 @@ impl Config {
         Self {
             strategy: Strategy::default(),
             reuse: Reuse::default(),
+            hidden_waits: false,
+            max_pending: None,
+            exportable: false,
             limit: None,
             headroom: 0,
             max_wait: Duration::from_secs(10),
@@ -102,6 +109,7 @@ impl Config {
             max_bin: usize::MAX,
             max_cached: None,
             on_pressure: None,
+            watcher: None,
         }
     }
 
@@ -113,6 +121,29 @@ impl Config {
     /// When memory passes between streams.
     pub fn reuse(self, reuse: Reuse) -> Self {
         Self { reuse, ..self }
+    }
+
+    /// For programs that free a block which another stream still uses, and only then make its own
+    /// stream wait for that one. Memory then changes stream or is unmapped only after all work that
+    /// the whole device had been given by the free. Every graph capture must be announced.
+    pub fn hidden_waits(self, hidden_waits: bool) -> Self {
+        Self { hidden_waits, ..self }
+    }
+
+    /// Once the pool is this many percent above its highest demand, a request waits on the host for
+    /// other streams' freed memory rather than grow it. After two seconds it grows anyway.
+    pub fn max_pending(self, percent: Option<u32>) -> Self {
+        Self { max_pending: percent, ..self }
+    }
+
+    /// Make pages that other processes can be given, where the device can.
+    pub fn exportable(self, exportable: bool) -> Self {
+        Self { exportable, ..self }
+    }
+
+    /// Tells `watcher` when memory is got, returned or looked for.
+    pub fn watcher(self, watcher: Arc<dyn Watcher>) -> Self {
+        Self { watcher: Some(watcher), ..self }
     }
 
     /// Never reserve more than this many bytes. A cache's limit also covers its named pools.

@@ -25,9 +25,12 @@ const SWITCHES: [(&str, bool); 2] = [("true", true), ("false", false)];
 /// Sets a key from its value, or says what values are valid.
 type Setter = fn(&mut Config, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Setter); 15] = [
+const KEYS: [(&str, Setter); 18] = [
     ("strategy", |config, text| choice(&STRATEGIES, text).map(|it| config.strategy = it)),
     ("reuse", |config, text| choice(&REUSES, text).map(|it| config.reuse = it)),
+    ("hidden_waits", |config, text| choice(&SWITCHES, text).map(|it| config.hidden_waits = it)),
+    ("max_pending", |config, text| percent(text).map(|it| config.max_pending = it)),
+    ("exportable", |config, text| choice(&SWITCHES, text).map(|it| config.exportable = it)),
     ("limit", |config, text| size(text).map(|it| config.limit = Some(it))),
     ("headroom", |config, text| size(text).map(|it| config.headroom = it)),
     ("max_wait_ms", |config, text| {
@@ -158,6 +161,12 @@ fn path(text: &str) -> Result<Option<PathBuf>, String> {
         Ok(_) => Err("the path of a file, or nothing to turn it off".into()),
         Err(_) => Ok(unless_empty(text)),
     }
+}
+
+fn percent(text: &str) -> Result<Option<u32>, String> {
+    let number = text.strip_suffix('%').and_then(|number| number.parse().ok());
+    let is_valid = number.is_some() || text.eq_ignore_ascii_case("none");
+    is_valid.then_some(number).ok_or_else(|| "a share such as 40%, or none".into())
 }
 
 fn number<T: FromStr>(text: &str) -> Result<T, String> {

@@ -71,6 +71,9 @@ pub(super) struct Open {
 
 pub(super) type ClaimId = u64;
 
+/// The stream and the code that ask for a block.
+pub(super) type Asker<'a> = (&'a Stream, &'static Location<'static>, Option<&'a Arc<CallSite>>);
+
 /// The memory that a user may touch, which is therefore never released or unmapped.
 #[derive(Default)]
 pub(super) struct Claim {
@@ -88,8 +91,9 @@ pub(super) struct User {
 impl Arena {
     pub(super) fn new(parent: &Arc<Pool>) -> Arc<Self> {
         let recording = parent.recording.as_ref().map(Recording::add_private_pool);
+        let id = PoolId::next();
         let state = State {
-            space: Space::new(parent),
+            space: Space::new(parent, id),
             live: BTreeMap::new(),
             allocated: Gauge::default(),
             claims: BTreeMap::new(),
@@ -101,14 +105,17 @@ impl Arena {
             tap: recording.as_ref().map(|recording| recording.tap.clone()),
         };
         let (order, state) = (Order::new(&parent.family.graphs), Mutex::new(state));
-        let arena =
-            Arc::new(Self { id: PoolId::next(), recording, parent: parent.clone(), order, state });
+        let arena = Arc::new(Self { id, recording, parent: parent.clone(), order, state });
         parent.family.add_private(&arena);
         arena
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
+    }
+
+    pub fn mark_awaited(&self) {
+        self.order.mark_awaited();
     }
 
     /// As `Pool::note`.
@@ -145,22 +152,30 @@ impl State {
     }
 
     /// Places a block for a stream of the open capture.
-    pub fn place(
+    pub fn place(&mut self, size: (usize, Request), asker: Asker<'_>) -> Attempt<Place> {
+        let Some(mut open) = self.open.take() else { return Ok(None) };
+        open.lanes.now(asker.0.id());
+        let placed = self.place_beside(&open.lanes, size, asker);
+        if let Ok(Some(place)) = &placed {
+            self.claims.entry(open.claim).and_modify(|claim| claim.add(place));
+        }
+        self.open = Some(open);
+        placed
+    }
+
+    /// Places a block in bytes that `lanes` do not bar to its stream.
+    pub fn place_beside(
         &mut self,
+        lanes: &Lanes,
         (len, request): (usize, Request),
-        stream: &Stream,
-        location: &'static Location<'static>,
-        site: Option<&Arc<CallSite>>,
+        (stream, location, site): Asker<'_>,
     ) -> Attempt<Place> {
-        let Some(Open { claim, lanes, .. }) = &mut self.open else { return Ok(None) };
         let demand = self.allocated.peak().max(self.allocated.now() + request.size);
-        let (claim, ceiling) = (*claim, demand + demand / 200);
-        lanes.now(stream.id());
+        let ceiling = demand + demand / 200;
         let Some(place) = self.space.find((lanes, stream.id()), request, ceiling)? else {
             return Ok(None);
         };
         let overlaps = self.graphs_over(&place).collect();
-        self.claims.entry(claim).and_modify(|claim| claim.add(&place));
         self.insert(Block {
             len,
             place: place.clone(),
@@ -210,8 +225,12 @@ impl State {
 }
 
 impl Claim {
-    fn add(&mut self, place: &Place) {
+    pub fn add_homes(&mut self, place: &Place) {
         self.homes.extend(place.pieces.iter().cloned());
+    }
+
+    pub fn add(&mut self, place: &Place) {
+        self.add_homes(place);
         if let Some(view) = &place.view
             && !self.views.iter().any(|known| Arc::ptr_eq(known, view))
         {

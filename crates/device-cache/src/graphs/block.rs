@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use gpu_sys::{CaptureId, DevicePtr, OpenCapture, Stream};
 
+use super::lanes::Lanes;
 use super::order::Follower;
 use super::route::is_persistent;
 use super::space::Place;
 use super::{Arena, Tie};
+use crate::backing::Attempt;
 use crate::holding::{General, Holding};
 use crate::instance::Lease;
 use crate::lock::lock;
@@ -17,6 +19,7 @@ use crate::pool::Patience;
 use crate::request::{Request, size_for};
 use crate::snapshot::Refused;
 use crate::timeline::Moment;
+use crate::tracking::CallSite;
 use crate::{Buffer, CaptureError, Instance, OutOfMemory, Result};
 
 /// What a buffer of a private pool holds.
@@ -58,7 +61,7 @@ impl Instance {
         let attempt = || {
             let mut state = arena.state();
             match state.lanes_of(capture.id()) {
-                Some(_) => state.place((len, request), self.stream(), location, site.as_ref()),
+                Some(_) => state.place((len, request), (self.stream(), location, site.as_ref())),
                 None => Ok(None),
             }
         };
@@ -67,15 +70,7 @@ impl Instance {
             None if arena.state().lanes_of(capture.id()).is_none() => {
                 return Err(CaptureError::NotCapturing.into());
             }
-            None => {
-                let parent = &arena.parent;
-                let reclaim =
-                    || parent.trim_family(parent.deadline_for(patience)).and_then(|()| attempt());
-                let (stream, site) = (self.stream(), site.as_ref());
-                let refused = Refused { stream, site, patience, arena: Some(arena) };
-                (parent.relieve(len, patience, reclaim, || arena.describe_shortage(lease, len)))
-                    .map_err(|error| parent.report_refusal(error, &refused))?
-            }
+            None => arena.relieve(self, (len, site.as_ref()), patience, attempt)?,
         };
         let follower = Follower::new(&arena.order);
         let mut buffer = arena.buffer_at(lease, (len, &place), Some(capture.id()), follower);
@@ -112,13 +107,28 @@ impl Arena {
         unsafe { Buffer::new(lease, len, holding) }
     }
 
+    /// Makes room for a request that `attempt` could not place, or refuses it.
+    pub(super) fn relieve(
+        self: &Arc<Self>,
+        instance: &Instance,
+        (len, site): (usize, Option<&Arc<CallSite>>),
+        patience: Patience,
+        attempt: impl Fn() -> Attempt<Place>,
+    ) -> Result<Place> {
+        let parent = &self.parent;
+        let reclaim = || parent.trim_family(parent.deadline_for(patience)).and_then(|()| attempt());
+        let refused = Refused { stream: instance.stream(), site, patience, arena: Some(self) };
+        (parent.relieve(len, patience, reclaim, || self.describe_shortage(instance.lease(), len)))
+            .map_err(|error| parent.report_refusal(error, &refused))
+    }
+
     fn describe_shortage(&self, lease: &Lease, len: usize) -> OutOfMemory {
         let state = self.state();
         let (reserved, live) = (state.space.store.reserved(), state.allocated.now());
-        let lanes = state.open.as_ref().map(|open| &open.lanes);
+        let no_lanes = Lanes::default();
+        let lanes = state.open.as_ref().map_or(&no_lanes, |open| &open.lanes);
         let cached: u64 = (state.space.free.iter())
-            .flat_map(|(range, _)| lanes.map(|it| it.usable(lease.stream.id(), range.clone())))
-            .flatten()
+            .flat_map(|(range, _)| lanes.usable(lease.stream.id(), range.clone()))
             .map(|range| range.end - range.start)
             .sum();
         drop(state);

@@ -16,6 +16,7 @@ mod snapshot;
 mod space;
 mod tie;
 mod turns;
+mod unordered;
 
 pub(crate) use access::{Access, Toucher};
 pub(crate) use arena::Arena;

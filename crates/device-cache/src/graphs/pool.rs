@@ -126,6 +126,10 @@ impl PrivatePool {
         &self.0.user.arena
     }
 
+    pub(super) fn claim(&self) -> super::arena::ClaimId {
+        self.0.user.claim
+    }
+
     pub(super) fn cache(&self) -> &DeviceCache {
         &self.0.cache
     }

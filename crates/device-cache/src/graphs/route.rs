@@ -147,9 +147,7 @@ impl PrivatePool {
         }
         stream.device().poll_deferred();
         stream.refuse_capture()?;
-        // No event can be recorded on a stream once it is captured.
-        family.pools().iter().for_each(|pool| pool.mark_freed_memory());
-        family.private_pools().iter().for_each(|pool| pool.order.mark_awaited());
+        family.mark_freed_memory();
         let _ = origin.timeline().poll(origin.timeline().now());
         let notice = stream.announce_capture()?;
 

@@ -9,6 +9,7 @@ use gpu_sys::{DevicePtr, Result, StreamId};
 use rangemap::RangeMap;
 use vramp_placement::Extent;
 
+use super::PoolId;
 use super::lanes::Lanes;
 use crate::backing::{
     Attempt, Gap, Growth, Purpose, Remedy, Shortfall, Store, ViewUses, Views, sizing,
@@ -42,13 +43,13 @@ impl Place {
 }
 
 impl Space {
-    pub fn new(parent: &Pool) -> Self {
+    pub fn new(parent: &Pool, id: PoolId) -> Self {
         let (device, budget) = (&parent.device, parent.family.budget.clone());
-        let store = Store::new(device, &parent.config, budget, Purpose::Graphs);
+        let store = Store::new(device, &parent.config, budget, Purpose::Graphs(id));
         let max_split_size = parent.config.max_split_size.filter(|_| !store.has_pages());
         Self {
             store,
-            views: Views::new(device, Purpose::Graphs),
+            views: Views::new(device, Purpose::Graphs(id)),
             free: RangeMap::new(),
             max_split_size: max_split_size.map_or(u64::MAX, |size| size as u64),
         }

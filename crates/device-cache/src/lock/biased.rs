@@ -25,8 +25,9 @@ struct Streak {
     needed: u32,
 }
 
+/// A lock that is cheap for a thread that takes it many times in a row.
 #[derive(Debug)]
-pub(crate) struct BiasedLock<T> {
+pub struct BiasedLock<T> {
     favourite: AtomicPtr<Seat>,
     streak: Mutex<Streak>,
     /// Threads that want the mutex. A favour would end as soon as one of them got it.
@@ -47,6 +48,7 @@ impl Drop for Leave<'_> {
 }
 
 impl<T> BiasedLock<T> {
+    /// Locks up `value`.
     pub fn new(value: T) -> Self {
         // Its first call can take milliseconds, which should not fall on an allocation.
         platform::has_heavy_barrier();

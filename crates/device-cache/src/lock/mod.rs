@@ -8,7 +8,7 @@ mod platform;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use biased::BiasedLock;
+pub use biased::BiasedLock;
 
 /// Ignores poisoning, because drops take these locks and must not panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -12,6 +12,7 @@ mod pressure;
 mod report;
 mod small;
 mod snapshot;
+mod throttle;
 mod trim;
 mod turns;
 mod waiting;
@@ -125,6 +126,8 @@ pub(crate) struct State {
     exact_peaks: bool,
     /// The most bytes seen allocated since the last trim. The slack is measured from it.
     demand: u64,
+    /// What may be pending beyond `max_pending`, since waits for it have run out.
+    tolerated: u64,
     /// Whether small blocks have taken memory from large ones.
     lent_to_small: bool,
     placed_by_retired: u64,
@@ -152,6 +155,8 @@ impl Pool {
             tracing::warn!(%error, "mapped memory does not work, so the cache uses segments");
             config.strategy = Strategy::Segments;
         }
+        config.exportable =
+            config.exportable && config.strategy == Strategy::Paged && device.can_export_pages();
         let placer = placer_for(device, &config)?;
         let oom_file = match (named.and_then(|(_, it)| it.oom_file.clone()), &config.oom_snapshot) {
             (None, Some(path)) => Some(Arc::new(OomFile::new(path, device)?)),
@@ -172,6 +177,7 @@ impl Pool {
             usage: Arc::default(),
             exact_peaks: config.exact_peaks || recording.is_some(),
             demand: 0,
+            tolerated: 0,
             lent_to_small: false,
             placed_by_retired: 0,
             refusals: 0,
@@ -207,7 +213,7 @@ impl Pool {
             stream: stream.id(),
             tap: self.recording.as_ref().map(|recording| recording.tap.clone()),
         });
-        let shard = Arc::new(Shard::new(stream, observer));
+        let shard = Arc::new(Shard::new(stream, self.config.hidden_waits, observer));
         state.shards.push(shard.clone());
         Instance::new(self, &shard, stream)
     }
@@ -224,6 +230,10 @@ impl Pool {
         // It may hold a dropped cache's pages, a graph's buffers, or a half-made mapping that is in
         // our way. It runs other code, and so not under the lock.
         self.device.poll_deferred();
+        self.config.watcher.iter().for_each(|watcher| watcher.missed());
+        if let Some(holding) = self.attempt_throttled(&miss)? {
+            return Ok(holding);
+        }
         if let Some(holding) = self.attempt(&mut self.state(), &miss)? {
             return Ok(holding);
         }

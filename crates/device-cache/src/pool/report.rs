@@ -49,6 +49,11 @@ impl Pool {
         }
     }
 
+    /// How much more the limits and the device allow.
+    pub fn room(&self) -> gpu_sys::Result<u64> {
+        self.state().store.room(true)
+    }
+
     pub fn largest_free_block(&self) -> u64 {
         let longest = |heaps: &[Heap]| heaps.iter().map(Heap::longest_free).max();
         let state = self.state();
@@ -102,7 +107,8 @@ impl Pool {
         let private: u64 = self.family.private_pools().iter().map(|it| it.reserved()).sum();
         let other_pools = (general + private as usize).saturating_sub(reserved);
         let headroom = self.state().store.headroom() as usize;
-        let limit = self.config.limit.unwrap_or(usize::MAX).min(self.family.budget.limit as usize);
+        let limit =
+            self.config.limit.unwrap_or(usize::MAX).min(self.family.budget.limit() as usize);
         OutOfMemory {
             device: self.device.ordinal(),
             requested,

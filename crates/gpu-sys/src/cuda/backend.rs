@@ -315,9 +315,9 @@ impl Backend for CudaDevice {
         self.context.call(Call::Map, || unsafe { sys::cuMemMap(start, len, 0, page, 0) })
     }
 
-    unsafe fn set_access(&self, start: DevicePtr, len: usize) -> Result<()> {
+    unsafe fn set_access(&self, start: DevicePtr, len: usize, accessor: usize) -> Result<()> {
         let access = sys::CUmemAccessDesc {
-            location: location(self.device),
+            location: location(accessor as c_int),
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
         self.context

@@ -296,8 +296,8 @@ impl Backend for SimDevice {
         self.call(Call::Map, |machine| machine.memory.map(start, len as u64, page))
     }
 
-    unsafe fn set_access(&self, start: DevicePtr, _len: usize) -> Result<()> {
-        self.call(Call::SetAccess, |machine| machine.memory.set_access(self.ordinal, start))
+    unsafe fn set_access(&self, start: DevicePtr, _len: usize, accessor: usize) -> Result<()> {
+        self.call(Call::SetAccess, |machine| machine.memory.set_access(accessor, start))
     }
 
     unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd> {

@@ -30,8 +30,8 @@ struct Window {
     len: u64,
     physical: u64,
     plain: bool,
-    /// The device that may use it.
-    accessor: Option<usize>,
+    /// The devices that may use it.
+    accessors: Vec<usize>,
     accesses: Clock,
 }
 
@@ -98,8 +98,10 @@ impl Memory {
         let physical = self.add_physical(device, padded)?;
         self.taken.insert(start..start + padded);
         let accesses = Clock::default();
-        self.windows
-            .insert(start, Window { len, physical, plain: true, accessor: Some(device), accesses });
+        self.windows.insert(
+            start,
+            Window { len, physical, plain: true, accessors: vec![device], accesses },
+        );
         Ok(start)
     }
 
@@ -109,8 +111,8 @@ impl Memory {
         let start = self.find_addresses(len, PLAIN_ALIGNMENT)?;
         self.hold(physical);
         self.taken.insert(start..start + len);
-        let (accessor, accesses) = (Some(device), Clock::default());
-        self.windows.insert(start, Window { len, physical, plain: true, accessor, accesses });
+        let (accessors, accesses) = (vec![device], Clock::default());
+        self.windows.insert(start, Window { len, physical, plain: true, accessors, accesses });
         Ok(start)
     }
 
@@ -185,12 +187,12 @@ impl Memory {
         self.hold(physical);
         let accesses = Clock::default();
         self.windows
-            .insert(start, Window { len, physical, plain: false, accessor: None, accesses });
+            .insert(start, Window { len, physical, plain: false, accessors: Vec::new(), accesses });
         Ok(())
     }
 
     pub fn set_access(&mut self, device: usize, start: DevicePtr) -> Outcome<()> {
-        self.windows.get_mut(&start).ok_or(ErrorKind::InvalidArgument)?.accessor = Some(device);
+        self.windows.get_mut(&start).ok_or(ErrorKind::InvalidArgument)?.accessors.push(device);
         Ok(())
     }
 
@@ -211,7 +213,7 @@ impl Memory {
         while at < range.end {
             let (&start, window) = self.windows.range_mut(..=at).next_back().ok_or(at)?;
             let end = range.end.min(start + window.len);
-            if end <= at || window.accessor != Some(device) {
+            if end <= at || !window.accessors.contains(&device) {
                 return Err(at);
             }
             if window.plain && (at..end) != range {

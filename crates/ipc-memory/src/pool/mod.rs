@@ -13,11 +13,11 @@ use std::time::Duration;
 use device_cache::{ALIGNMENT, Buffer, Instance};
 use gpu_sys::{Device, DevicePtr, Stream};
 
-use crate::error::{check_not_forked, check_same_device, failed_to};
+use crate::error::{check_not_forked, check_same_device};
 use crate::pacing::Deadline;
 use crate::registry::{self, Name};
 use crate::segment::{Segment, granule};
-use crate::server::{Server, Signals};
+use crate::server::{Server, Signals, random_id};
 use crate::wire::Role;
 use crate::{Config, ErrorKind, Result, Returned, Ticket, lock};
 use books::Books;
@@ -74,10 +74,8 @@ pub struct PoolStats {
 impl SharedPool {
     /// Makes an empty pool, and serves it on a Unix socket at `path` from a thread of its own.
     pub fn bind(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
-        let (stream, signals, mut id) = (device.new_stream()?, Signals::new()?, [0; 8]);
-        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
-            .map_err(failed_to("draw a number"))?;
-        let (id, (books, released)) = (u64::from_ne_bytes(id), Default::default());
+        let (stream, signals, id) = (device.new_stream()?, Signals::new()?, random_id()?);
+        let (books, released) = Default::default();
         let core = Arc::new(Core {
             id,
             device: device.clone(),

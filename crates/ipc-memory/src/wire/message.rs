@@ -50,6 +50,7 @@ on_the_wire! {
         1 Pool,
         2 Allocation,
         3 Connection,
+        4 Pages,
     }
 }
 
@@ -92,6 +93,10 @@ on_the_wire! {
         13 Mapped,
         14 Sent { len: u64 },
         15 Taken,
+        /// Begins a handle for memory that is shared in place. Never sent on our sockets.
+        16 Pages { server: u64, count: u64, checksum: u64 },
+        /// Asks for the descriptor of such a page.
+        17 Fetch { request: u64, page: u64 },
     }
 }
 
@@ -182,7 +187,7 @@ mod tests {
                 assert!(Message::decode(&altered).is_err());
             }
         }
-        assert_eq!(kinds, 15);
+        assert_eq!(kinds, 17);
     }
 
     proptest! {
@@ -190,7 +195,7 @@ mod tests {
 
         #[test]
         fn the_decoder_takes_any_bytes(
-            kind in 0..17_u16,
+            kind in 0..19_u16,
             fields in prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..140),
         ) {
             for frame in [framed(kind, &fields), fields] {

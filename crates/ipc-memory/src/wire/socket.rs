@@ -31,10 +31,19 @@ pub(crate) struct SocketFile {
 
 fn open(path: &Path) -> Result<(OwnedFd, SocketAddrUnix)> {
     let bad_path =
-        ErrorKind::InvalidArgument("a socket's path must have 1 to 107 bytes, none of them zero");
+        ErrorKind::InvalidArgument("a socket's path must have 1 to 107 bytes, no later one zero");
     require((1..108).contains(&path.as_os_str().len()), bad_path.clone())?;
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
-    Ok((socket.map_err(failed_to("open a socket"))?, SocketAddrUnix::new(path).or(Err(bad_path))?))
+    let address = match abstract_name(path) {
+        Some(name) => SocketAddrUnix::new_abstract_name(name),
+        None => SocketAddrUnix::new(path),
+    };
+    Ok((socket.map_err(failed_to("open a socket"))?, address.or(Err(bad_path))?))
+}
+
+/// A leading zero byte names a socket that has no file, and so leaves none behind.
+fn abstract_name(path: &Path) -> Option<&[u8]> {
+    path.as_os_str().as_encoded_bytes().strip_prefix(&[0])
 }
 
 fn identity_of_socket(path: &Path) -> Option<(u64, u64)> {
@@ -60,14 +69,17 @@ impl Bound {
             Err(Errno::ADDRINUSE) => return Err(ErrorKind::PathInUse(path.into()).into()),
             outcome => outcome.map_err(failed_to("create the socket's file"))?,
         }
+        let has_file = abstract_name(path).is_none();
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         let file =
             SocketFile { identity: identity_of_socket(&path), path, process: std::process::id() };
         net::listen(&socket, BACKLOG).map_err(failed_to("listen"))?;
         // A file's mode cannot name users, so their credentials decide.
         let mode = if config.other_users.is_empty() { 0o600 } else { 0o666 };
-        rustix::fs::chmod(&file.path, Mode::from(mode))
-            .map_err(failed_to("set the socket's mode"))?;
+        if has_file {
+            rustix::fs::chmod(&file.path, Mode::from(mode))
+                .map_err(failed_to("set the socket's mode"))?;
+        }
         Ok((Self(socket), file))
     }
 

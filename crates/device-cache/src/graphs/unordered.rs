@@ -1,0 +1,86 @@
+//! Private pools for a framework that routes allocations, and orders all work, by itself.
+//!
+//! All of this is for the crate `vramp-c` alone, and may change with any version.
+
+use std::panic::Location;
+
+use gpu_sys::{CaptureNotice, Stream};
+
+use super::PrivatePool;
+use super::lanes::Lanes;
+use super::order::Follower;
+use crate::pool::Patience;
+use crate::record::Event;
+use crate::request::{ALIGNMENT, Request};
+use crate::{Buffer, DeviceCache, Instance, Result};
+
+impl PrivatePool {
+    /// Allocates any free bytes of the pool, in a capture or outside one. They stay reserved for as
+    /// long as this handle lives, and their address stays mapped if a capture is open.
+    ///
+    /// # Safety
+    /// The caller orders all work on the buffer after all work on the pool's freed buffers, and keeps
+    /// the handle until the last launch of any graph that uses them has finished.
+    #[doc(hidden)]
+    #[track_caller]
+    pub unsafe fn alloc_unordered(&self, instance: &Instance, len: usize) -> Result<Buffer> {
+        let (arena, lease, location) = (self.arena(), instance.lease(), Location::caller());
+        lease.check_not_forked()?;
+        let (request, site) = (Request::new(len, ALIGNMENT)?, lease.pool.site_at(location));
+        let attempt = || {
+            let (mut state, origin) = (arena.state(), (instance.stream(), location, site.as_ref()));
+            let place = state.place_beside(&Lanes::default(), (len, request), origin)?;
+            if let (Some(place), Some(claim)) = (&place, state.claims.get_mut(&self.claim())) {
+                claim.add_homes(place);
+                if arena.parent.device.has_open_capture() {
+                    claim.add(place);
+                }
+            }
+            Ok(place)
+        };
+        let place = match attempt()? {
+            Some(place) => place,
+            None => arena.relieve(instance, (len, site.as_ref()), Patience::Bounded, attempt)?,
+        };
+        let mut buffer = arena.buffer_at(lease, (len, &place), None, Follower::new(&arena.order));
+        buffer.track(site);
+        Ok(buffer)
+    }
+
+    /// Keeps the addresses of the blocks that are live now mapped for as long as this handle lives.
+    #[doc(hidden)]
+    pub fn keep_live_blocks_mapped(&self) {
+        let state = &mut *self.arena().state();
+        if let Some(claim) = state.claims.get_mut(&self.claim()) {
+            state.live.values().for_each(|block| claim.add(&block.place));
+        }
+    }
+
+    /// Writes to the trace that a capture on `stream` begins or ends to allocate from the pool.
+    #[doc(hidden)]
+    pub fn trace_capture(&self, stream: &Stream, begins: bool) {
+        let stream = stream.id();
+        self.arena().note(|pool| match begins {
+            true => Event::Begin { stream, pool },
+            false => Event::Finish { stream, pool },
+        });
+    }
+}
+
+impl DeviceCache {
+    /// As [`Stream::announce_capture`], and keeps the memory freed so far usable during the capture.
+    #[doc(hidden)]
+    pub fn announce_capture(&self, stream: &Stream) -> Result<CaptureNotice> {
+        self.check_not_forked()?;
+        self.pool().family.mark_freed_memory();
+        Ok(stream.announce_capture()?)
+    }
+}
+
+impl Buffer {
+    /// Writes to the trace that `stream` uses it, and does nothing else.
+    #[doc(hidden)]
+    pub fn trace_use(&self, stream: &Stream) {
+        self.lease().pool.note(|_| Event::Share { key: self.general().key, stream: stream.id() });
+    }
+}

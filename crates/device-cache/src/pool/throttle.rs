@@ -1,0 +1,86 @@
+//! Holding the host back when it runs so far ahead that other streams' freed memory piles up.
+//!
+//! A wait on the GPU would do as well, but could deadlock with a kernel that waits for a peer. One
+//! on the host can be given up.
+
+use std::time::{Duration, Instant};
+
+use super::{Miss, Patience, Pool, State};
+use crate::backing::Attempt;
+use crate::holding::Holding;
+use crate::request::{Class, MIB};
+use crate::timeline::Moment;
+
+/// So little is never worth a wait.
+const ALWAYS_ALLOWED: u64 = 256 * MIB;
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_micros(20);
+
+impl Pool {
+    /// Places a request that might grow the pool beyond [`max_pending`](crate::Config::max_pending),
+    /// by waiting for other streams' memory instead. `None` leaves it to the usual way.
+    pub(super) fn attempt_throttled(&self, miss: &Miss<'_>) -> Attempt<Holding> {
+        let Some(percent) = self.config.max_pending else { return Ok(None) };
+        let may_wait = miss.patience == Patience::Bounded && miss.request.class() == Class::Large;
+        let mut start = None;
+        while may_wait && !self.device.has_open_capture() {
+            let mut state = self.state();
+            let demand = state.demand.max(state.allocated() + miss.request.size);
+            let allowance = (demand / 100).saturating_mul(percent.into()).max(ALWAYS_ALLOWED);
+            let ceiling = demand.saturating_add(allowance + state.tolerated);
+            if state.store.reserved() + miss.request.size <= ceiling {
+                break;
+            }
+            let busy = state.busy_elsewhere(miss);
+            if busy.iter().map(|(_, bytes)| bytes).sum::<u64>() < miss.request.size
+                || self.device.frees_are_held_off()
+            {
+                break;
+            }
+            state.store.ceiling = ceiling;
+            let placed = self.attempt(&mut state, miss);
+            state.store.ceiling = u64::MAX;
+            drop(state);
+            if let Some(holding) = placed? {
+                return Ok(Some(holding));
+            }
+            if !self.outlast_any(&busy, *start.get_or_insert_with(Instant::now))? {
+                tracing::debug!("other streams are stuck, so more of their memory may be pending");
+                self.state().tolerated += demand / 4;
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// False if the wait ran out.
+    fn outlast_any(&self, busy: &[(Moment, u64)], start: Instant) -> gpu_sys::Result<bool> {
+        while start.elapsed() < LONGEST_WAIT.min(self.config.max_wait) {
+            for (Moment { timeline, stamp }, _) in busy {
+                if timeline.poll(*stamp)? || self.device.has_open_capture() {
+                    return Ok(true);
+                }
+            }
+            std::thread::sleep(POLL);
+        }
+        Ok(false)
+    }
+}
+
+impl State {
+    /// For each other stream, the bytes of its large ranges that are not known to be usable, and
+    /// when all of them will be.
+    fn busy_elsewhere(&self, miss: &Miss<'_>) -> Vec<(Moment, u64)> {
+        let busy_in = |donor: &crate::shard::Shard| {
+            let safe = miss.shard().timeline.followed(&donor.timeline);
+            let (stamp, bytes) = donor.state.with(|state| {
+                let busy = state.heaps[Class::Large].free_ranges(0).filter(|it| it.stamp > safe);
+                busy.fold((0, 0), |(stamp, bytes), it| {
+                    (it.stamp.max(stamp), bytes + it.stamped_end - it.start)
+                })
+            });
+            (bytes > 0).then(|| (Moment { timeline: donor.timeline.clone(), stamp }, bytes))
+        };
+        self.donors(miss.shard()).filter_map(busy_in).collect()
+    }
+}

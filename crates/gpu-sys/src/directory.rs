@@ -1,0 +1,133 @@
+//! Which pages are mapped where on a device, for other devices and processes that are to see them.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+
+use crate::backend::{Backend, RawPage};
+use crate::error::require;
+use crate::owned::Handle;
+use crate::{Device, DevicePtr, Error, ErrorKind, Result, lock};
+
+/// Its lock is held while a page is released or unmapped, so every entry can be passed to the driver.
+#[derive(Default)]
+pub(crate) struct Directory {
+    /// The ordinals of the other devices that may use every mapping.
+    peers: Vec<usize>,
+    mappings: BTreeMap<DevicePtr, (usize, Option<PageId>)>,
+    exportable: BTreeMap<RawPage, PageId>,
+    /// A process that imports its own page may be given the handle that it has already.
+    imported: Vec<RawPage>,
+    pages_made: u64,
+}
+
+/// Names an exportable page of one device. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PageId(u64);
+
+/// An exportable page, at one of its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MappedPage {
+    /// Which page it is.
+    pub id: PageId,
+    /// Its first address in this mapping.
+    pub ptr: DevicePtr,
+    /// Its size in bytes.
+    pub size: usize,
+}
+
+impl From<PageId> for u64 {
+    fn from(id: PageId) -> Self {
+        id.0
+    }
+}
+
+impl Directory {
+    pub fn add_exportable(&mut self, page: RawPage) {
+        self.pages_made += 1;
+        self.exportable.insert(page, PageId(self.pages_made));
+    }
+
+    pub fn add_imported(&mut self, page: RawPage) {
+        self.imported.push(page);
+    }
+
+    /// Grants access to a new mapping, and lists it.
+    ///
+    /// # Safety
+    /// `page` must be mapped at these addresses.
+    pub unsafe fn open_mapping(
+        &mut self,
+        (backend, ordinal): (&dyn Backend, usize),
+        (ptr, size): (DevicePtr, usize),
+        page: RawPage,
+    ) -> Result<()> {
+        for &accessor in [ordinal].iter().chain(&self.peers) {
+            // SAFETY: passed on to the caller.
+            unsafe { backend.set_access(ptr, size, accessor) }?;
+        }
+        self.mappings.insert(ptr, (size, self.exportable.get(&page).copied()));
+        Ok(())
+    }
+
+    pub fn forget(&mut self, handle: Handle) {
+        match handle {
+            Handle::Page(page) => match self.imported.iter().position(|&it| it == page) {
+                Some(index) => _ = self.imported.swap_remove(index),
+                None => _ = self.exportable.remove(&page),
+            },
+            Handle::Mapping { start, .. } => _ = self.mappings.remove(&start),
+            _ => {}
+        }
+    }
+}
+
+impl Device {
+    /// Lets work on `peer` use all memory that is mapped on this device, now and later.
+    ///
+    /// Plain memory is not affected. After an error, some of the mappings may be open to it.
+    pub fn allow_peer(&self, peer: &Device) -> Result<()> {
+        require(self.shares_driver_with(peer), "the devices differ in driver")?;
+        let (backend, mut directory) = (self.backend()?, lock(self.directory()));
+        if peer != self && !directory.peers.contains(&peer.ordinal()) {
+            for (&ptr, &(size, _)) in &directory.mappings {
+                // SAFETY: the directory lists only live mappings.
+                unsafe { backend.set_access(ptr, size, peer.ordinal()) }?;
+            }
+            directory.peers.push(peer.ordinal());
+        }
+        Ok(())
+    }
+
+    /// The [exportable](Self::create_exportable_page) pages behind `len` bytes at `ptr`, in order.
+    pub fn pages_under(&self, ptr: DevicePtr, len: usize) -> Result<Vec<MappedPage>> {
+        let (_admitted, directory) = (self.strict_backend()?, lock(self.directory()));
+        let (mut pages, mut at) = (Vec::new(), ptr);
+        while at < ptr.saturating_add(len as u64) {
+            match directory.mappings.range(..=at).next_back() {
+                Some((&ptr, &(size, Some(id)))) if at < ptr + size as u64 => {
+                    pages.push(MappedPage { id, ptr, size });
+                    at = ptr + size as u64;
+                }
+                _ => {
+                    let message = "the memory does not lie in exportable pages";
+                    return Err(Error::new(ErrorKind::NotSupported, message));
+                }
+            }
+        }
+        Ok(pages)
+    }
+
+    /// As [`Page::export`](crate::Page::export). It is `None` once the page has been released.
+    pub fn export_page(&self, id: PageId) -> Result<Option<OwnedFd>> {
+        let (backend, directory) = (self.backend()?, lock(self.directory()));
+        let found = directory.exportable.iter().find(|&(_, &known)| known == id);
+        // SAFETY: the directory lists only live pages.
+        found.map(|(&page, _)| unsafe { backend.export_page(page) }).transpose()
+    }
+
+    /// Whether the page has not been released.
+    pub fn has_page(&self, id: PageId) -> bool {
+        self.origin().is_usable() && lock(self.directory()).exportable.values().any(|&it| it == id)
+    }
+}
