@@ -1,0 +1,45 @@
+//! Plain memory, fills and copies.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::slice;
+use std::sync::Mutex;
+
+use gpu_sys::PlainMemory;
+
+use crate::streams::stream;
+use crate::{device, export, lock};
+
+const TO_DEVICE: c_int = 1;
+const TO_HOST: c_int = 2;
+
+static ALLOCATIONS: Mutex<Vec<PlainMemory>> = Mutex::new(Vec::new());
+
+fn is_pinned(ptr: *const c_void) -> bool {
+    unsafe { vramp::vramp_host_find(ptr, null_mut(), null_mut()) == vramp::Status::Ok }
+}
+
+export! {
+    fn cudaMalloc(ptr: *mut u64, len: usize) {
+        let memory = device()?.alloc(len)?;
+        *ptr = memory.ptr();
+        lock(&ALLOCATIONS).push(memory)
+    }
+    fn cudaFree(ptr: u64) {
+        lock(&ALLOCATIONS).extract_if(.., |it| it.ptr() == ptr).try_for_each(|mut it| it.free())?
+    }
+    fn cudaMemsetAsync(ptr: u64, value: c_int, len: usize, handle: *mut c_void) {
+        stream(handle)?.fill(ptr, len, value as u8)?
+    }
+    fn cudaMemcpyAsync(dst: *mut c_void, src: *mut c_void, len: usize, kind: c_int, handle: *mut c_void) {
+        let (stream, to, from) = (stream(handle)?, dst as u64, src as u64);
+        match kind {
+            TO_DEVICE if is_pinned(src) => stream.upload_pinned(to, src.cast(), len)?,
+            TO_DEVICE => stream.upload(to, slice::from_raw_parts(src.cast(), len))?,
+            TO_HOST if is_pinned(dst) => stream.download_pinned(from, dst.cast(), len)?,
+            TO_HOST => stream.download(from, slice::from_raw_parts_mut(dst.cast(), len))?,
+            _ => stream.copy(to, from, len)?,
+        }
+    }
+    fn cudaPointerGetAttributes(kind: *mut c_int, ptr: *const c_void) { *kind = is_pinned(ptr).into() }
+}

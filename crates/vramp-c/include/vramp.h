@@ -1,0 +1,418 @@
+// vramp: a stream-aware caching allocator for CUDA. Link with -lvramp.
+//
+// Any thread may call any function. A stream that is passed must be alive during the call, unless
+// the function says otherwise, and must be of the device's primary context. Callbacks must not throw.
+// In a forked child, frees do nothing and other calls fail.
+//
+// This file is generated. To renew it: VRAMP_BLESS=1 cargo test -p vramp-c header
+
+#ifndef VRAMP_H
+#define VRAMP_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// How a call ended. Later versions may add codes.
+typedef enum vramp_status {
+  // It succeeded.
+  VRAMP_STATUS_OK = 0,
+  // Neither the cache nor the device has room, within the limit.
+  VRAMP_STATUS_OUT_OF_MEMORY = 1,
+  // An argument or a setting is wrong.
+  VRAMP_STATUS_INVALID_ARGUMENT = 2,
+  // There is no driver, or no such device.
+  VRAMP_STATUS_NO_DEVICE = 3,
+  // The pointer is not that of a live block.
+  VRAMP_STATUS_UNKNOWN_POINTER = 4,
+  // A graph capture is in the way, or is broken.
+  VRAMP_STATUS_CAPTURE = 5,
+  // Something still uses the stream, the pool or the settings.
+  VRAMP_STATUS_IN_USE = 6,
+  // The driver or the strategy cannot do that.
+  VRAMP_STATUS_UNSUPPORTED = 7,
+  // This is a forked child of a process that had started CUDA.
+  VRAMP_STATUS_FORKED = 8,
+  // A call to the driver, the system or another process failed.
+  VRAMP_STATUS_FAILED = 9,
+  // The library has a bug.
+  VRAMP_STATUS_INTERNAL = 10,
+} vramp_status;
+
+// What has happened. Later versions may add actions.
+typedef enum vramp_action {
+  // A block has been allocated.
+  VRAMP_ACTION_ALLOCATED = 0,
+  // It is being freed.
+  VRAMP_ACTION_FREED = 1,
+  // No recorded stream uses it any more, and it is about to be reused.
+  VRAMP_ACTION_RECYCLED = 2,
+  // A page or segment has been got from the driver. A lock is held.
+  VRAMP_ACTION_RESERVED = 3,
+  // It has been returned. A lock is held.
+  VRAMP_ACTION_RELEASED = 4,
+} vramp_action;
+
+// What a part of a segment is doing.
+typedef enum vramp_block_state {
+  // It is cached.
+  VRAMP_BLOCK_STATE_IDLE = 0,
+  // It is a live block.
+  VRAMP_BLOCK_STATE_LIVE = 1,
+  // It is freed, and another stream may still use it.
+  VRAMP_BLOCK_STATE_PENDING = 2,
+} vramp_block_state;
+
+// What CUDA's stream handles point to.
+typedef struct CUstream_st CUstream_st;
+
+// The blocks that were live in a pool at one moment, without their contents.
+typedef struct vramp_layout vramp_layout;
+
+// A `CUstream` or `cudaStream_t`.
+typedef struct CUstream_st *CUstream;
+
+// Names a pool on one device. The caller chooses it. Zeros stand for the cache itself, and a
+// `first` of all ones is reserved.
+typedef struct vramp_pool_id {
+  // One half of the name.
+  uint64_t first;
+  // The other.
+  uint64_t second;
+} vramp_pool_id;
+
+// A live block.
+typedef struct vramp_block {
+  // The pointer that was returned.
+  void *ptr;
+  // The bytes that were asked for.
+  size_t size;
+  // The bytes that it occupies.
+  size_t capacity;
+  // The device's ordinal.
+  int device;
+  // The stream that it was allocated on. It may have been destroyed.
+  CUstream stream;
+  // Its pool, or zeros for the cache.
+  struct vramp_pool_id pool;
+} vramp_block;
+
+// One change to a device's memory.
+typedef struct vramp_event {
+  // What has happened.
+  enum vramp_action action;
+  // The device's ordinal.
+  int device;
+  // The first address.
+  void *ptr;
+  // The bytes that were asked for, or those of the page.
+  size_t size;
+  // The stream that it was allocated on. It may have been destroyed.
+  CUstream stream;
+  // The pool, or zeros for the cache.
+  struct vramp_pool_id pool;
+} vramp_event;
+
+// Is told of each event, on the thread that causes it. While a lock is held it must not call this
+// library, or wait for a thread that does.
+typedef void (*vramp_observer)(const struct vramp_event *event);
+
+// Is called, with no lock held, before the cache looks beyond a stream's own idle memory. It may
+// free blocks.
+typedef void (*vramp_reclaimer)(int device);
+
+// A quantity that rises and falls.
+typedef struct vramp_counter {
+  // Its value now.
+  uint64_t current;
+  // Its highest value since the peaks were reset.
+  uint64_t peak;
+  // The sum of its rises since the totals were reset.
+  uint64_t added;
+  // The sum of its falls.
+  uint64_t removed;
+} vramp_counter;
+
+// The statistics of pinned memory. Later versions may add fields at the end.
+typedef struct vramp_host_stats {
+  // Live blocks.
+  struct vramp_counter blocks;
+  // The bytes that were asked for them.
+  struct vramp_counter requested_bytes;
+  // Pinned ranges.
+  struct vramp_counter registrations;
+  // Their bytes.
+  struct vramp_counter pinned_bytes;
+} vramp_host_stats;
+
+// Says whether an allocation on `stream`, by the calling thread, goes to the pool.
+typedef bool (*vramp_stream_filter)(void *data, CUstream stream);
+
+// Disposes of a callback's data.
+typedef void (*vramp_destructor)(void *data);
+
+// Is shown one live block.
+typedef void (*vramp_block_visitor)(void *data, void *ptr, size_t size);
+
+// Is given a handle of `len` bytes, which are valid during the call, and a pointer's offset from
+// the address that opening it gives.
+typedef void (*vramp_handle_visitor)(void *data, const uint8_t *handle, size_t len, size_t offset);
+
+// The memory of some blocks, over the cache and all pools.
+typedef struct vramp_usage {
+  // Live blocks.
+  struct vramp_counter blocks;
+  // The bytes that were asked for them.
+  struct vramp_counter requested_bytes;
+  // The bytes that they occupy.
+  struct vramp_counter allocated_bytes;
+  // Live blocks, and freed ones that a recorded stream may still use.
+  struct vramp_counter active_blocks;
+  // The bytes that those occupy.
+  struct vramp_counter active_bytes;
+  // Pages or segments got from the driver.
+  struct vramp_counter pages;
+  // Their bytes.
+  struct vramp_counter reserved_bytes;
+} vramp_usage;
+
+// A device's statistics. Later versions may add fields at the end.
+typedef struct vramp_stats {
+  // All blocks.
+  struct vramp_usage all;
+  // Those of up to 1 MiB, and the pages that were got for them.
+  struct vramp_usage small;
+  // The others.
+  struct vramp_usage large;
+  // How often nothing was left to try but waiting for blocks that other streams still use.
+  uint64_t shortages;
+  // Requests refused for lack of memory.
+  uint64_t refusals;
+} vramp_stats;
+
+// A part of a segment.
+typedef struct vramp_segment_block {
+  // Its first address.
+  void *ptr;
+  // Its bytes.
+  size_t size;
+  // The bytes that were asked for, or zero if it is idle.
+  size_t requested_size;
+  // What it is doing.
+  enum vramp_block_state state;
+} vramp_segment_block;
+
+// Contiguous reserved memory of one stream and pool. Later versions may add fields at the end.
+typedef struct vramp_segment {
+  // The device's ordinal.
+  int device;
+  // Its first address.
+  void *ptr;
+  // Its bytes.
+  size_t size;
+  // The stream that has it, or null. It may have been destroyed.
+  CUstream stream;
+  // The pool, or zeros for the cache.
+  struct vramp_pool_id pool;
+  // Whether it was got for blocks of up to 1 MiB.
+  bool is_small;
+  // Whether it is made of mapped pages.
+  bool is_mapped;
+  // They cover it, in order.
+  const struct vramp_segment_block *blocks;
+  // How many they are.
+  size_t block_count;
+} vramp_segment;
+
+// Is shown one segment, which is valid during the call.
+typedef void (*vramp_segment_visitor)(void *data, const struct vramp_segment *segment);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The code of this thread's latest failed call. A later success does not clear it.
+enum vramp_status vramp_last_status(void);
+
+// Its message, which is valid until this thread's next failed call. It is never null.
+const char *vramp_last_error(void);
+
+// Adds settings, written as in `VRAMP_CONF`, which overrides them. Once a device has been used it
+// takes only the empty text, which checks that variable.
+enum vramp_status vramp_configure(const char *settings);
+
+// Allocates `size` bytes, aligned to 512, for work queued on `stream` from now on.
+//
+// It returns null for zero bytes, and on failure: see `vramp_last_error`.
+void *vramp_malloc(size_t size, int device, CUstream stream);
+
+// Frees a block after the work queued on the stream that it was allocated on, and on those
+// recorded for it. It never waits.
+//
+// The pointer alone decides, so `stream` may have been destroyed. Null does nothing, and neither
+// does an unknown pointer, which `vramp_last_error` reports.
+void vramp_free(void *ptr, size_t size, int device, CUstream stream);
+
+// As `vramp_free`, with a result.
+enum vramp_status vramp_delete(void *ptr);
+
+// Trims every device that has been used.
+void vramp_empty_cache(void);
+
+// Returns a device's idle memory to the driver. It waits for queued work, at most `max_wait_ms`.
+enum vramp_status vramp_trim(int device);
+
+// Waits until the traces that are being recorded have every call so far. A normal exit does so too.
+enum vramp_status vramp_flush_recording(void);
+
+// Promises that `stream` lives until it is unregistered, which gives it the fast path.
+//
+// Registering it again does nothing. The default stream always is registered.
+enum vramp_status vramp_register_stream(int device, CUstream stream);
+
+// Takes that back. It fails with `VRAMP_STATUS_IN_USE` while a block or a pool that used the stream
+// is alive, and may wait as a trim does. No other thread may use the stream meanwhile.
+enum vramp_status vramp_unregister_stream(int device, CUstream stream);
+
+// Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,
+// has been given by the time of the free. Null does nothing.
+enum vramp_status vramp_record_stream(void *ptr,
+                                      int device,
+                                      CUstream stream);
+
+// Describes the live block that `ptr` points into. It is slow unless that is the block's start.
+enum vramp_status vramp_find(const void *ptr, struct vramp_block *block);
+
+// Never reserves more than `bytes` on the device from now on, over the cache and all pools.
+// `SIZE_MAX` lifts that. A `limit` in the settings holds besides.
+enum vramp_status vramp_set_limit(int device, size_t bytes);
+
+// Lets work on `accessor` use all memory of `device`, now and later. With a strategy other than
+// `paged`, CUDA's own peer access does that.
+enum vramp_status vramp_allow_peer(int device, int accessor);
+
+// Sets the process's one observer, or with null removes it. Calls under way may still use the last.
+void vramp_set_observer(vramp_observer observer);
+
+// Sets the process's one reclaimer, in the same way.
+void vramp_set_reclaimer(vramp_reclaimer reclaimer);
+
+// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it.
+//
+// It returns null for zero bytes, and on failure: see `vramp_last_error`.
+void *vramp_host_malloc(size_t size, int device);
+
+// Frees it after the work of the streams recorded for it. It never waits, and null does nothing.
+enum vramp_status vramp_host_free(void *ptr);
+
+// Gives the start and the size of the pinned block that `ptr` points into. Either place may be null.
+enum vramp_status vramp_host_find(const void *ptr,
+                                  void **start,
+                                  size_t *size);
+
+// As `vramp_record_stream`, for the pinned block that `ptr` points into. Call it for each copy that
+// may be unfinished at the free. During a capture, the graph keeps the block.
+enum vramp_status vramp_host_record_stream(const void *ptr, int device, CUstream stream);
+
+// Unpins all idle host memory. That waits for the whole device, and is refused during a capture.
+enum vramp_status vramp_host_trim(void);
+
+// Fills in the statistics of pinned memory, of which the caller has `size` bytes.
+enum vramp_status vramp_host_get_stats(struct vramp_host_stats *stats, size_t size);
+
+// Lowers each of their peaks to its present value.
+enum vramp_status vramp_host_reset_peaks(void);
+
+// Sets each of their totals to zero.
+enum vramp_status vramp_host_reset_totals(void);
+
+// Makes a pool, or adds a user to the one with this id.
+//
+// A pool's addresses stay valid while it has a user, also after their blocks are freed. A freed
+// block is reused only in that pool, and on the stream that it was allocated on. So graphs that
+// share a pool and a stream share their scratch, and must not run side by side.
+enum vramp_status vramp_pool_retain(int device, struct vramp_pool_id pool);
+
+// Takes away a user. After the last, the pool's memory returns to the driver once the work queued
+// so far has finished and its blocks are freed. It never waits.
+enum vramp_status vramp_pool_release(int device, struct vramp_pool_id pool);
+
+// Waits for the device as a trim does, and returns only the memory of released pools.
+enum vramp_status vramp_collect_pools(int device);
+
+// Gives the number of its users, which is zero if there is no such pool.
+enum vramp_status vramp_pool_get_users(int device, struct vramp_pool_id pool, uint64_t *users);
+
+// Sets whether a request that the cache has to refuse is tried in this pool.
+enum vramp_status vramp_pool_set_lending(int device, struct vramp_pool_id pool, bool lends);
+
+// Announces a graph capture that is about to begin on `stream`, which must live until
+// `vramp_pool_end`. Allocations on it, and on streams that join the capture, come from the pool.
+//
+// Announce every capture: in one that is not announced, a call to this library may break it.
+enum vramp_status vramp_pool_begin_capture(int device, struct vramp_pool_id pool, CUstream stream);
+
+// Sends the allocations that `filter` accepts to the pool, until `vramp_pool_end`. Of several
+// pools, the one begun last is asked first.
+//
+// Both callbacks run on any thread. `destroy` may be null, and is also called after a failure.
+enum vramp_status vramp_pool_begin_filter(int device,
+                                          struct vramp_pool_id pool,
+                                          vramp_stream_filter filter,
+                                          void *data,
+                                          vramp_destructor destroy);
+
+// Ends either. Call it after the capture has ended, even if that failed.
+enum vramp_status vramp_pool_end(int device, struct vramp_pool_id pool);
+
+// Shows the live blocks of a pool, or of the cache, in address order, with no lock held.
+enum vramp_status vramp_pool_visit_blocks(int device,
+                                          struct vramp_pool_id pool,
+                                          vramp_block_visitor visit,
+                                          void *data);
+
+// Saves which blocks of a pool are live. The layout keeps the pool's memory until it is destroyed.
+enum vramp_status vramp_layout_save(int device,
+                                    struct vramp_pool_id pool,
+                                    struct vramp_layout **layout);
+
+// Frees the pool's blocks that are not in the layout, and makes those that are in it live again.
+enum vramp_status vramp_layout_restore(const struct vramp_layout *layout);
+
+// Destroys a layout. Null does nothing.
+void vramp_layout_destroy(struct vramp_layout *layout);
+
+// Makes a handle by which another process of this user can map the block that `ptr` points into.
+//
+// That process sees whole pages, and so neighbouring blocks too. Nothing is ordered or counted:
+// keep the block until it has finished with it. It needs the strategy `paged`.
+enum vramp_status vramp_share(const void *ptr, vramp_handle_visitor visit, void *data);
+
+// Maps the pages of a handle for `device`, while the process that made it lives. Opening one that
+// is open gives the same address, and needs a close of its own.
+enum vramp_status vramp_open_shared(int device, const uint8_t *handle, size_t len, void **ptr);
+
+// Unmaps them once the work that the device has been given so far has finished. It never waits.
+enum vramp_status vramp_close_shared(void *ptr);
+
+// Fills in a device's statistics, of which the caller has `size` bytes. They are zeros for a device
+// that has not been used.
+enum vramp_status vramp_get_stats(int device, struct vramp_stats *stats, size_t size);
+
+// Lowers each peak to its present value.
+enum vramp_status vramp_reset_peaks(int device);
+
+// Sets each total to zero.
+enum vramp_status vramp_reset_totals(int device);
+
+// Gives a size that could probably be allocated now, such as for a workspace.
+enum vramp_status vramp_get_room(int device, size_t *bytes);
+
+// Shows all reserved memory of a device, in address order, with no lock held.
+enum vramp_status vramp_visit_segments(int device, vramp_segment_visitor visit, void *data);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* VRAMP_H */

@@ -1,0 +1,175 @@
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use super::{CUstream, address, put, raw, required, unknown};
+use crate::process::{self, memory, opened, used_memory};
+use crate::status::{self, Result, guarded};
+use crate::{PoolId, Status};
+
+/// A live block.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Block {
+    /// The pointer that was returned.
+    pub ptr: *mut c_void,
+    /// The bytes that were asked for.
+    pub size: usize,
+    /// The bytes that it occupies.
+    pub capacity: usize,
+    /// The device's ordinal.
+    pub device: c_int,
+    /// The stream that it was allocated on. It may have been destroyed.
+    pub stream: CUstream,
+    /// Its pool, or zeros for the cache.
+    pub pool: PoolId,
+}
+
+/// The code of this thread's latest failed call. A later success does not clear it.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_last_status() -> Status {
+    status::last().0
+}
+
+/// Its message, which is valid until this thread's next failed call. It is never null.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_last_error() -> *const c_char {
+    status::last().1
+}
+
+/// Adds settings, written as in `VRAMP_CONF`, which overrides them. Once a device has been used it
+/// takes only the empty text, which checks that variable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_configure(settings: *const c_char) -> Status {
+    // SAFETY: the caller passes a C string.
+    let text = || unsafe { CStr::from_ptr(settings) }.to_string_lossy();
+    guarded(|| process::configure(&required((!settings.is_null()).then(text))?))
+}
+
+/// Allocates `size` bytes, aligned to 512, for work queued on `stream` from now on.
+///
+/// It returns null for zero bytes, and on failure: see `vramp_last_error`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_malloc(size: usize, device: c_int, stream: CUstream) -> *mut c_void {
+    let mut ptr = null_mut();
+    if size > 0 {
+        // SAFETY: the caller's stream is live.
+        guarded(|| unsafe { memory(device)?.alloc(size, raw(stream)) }.map(|it| ptr = it as _));
+    }
+    ptr
+}
+
+/// Frees a block after the work queued on the stream that it was allocated on, and on those
+/// recorded for it. It never waits.
+///
+/// The pointer alone decides, so `stream` may have been destroyed. Null does nothing, and neither
+/// does an unknown pointer, which `vramp_last_error` reports.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_free(ptr: *mut c_void, size: usize, device: c_int, stream: CUstream) {
+    let _ = (size, device, stream);
+    guarded(|| free(ptr));
+}
+
+/// As `vramp_free`, with a result.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_delete(ptr: *mut c_void) -> Status {
+    guarded(|| free(ptr))
+}
+
+#[inline(always)]
+fn free(ptr: *mut c_void) -> Result<()> {
+    let is_known = ptr.is_null() || opened().any(|memory| memory.free(address(ptr)));
+    if is_known { Ok(()) } else { Err(unknown(ptr)) }
+}
+
+/// Trims every device that has been used.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_empty_cache() {
+    opened().for_each(|memory| _ = vramp_trim(memory.ordinal));
+}
+
+/// Returns a device's idle memory to the driver. It waits for queued work, at most `max_wait_ms`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_trim(device: c_int) -> Status {
+    guarded(|| used_memory(device)?.map_or(Ok(()), |memory| memory.trim()))
+}
+
+/// Waits until the traces that are being recorded have every call so far. A normal exit does so too.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_flush_recording() -> Status {
+    guarded(|| opened().try_for_each(|memory| Ok(memory.cache.flush_recording()?)))
+}
+
+/// Promises that `stream` lives until it is unregistered, which gives it the fast path.
+///
+/// Registering it again does nothing. The default stream always is registered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_register_stream(device: c_int, stream: CUstream) -> Status {
+    // SAFETY: that is the caller's promise.
+    guarded(|| unsafe { memory(device)?.register(raw(stream)) })
+}
+
+/// Takes that back. It fails with `VRAMP_STATUS_IN_USE` while a block or a pool that used the stream
+/// is alive, and may wait as a trim does. No other thread may use the stream meanwhile.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream) -> Status {
+    // SAFETY: a registered stream is live.
+    guarded(|| used_memory(device)?.map_or(Ok(()), |it| unsafe { it.unregister(raw(stream)) }))
+}
+
+/// Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,
+/// has been given by the time of the free. Null does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_record_stream(
+    ptr: *mut c_void,
+    device: c_int,
+    stream: CUstream,
+) -> Status {
+    guarded(|| {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the caller's stream is live.
+        let user = unsafe { memory(device)?.lane(raw(stream)) }?.as_user();
+        let is_known = opened().any(|memory| memory.record_use(address(ptr), &user));
+        if is_known { Ok(()) } else { Err(unknown(ptr)) }
+    })
+}
+
+/// Describes the live block that `ptr` points into. It is slow unless that is the block's start.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_find(ptr: *const c_void, block: *mut Block) -> Status {
+    // SAFETY: the caller passes a place for it.
+    guarded(|| unsafe { put(block, || find(ptr)) })
+}
+
+pub(super) fn find(ptr: *const c_void) -> Result<Block> {
+    for memory in opened() {
+        memory.check_not_forked()?;
+        let describe = |it: &crate::books::Block| Block {
+            ptr: it.buffer.ptr() as _,
+            size: it.len,
+            capacity: it.buffer.capacity(),
+            device: memory.ordinal,
+            stream: it.stream.as_ptr().cast(),
+            pool: it.pool(),
+        };
+        if let Some(block) = memory.books.with(|books| books.around(address(ptr)).map(describe)) {
+            return Ok(block);
+        }
+    }
+    Err(unknown(ptr))
+}
+
+/// Never reserves more than `bytes` on the device from now on, over the cache and all pools.
+/// `SIZE_MAX` lifts that. A `limit` in the settings holds besides.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_set_limit(device: c_int, bytes: usize) -> Status {
+    guarded(|| memory(device).map(|it| it.cache.set_limit((bytes < usize::MAX).then_some(bytes))))
+}
+
+/// Lets work on `accessor` use all memory of `device`, now and later. With a strategy other than
+/// `paged`, CUDA's own peer access does that.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_allow_peer(device: c_int, accessor: c_int) -> Status {
+    guarded(|| Ok(memory(device)?.device().allow_peer(memory(accessor)?.device())?))
+}

@@ -1,0 +1,75 @@
+//! The exported functions. Their comments are the header's.
+#![allow(clippy::missing_safety_doc, reason = "the header's preamble gives the conditions once")]
+
+mod cache;
+mod hooks;
+mod pinned;
+mod pools;
+mod sharing;
+mod stats;
+
+use std::ffi::c_void;
+
+pub use cache::*;
+use gpu_sys::{DevicePtr, RawStream};
+pub use hooks::*;
+pub use pinned::*;
+pub use pools::*;
+pub use sharing::*;
+pub use stats::*;
+
+use crate::Status;
+use crate::status::{Failure, Result};
+
+/// What CUDA's stream handles point to.
+#[allow(non_camel_case_types, reason = "it is CUDA's name")]
+#[derive(Debug)]
+pub struct CUstream_st;
+
+/// A `CUstream` or `cudaStream_t`.
+pub type CUstream = *mut CUstream_st;
+
+/// `CU_STREAM_LEGACY` is the default stream by another name.
+#[inline(always)]
+fn raw(stream: CUstream) -> RawStream {
+    if stream.addr() == 1 { RawStream::DEFAULT } else { RawStream::from_ptr(stream.cast()) }
+}
+
+#[inline(always)]
+fn address(ptr: *const c_void) -> DevicePtr {
+    ptr.addr() as DevicePtr
+}
+
+pub(crate) fn unknown(ptr: *const c_void) -> Failure {
+    let message = "is not a live block: it was never allocated here, or is freed already";
+    Status::UnknownPointer.because(format_args!("{ptr:p} {message}"))
+}
+
+#[inline(always)]
+fn required<T>(argument: Option<T>) -> Result<T> {
+    argument.ok_or_else(|| Status::InvalidArgument.because("an argument is null"))
+}
+
+/// Makes a value and writes it. With no place for it, it is not made.
+///
+/// # Safety
+/// `out` must be null or writable.
+unsafe fn put<T>(out: *mut T, make: impl FnOnce() -> Result<T>) -> Result<()> {
+    let out = required(std::ptr::NonNull::new(out))?;
+    // SAFETY: passed on to the caller.
+    make().map(|value| unsafe { out.write(value) })
+}
+
+/// Writes as much of `value` as the caller's version of the struct holds, and zeros beyond ours.
+///
+/// # Safety
+/// `out` must be null, or have `size` writable bytes.
+unsafe fn write_sized<T: Copy>(value: T, out: *mut T, size: usize) -> Result<()> {
+    let out = required(std::ptr::NonNull::new(out))?.cast::<u8>().as_ptr();
+    // SAFETY: passed on to the caller.
+    unsafe {
+        out.write_bytes(0, size);
+        out.copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}

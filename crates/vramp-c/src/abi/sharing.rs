@@ -1,0 +1,57 @@
+use std::ffi::{c_int, c_void};
+
+use super::cache::find;
+use super::{address, put, required, unknown};
+use crate::Status;
+use crate::process::{memory, opened};
+use crate::status::guarded;
+
+/// Is given a handle of `len` bytes, which are valid during the call, and a pointer's offset from
+/// the address that opening it gives.
+pub type HandleVisitor =
+    Option<unsafe extern "C" fn(data: *mut c_void, handle: *const u8, len: usize, offset: usize)>;
+
+/// Makes a handle by which another process of this user can map the block that `ptr` points into.
+///
+/// That process sees whole pages, and so neighbouring blocks too. Nothing is ordered or counted:
+/// keep the block until it has finished with it. It needs the strategy `paged`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_share(
+    ptr: *const c_void,
+    visit: HandleVisitor,
+    data: *mut c_void,
+) -> Status {
+    guarded(|| {
+        let (visit, block) = (required(visit)?, find(ptr)?);
+        let (handle, offset) = memory(block.device)?.share(address(block.ptr), block.size)?;
+        // SAFETY: the caller vouches for the visitor.
+        unsafe {
+            visit(data, handle.as_ptr(), handle.len(), offset + ptr.addr() - block.ptr.addr())
+        };
+        Ok(())
+    })
+}
+
+/// Maps the pages of a handle for `device`, while the process that made it lives. Opening one that
+/// is open gives the same address, and needs a close of its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_open_shared(
+    device: c_int,
+    handle: *const u8,
+    len: usize,
+    ptr: *mut *mut c_void,
+) -> Status {
+    // SAFETY: the caller passes that many bytes, and a place for the address.
+    guarded(|| unsafe {
+        let handle =
+            required((!handle.is_null()).then(|| std::slice::from_raw_parts(handle, len)))?;
+        put(ptr, || memory(device)?.open_shared(handle).map(|it| it as _))
+    })
+}
+
+/// Unmaps them once the work that the device has been given so far has finished. It never waits.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_close_shared(ptr: *mut c_void) -> Status {
+    let was_open = || opened().any(|memory| memory.close_shared(address(ptr)));
+    guarded(|| if was_open() { Ok(()) } else { Err(unknown(ptr)) })
+}

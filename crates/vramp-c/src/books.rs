@@ -1,0 +1,125 @@
+//! One device's live blocks by their address, and the figures that change with them.
+
+use std::ffi::c_int;
+
+use device_cache::Buffer;
+use gpu_sys::{DevicePtr, RawStream};
+use rustc_hash::FxHashMap;
+
+use crate::pending::User;
+use crate::streams::Registration;
+use crate::{Action, Event, PoolId, Stats};
+
+const MAX_SMALL: usize = 1 << 20;
+
+#[derive(Default)]
+pub(crate) struct Books {
+    blocks: FxHashMap<DevicePtr, Block>,
+    pub registered: FxHashMap<RawStream, Registration>,
+    /// The pool and the stream that each private pool serves.
+    pub parts: FxHashMap<device_cache::graphs::PoolId, (PoolId, RawStream)>,
+    pub stats: Stats,
+}
+
+pub(crate) struct Block {
+    pub buffer: Buffer,
+    /// The bytes asked for, before rounding.
+    pub len: usize,
+    pub stream: RawStream,
+    /// Most blocks have none, which keeps the table small.
+    extra: Option<Box<Extra>>,
+}
+
+#[derive(Default)]
+struct Extra {
+    pool: PoolId,
+    users: Vec<User>,
+}
+
+impl Block {
+    #[inline(always)]
+    pub fn new(buffer: Buffer, len: usize, stream: RawStream, pool: PoolId) -> Self {
+        let extra = (pool != PoolId::CACHE).then(|| Box::new(Extra { pool, users: Vec::new() }));
+        Self { buffer, len, stream, extra }
+    }
+
+    pub fn pool(&self) -> PoolId {
+        self.extra.as_ref().map_or(PoolId::CACHE, |extra| extra.pool)
+    }
+
+    /// The other streams that have been recorded for it.
+    pub fn users(&mut self) -> &mut Vec<User> {
+        &mut self.extra.get_or_insert_default().users
+    }
+
+    #[inline(always)]
+    pub fn has_users(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| !extra.users.is_empty())
+    }
+
+    pub fn event(&self, action: Action, device: c_int) -> Event {
+        let (ptr, size) = (self.buffer.ptr() as _, self.len);
+        Event { action, device, ptr, size, stream: self.stream.as_ptr().cast(), pool: self.pool() }
+    }
+
+    #[inline(always)]
+    fn sizes(&self) -> (bool, u64, u64) {
+        let len = self.len;
+        (len <= MAX_SMALL, len as u64, self.buffer.capacity() as u64)
+    }
+}
+
+impl Books {
+    #[inline(always)]
+    pub fn add(&mut self, block: Block) {
+        let (is_small, len, size) = block.sizes();
+        self.stats.change(is_small, |usage| {
+            usage.blocks.add(1);
+            usage.requested_bytes.add(len);
+            usage.allocated_bytes.add(size);
+            usage.active_blocks.add(1);
+            usage.active_bytes.add(size);
+        });
+        // Live blocks differ in address, so none is dropped here.
+        self.blocks.insert(block.buffer.ptr(), block);
+    }
+
+    /// A block with users stays active until it is [recycled](Self::recycle).
+    #[inline(always)]
+    pub fn remove(&mut self, ptr: DevicePtr) -> Option<Block> {
+        let block = self.blocks.remove(&ptr)?;
+        let (is_small, len, size) = block.sizes();
+        self.stats.change(is_small, |usage| {
+            usage.blocks.remove(1);
+            usage.requested_bytes.remove(len);
+            usage.allocated_bytes.remove(size);
+        });
+        if !block.has_users() {
+            self.recycle(&block);
+        }
+        Some(block)
+    }
+
+    #[inline(always)]
+    pub fn recycle(&mut self, block: &Block) {
+        let (is_small, _, size) = block.sizes();
+        self.stats.change(is_small, |usage| {
+            usage.active_blocks.remove(1);
+            usage.active_bytes.remove(size);
+        });
+    }
+
+    pub fn at(&mut self, ptr: DevicePtr) -> Option<&mut Block> {
+        self.blocks.get_mut(&ptr)
+    }
+
+    /// The block that `ptr` points into. Unless it is the base, this looks at every block.
+    pub fn around(&self, ptr: DevicePtr) -> Option<&Block> {
+        let holds = |it: &&Block| ptr.wrapping_sub(it.buffer.ptr()) < it.len as u64;
+        self.blocks.get(&ptr).or_else(|| self.blocks().find(holds))
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.blocks.values()
+    }
+}

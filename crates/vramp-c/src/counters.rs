@@ -1,0 +1,119 @@
+//! Statistics, as C sees them.
+
+/// A quantity that rises and falls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Counter {
+    /// Its value now.
+    pub current: u64,
+    /// Its highest value since the peaks were reset.
+    pub peak: u64,
+    /// The sum of its rises since the totals were reset.
+    pub added: u64,
+    /// The sum of its falls.
+    pub removed: u64,
+}
+
+/// The memory of some blocks, over the cache and all pools.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Usage {
+    /// Live blocks.
+    pub blocks: Counter,
+    /// The bytes that were asked for them.
+    pub requested_bytes: Counter,
+    /// The bytes that they occupy.
+    pub allocated_bytes: Counter,
+    /// Live blocks, and freed ones that a recorded stream may still use.
+    pub active_blocks: Counter,
+    /// The bytes that those occupy.
+    pub active_bytes: Counter,
+    /// Pages or segments got from the driver.
+    pub pages: Counter,
+    /// Their bytes.
+    pub reserved_bytes: Counter,
+}
+
+/// A device's statistics. Later versions may add fields at the end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct Stats {
+    /// All blocks.
+    pub all: Usage,
+    /// Those of up to 1 MiB, and the pages that were got for them.
+    pub small: Usage,
+    /// The others.
+    pub large: Usage,
+    /// How often nothing was left to try but waiting for blocks that other streams still use.
+    pub shortages: u64,
+    /// Requests refused for lack of memory.
+    pub refusals: u64,
+}
+
+/// The statistics of pinned memory. Later versions may add fields at the end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct HostStats {
+    /// Live blocks.
+    pub blocks: Counter,
+    /// The bytes that were asked for them.
+    pub requested_bytes: Counter,
+    /// Pinned ranges.
+    pub registrations: Counter,
+    /// Their bytes.
+    pub pinned_bytes: Counter,
+}
+
+impl Counter {
+    #[inline(always)]
+    pub(crate) fn add(&mut self, amount: u64) {
+        self.current += amount;
+        self.added += amount;
+        self.peak = self.peak.max(self.current);
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, amount: u64) {
+        self.current -= amount;
+        self.removed += amount;
+    }
+
+    pub(crate) fn set(&mut self, value: u64) {
+        self.add(value.saturating_sub(self.current));
+        self.remove(self.current - value);
+    }
+
+    pub(crate) fn reset_peak(&mut self) {
+        self.peak = self.current;
+    }
+
+    pub(crate) fn reset_totals(&mut self) {
+        (self.added, self.removed) = (0, 0);
+    }
+}
+
+impl Stats {
+    /// Changes the figures of all blocks, and of one class.
+    #[inline(always)]
+    pub(crate) fn change(&mut self, is_small: bool, change: impl Fn(&mut Usage)) {
+        change(&mut self.all);
+        change(if is_small { &mut self.small } else { &mut self.large });
+    }
+
+    pub(crate) fn counters(&mut self) -> impl Iterator<Item = &mut Counter> {
+        [&mut self.all, &mut self.small, &mut self.large].into_iter().flat_map(|it| {
+            let live = [&mut it.blocks, &mut it.requested_bytes, &mut it.allocated_bytes];
+            let active = [&mut it.active_blocks, &mut it.active_bytes];
+            live.into_iter().chain(active).chain([&mut it.pages, &mut it.reserved_bytes])
+        })
+    }
+}
+
+impl HostStats {
+    pub(crate) fn counters(&mut self) -> [&mut Counter; 4] {
+        let Self { blocks, requested_bytes, registrations, pinned_bytes } = self;
+        [blocks, requested_bytes, registrations, pinned_bytes]
+    }
+}

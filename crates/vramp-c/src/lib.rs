@@ -1,0 +1,34 @@
+//! The vramp CUDA allocator as a C library. `include/vramp.h` is generated from the module `abi`.
+//!
+//! The process has one [`Memory`](memory::Memory) for each device that it has used. Nothing calls
+//! the cache, the driver or the user while it holds the lock on a device's books.
+
+mod abi;
+mod books;
+mod counters;
+mod events;
+mod layouts;
+mod memory;
+mod pending;
+mod pinned;
+mod pools;
+mod process;
+mod routes;
+mod segments;
+mod sharing;
+mod status;
+mod streams;
+
+pub use abi::*;
+pub use counters::{Counter, HostStats, Stats, Usage};
+pub use events::{Action, Event, Observer, Reclaimer};
+pub use layouts::Layout;
+pub use pools::PoolId;
+pub use process::use_driver;
+pub use segments::{BlockState, Segment, SegmentBlock};
+pub use status::Status;
+
+/// Ignores poisoning: a panic is reported as an error, and later calls must still work.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

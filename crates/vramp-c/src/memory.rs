@@ -1,0 +1,217 @@
+//! One device's memory: allocating, freeing and trimming.
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use device_cache::{BiasedLock, Buffer, Config, DeviceCache, Instance, Reservation, Strategy};
+use gpu_sys::{Device, DevicePtr, Origin, RawStream};
+use ipc_memory::PageServer;
+
+use crate::books::{Block, Books};
+use crate::pending::{Pending, User};
+use crate::pinned::Pinned;
+use crate::pools::Pools;
+use crate::routes::Routes;
+use crate::sharing::Imports;
+use crate::status::{Failure, Result};
+use crate::streams::{Lane, Strangers};
+use crate::{Action, Event, PoolId, Stats, Status, events, process};
+
+/// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
+const ALIGNMENT: usize = 512;
+
+pub(crate) struct Memory {
+    pub ordinal: c_int,
+    origin: Origin,
+    pub cache: DeviceCache,
+    pub default_instance: Instance,
+    pub books: BiasedLock<Books>,
+    pub strangers: Strangers,
+    pub pending: Mutex<Pending>,
+    pub pools: Mutex<Pools>,
+    pub routes: Routes,
+    pub pinned: OnceLock<Pinned>,
+    pub page_server: OnceLock<PageServer>,
+    pub imports: Imports,
+}
+
+/// Hears the cache of the device with this ordinal.
+struct Listener(c_int);
+
+impl Memory {
+    pub fn new(device: &Device, config: Config) -> Result<Self> {
+        let ordinal = device.ordinal() as c_int;
+        let relieve = move |_: &_| process::if_opened(ordinal).is_some_and(Self::relieve);
+        let config = config.watcher(Arc::new(Listener(ordinal))).on_pressure(relieve);
+        let cache = DeviceCache::with_config(device, config)?;
+        if cache.strategy() == Strategy::DriverPool {
+            let message = "the C library does not offer the strategy `driver-pool`";
+            return Err(Status::Unsupported.because(message));
+        }
+        let (strangers, pending, pools, routes, pinned, page_server, imports) = Default::default();
+        let memory = Self {
+            ordinal,
+            origin: device.origin(),
+            default_instance: cache.default_instance()?,
+            cache,
+            books: BiasedLock::new(Books::default()),
+            strangers,
+            pending,
+            pools,
+            routes,
+            pinned,
+            page_server,
+            imports,
+        };
+        // SAFETY: the default stream is never destroyed.
+        unsafe { memory.register(RawStream::DEFAULT) }.map(|()| memory)
+    }
+
+    pub fn device(&self) -> &Device {
+        self.cache.device()
+    }
+
+    #[inline(always)]
+    pub fn is_forked(&self) -> bool {
+        self.origin.is_forked()
+    }
+
+    /// A lock that another thread held at the fork stays locked in the child.
+    #[inline(always)]
+    pub fn check_not_forked(&self) -> Result<()> {
+        let message = "this process is a forked child, which cannot use its parent's GPU memory";
+        if self.is_forked() { Err(Status::Forked.because(message)) } else { Ok(()) }
+    }
+
+    /// # Safety
+    /// `stream` must be live during the call.
+    #[inline(always)]
+    pub unsafe fn alloc(&self, asked: usize, stream: RawStream) -> Result<DevicePtr> {
+        let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
+        let (buffer, pool) = match self.registered(stream).filter(|_| self.routes.are_closed()) {
+            Some(instance) => match instance.alloc(len) {
+                Ok(buffer) => (buffer, PoolId::CACHE),
+                Err(error) => self.fall_back(error.into(), len, &Lane::Registered(instance))?,
+            },
+            // SAFETY: passed on to the caller.
+            None => self.alloc_routed(len, &unsafe { self.lane(stream) }?)?,
+        };
+        Ok(self.add(Block::new(buffer, asked, stream, pool)))
+    }
+
+    #[inline(always)]
+    pub fn add(&self, block: Block) -> DevicePtr {
+        let ptr = block.buffer.ptr();
+        events::tell(|| block.event(Action::Allocated, self.ordinal));
+        self.books.with(|books| books.add(block));
+        ptr
+    }
+
+    /// Says whether `ptr` was a live block of this device. In a forked child it always does.
+    #[inline(always)]
+    pub fn free(&self, ptr: DevicePtr) -> bool {
+        if self.is_forked() {
+            return true;
+        }
+        let Some(block) = self.books.with(|books| books.remove(ptr)) else { return false };
+        events::tell(|| block.event(Action::Freed, self.ordinal));
+        if block.has_users() {
+            self.put_off(block);
+        } else {
+            events::tell(|| block.event(Action::Recycled, self.ordinal));
+        }
+        true
+    }
+
+    /// Says whether `ptr` is a live block of this device.
+    pub fn record_use(&self, ptr: DevicePtr, user: &User) -> bool {
+        self.books.with(|books| {
+            let Some(block) = books.at(ptr) else { return false };
+            if !user.is(block.buffer.stream()) && !block.users().contains(user) {
+                block.users().push(user.clone());
+                if let User::Stream(instance) = user {
+                    block.buffer.trace_use(instance.stream());
+                }
+            }
+            true
+        })
+    }
+
+    pub fn trim(&self) -> Result<()> {
+        self.outlast_pending(|_| true);
+        Ok(self.cache.trim().map(drop)?)
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.recycle_finished();
+        self.books.with(|books| books.stats)
+    }
+
+    #[inline(never)]
+    fn alloc_routed(&self, len: usize, lane: &Lane) -> Result<(Buffer, PoolId)> {
+        let pool = match (self.routes.pool_for(lane), lane) {
+            (Some(pool), _) => pool,
+            (None, Lane::Captured(stream)) => return self.alloc_unannounced(len, lane, stream),
+            (None, Lane::Registered(instance) | Lane::Stranger(instance, _)) => {
+                let buffer = instance.alloc(len).map(|buffer| (buffer, PoolId::CACHE));
+                return buffer.or_else(|error| self.fall_back(error.into(), len, lane));
+            }
+        };
+        Ok((self.alloc_in(pool, len, lane).map_err(|failure| self.count(failure))?, pool))
+    }
+
+    /// Tries the pools that lend their idle memory to a cache that has run out.
+    #[cold]
+    fn fall_back(&self, failure: Failure, len: usize, lane: &Lane) -> Result<(Buffer, PoolId)> {
+        let lenders = if failure.status() == Status::OutOfMemory { self.lenders() } else { vec![] };
+        let lent = |pool| Some((self.alloc_in(pool, len, lane).ok()?, pool));
+        lenders.into_iter().find_map(lent).ok_or_else(|| self.count(failure))
+    }
+
+    pub fn count(&self, failure: Failure) -> Failure {
+        let is_refusal = failure.status() == Status::OutOfMemory;
+        self.books.with(|books| books.stats.refusals += u64::from(is_refusal));
+        failure
+    }
+
+    /// Says whether trying again may help.
+    fn relieve(&self) -> bool {
+        self.books.with(|books| books.stats.shortages += 1);
+        self.outlast_pending(|_| true)
+    }
+}
+
+impl Listener {
+    fn note(&self, page: &Reservation, action: Action) {
+        let Some(memory) = process::if_opened(self.0) else { return };
+        let owner = memory.books.with(|books| {
+            books.stats.change(page.is_for_small_blocks, |usage| {
+                let change = match action {
+                    Action::Reserved => crate::Counter::add,
+                    _ => crate::Counter::remove,
+                };
+                change(&mut usage.pages, 1);
+                change(&mut usage.reserved_bytes, page.len as u64);
+            });
+            page.private_pool.and_then(|id| books.parts.get(&id).copied())
+        });
+        let (pool, stream) = owner.unwrap_or((PoolId::CACHE, RawStream::DEFAULT));
+        let (ptr, stream) = (page.ptr as _, stream.as_ptr().cast());
+        events::tell(|| Event { action, device: self.0, ptr, size: page.len, stream, pool });
+    }
+}
+
+impl device_cache::Watcher for Listener {
+    fn reserved(&self, page: &Reservation) {
+        self.note(page, Action::Reserved);
+    }
+
+    fn released(&self, page: &Reservation) {
+        self.note(page, Action::Released);
+    }
+
+    fn missed(&self) {
+        events::reclaim(self.0);
+        process::if_opened(self.0).into_iter().for_each(|memory| _ = memory.recycle_finished());
+    }
+}

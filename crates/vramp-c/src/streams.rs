@@ -1,0 +1,129 @@
+//! What is known of a stream handle: that it is registered, or only which stream it is just now.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use device_cache::Instance;
+use gpu_sys::{RawStream, Stream};
+
+use crate::memory::Memory;
+use crate::pending::User;
+use crate::status::Result;
+use crate::{Status, lock};
+
+/// So many unregistered streams keep their freed blocks at hand.
+const MAX_STRANGERS: usize = 32;
+
+pub(crate) struct Registration {
+    instance: Instance,
+    /// Whatever may pass the handle to the driver holds a count of it.
+    holders: Arc<()>,
+}
+
+/// The instances of unregistered streams, the latest used first. None of them names its stream.
+#[derive(Default)]
+pub(crate) struct Strangers(Mutex<VecDeque<Instance>>);
+
+/// A stream during one call.
+pub(crate) enum Lane {
+    Registered(Instance),
+    /// With a borrow that must not outlive the call.
+    Stranger(Instance, Stream),
+    /// An unregistered stream under capture, which the driver does not identify. It is borrowed too.
+    Captured(Stream),
+}
+
+impl Lane {
+    /// The stream, which only a registered lane lets the caller keep.
+    pub fn stream(&self) -> &Stream {
+        match self {
+            Self::Registered(instance) => instance.stream(),
+            Self::Stranger(_, stream) | Self::Captured(stream) => stream,
+        }
+    }
+
+    pub fn as_user(&self) -> User {
+        match self {
+            Self::Registered(instance) => User::Stream(instance.clone()),
+            _ => User::Device(self.stream().device().clone()),
+        }
+    }
+}
+
+impl Memory {
+    #[inline(always)]
+    pub fn registered(&self, raw: RawStream) -> Option<Instance> {
+        self.books.with(|books| Some(books.registered.get(&raw)?.instance.clone()))
+    }
+
+    /// # Safety
+    /// `raw` must be live until the lane is dropped.
+    pub unsafe fn lane(&self, raw: RawStream) -> Result<Lane> {
+        if let Some(instance) = self.registered(raw) {
+            return Ok(Lane::Registered(instance));
+        }
+        // SAFETY: passed on to the caller.
+        let borrowed = unsafe { self.device().borrow_stream(raw) }?;
+        if borrowed.is_capturing()? {
+            return Ok(Lane::Captured(borrowed));
+        }
+        let mut strangers = lock(&self.strangers.0);
+        let known = strangers.iter().position(|it| it.stream().id() == borrowed.id());
+        let instance = match known.and_then(|index| strangers.remove(index)) {
+            Some(instance) => instance,
+            // SAFETY: as above.
+            None => self.cache.instance(&unsafe { self.device().foreign_stream(raw) }?)?,
+        };
+        strangers.push_front(instance.clone());
+        let oldest = (strangers.len() > MAX_STRANGERS).then(|| strangers.pop_back());
+        drop((strangers, oldest));
+        Ok(Lane::Stranger(instance, borrowed))
+    }
+
+    /// # Safety
+    /// `raw` must be live until it has been unregistered.
+    pub unsafe fn register(&self, raw: RawStream) -> Result<()> {
+        if raw == RawStream::PER_THREAD_DEFAULT {
+            let message = "the per-thread default stream cannot be registered";
+            return Err(Status::InvalidArgument.because(message));
+        }
+        match self.registered(raw) {
+            Some(_) => Ok(()),
+            // SAFETY: passed on to the caller.
+            None => unsafe { self.register_with(raw, Arc::default()) },
+        }
+    }
+
+    /// # Safety
+    /// If it is registered, `raw` must be live.
+    pub unsafe fn unregister(&self, raw: RawStream) -> Result<()> {
+        let remove = |books: &mut crate::books::Books| books.registered.remove(&raw);
+        let found = (raw != RawStream::DEFAULT).then(|| self.books.with(remove)).flatten();
+        let Some(Registration { instance, holders }) = found else { return Ok(()) };
+        self.outlast_pending(|_| true);
+        drop(instance);
+        if Arc::strong_count(&holders) > 1 {
+            // Pools that were released, and graphs that have gone, may still hold it.
+            self.collect()?;
+        }
+        if Arc::strong_count(&holders) == 1 {
+            return Ok(());
+        }
+        // SAFETY: it stays registered, so the caller keeps it alive.
+        unsafe { self.register_with(raw, holders) }?;
+        Err(Status::InUse
+            .because("the stream stays registered: a block, a pool or a capture uses it"))
+    }
+
+    unsafe fn register_with(&self, raw: RawStream, holders: Arc<()>) -> Result<()> {
+        // SAFETY: the stream is not unregistered while anything holds that count.
+        let stream = unsafe { self.device().borrow_stream_from(raw, holders.clone()) }?;
+        let registration = Registration { instance: self.cache.instance(&stream)?, holders };
+        // Another thread may have been first. What is left over is dropped outside the lock.
+        drop(self.books.with(|books| match books.registered.contains_key(&raw) {
+            true => Some(registration),
+            false => books.registered.insert(raw, registration),
+        }));
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+// Uses the library as a C program would. It is linked with CUDA's runtime, real or simulated.
+// Built with -DNO_GPU it needs neither, and checks what happens on a machine with no GPU.
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "vramp.h"
+
+#define MIB ((size_t)1 << 20)
+#define CHECK(condition)                                                                \
+  if (!(condition)) {                                                                   \
+    fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, vramp_last_error());    \
+    exit(1);                                                                            \
+  }
+#define OK(call) CHECK((call) == 0)
+
+static void refuses_bad_input(void) {
+  CHECK(vramp_malloc(0, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_OK);
+  vramp_free(NULL, 0, 0, NULL);
+  CHECK(vramp_last_status() == VRAMP_STATUS_OK);
+  CHECK(vramp_malloc(8, -1, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_NO_DEVICE);
+  CHECK(vramp_malloc(8, 63, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_NO_DEVICE);
+  CHECK(vramp_delete((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER && strstr(vramp_last_error(), "0x200"));
+  CHECK(vramp_host_free((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER);
+  CHECK(vramp_close_shared((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER);
+  CHECK(vramp_configure("limt:1") == VRAMP_STATUS_INVALID_ARGUMENT && strstr(vramp_last_error(), "limt"));
+  CHECK(vramp_configure(NULL) == VRAMP_STATUS_INVALID_ARGUMENT);
+  CHECK(vramp_get_stats(0, NULL, 8) == VRAMP_STATUS_INVALID_ARGUMENT);
+  CHECK(vramp_layout_restore(NULL) == VRAMP_STATUS_INVALID_ARGUMENT);
+  vramp_layout_destroy(NULL);
+  vramp_empty_cache();
+}
+
+#ifdef NO_GPU
+
+int main(void) {
+  refuses_bad_input();
+  CHECK(vramp_malloc(8, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_NO_DEVICE);
+  CHECK(vramp_host_malloc(8, 0) == NULL && strstr(vramp_last_error(), "CUDA"));
+  return 0;
+}
+
+#else
+
+enum { TO_DEVICE = 1, TO_HOST = 2, ON_DEVICE = 3, NON_BLOCKING = 1 };
+int cudaGetDeviceCount(int*);
+int cudaDeviceSynchronize(void);
+int cudaStreamCreateWithPriority(CUstream*, unsigned, int);
+int cudaStreamDestroy(CUstream);
+int cudaStreamSynchronize(CUstream);
+int cudaMemsetAsync(void*, int, size_t, CUstream);
+int cudaMemcpyAsync(void*, const void*, size_t, int, CUstream);
+int cudaStreamBeginCapture(CUstream, int);
+int cudaStreamEndCapture(CUstream, void**);
+int cudaGraphInstantiateWithFlags(void**, void*, unsigned long long);
+int cudaGraphLaunch(void*, CUstream);
+int cudaGraphDestroy(void*);
+int cudaGraphExecDestroy(void*);
+__attribute__((weak)) uint64_t simulated_hazards(void);
+
+static CUstream new_stream(void) {
+  CUstream stream;
+  OK(cudaStreamCreateWithPriority(&stream, NON_BLOCKING, 0));
+  return stream;
+}
+
+static vramp_usage usage(void) {
+  vramp_stats stats;
+  OK(vramp_get_stats(0, &stats, sizeof stats));
+  return stats.all;
+}
+
+static char byte_at(const void* ptr, CUstream stream) {
+  char byte = 0;
+  OK(cudaMemcpyAsync(&byte, ptr, 1, TO_HOST, stream));
+  OK(cudaStreamSynchronize(stream));
+  return byte;
+}
+
+static void caches_and_counts(void) {
+  CUstream stream = new_stream();
+  OK(vramp_register_stream(0, stream));
+  char* ptr = vramp_malloc(1000, 0, stream);
+  vramp_block block;
+  OK(vramp_find(ptr + 999, &block));
+  CHECK(block.ptr == ptr && block.size == 1000 && block.capacity == 1024 && block.stream == stream);
+  CHECK(vramp_delete(ptr + 1) == VRAMP_STATUS_UNKNOWN_POINTER && usage().requested_bytes.current == 1000);
+  CHECK(vramp_unregister_stream(0, stream) == VRAMP_STATUS_IN_USE);
+  CHECK(vramp_configure("limit:1GiB") == VRAMP_STATUS_IN_USE);
+  vramp_free(ptr, 1000, 0, stream);
+  CHECK(vramp_delete(ptr) == VRAMP_STATUS_UNKNOWN_POINTER && vramp_malloc(1000, 0, stream) == ptr);
+  OK(vramp_delete(ptr));
+  OK(vramp_unregister_stream(0, stream));
+  OK(cudaStreamDestroy(stream));
+
+  uint64_t older_struct[5] = {9, 9, 9, 9, 9};
+  OK(vramp_get_stats(0, (vramp_stats*)older_struct, sizeof(vramp_counter)));
+  CHECK(older_struct[0] == 0 && older_struct[2] == 2 && older_struct[4] == 9);
+}
+
+static void keeps_to_a_limit(void) {
+  OK(vramp_set_limit(0, 64 * MIB));
+  CHECK(vramp_malloc(65 * MIB, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_OUT_OF_MEMORY);
+  OK(vramp_set_limit(0, SIZE_MAX));
+  CHECK(vramp_malloc(SIZE_MAX, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_OUT_OF_MEMORY);
+  void* ptr = vramp_malloc(65 * MIB, 0, NULL);
+  CHECK(ptr != NULL && vramp_delete(ptr) == VRAMP_STATUS_OK);
+}
+
+// The driver gives a new stream the handle of the last, whose work may still be running.
+static void takes_any_stream_handle(void) {
+  for (int round = 0; round < 100; round++) {
+    CUstream special[] = {NULL, (CUstream)1, (CUstream)2};
+    CUstream stream = round < 3 ? special[round] : new_stream();
+    char* ptr = vramp_malloc(32 * MIB, 0, stream);
+    OK(cudaMemsetAsync(ptr, round, 32 * MIB, stream));
+    CHECK(round % 10 > 0 || byte_at(ptr + 32 * MIB - 1, stream) == round);
+    OK(round < 3 ? 0 : cudaStreamDestroy(stream));
+    vramp_free(ptr, 32 * MIB, 0, stream);
+  }
+  CHECK(usage().reserved_bytes.peak < 1024 * MIB);
+}
+
+static void captures(int is_announced) {
+  vramp_pool_id pool = {0, 7};
+  CUstream stream = new_stream();
+  char* host = vramp_host_malloc(MIB, 0);
+  void *graph, *exec;
+  if (is_announced) {
+    CHECK(vramp_pool_begin_capture(0, pool, stream) == VRAMP_STATUS_INVALID_ARGUMENT);
+    OK(vramp_pool_retain(0, pool));
+    CHECK(vramp_pool_begin_capture(0, pool, NULL) == VRAMP_STATUS_CAPTURE);
+    OK(vramp_pool_begin_capture(0, pool, stream));
+    CHECK(vramp_pool_release(0, pool) == VRAMP_STATUS_IN_USE);
+  }
+  OK(cudaStreamBeginCapture(stream, 0));
+  char *scratch = vramp_malloc(MIB, 0, stream), *output = vramp_malloc(MIB, 0, stream);
+  OK(cudaMemcpyAsync(scratch, host, MIB, TO_DEVICE, stream));
+  OK(vramp_host_record_stream(host + 1, 0, stream));
+  OK(cudaMemcpyAsync(output, scratch, MIB, ON_DEVICE, stream));
+  OK(vramp_delete(scratch));
+  CHECK(vramp_malloc(MIB, 0, stream) == scratch && vramp_delete(scratch) == VRAMP_STATUS_OK);
+  OK(cudaStreamEndCapture(stream, &graph));
+  OK(is_announced ? vramp_pool_end(0, pool) : 0);
+  OK(cudaGraphInstantiateWithFlags(&exec, graph, 0));
+  OK(cudaGraphDestroy(graph));
+
+  memset(host, 5, MIB);
+  OK(vramp_host_free(host));
+  vramp_empty_cache();
+  OK(vramp_host_trim());
+  OK(cudaGraphLaunch(exec, stream));
+  OK(cudaGraphExecDestroy(exec));
+  OK(is_announced ? vramp_pool_release(0, pool) : 0);
+  CHECK(byte_at(output, stream) == 5 && vramp_delete(output) == VRAMP_STATUS_OK);
+  OK(cudaStreamDestroy(stream));
+}
+
+static void open_handle(void* opened, const uint8_t* handle, size_t len, size_t offset) {
+  void *first, *again;
+  CHECK(vramp_open_shared(0, handle, len - 1, &first) == VRAMP_STATUS_INVALID_ARGUMENT);
+  OK(vramp_open_shared(0, handle, len, &first));
+  OK(vramp_open_shared(0, handle, len, &again));
+  OK(vramp_close_shared(again));
+  CHECK(first == again && byte_at((char*)first + offset, NULL) == 3);
+  *(void**)opened = first;
+}
+
+static void shares(void) {
+  char* ptr = vramp_malloc(40 * MIB, 0, NULL);
+  OK(cudaMemsetAsync(ptr + 39 * MIB, 3, MIB, NULL));
+  for (int round = 0; round < 2; round++) {
+    void* opened;
+    OK(vramp_share(ptr + 39 * MIB, open_handle, &opened));
+    OK(vramp_close_shared(opened));
+  }
+  OK(vramp_delete(ptr));
+}
+
+static void is_harmless_in_a_forked_child(void) {
+  void *ptr = vramp_malloc(8, 0, NULL), *host = vramp_host_malloc(8, 0);
+  int status;
+  if (fork() == 0) {
+    CHECK(vramp_malloc(8, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_FORKED);
+    CHECK(vramp_record_stream(ptr, 0, NULL) == VRAMP_STATUS_FORKED);
+    vramp_empty_cache();
+    _exit(vramp_delete(ptr) | vramp_host_free(host));
+  }
+  CHECK(wait(&status) > 0 && status == 0);
+  OK(vramp_delete(ptr) | vramp_host_free(host));
+}
+
+// The driver reports a graph's end from a thread of its own.
+static void leaves_nothing(void) {
+  vramp_host_stats host;
+  for (int attempt = 0; attempt < 100; attempt++) {
+    OK(cudaDeviceSynchronize());
+    vramp_empty_cache();
+    OK(vramp_host_trim());
+    OK(vramp_host_get_stats(&host, sizeof host));
+    if (usage().reserved_bytes.current + host.pinned_bytes.current == 0) {
+      break;
+    }
+    usleep(10000);
+  }
+  CHECK(usage().reserved_bytes.current == 0 && usage().active_blocks.current == 0);
+  CHECK(host.pinned_bytes.current == 0 && host.blocks.added == 3);
+  CHECK(!simulated_hazards || simulated_hazards() == 0);
+}
+
+int main(void) {
+  int devices;
+  OK(cudaGetDeviceCount(&devices));
+  refuses_bad_input();
+  caches_and_counts();
+  keeps_to_a_limit();
+  takes_any_stream_handle();
+  captures(1);
+  captures(0);
+  shares();
+  is_harmless_in_a_forked_child();
+  leaves_nothing();
+  return 0;
+}
+
+#endif

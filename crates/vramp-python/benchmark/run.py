@@ -1,0 +1,183 @@
+"""Runs real PyTorch jobs under vramp and under PyTorch's three allocators, and prints Markdown.
+
+It needs a GPU of 80 GB to itself, and transformers, peft, torchvision and torch_geometric.
+The exit status is 1 if a run fails or a target is missed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+MIB, GIB = 1 << 20, 1 << 30
+OURS, DEFAULT = "vramp", "torch"
+SETTINGS = {
+    OURS: "",
+    DEFAULT: "",
+    "torch-expandable": "expandable_segments:True",
+    "torch-async": "backend:cudaMallocAsync",
+}
+LORA, LORA_BATCH, FOUR_STREAMS = "lora_checkpointed", 4, "two_models_four_streams"
+JOBS = ["gnn_sampled", "gpt2_fixed", "llama_varlen", "llm_generate", LORA, "moe_train"]
+JOBS += ["resnet_multiscale", FOUR_STREAMS]
+PARTS = ["jobs", "pairs", "digests", "batch"]
+
+Runs = dict[str, list[dict[str, Any]]]
+Target = tuple[str, str, str, bool]
+
+
+class Worker:
+    """Measures under one allocator, each time in a fresh process."""
+
+    def __init__(self, allocator: str) -> None:
+        self.allocator = allocator
+        variables = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
+        command = [sys.executable, str(Path(__file__).with_name("worker.py")), allocator]
+        self.process = subprocess.Popen(
+            command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def send(self, *request: object) -> "Worker":
+        """Starts a measurement."""
+        print(self.allocator, *request, file=sys.stderr, flush=True)
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return self
+
+    def receive(self) -> Any:
+        """Its result, or `None` if it failed."""
+        assert self.process.stdout
+        return json.loads(self.process.stdout.readline() or "null")
+
+
+def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    """Prints one."""
+    header = list(header)
+    lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
+    print(f"### {title}\n", lines[0], "|---" * len(header) + "|", *lines[1:], "", sep="\n")
+    sys.stdout.flush()
+
+
+def run_jobs(workers: list[Worker], options: argparse.Namespace) -> dict[str, Runs]:
+    """Each job under each allocator, with another of them first each time."""
+    results: dict[str, Runs] = {job: {it.allocator: [] for it in workers} for job in options.jobs}
+    for turn, job in enumerate(options.jobs * options.rounds):
+        first = (turn + turn // len(options.jobs)) % len(workers)
+        for worker in workers[first:] + workers[:first]:
+            run = worker.send("measure", job, options.passes).receive()
+            print(run, file=sys.stderr)
+            results[job][worker.allocator] += filter(None, [run])
+    return results
+
+
+def report_jobs(results: dict[str, Runs]) -> list[Target]:
+    """Prints memory and time."""
+    targets, memory, in_use, times, firsts = [], [], [], [], []
+    for job, runs in results.items():
+        if not all(runs.values()):
+            targets.append((f"{job} runs under every allocator", "yes", "no", False))
+            continue
+        requested = runs[OURS][0]["requested"]
+        reserved = {name: max(run["reserved"] for run in it) for name, it in runs.items()}
+        steps = {name: [s * 1e3 for run in it for s in run["seconds"]] for name, it in runs.items()}
+        ratios = [f"{it / requested:.3f}" for it in reserved.values()]
+        memory.append([job, f"{requested / MIB:.0f}", *ratios])
+        in_use.append([job, *(f"{it[0]['in_use'] / MIB:.0f}" for it in runs.values())])
+        firsts.append([job, *(f"{it[0]['first'] * 1e3:.1f}" for it in runs.values())])
+        spreads = [f"{median(it):.2f} ± {(max(it) - min(it)) / 2:.2f}" for it in steps.values()]
+        times.append([job, *spreads])
+
+        ours, our_steps = reserved.pop(OURS), steps.pop(OURS)
+        if job == FOUR_STREAMS:
+            share = ours / min(reserved.values())
+            targets.append((f"{job}: reserved / the best peer's", "< 1", f"{share:.3f}", share < 1))
+        else:
+            excess = (ours - 1.02 * requested) / MIB
+            figure = f"{job}: MiB beyond 1.02 x requested"
+            targets.append((figure, "at most 192", f"{excess:.0f}", excess <= 192))
+        best = min(steps.values(), key=median)
+        slower = (median(our_steps) / median(best) - 1) * 100
+        is_met = slower <= 1 or min(our_steps) <= max(best)
+        figure = f"{job}: % slower than the best peer"
+        targets.append((figure, "at most 1, or ranges overlap", f"{slower:.1f}", is_met))
+    table("Peak reserved / peak requested", ["Job", "Requested, MiB", *SETTINGS], memory)
+    table("Device memory in use at the end, MiB", ["Job", *SETTINGS], in_use)
+    table("Step time, ms", ["Job", *SETTINGS], times)
+    table("Step time in the warm-up, ms", ["Job", *SETTINGS], firsts)
+    return targets
+
+
+def compare_pairs(ours: Worker, default: Worker) -> list[Target]:
+    """Prints the time of a raw pair."""
+    under_ours, under_default = (it.send("pairs").receive() for it in (ours, default))
+    if not (under_ours and under_default):
+        return [("The raw pairs run", "yes", "no", False)]
+    times = {
+        "`vramp_malloc` + `vramp_free`": under_ours["c"],
+        "PyTorch's raw pair, under vramp": under_ours["torch"],
+        "PyTorch's raw pair": under_default["torch"],
+    }
+    table("Raw alloc + free", ["Case", "ns"], ([name, f"{ns:.0f}"] for name, ns in times.items()))
+    factor = under_default["torch"] / under_ours["c"]
+    return [("The C pair, times faster than PyTorch's", "at least 5", f"{factor:.1f}", factor >= 5)]
+
+
+def compare_digests(ours: Worker, default: Worker, jobs: list[str]) -> list[Target]:
+    """Runs both side by side, since nothing is timed."""
+    differing = []
+    for job in jobs:
+        left, right = (it.receive() for it in [it.send("digest", job) for it in (ours, default)])
+        differing += [job] * (left is None or left != right)
+    figure = f"Of {len(jobs)} deterministic jobs, those that differ or fail"
+    return [(figure, "none", ", ".join(differing) or "none", not differing)]
+
+
+def find_batches(workers: list[Worker], run: dict[str, Any], cap: int) -> list[Target]:
+    """Counts down from the largest batch whose requests alone, going by `run`, are within the cap."""
+    per_sample = (run["requested"] - run["at_rest"]) / LORA_BATCH
+    most, found = int((cap - run["at_rest"]) / per_sample), []
+    for worker in workers:
+        batch = most
+        while batch > 0 and (trial := worker.send("fit", batch, cap).receive()) == {"fits": False}:
+            batch -= 1
+        found.append(str(batch) if batch == 0 or trial else "failed")
+    title = f"Largest batch of {LORA} in {cap // GIB} GiB"
+    table(title, ["By requests alone", *SETTINGS], [[str(most), *found]])
+    return [("The batches run", "yes", "no", False)] * ("failed" in found)
+
+
+def main() -> int:
+    """Returns the exit status."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=2, help="processes for each allocator and job")
+    parser.add_argument("--passes", type=int, default=3, help="timed passes in each, after one more")
+    parser.add_argument("--cap-gib", type=int, default=40, help="for the largest batch")
+    options = parser.parse_args()
+
+    workers = [Worker(allocator) for allocator in SETTINGS]
+    if any(worker.receive() is None for worker in workers):
+        return 1
+    ours, default = workers[:2]
+    results = run_jobs(workers, options) if "jobs" in options.parts else {}
+    targets = report_jobs(results) if results else []
+    if "pairs" in options.parts:
+        targets += compare_pairs(ours, default)
+    if "digests" in options.parts:
+        targets += compare_digests(ours, default, options.jobs)
+    if "batch" in options.parts:
+        runs = results.get(LORA, {}).get(OURS) or [ours.send("measure", LORA, 0).receive()]
+        targets += find_batches(workers, runs[0], options.cap_gib * GIB)
+    rows = ([*row, "met" if is_met else "MISSED"] for *row, is_met in targets)
+    table("Targets", ["Figure", "Target", "Measured", ""], rows)
+    return int(not all(is_met for *_, is_met in targets))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

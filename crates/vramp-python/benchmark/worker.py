@@ -1,0 +1,118 @@
+"""Serves one allocator: for each line of input, it forks a process that measures one thing.
+
+The imports take longer than most jobs, so they are made once, before any fork and with CUDA unstarted.
+"""
+
+import ctypes
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import jobs
+import torch
+
+import vramp
+from vramp import _library, _shim
+
+Result = dict[str, Any]
+
+
+def run_pass(job: jobs.Job, steps: int) -> tuple[float, list[torch.Tensor]]:
+    """The seconds for a step, and each one's result. Every pass has the same shapes."""
+    torch.manual_seed(0)
+    random = Random(1)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    results = [job.step(random) for _ in range(steps)]
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps, results
+
+
+def measure(name: str, passes: int) -> Result:
+    """The peaks over a warm-up and the timed passes."""
+    job = getattr(jobs, name)()
+    at_rest = torch.cuda.memory_allocated()
+    first, *seconds = [run_pass(job, job.steps)[0] for _ in range(1 + passes)]
+    stats, (free, total) = torch.cuda.memory_stats(), torch.cuda.mem_get_info()
+    return {
+        "first": first,
+        "seconds": seconds,
+        "at_rest": at_rest,
+        "requested": stats["requested_bytes.all.peak"],
+        "reserved": stats["reserved_bytes.all.peak"],
+        "in_use": total - free,
+    }
+
+
+def digest(name: str) -> Result:
+    """A hash of the results of a third of the steps, and of the weights after them."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    job = getattr(jobs, name)()
+    _, results = run_pass(job, job.steps // 3)
+    sums = [it.detach().flatten().view(torch.int16).sum() for it in job.model.parameters()]
+    if not all(result.isfinite().item() for result in results):
+        raise ArithmeticError("a result is not finite")
+    return {"digest": hashlib.sha256(repr([it.item() for it in results + sums]).encode()).hexdigest()}
+
+
+def fit(batch: int, cap: int) -> Result:
+    """Whether fine-tuning completes when the driver has only `cap` bytes left to give."""
+    ballast = ctypes.c_size_t(torch.cuda.mem_get_info()[0] - cap)
+    if ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ballast) != 0:
+        raise MemoryError("the device has less memory than the cap")
+    try:
+        job = jobs.lora_checkpointed(batch)
+        run_pass(job, job.steps)
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+            raise
+        return {"fits": False}
+    return {"fits": True}
+
+
+def pairs() -> Result:
+    """Nanoseconds for a raw allocation and its free, through PyTorch and through the C library."""
+    _library.load()
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("pairs.cpp"), f"{folder}/pairs.so"
+        subprocess.run([*_shim.command_for(source), "-o", built], check=True)
+        library = ctypes.CDLL(built)
+    library.time_pair.restype = ctypes.c_double
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.empty(1, device="cuda")
+        return {"torch": library.time_pair(False), "c": library.time_pair(True)}
+
+
+def main() -> None:
+    """Answers with a line of JSON for each request."""
+    if sys.argv[1:] == ["vramp"]:
+        vramp.torch.install()
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    print("{}", file=answers, flush=True)
+    for line in sys.stdin:
+        if os.fork() == 0:
+            try:
+                task, *arguments = json.loads(line)
+                torch.manual_seed(0)
+                result = globals()[task](*arguments)
+                print(json.dumps(result), file=answers, flush=True)
+                os._exit(0)
+            finally:
+                traceback.print_exc()
+                os._exit(1)
+        if os.wait()[1] != 0:
+            print("null", file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

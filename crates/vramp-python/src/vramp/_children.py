@@ -1,0 +1,49 @@
+"""Passing vramp on to the processes that `multiprocessing` starts afresh.
+
+They need it to open this process's tensors. Such a process first unpickles its preparation data, and
+only then imports the script, so the calls travel in that data.
+"""
+
+from collections.abc import Callable
+from multiprocessing import spawn
+from typing import Any
+
+from vramp._imports import install_on_import
+
+_frameworks: set[str] = set()
+
+
+def pass_on(framework: str) -> None:
+    """Makes child processes install vramp when they import `framework`."""
+    if not _frameworks:
+        _wrap_preparation()
+    _frameworks.add(framework)
+
+
+def follow(frameworks: list[str]) -> None:
+    """Installs vramp on the import of each, here and in child processes."""
+    for framework in frameworks:
+        pass_on(framework)
+        install_on_import(framework)
+
+
+class _Call:
+    """Unpickling it makes the call."""
+
+    def __init__(self, function: Callable[[Any], None], argument: object) -> None:
+        self.call = (function, (argument,))
+
+    def __reduce__(self) -> tuple[Callable[[Any], None], tuple[object]]:
+        return self.call
+
+
+def _wrap_preparation() -> None:
+    original = spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        data = original(name)
+        # The child may find this package only on the parent's path.
+        set_path = _Call(spawn.prepare, {"sys_path": data["sys_path"]})
+        return {**data, "vramp": (set_path, _Call(follow, sorted(_frameworks)))}
+
+    spawn.get_preparation_data = get_preparation_data

@@ -1,0 +1,49 @@
+"""Finding and loading the C library."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+OUT_OF_MEMORY = 1
+
+_PACKAGE = Path(__file__).parent
+
+
+class InstallError(RuntimeError):
+    """vramp was not installed, and the framework's own allocator goes on working."""
+
+
+def library_path() -> Path:
+    """The C library, `libvramp.so`. `VRAMP_LIBRARY` names another build of it."""
+    return Path(os.environ.get("VRAMP_LIBRARY") or _PACKAGE / "lib" / "libvramp.so")
+
+
+def include_dir() -> Path:
+    """The folder of its header, `vramp.h`."""
+    return _PACKAGE / "include"
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """Loads it for the whole process, so that PyTorch and CuPy share its memory."""
+    try:
+        library = ctypes.CDLL(str(library_path()), mode=ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise InstallError(f"cannot load vramp's library: {error}") from error
+    library.vramp_malloc.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+    library.vramp_malloc.restype = ctypes.c_void_p
+    library.vramp_delete.argtypes = [ctypes.c_void_p]
+    library.vramp_last_error.restype = ctypes.c_char_p
+    return library
+
+
+def last_error() -> str:
+    """The message of this thread's latest failed call."""
+    return bytes(load().vramp_last_error()).decode(errors="replace")
+
+
+def configure(settings: str = "") -> None:
+    """Adds settings, and checks `VRAMP_CONF`."""
+    if load().vramp_configure(settings.encode()) != 0:
+        raise InstallError(last_error())

@@ -1,0 +1,69 @@
+// What the parts of the shim share: errors, pool ids and PyTorch's streams.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <vramp.h>
+
+namespace vramp {
+
+using namespace c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+
+inline void check(vramp_status status) {
+  TORCH_CHECK_WITH(OutOfMemoryError, status != VRAMP_STATUS_OUT_OF_MEMORY, "vramp: ", vramp_last_error());
+  TORCH_CHECK_NOT_IMPLEMENTED(status != VRAMP_STATUS_UNSUPPORTED, "vramp: ", vramp_last_error());
+  TORCH_CHECK(status == VRAMP_STATUS_OK, "vramp: ", vramp_last_error());
+}
+
+// For destructors, where an exception would end the process.
+inline void warn_unless_ok(vramp_status status) {
+  if (status != VRAMP_STATUS_OK) {
+    TORCH_WARN("vramp: ", vramp_last_error());
+  }
+}
+
+inline vramp_pool_id pool_id(MempoolId_t id) {
+  return {id.first, id.second};
+}
+
+inline MempoolId_t mempool_id(vramp_pool_id id) {
+  return {id.first, id.second};
+}
+
+inline c10::CachingAllocator::Stat stat_of(const vramp_counter& counter) {
+  c10::CachingAllocator::Stat stat;
+  stat.current = counter.current;
+  stat.peak = counter.peak;
+  stat.allocated = counter.added;
+  stat.freed = counter.removed;
+  return stat;
+}
+
+inline vramp_stats stats_of(DeviceIndex device) {
+  vramp_stats stats;
+  check(vramp_get_stats(device, &stats, sizeof stats));
+  return stats;
+}
+
+// The handle of a stream, which is registered if it is one of PyTorch's own: those have odd ids and
+// are never destroyed. The id of an ExternalStream is its address.
+inline cudaStream_t handle_of(CUDAStream stream) {
+  thread_local cudaStream_t last = nullptr;
+  cudaStream_t handle = stream.stream();
+  if (handle != last && (stream.id() & 1) && handle != cudaStreamLegacy) {
+    check(vramp_register_stream(stream.device_index(), handle));
+    last = handle;
+  }
+  return handle;
+}
+
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace vramp

@@ -1,0 +1,86 @@
+// PYTORCH_ALLOC_CONF: the keys that still mean something, and a warning for the others.
+#pragma once
+
+#include <array>
+#include <mutex>
+
+#include "common.h"
+
+namespace vramp {
+
+class Settings {
+ public:
+  // Call it before each use of a device that may grow the cache, since a script can change the
+  // settings at any time.
+  void apply(DeviceIndex device) {
+    double configured = CUDAAllocatorConfig::per_process_memory_fraction();
+    std::string text = c10::CachingAllocator::getAllocatorSettings();
+    std::unique_lock lock(mutex_);
+    bool is_new_fraction = std::exchange(devices_.at(device).configured, configured) != configured;
+    bool is_new_text = std::exchange(text_, text) != text;
+    lock.unlock();
+    if (is_new_text) {
+      warn_of_idle_keys(text);
+    }
+    if (is_new_fraction) {
+      set_fraction(device, configured);
+    }
+  }
+
+  double fraction(DeviceIndex device) {
+    apply(device);
+    std::lock_guard lock(mutex_);
+    return devices_.at(device).fraction;
+  }
+
+  void set_fraction(DeviceIndex device, double fraction) {
+    TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction:", fraction, ". Please set within [0, 1].");
+    c10::cuda::CUDAGuard guard(device);
+    size_t free = 0, total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    check(vramp_set_limit(device, fraction < 1 ? static_cast<size_t>(fraction * total) : SIZE_MAX));
+    std::lock_guard lock(mutex_);
+    devices_.at(device).fraction = fraction;
+  }
+
+  static AllocatorConfigInfo describe() {
+    using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+    return {Config::garbage_collection_threshold(),
+            Config::max_split_size(),
+            CUDAAllocatorConfig::pinned_num_register_threads(),
+            /*expandable_segments=*/true,
+            CUDAAllocatorConfig::release_lock_on_cudamalloc(),
+            /*pinned_use_host_register=*/true,
+            /*graph_capture_record_stream_reuse=*/false,
+            c10::CachingAllocator::getAllocatorSettings(),
+            Config::roundup_power2_divisions()};
+  }
+
+ private:
+  struct OfDevice {
+    double configured = 1;
+    double fraction = 1;
+  };
+
+  static void warn_of_idle_keys(const std::string& text) {
+    std::string idle;
+    for (const char* key : {"backend", "large_segment_size_mb", "max_split_size_mb", "max_non_split_rounding_mb",
+                            "garbage_collection_threshold", "roundup_power2_divisions", "release_lock_on_cudamalloc",
+                            "graph_capture_record_stream_reuse", "pinned_num_register_threads",
+                            "pinned_use_background_threads", "expandable_segments:False",
+                            "pinned_use_cuda_host_register:False"}) {
+      if (text.find(key) != std::string::npos) {
+        idle += (idle.empty() ? "" : ", ") + std::string(key);
+      }
+    }
+    if (!idle.empty()) {
+      TORCH_WARN("these allocator settings have no effect under vramp: ", idle);
+    }
+  }
+
+  std::mutex mutex_;
+  std::string text_;
+  std::array<OfDevice, C10_COMPILE_TIME_MAX_GPUS> devices_;
+};
+
+}  // namespace vramp

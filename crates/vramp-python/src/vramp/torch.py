@@ -1,0 +1,64 @@
+"""vramp as PyTorch's allocator of device memory and pinned memory."""
+
+import ctypes
+import os
+import threading
+
+from vramp import _children, _library
+from vramp._library import InstallError
+
+__all__ = ["install", "is_installed"]
+
+_SUPPORTED = ("2.11",)
+
+_lock = threading.Lock()
+_shim: ctypes.CDLL | None = None
+
+
+def install() -> None:
+    """Replaces PyTorch's allocators, here and in processes that `multiprocessing` starts.
+
+    Call it before the first use of the GPU. A second call does nothing.
+
+    Raises:
+        InstallError: nothing has changed, and PyTorch's own allocator works.
+    """
+    global _shim
+    with _lock:
+        if _shim is None:
+            _shim = _install()
+            _children.pass_on("torch")
+
+
+def is_installed() -> bool:
+    """Whether `install` has succeeded."""
+    return _shim is not None
+
+
+def _install() -> ctypes.CDLL:
+    try:
+        import torch
+    except ImportError as error:
+        raise InstallError(f"PyTorch cannot be imported: {error}") from error
+    from vramp._shim import build
+
+    if ".".join(torch.__version__.split(".")[:2]) not in _SUPPORTED:
+        supported = ", ".join(_SUPPORTED)
+        raise InstallError(f"vramp supports PyTorch {supported}, and this is {torch.__version__}")
+    if torch.version.cuda is None:
+        raise InstallError(f"PyTorch {torch.__version__} was not built for CUDA")
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
+        raise InstallError("CUDA has started already: install vramp before the first use of the GPU")
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+        advice = "set VRAMP_CONF=strategy:direct in its place"
+        raise InstallError(f"vramp does not support PYTORCH_NO_CUDA_MEMORY_CACHING: {advice}")
+    _library.configure()
+    path = build()
+    try:
+        shim = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise InstallError(f"cannot load the shim; remove it to build it anew: {error}") from error
+    shim.vramp_torch_install.restype = ctypes.c_char_p
+    if failure := shim.vramp_torch_install():
+        raise InstallError(failure.decode(errors="replace"))
+    return shim

@@ -1,0 +1,58 @@
+"""What the tests share. They move data only by fills and copies, which the simulator runs too."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+MIB = 1 << 20
+SCRIPTS = Path(__file__).parent / "scripts"
+RUNTIME = ctypes.CDLL(None)
+SIMULATOR = RUNTIME if hasattr(RUNTIME, "simulated_hazards") else None
+
+
+def empty(size, device="cuda"):
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def filled(size, value):
+    return torch.full((size,), value, dtype=torch.uint8).cuda()
+
+
+def values(tensor):
+    on_host = tensor.cpu()
+    return {on_host.min().item(), on_host.max().item()}
+
+
+def stall(milliseconds=300):
+    """Holds back the current stream's later work."""
+    if SIMULATOR:
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        assert SIMULATOR.simulated_stall(stream, milliseconds) == 0
+    else:
+        torch.cuda._sleep(milliseconds * 2_000_000)
+
+
+def overlap(tensor, ptr, size):
+    return tensor.data_ptr() < ptr + size and ptr < tensor.data_ptr() + tensor.nbytes
+
+
+def limit_to(size):
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
+
+
+def start(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    environment = {**os.environ, **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=environment, **pipes)
+
+
+def finish(process, status=0):
+    """Its output and its errors."""
+    output, errors = process.communicate(timeout=240)
+    assert process.returncode == status, errors
+    return output, errors

@@ -1,0 +1,44 @@
+"""Fails a capture, and exits with tensors, pools and a thread alive. It prints its peak."""
+
+import threading
+
+import torch
+
+MIB = 1 << 20
+
+
+def empty(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def churn():
+    while True:
+        torch.cuda.memory_allocated()
+
+
+try:
+    empty(2048 * MIB)
+except torch.OutOfMemoryError:
+    pinned = torch.empty(8, pin_memory=True)
+assert torch.cuda.host_memory_stats()["allocated_bytes.current"] >= 64 * MIB
+
+graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+with torch.cuda.graph(graph):
+    output = empty(3 * MIB).zero_()
+output.record_stream(torch.cuda.current_stream())
+pool = torch.cuda.MemPool()
+with torch.cuda.use_mem_pool(pool):
+    pooled = empty(5 * MIB)
+
+torch.cuda.empty_cache()
+reserved = torch.cuda.memory_reserved()
+try:
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+        empty(100 * MIB).zero_()
+        side.synchronize()
+except RuntimeError:
+    torch.cuda.empty_cache()
+assert torch.cuda.max_memory_reserved() >= 100 * MIB > torch.cuda.memory_reserved() - reserved
+
+threading.Thread(target=churn, daemon=True).start()
+print(torch.cuda.max_memory_allocated())

@@ -1,0 +1,56 @@
+"""CuPy beside PyTorch. It has a CUDA runtime of its own, so the simulator cannot run it."""
+
+import pytest
+import torch
+from rig import MIB, empty, limit_to, overlap, stall
+
+import vramp
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
+
+
+@pytest.fixture
+def cupy():
+    cupy = pytest.importorskip("cupy")
+    vramp.cupy.install()
+    return cupy
+
+
+def test_it_shares_one_cache_and_one_limit_with_pytorch(cupy):
+    base = torch.cuda.memory_allocated()
+    limit_to(torch.cuda.memory_reserved() + 256 * MIB)
+    array = cupy.zeros(200 * MIB, "u1")
+    assert torch.cuda.memory_allocated() == base + 200 * MIB
+    assert cupy.get_default_memory_pool().total_bytes() == 0
+    pytest.raises(torch.OutOfMemoryError, empty, 100 * MIB)
+    ptr = array.data.ptr
+    del array
+    tensor = empty(200 * MIB)
+    assert tensor.data_ptr() == ptr
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="vramp: out of memory"):
+        cupy.empty(100 * MIB, "u1")
+    assert cupy.empty(0).size == 0
+
+
+def test_a_block_stays_with_its_stream_while_that_is_busy_even_if_it_is_destroyed(cupy):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            stall()
+        ptr = cupy.zeros(16 * MIB, "u1").data.ptr
+        assert cupy.zeros(16 * MIB, "u1").data.ptr == ptr
+    del stream
+    assert not overlap(empty(16 * MIB), ptr, 16 * MIB)
+
+
+def test_a_capture_that_nobody_announced_keeps_its_scratch(cupy):
+    source, stream = cupy.arange(MIB, dtype="f4"), cupy.cuda.Stream(non_blocking=True)
+    expected = (source * 2 + 1).get()
+    with stream:
+        stream.begin_capture()
+        output = source * 2 + 1
+        graph = stream.end_capture()
+        torch.cuda.empty_cache()
+        bystander = cupy.zeros_like(source)
+        graph.launch()
+        assert (output.get() == expected).all() and not bystander.get().any()

@@ -1,0 +1,159 @@
+"""Graphs and MemPool."""
+
+import threading
+
+import pytest
+import torch
+from rig import MIB, empty, filled, limit_to, overlap, stall, values
+
+pytestmark = pytest.mark.usefixtures("cuda")
+SIZE = 8 * MIB
+
+
+def capture(source, pool=None):
+    """A graph that copies `source` to its output by way of scratch, and that scratch's address."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
+        scratch = source.clone()
+        output, ptr = scratch.clone(), scratch.data_ptr()
+        del scratch
+    return graph, output, ptr
+
+
+def test_a_graphs_scratch_stays_its_own_through_other_work_and_trims():
+    source = filled(SIZE, 1)
+    graph, output, scratch = capture(source)
+    torch.cuda.empty_cache()
+    bystander = filled(SIZE, 9)
+    assert not overlap(bystander, scratch, SIZE)
+    for value in (2, 3):
+        source.copy_(filled(SIZE, value))
+        graph.replay()
+        assert (values(output), values(bystander)) == ({value}, {9})
+
+
+def test_graphs_of_one_pool_share_scratch_and_free_it_with_the_last():
+    source = filled(SIZE, 1)
+    base = torch.cuda.memory_reserved()
+    first, _, scratch = capture(source)
+    second, output, second_scratch = capture(source, first.pool())
+    assert second_scratch == scratch
+    del first, _
+    torch.cuda.empty_cache()
+    second.replay()
+    assert values(output) == {1}
+    del second, output
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= base + 2 * MIB
+
+
+def test_a_graph_may_be_dropped_while_it_runs():
+    source, result = filled(SIZE, 4), empty(SIZE)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result.copy_(source.clone())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall()
+        graph.replay()
+    del graph
+    empty(200 * MIB)
+    torch.cuda.synchronize()
+    assert values(result) == {4}
+
+
+def test_a_side_stream_joins_the_pool_and_holds_back_what_is_recorded_for_it():
+    source, side, graph = filled(SIZE, 5), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        main, scratch = torch.cuda.current_stream(), source.clone()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            output = scratch.clone()
+        scratch.record_stream(side)
+        ptr = scratch.data_ptr()
+        del scratch
+        assert not overlap(empty(SIZE).zero_(), ptr, SIZE)
+        main.wait_stream(side)
+    graph.replay()
+    assert values(output) == {5}
+    assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), {output.data_ptr()})
+
+
+def test_another_thread_allocates_and_trims_during_a_capture():
+    source, graph, outside = filled(SIZE, 6), torch.cuda.CUDAGraph(), []
+    side = torch.cuda.Stream()
+
+    def bystander():
+        with torch.cuda.stream(side):
+            empty(100 * MIB)
+            torch.cuda.empty_cache()
+            outside.append(empty(SIZE))
+
+    with torch.cuda.graph(graph):
+        output = source.clone()
+        thread = threading.Thread(target=bystander)
+        thread.start()
+        thread.join()
+    graph.replay()
+    assert (values(output), len(outside)) == ({6}, 1)
+    assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), {output.data_ptr()})
+
+
+def test_running_out_during_a_capture_takes_the_caches_idle_memory_first():
+    graph = torch.cuda.CUDAGraph()
+    limit_to(torch.cuda.memory_reserved() + 300 * MIB)
+    empty(256 * MIB)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        output = empty(200 * MIB)[:MIB].zero_()
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(200 * MIB)
+        graph.capture_end()
+    graph.replay()
+    assert values(output) == {0}
+
+
+def test_a_checkpoint_frees_later_blocks_and_brings_back_its_own():
+    source = filled(SIZE, 1)
+    graph, output, _ = capture(source)
+    state, ptr = torch._C._cuda_getCheckpointState(0, graph.pool()), output.data_ptr()
+    del output
+    later, stale, _ = capture(filled(2 * SIZE, 1), graph.pool())
+
+    torch._C._cuda_setCheckpointPoolState(0, state, [stale.untyped_storage()._cdata], [])
+    assert not torch._C._has_Standard_Deleter(stale.untyped_storage()._cdata)
+    assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), {ptr})
+    _, successor, scratch = capture(source, later.pool())
+    assert not overlap(successor, ptr, SIZE) and scratch != ptr
+    torch.cuda.caching_allocator_delete(ptr)
+
+
+def test_a_mem_pool_serves_its_thread_and_keeps_its_memory():
+    pool, elsewhere = torch.cuda.MemPool(), []
+    with torch.cuda.use_mem_pool(pool):
+        assert pool.use_count() == 2
+        ptr = empty(SIZE).data_ptr()
+        thread = threading.Thread(target=lambda: elsewhere.append(empty(SIZE)))
+        thread.start()
+        thread.join()
+    torch.cuda.empty_cache()
+    assert not overlap(elsewhere[0], ptr, SIZE)
+    assert sum(segment["total_size"] for segment in pool.snapshot()) == SIZE
+    with torch.cuda.use_mem_pool(pool):
+        survivor = filled(SIZE, 3)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert not overlap(empty(SIZE), ptr, SIZE)
+    assert (survivor.data_ptr(), pool.use_count()) == (ptr, 1)
+    del pool
+    assert values(survivor) == {3}
+
+
+@pytest.mark.parametrize("lends", [False, True])
+def test_a_mem_pool_lends_on_a_shortage_if_asked_to(lends):
+    pool = torch.cuda.MemPool(use_on_oom=lends)
+    with torch.cuda.use_mem_pool(pool):
+        ptr = empty(100 * MIB).data_ptr()
+    limit_to(torch.cuda.memory_reserved() + MIB)
+    if lends:
+        assert empty(90 * MIB).data_ptr() == ptr
+    else:
+        pytest.raises(torch.OutOfMemoryError, empty, 90 * MIB)
