@@ -65,8 +65,10 @@ impl Stream {
             return Err(Error::new(ErrorKind::DefaultStreamCapture, message));
         }
         // SAFETY: `self` keeps the stream alive.
+        let ask = || unsafe { device.backend()?.stream_is_blocking(raw) };
+        // Asking would break a capture that has begun already.
         let is_blocking = raw == RawStream::PER_THREAD_DEFAULT
-            || !self.is_owned() && unsafe { device.backend()?.stream_is_blocking(raw) }?;
+            || !self.is_owned() && (self.is_capturing()? || ask()?);
         let _admission = device.origin().admit()?;
         let (gate, thread) = (device.capture_gate(), std::thread::current().id());
         lock(&gate.threads).push(thread);

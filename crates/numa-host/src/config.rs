@@ -29,6 +29,7 @@ pub struct Config {
     pub(crate) placement: Placement,
     pub(crate) strictness: Strictness,
     pub(crate) backing: Backing,
+    pub(crate) shared_with_forks: bool,
     pub(crate) limit: usize,
     pub(crate) max_wait: Duration,
     pub(crate) staging_threads: usize,
@@ -49,6 +50,7 @@ impl Config {
             placement: Placement::default(),
             strictness: Strictness::default(),
             backing: Backing::default(),
+            shared_with_forks: false,
             limit: usize::MAX,
             max_wait: Duration::from_secs(5),
             staging_threads: 8,
@@ -70,6 +72,15 @@ impl Config {
     /// Where the memory comes from.
     pub fn backing(self, backing: Backing) -> Self {
         Self { backing, ..self }
+    }
+
+    /// Lets forked children read and write what the cache allocates, by old pointers, as they can
+    /// CUDA's own pinned memory. It then seldom has huge pages, and takes longer to get.
+    ///
+    /// # Safety
+    /// Such an access must not race with one by this process, or by a copy.
+    pub unsafe fn share_with_forks(self) -> Self {
+        Self { shared_with_forks: true, ..self }
     }
 
     /// The most bytes that are pinned at once, registered memory included.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Mutex;
 
-use memmap2::{Advice, MmapMut};
+use memmap2::{Advice, MmapMut, MmapOptions};
 
 use crate::error::system;
 use crate::kernel::page_size;
@@ -28,10 +28,32 @@ pub struct NumaMemory {
 
 impl NumaMemory {
     pub(crate) fn new(host: &Host, wish: Wish, len: usize) -> Result<Self> {
+        Self::mapped_by(MmapMut::map_anon, host, wish, len)
+    }
+
+    /// As `new`, for memory that forked children share.
+    ///
+    /// # Safety
+    /// No child may use it while this process does.
+    pub(crate) unsafe fn shared(host: &Host, wish: Wish, len: usize) -> Result<Self> {
+        let map = |len| {
+            let zeros = std::fs::File::options().read(true).write(true).open("/dev/zero")?;
+            // SAFETY: each mapping of this file is new memory.
+            unsafe { MmapOptions::new().len(len).map_mut(&zeros) }
+        };
+        Self::mapped_by(map, host, wish, len)
+    }
+
+    fn mapped_by(
+        map: impl FnOnce(usize) -> std::io::Result<MmapMut>,
+        host: &Host,
+        wish: Wish,
+        len: usize,
+    ) -> Result<Self> {
         let mut plan = Plan::new(host, wish, len)?;
         let align = if len < HUGE_PAGE { page_size() } else { HUGE_PAGE };
         let padded = len.max(1).checked_next_multiple_of(page_size()).unwrap_or(usize::MAX);
-        let mut map = MmapMut::map_anon(padded.saturating_add(align)).map_err(system("mmap"))?;
+        let mut map = map(padded.saturating_add(align)).map_err(system("mmap"))?;
         let offset = map.as_ptr().addr().wrapping_neg() % align;
         let start = map.as_ptr().addr() + offset;
         plan.bind(host.kernel(), start..start + padded)?;

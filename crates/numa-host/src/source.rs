@@ -22,6 +22,7 @@ pub(crate) struct Source {
     /// That of the latest memory.
     binding: Mutex<Binding>,
     cpus: IdSet,
+    is_shared_with_forks: bool,
 }
 
 impl Source {
@@ -41,7 +42,8 @@ impl Source {
         };
         let cpus = Plan::new(&host, wish, 1)?.cpus;
         let (backing, binding) = (Mutex::new(backing), Mutex::new(binding));
-        Ok(Self { device: device.clone(), host, wish, backing, binding, cpus })
+        let (device, is_shared_with_forks) = (device.clone(), config.shared_with_forks);
+        Ok(Self { device, host, wish, backing, binding, cpus, is_shared_with_forks })
     }
 
     pub fn binding(&self) -> Binding {
@@ -91,16 +93,27 @@ impl Source {
     }
 
     fn map(&self, len: usize) -> Result<(PinnedMemory, Binding)> {
-        let mut memory = NumaMemory::new(&self.host, self.wish, len)?;
+        let mut memory = match self.is_shared_with_forks {
+            // SAFETY: the caller of `share_with_forks` has promised that.
+            true => unsafe { NumaMemory::shared(&self.host, self.wish, len) },
+            false => NumaMemory::new(&self.host, self.wish, len),
+        }?;
         let (bytes, binding) = (NonNull::from(&mut *memory), memory.binding().clone());
         // SAFETY: the mapping does not move with its owner, which nothing else can reach.
-        Ok((unsafe { self.register(bytes, Arc::new(memory)) }?, binding))
+        let pinned = unsafe {
+            match self.is_shared_with_forks {
+                true => self.device.register_host(bytes, Arc::new(memory))?,
+                false => self.register(bytes, Arc::new(memory))?,
+            }
+        };
+        Ok((pinned, binding))
     }
 
     fn allocate(&self, len: usize, caching: HostCaching) -> Result<(PinnedMemory, Binding)> {
         let binding = binding_by_driver(&self.host, self.wish, len)?;
         let memory = self.device.alloc_pinned(len, caching)?;
-        set_inherited(&(memory.as_ptr().addr()..memory.as_ptr().addr() + len), false);
+        let start = memory.as_ptr().addr();
+        set_inherited(&(start..start + len), self.is_shared_with_forks);
         Ok((memory, binding))
     }
 }

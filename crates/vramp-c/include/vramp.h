@@ -297,7 +297,8 @@ void vramp_set_observer(vramp_observer observer);
 // Sets the process's one reclaimer, in the same way.
 void vramp_set_reclaimer(vramp_reclaimer reclaimer);
 
-// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it.
+// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it, and
+// forked children share it.
 //
 // It returns null for zero bytes, and on failure: see `vramp_last_error`.
 void *vramp_host_malloc(size_t size, int device);

@@ -41,7 +41,9 @@ impl Memory {
         if let Some(pinned) = self.pinned.get() {
             return Ok(pinned);
         }
-        let cache = PinnedCache::new(self.device())?;
+        // SAFETY: callers get bare pointers. A data loader's forked workers read pinned tensors.
+        let config = unsafe { numa_host::Config::new().share_with_forks() };
+        let cache = PinnedCache::with_config(self.device(), config)?;
         Ok(self.pinned.get_or_init(|| Pinned { cache }))
     }
 }

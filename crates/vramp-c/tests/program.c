@@ -183,13 +183,15 @@ static void shares(void) {
 static void is_harmless_in_a_forked_child(void) {
   void *ptr = vramp_malloc(8, 0, NULL), *host = vramp_host_malloc(8, 0);
   int status;
+  *(char*)host = 1;
   if (fork() == 0) {
+    *(char*)host += 1;
     CHECK(vramp_malloc(8, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_FORKED);
     CHECK(vramp_record_stream(ptr, 0, NULL) == VRAMP_STATUS_FORKED);
     vramp_empty_cache();
     _exit(vramp_delete(ptr) | vramp_host_free(host));
   }
-  CHECK(wait(&status) > 0 && status == 0);
+  CHECK(wait(&status) > 0 && status == 0 && *(char*)host == 2);
   OK(vramp_delete(ptr) | vramp_host_free(host));
 }
 

@@ -1,6 +1,6 @@
 """Runs real PyTorch jobs under vramp and under PyTorch's three allocators, and prints Markdown.
 
-It needs a GPU of 80 GB to itself, and transformers, peft, torchvision and torch_geometric.
+It needs a GPU of 80 GB to itself, 64 GiB of host memory, and transformers, peft, torchvision and torch_geometric.
 The exit status is 1 if a run fails or a target is missed.
 """
 
@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 MIB, GIB = 1 << 20, 1 << 30
-OURS, DEFAULT = "vramp", "torch"
+OURS, DEFAULT = BOTH = "vramp", "torch"
 SETTINGS = {
     OURS: "",
     DEFAULT: "",
@@ -32,27 +32,42 @@ Target = tuple[str, str, str, bool]
 
 
 class Worker:
-    """Measures under one allocator, each time in a fresh process."""
+    """A fresh process, which makes one measurement under one allocator."""
 
-    def __init__(self, allocator: str) -> None:
-        self.allocator = allocator
-        variables = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
-        command = [sys.executable, str(Path(__file__).with_name("worker.py")), allocator]
+    def __init__(self, allocator: str, task: str) -> None:
+        self.allocator, self.task = allocator, task
+        variables = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]}
+        command = [sys.executable, str(Path(__file__).with_name("worker.py")), allocator, task]
         self.process = subprocess.Popen(
             command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
+        assert self.process.stdout
+        self.answers = self.process.stdout
 
-    def send(self, *request: object) -> "Worker":
-        """Starts a measurement."""
-        print(self.allocator, *request, file=sys.stderr, flush=True)
-        print(json.dumps(request), file=self.process.stdin, flush=True)
+    def begin(self, *arguments: object) -> "Worker":
+        """Starts the measurement."""
+        print(json.dumps(arguments), file=self.process.stdin, flush=True)
         return self
 
-    def receive(self) -> Any:
-        """Its result, or `None` if it failed."""
-        assert self.process.stdout
-        return json.loads(self.process.stdout.readline() or "null")
+    def finish(self) -> Any:
+        """Its result, or `None` if it failed. Its memory is free by then."""
+        result = json.loads(self.answers.readline() or "null")
+        self.process.wait()
+        print(self.allocator, self.task, result, file=sys.stderr, flush=True)
+        return result
+
+
+Crew = dict[tuple[str, str], list[Worker]]
+
+
+def start(needs: Iterable[tuple[str, str]]) -> Crew:
+    """Starts a worker for each allocator and task, and waits until no import can disturb a timing."""
+    crew: Crew = {}
+    for need in needs:
+        crew.setdefault(need, []).append(Worker(*need))
+    if not all(worker.answers.readline() for workers in crew.values() for worker in workers):
+        sys.exit("a worker did not start")
+    return crew
 
 
 def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
@@ -63,16 +78,15 @@ def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> N
     sys.stdout.flush()
 
 
-def run_jobs(workers: list[Worker], options: argparse.Namespace) -> dict[str, Runs]:
+def run_jobs(crew: Crew, options: argparse.Namespace, round: int, results: dict[str, Runs]) -> None:
     """Each job under each allocator, with another of them first each time."""
-    results: dict[str, Runs] = {job: {it.allocator: [] for it in workers} for job in options.jobs}
-    for turn, job in enumerate(options.jobs * options.rounds):
-        first = (turn + turn // len(options.jobs)) % len(workers)
-        for worker in workers[first:] + workers[:first]:
-            run = worker.send("measure", job, options.passes).receive()
-            print(run, file=sys.stderr)
-            results[job][worker.allocator] += filter(None, [run])
-    return results
+    allocators = list(SETTINGS)
+    for turn, job in enumerate(options.jobs, round):
+        runs = results.setdefault(job, {allocator: [] for allocator in allocators})
+        first = turn % len(allocators)
+        for allocator in allocators[first:] + allocators[:first]:
+            run = crew[allocator, "measure"].pop().begin(job, options.passes).finish()
+            runs[allocator] += filter(None, [run])
 
 
 def report_jobs(results: dict[str, Runs]) -> list[Target]:
@@ -112,9 +126,9 @@ def report_jobs(results: dict[str, Runs]) -> list[Target]:
     return targets
 
 
-def compare_pairs(ours: Worker, default: Worker) -> list[Target]:
+def compare_pairs(crew: Crew) -> list[Target]:
     """Prints the time of a raw pair."""
-    under_ours, under_default = (it.send("pairs").receive() for it in (ours, default))
+    under_ours, under_default = (crew[it, "pairs"].pop().begin().finish() for it in BOTH)
     if not (under_ours and under_default):
         return [("The raw pairs run", "yes", "no", False)]
     times = {
@@ -127,25 +141,22 @@ def compare_pairs(ours: Worker, default: Worker) -> list[Target]:
     return [("The C pair, times faster than PyTorch's", "at least 5", f"{factor:.1f}", factor >= 5)]
 
 
-def compare_digests(ours: Worker, default: Worker, jobs: list[str]) -> list[Target]:
+def compare_digests(crew: Crew, jobs: list[str]) -> list[Target]:
     """Runs both side by side, since nothing is timed."""
     differing = []
     for job in jobs:
-        left, right = (it.receive() for it in [it.send("digest", job) for it in (ours, default)])
+        left, right = (it.finish() for it in [crew[it, "digest"].pop().begin(job) for it in BOTH])
         differing += [job] * (left is None or left != right)
     figure = f"Of {len(jobs)} deterministic jobs, those that differ or fail"
     return [(figure, "none", ", ".join(differing) or "none", not differing)]
 
 
-def find_batches(workers: list[Worker], run: dict[str, Any], cap: int) -> list[Target]:
+def find_batches(crew: Crew, run: dict[str, Any], cap: int) -> list[Target]:
     """Counts down from the largest batch whose requests alone, going by `run`, are within the cap."""
     per_sample = (run["requested"] - run["at_rest"]) / LORA_BATCH
-    most, found = int((cap - run["at_rest"]) / per_sample), []
-    for worker in workers:
-        batch = most
-        while batch > 0 and (trial := worker.send("fit", batch, cap).receive()) == {"fits": False}:
-            batch -= 1
-        found.append(str(batch) if batch == 0 or trial else "failed")
+    most = int((cap - run["at_rest"]) / per_sample)
+    results = [crew[it, "largest_batch"].pop().begin(cap, most).finish() for it in SETTINGS]
+    found = [str(result["batch"]) if result else "failed" for result in results]
     title = f"Largest batch of {LORA} in {cap // GIB} GiB"
     table(title, ["By requests alone", *SETTINGS], [[str(most), *found]])
     return [("The batches run", "yes", "no", False)] * ("failed" in found)
@@ -161,19 +172,26 @@ def main() -> int:
     parser.add_argument("--cap-gib", type=int, default=40, help="for the largest batch")
     options = parser.parse_args()
 
-    workers = [Worker(allocator) for allocator in SETTINGS]
-    if any(worker.receive() is None for worker in workers):
-        return 1
-    ours, default = workers[:2]
-    results = run_jobs(workers, options) if "jobs" in options.parts else {}
-    targets = report_jobs(results) if results else []
-    if "pairs" in options.parts:
-        targets += compare_pairs(ours, default)
+    if "batch" in options.parts and not ("jobs" in options.parts and LORA in options.jobs):
+        parser.error(f"the part batch needs the part jobs, with {LORA}")
+    needs = {
+        "jobs": [(it, "measure") for it in SETTINGS] * len(options.jobs),
+        "pairs": [(it, "pairs") for it in BOTH],
+        "digests": [(it, "digest") for it in BOTH] * len(options.jobs),
+        "batch": [(it, "largest_batch") for it in SETTINGS],
+    }
+    crew, targets = start(need for part in options.parts for need in needs[part]), []
     if "digests" in options.parts:
-        targets += compare_digests(ours, default, options.jobs)
-    if "batch" in options.parts:
-        runs = results.get(LORA, {}).get(OURS) or [ours.send("measure", LORA, 0).receive()]
-        targets += find_batches(workers, runs[0], options.cap_gib * GIB)
+        targets += compare_digests(crew, options.jobs)
+    if "pairs" in options.parts:
+        targets += compare_pairs(crew)
+    results: dict[str, Runs] = {}
+    if "jobs" in options.parts:
+        for round in range(options.rounds):
+            run_jobs(start(needs["jobs"]) if round else crew, options, round, results)
+        targets += report_jobs(results)
+    if "batch" in options.parts and results[LORA][OURS]:
+        targets += find_batches(crew, results[LORA][OURS][0], options.cap_gib * GIB)
     rows = ([*row, "met" if is_met else "MISSED"] for *row, is_met in targets)
     table("Targets", ["Figure", "Target", "Measured", ""], rows)
     return int(not all(is_met for *_, is_met in targets))

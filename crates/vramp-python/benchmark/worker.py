@@ -1,9 +1,7 @@
-"""Serves one allocator: for each line of input, it forks a process that measures one thing.
-
-The imports take longer than most jobs, so they are made once, before any fork and with CUDA unstarted.
-"""
+"""Makes one measurement under one allocator, once it is given a line of input."""
 
 import ctypes
+import gc
 import hashlib
 import json
 import os
@@ -11,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -64,19 +61,26 @@ def digest(name: str) -> Result:
     return {"digest": hashlib.sha256(repr([it.item() for it in results + sums]).encode()).hexdigest()}
 
 
-def fit(batch: int, cap: int) -> Result:
-    """Whether fine-tuning completes when the driver has only `cap` bytes left to give."""
+def largest_batch(cap: int, most: int) -> Result:
+    """The largest batch that fine-tuning completes when the driver has only `cap` bytes to give."""
     ballast = ctypes.c_size_t(torch.cuda.mem_get_info()[0] - cap)
     if ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ballast) != 0:
         raise MemoryError("the device has less memory than the cap")
+    return {"batch": next(filter(completes, range(most, 0, -1)), 0)}
+
+
+def completes(batch: int) -> bool:
+    """Starts from an empty cache."""
+    gc.collect()
+    torch.cuda.empty_cache()
     try:
         job = jobs.lora_checkpointed(batch)
         run_pass(job, job.steps)
     except RuntimeError as error:
-        if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+        if not isinstance(error, torch.OutOfMemoryError) and "ALLOC" not in str(error):
             raise
-        return {"fits": False}
-    return {"fits": True}
+        return False
+    return True
 
 
 def pairs() -> Result:
@@ -93,25 +97,18 @@ def pairs() -> Result:
 
 
 def main() -> None:
-    """Answers with a line of JSON for each request."""
-    if sys.argv[1:] == ["vramp"]:
+    """Says when its imports are done, reads the arguments, and answers. All of that is JSON."""
+    allocator, task = sys.argv[1:]
+    if allocator == "vramp":
         vramp.torch.install()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     print("{}", file=answers, flush=True)
-    for line in sys.stdin:
-        if os.fork() == 0:
-            try:
-                task, *arguments = json.loads(line)
-                torch.manual_seed(0)
-                result = globals()[task](*arguments)
-                print(json.dumps(result), file=answers, flush=True)
-                os._exit(0)
-            finally:
-                traceback.print_exc()
-                os._exit(1)
-        if os.wait()[1] != 0:
-            print("null", file=answers, flush=True)
+    if line := sys.stdin.readline():
+        torch.manual_seed(0)
+        print(json.dumps(globals()[task](*json.loads(line))), file=answers, flush=True)
+    # The next measurement waits for this process's memory, and not for Python's tidying.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -157,7 +157,9 @@ impl Backend for SimDevice {
     }
 
     unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
-        self.call(Call::IdentifyStream, |_| Ok(is_blocking(stream)))
+        self.call(Call::IdentifyStream, |machine| {
+            machine.uncaptured(self.ordinal, stream).map(|_| is_blocking(stream))
+        })
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {

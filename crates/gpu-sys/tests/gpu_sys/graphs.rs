@@ -174,6 +174,7 @@ fn a_stream_borrowed_during_its_capture_gets_an_id_of_its_own(_: &Driver, device
     let [main] = streams(device);
     captured(&main, || {
         let borrowed = unsafe { device.borrow_stream(main.as_raw()) }.unwrap();
+        drop(borrowed.announce_capture().unwrap());
         assert!(borrowed.id() != main.id() && borrowed.capture_id() == main.capture_id());
         assert_eq!(kind(unsafe { device.foreign_stream(main.as_raw()) }), ErrorKind::Capturing);
     });

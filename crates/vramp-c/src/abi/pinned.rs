@@ -7,7 +7,8 @@ use crate::process::{memory, opened};
 use crate::status::{Result, guarded};
 use crate::{Counter, HostStats, Status};
 
-/// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it.
+/// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it, and
+/// forked children share it.
 ///
 /// It returns null for zero bytes, and on failure: see `vramp_last_error`.
 #[unsafe(no_mangle)]

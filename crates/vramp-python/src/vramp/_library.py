@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from multiprocessing import util
 from pathlib import Path
 
 OUT_OF_MEMORY = 1
@@ -35,7 +36,13 @@ def load() -> ctypes.CDLL:
     library.vramp_malloc.restype = ctypes.c_void_p
     library.vramp_delete.argtypes = [ctypes.c_void_p]
     library.vramp_last_error.restype = ctypes.c_char_p
+    util.register_after_fork(library, _flush_at_exit)
     return library
+
+
+def _flush_at_exit(library: ctypes.CDLL) -> None:
+    """A process that `multiprocessing` has forked runs no exit hooks but that module's own."""
+    util.Finalize(None, library.vramp_flush_recording, exitpriority=-100)
 
 
 def last_error() -> str:
