@@ -8,6 +8,8 @@ use xshell::{Shell, cmd};
 pub enum Need {
     Gpu,
     Cublas,
+    #[expect(dead_code, reason = "its row is not in the matrix yet")]
+    Chromium,
     /// Compute capability 9.0 or later.
     Hopper,
     Hwloc,
@@ -32,6 +34,11 @@ impl Need {
                 let runs =
                     |name| cmd!(shell, "{name} --version").quiet().ignore_stdout().run().is_ok();
                 ensure!(runs("ruff") && runs("mypy"), "ruff or mypy is not on the PATH");
+            }
+            Self::Chromium => {
+                let program = shell.var("CHROMIUM").unwrap_or("chromium".into());
+                let version = cmd!(shell, "{program} --version").quiet().ignore_stderr().read();
+                ensure!(version.is_ok(), "chromium is not on the PATH, nor named by CHROMIUM");
             }
             Self::Root => ensure!(cmd!(shell, "id -u").read()? == "0", "this user is not root"),
             Self::Qemu => drop(crate::numa::Tools::find(shell)?),

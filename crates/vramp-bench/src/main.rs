@@ -8,6 +8,7 @@ mod figures;
 mod graphs;
 mod ipc;
 mod launches;
+mod long_traces;
 mod pairs;
 mod pinned;
 mod replay;
@@ -71,6 +72,8 @@ enum Suite {
     Pinned,
     /// Sharing between processes
     Ipc,
+    /// `vramp replay` on a million rows and on ten million. It needs no GPU
+    LongTraces,
 }
 
 fn main() -> Result<()> {
@@ -80,6 +83,7 @@ fn main() -> Result<()> {
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
         Suite::Ipc => ipc::run(&args),
+        Suite::LongTraces => long_traces::run(),
     }
 }
 

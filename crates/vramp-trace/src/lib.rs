@@ -1,7 +1,9 @@
-//! Reads traces of GPU memory allocations. There is no GPU code here.
+//! Reads records of GPU memory: our traces and snapshots, RMM's logs and PyTorch's snapshots.
+//! There is no GPU code here.
 //!
-//! A trace is CSV with the header `op,id,bytes,stream`, plain or gzipped. The [`Reader`] checks
-//! each row against those before it, and its memory follows the live blocks, not the rows.
+//! A file's kind is told from its content. The [`Reader`] checks each operation against those before
+//! it. For a trace or a log, its memory follows the live blocks and not the rows. A pickle is only
+//! read as data.
 //!
 //! ```
 //! use vramp_trace::{Op, Reader};
@@ -14,34 +16,28 @@
 
 #![forbid(unsafe_code)]
 
+mod contents;
+mod document;
 mod error;
-mod lines;
+mod input;
+mod layout;
+mod limits;
 mod live;
+mod note;
+mod op;
 mod reader;
+mod site;
+mod still;
 mod table;
+mod torch;
 
-pub use error::{Cause, Error};
-pub use live::MAX_STREAMS;
+pub use contents::{Contents, Format};
+pub use error::{Cause, Error, Limit, Place};
+pub use layout::{Region, Span, State};
+pub use limits::MAX_STREAMS;
+pub use note::Note;
+pub use op::Op;
 pub use reader::Reader;
-
-/// One host call.
-///
-/// The file's ids are replaced by *slots*, and its stream numbers by indices. Both count up from
-/// zero without gaps, and a slot is used again after its block is freed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the variants describe their fields")]
-pub enum Op {
-    /// Allocate `bytes` on `stream`, whose work then writes them.
-    #[non_exhaustive]
-    Alloc { slot: usize, bytes: u64, stream: usize },
-    /// Free a block. `bytes` and `stream` are those of its allocation.
-    #[non_exhaustive]
-    Free { slot: usize, bytes: u64, stream: usize },
-    /// `stream` waits for the block's own stream, then reads the block.
-    #[non_exhaustive]
-    Use { slot: usize, stream: usize },
-    /// The host waits until `stream` is idle.
-    #[non_exhaustive]
-    Sync { stream: usize },
-}
+pub use site::{Frame, Site};
+pub use still::{Refusal, Still};
+pub use torch::Original;

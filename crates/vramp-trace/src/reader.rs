@@ -1,105 +1,137 @@
-//! Turning rows into operations.
+//! The operations of a file, one at a time.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::lines::Lines;
 use crate::live::Live;
-use crate::table::{Column, Table};
-use crate::{Cause, Error, Op};
+use crate::table::Table;
+use crate::torch::Cursor;
+use crate::{Cause, Contents, Error, Format, Note, Op, Original, Place, Region, Site};
 
-/// Titles and blank lines may stand above the header, up to this line.
-const LAST_HEADER_LINE: u64 = 100;
+/// The operations of a trace, a log or a snapshot's history, in order. It ends after the first error.
+pub struct Reader<'a>(Box<Inner<'a>>);
 
-/// The operations of a trace, in order. It ends after the first error.
-pub struct Reader<'a> {
-    lines: Lines<'a>,
-    table: Table,
+struct Inner<'a> {
+    source: Source<'a>,
     live: Live,
     ended: bool,
 }
 
+enum Source<'a> {
+    Table(Box<Table<'a>>),
+    History(Cursor),
+}
+
 impl Reader<'static> {
-    /// Opens a file, and reads up to its header.
+    /// As [`new`](Self::new), for a file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Self::new(File::open(path).map_err(Cause::Io)?)
+    }
+
+    pub(crate) fn from_history(cursor: Cursor) -> Self {
+        Self::from_source(Source::History(cursor))
     }
 }
 
 impl<'a> Reader<'a> {
-    /// Reads up to the header. Compression and encoding are told from the content.
+    /// Reads as [`Contents::read`] does, and refuses a snapshot with no history.
     pub fn new(input: impl Read + 'a) -> Result<Self, Error> {
-        let mut lines = Lines::new(input)?;
-        match find_header(&mut lines) {
-            Ok(table) => Ok(Self { lines, table, live: Live::default(), ended: false }),
-            Err(cause @ Cause::RepeatedColumn(_)) => Err(Error { line: Some(lines.number), cause }),
-            Err(Cause::LineTooLong) => Err(Cause::NoHeader.into()),
-            Err(cause) => Err(cause.into()),
+        Contents::read(input, None)?.into_reader()
+    }
+
+    pub(crate) fn from_table(table: Table<'a>) -> Self {
+        Self::from_source(Source::Table(Box::new(table)))
+    }
+
+    fn from_source(source: Source<'a>) -> Self {
+        Self(Box::new(Inner { source, live: Live::default(), ended: false }))
+    }
+
+    fn table(&self) -> Option<&Table<'a>> {
+        if let Source::Table(table) = &self.0.source { Some(table) } else { None }
+    }
+
+    fn cursor(&self) -> Option<&Cursor> {
+        if let Source::History(cursor) = &self.0.source { Some(cursor) } else { None }
+    }
+
+    /// The kind of file.
+    pub fn format(&self) -> Format {
+        self.table().map_or(Format::Torch, Table::format)
+    }
+
+    /// The memory of the device that the file was recorded on, if it says so.
+    pub fn device_memory(&self) -> Option<u64> {
+        self.table()?.device_memory()
+    }
+
+    /// Where the operation last returned stands in the file.
+    pub fn place(&self) -> Place {
+        match &self.0.source {
+            Source::Table(table) => table.place(),
+            Source::History(cursor) => cursor.place(),
         }
     }
 
-    /// The line of the operation last returned, counted from one.
-    pub fn line(&self) -> u64 {
-        self.lines.number
+    /// The call site of the allocation or refusal last returned.
+    pub fn site(&self) -> Option<Site> {
+        self.table().map_or_else(|| self.cursor()?.site(), Table::site)
     }
 
-    fn read_op(&mut self) -> Result<Option<Op>, Cause> {
-        while let Some(line) = self.lines.next()? {
-            if self.table.load(line)? {
-                return self.parse_row().map(Some);
-            }
-        }
-        Ok(None)
+    /// The file's own numbers for the streams so far, by index.
+    pub fn stream_ids(&self) -> &[u64] {
+        self.0.live.stream_ids()
     }
 
-    fn parse_row(&mut self) -> Result<Op, Cause> {
-        let (row, live) = (&self.table, &mut self.live);
-        let is = |op: &str| row.field(Column::Op).eq_ignore_ascii_case(op.as_bytes());
-        let [id, bytes, stream] =
-            [Column::Id, Column::Bytes, Column::Stream].map(|column| move || row.number(column));
-        if is("alloc") {
-            live.alloc(id()?, bytes()?, stream()?, self.lines.number)
-        } else if is("free") {
-            live.free(id()?, bytes()?, stream()?)
-        } else if is("use") {
-            row.expect_empty(Column::Bytes)?;
-            live.use_on(id()?, stream()?)
-        } else if is("sync") {
-            row.expect_empty(Column::Id).and(row.expect_empty(Column::Bytes))?;
-            Ok(Op::Sync { stream: live.stream_index(stream()?)? })
-        } else {
-            Err(Cause::UnknownOp(row.quote(Column::Op)))
-        }
+    /// The name of an open pool other than the cache itself.
+    pub fn pool_name(&self, pool: usize) -> Option<&str> {
+        self.0.live.pools.name(pool)
     }
-}
 
-fn find_header(lines: &mut Lines<'_>) -> Result<Table, Cause> {
-    while lines.number < LAST_HEADER_LINE
-        && let Some(line) = lines.next()?
-    {
-        if let Some(table) = Table::from_header(line)? {
-            return Ok(table);
-        }
+    /// What PyTorch itself had done by now. Other files do not say.
+    pub fn original(&self) -> Option<Original> {
+        self.cursor().map(|cursor| cursor.original)
     }
-    Err(Cause::NoHeader)
+
+    /// Where PyTorch itself had the blocks that are live now.
+    pub fn original_layout(&self) -> Option<Vec<Region>> {
+        self.cursor().map(Cursor::layout)
+    }
+
+    /// What to know about the file. It is complete once the operations have ended.
+    pub fn notes(&self) -> &[Note] {
+        &self.0.live.notes
+    }
+
+    /// For a snapshot, how many steps of its history are done, and how many there are.
+    pub fn progress(&self) -> Option<(usize, usize)> {
+        self.cursor().map(Cursor::progress)
+    }
+
+    /// For a snapshot, a reader at its start. A trace or log is not kept, and must be opened again.
+    pub fn restart(&self) -> Option<Reader<'static>> {
+        self.cursor().map(|cursor| Reader::from_history(cursor.restart()))
+    }
 }
 
 impl Iterator for Reader<'_> {
     type Item = Result<Op, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.ended {
-            return None;
-        }
-        let op = self.read_op().map_err(|cause| Error { line: Some(self.line()), cause });
-        self.ended = !matches!(op, Ok(Some(_)));
-        op.transpose()
+        let Inner { source, live, ended } = &mut *self.0;
+        let op = match source {
+            _ if *ended => return None,
+            Source::Table(table) => table.next(live),
+            Source::History(cursor) => cursor.next(live),
+        };
+        *ended = !matches!(op, Ok(Some(_)));
+        op.map_err(|cause| cause.at(self.place())).transpose()
     }
 }
 
 impl std::fmt::Debug for Reader<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Reader(at line {})", self.line())
+        write!(f, "Reader({}, at {})", self.format(), self.place())
     }
 }

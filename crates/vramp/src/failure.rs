@@ -9,8 +9,14 @@ pub enum Failure {
     Usage(&'static str),
     #[error("{0}; `--backend sim` needs no GPU")]
     NoGpu(gpu_sys::Error),
-    #[error("{path}: {1}", path = .0.display())]
-    Trace(PathBuf, vramp_trace::Error),
+    #[error("{path}: {1}{advice}", advice = advice(.1), path = .0.display())]
+    File(PathBuf, vramp_trace::Error),
+    #[error("{path}: cannot read: {1}", path = .0.display())]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("{path}: cannot write: {1}", path = .0.display())]
+    Unwritable(PathBuf, std::io::Error),
+    #[error("{}: {place}: {cause}", path.display())]
+    Impossible { path: PathBuf, place: vramp_trace::Place, cause: String },
     #[error(transparent)]
     Config(#[from] device_cache::ConfigError),
     #[error(transparent)]
@@ -28,14 +34,25 @@ pub enum Failure {
 impl Failure {
     pub fn exit_code(&self) -> ExitCode {
         match self {
-            Self::Usage(_) | Self::Config(_) | Self::NoGpu(_) | Self::Trace(..) => {
-                ExitCode::from(2)
-            }
+            Self::Usage(_)
+            | Self::Config(_)
+            | Self::NoGpu(_)
+            | Self::File(..)
+            | Self::Unreadable(..)
+            | Self::Unwritable(..)
+            | Self::Impossible { .. } => ExitCode::from(2),
             Self::Driver(_)
             | Self::Cache(_)
             | Self::NoFolder(_)
             | Self::Check(..)
             | Self::Output(_) => ExitCode::FAILURE,
         }
+    }
+}
+
+fn advice(error: &vramp_trace::Error) -> &'static str {
+    match error.cause() {
+        vramp_trace::Cause::SeveralDevices(_) => " with --device",
+        _ => "",
     }
 }

@@ -1,5 +1,6 @@
 //! Choosing between a real GPU and the simulator.
 
+use bytesize::ByteSize;
 use gpu_sys::sim::{Config, Progress, Simulator};
 use gpu_sys::{Device, Driver, ErrorKind};
 
@@ -10,8 +11,18 @@ use crate::failure::Failure;
 pub enum Backend {
     /// The first real GPU
     Cuda,
-    /// A simulated GPU of 80 GiB
+    /// A simulated GPU
     Sim,
+}
+
+pub const USUAL_CAPACITY: usize = 80 << 30;
+/// The simulator keeps books on each page, so a wild size in a file must not set their number.
+const MAX_CAPACITY: usize = 4 << 40;
+
+#[derive(Clone, Copy, Default)]
+pub struct Simulation {
+    pub lag: u64,
+    pub capacity: Option<usize>,
 }
 
 pub struct Gpu {
@@ -19,33 +30,48 @@ pub struct Gpu {
     pub simulator: Option<Simulator>,
     /// Why the simulator runs, if nobody asked for it.
     pub fallback_reason: Option<gpu_sys::Error>,
+    /// How many calls the work is behind the host. A real GPU gets none, or next to none.
+    pub lag: u64,
 }
 
 impl Gpu {
-    /// With no `backend`, a lag means the simulator, and otherwise a GPU is used if there is one.
-    pub fn open(backend: Option<Backend>, lag: Option<u64>) -> Result<Self, Failure> {
-        let fallback_reason = match (backend, lag) {
-            (Some(Backend::Cuda), Some(_)) => {
-                return Err(Failure::Usage("--lag needs --backend sim"));
-            }
-            (Some(Backend::Sim), _) | (None, Some(_)) => None,
-            (_, None) => match Driver::cuda().and_then(|driver| driver.device(0)) {
-                Ok(device) => return Ok(Self { device, simulator: None, fallback_reason: None }),
+    /// With no `backend`, a GPU is used if there is one.
+    pub fn open(backend: Option<Backend>, simulation: Simulation) -> Result<Self, Failure> {
+        let fallback_reason = match backend {
+            Some(Backend::Sim) => None,
+            _ => match Driver::cuda().and_then(|driver| driver.device(0)) {
+                Ok(device) => {
+                    return Ok(Self { device, simulator: None, fallback_reason: None, lag: 0 });
+                }
                 Err(error) if backend.is_none() && is_absence(&error) => Some(error),
                 Err(error) => return Err(Failure::NoGpu(error)),
             },
         };
-        let simulator =
-            Simulator::with_config(Config::new().progress(Progress::Lag(lag.unwrap_or(0))));
+        let capacity = simulation.capacity.unwrap_or(USUAL_CAPACITY).min(MAX_CAPACITY);
+        let config = Config::new().progress(Progress::Lag(simulation.lag)).capacity(capacity);
+        let simulator = Simulator::with_config(config);
         Ok(Self {
             device: simulator.driver().device(0)?,
             simulator: Some(simulator),
             fallback_reason,
+            lag: simulation.lag,
         })
     }
 
     pub fn backend(&self) -> Backend {
         if self.simulator.is_some() { Backend::Sim } else { Backend::Cuda }
+    }
+
+    /// Its name and size, for people.
+    pub fn describe(&self) -> String {
+        let memory = format!("{:.0}", ByteSize(self.device.total_memory() as u64));
+        match self.backend() {
+            Backend::Cuda => format!("{} with {memory}", self.device.name()),
+            Backend::Sim if self.lag > 0 => {
+                format!("a simulated GPU of {memory} that is {} calls behind", self.lag)
+            }
+            Backend::Sim => format!("a simulated GPU of {memory}"),
+        }
     }
 
     /// Waits for the device, and counts what has not been given back.

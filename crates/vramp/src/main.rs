@@ -1,10 +1,18 @@
 //! The `vramp` command.
 
+mod compare;
+mod doctor;
 mod failure;
 mod gpu;
+mod input;
 mod leak_check;
 mod output;
+mod player;
+mod progress;
 mod replay;
+mod report;
+mod settings;
+mod survey;
 
 use std::process::ExitCode;
 
@@ -12,15 +20,31 @@ use clap::Parser;
 
 /// CUDA memory management: less memory reserved, and less time per call.
 #[derive(Parser)]
-#[command(version)]
+#[command(
+    version,
+    after_help = "\
+Examples:
+  vramp compare snapshot.pickle              Would vramp reserve less than PyTorch did?
+  vramp report snapshot.pickle -o out.html   Where did the memory go?
+  vramp replay rmm_log.csv --limit 16GiB     Would the job fit?
+  vramp doctor                               What works on this machine?
+
+None of these needs a GPU."
+)]
 enum Command {
     Replay(replay::Args),
+    Compare(compare::Args),
+    Report(report::Args),
+    Doctor(doctor::Args),
     LeakCheck(leak_check::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(args) => replay::run(&args),
+        Command::Compare(args) => compare::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::LeakCheck(args) => leak_check::run(&args),
     };
     outcome.unwrap_or_else(|failure| {

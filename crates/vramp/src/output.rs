@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
+use bytesize::ByteSize;
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -19,4 +20,13 @@ pub fn print(result: &(impl Display + Serialize), as_json: bool) -> Result<(), F
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Failure::Output(error)),
         _ => Ok(()),
     }
+}
+
+pub fn size(bytes: u64) -> String {
+    format!("{:.2}", ByteSize(bytes))
+}
+
+/// A count with its noun, as in "1 stream" and "2 streams".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

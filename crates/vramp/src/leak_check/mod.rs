@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use gpu_sys::leak_check::LeakCheck;
 
 use crate::failure::Failure;
-use crate::gpu::{Backend, Gpu};
+use crate::gpu::{Backend, Gpu, Simulation};
 use subjects::Subject;
 use summary::Summary;
 
@@ -37,13 +37,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let gpu = Gpu::open(args.backend, None)?;
+    let gpu = Gpu::open(args.backend, Simulation::default())?;
     let folder = tempfile::tempdir().map_err(Failure::NoFolder)?;
     let mut summary = Summary::new(&gpu, args.cycles);
-    for &subject in
-        if args.subjects.is_empty() { Subject::value_variants() } else { &args.subjects }
-    {
-        let cycle = || subject.cycle(&gpu.device, folder.path());
+    let subjects =
+        if args.subjects.is_empty() { Subject::value_variants() } else { &args.subjects };
+    for &subject in subjects {
+        let bar = crate::progress::bar(&subject.name(), Some(args.cycles.into()));
+        let cycle = || subject.cycle(&gpu.device, folder.path()).inspect(|()| bar.inc(1));
         let report = LeakCheck::new().cycles(args.cycles as usize).run(&gpu.device, cycle);
         summary.add(
             subject.name(),

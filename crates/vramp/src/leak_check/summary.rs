@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_leak_is_shown_with_its_rate_and_fails_the_command() {
-        let gpu = Gpu::open(Some(Backend::Sim), None).unwrap();
+        let gpu = Gpu::open(Some(Backend::Sim), Default::default()).unwrap();
         let leak = || gpu.device.alloc(512).map(std::mem::forget);
         let mut summary = Summary::new(&gpu, 4);
         assert_eq!(summary.exit_code(), ExitCode::SUCCESS);

@@ -2,23 +2,28 @@
 
 use std::fmt;
 
-use bytesize::ByteSize;
+use vramp_trace::Reader;
 
-use super::player::Outcome;
 use crate::gpu::{Backend, Gpu};
+use crate::output::{counted, size};
+use crate::player::Outcome;
 
 #[derive(serde::Serialize)]
 pub struct Summary {
     backend: Backend,
     device: String,
     #[serde(skip)]
+    ran_on: String,
+    #[serde(skip)]
     fallback_reason: Option<String>,
     strategy: String,
+    format: String,
     rows: u64,
     streams: usize,
-    peak_requested_bytes: usize,
-    peak_allocated_bytes: usize,
-    peak_reserved_bytes: usize,
+    peak_requested_bytes: u64,
+    peak_allocated_bytes: u64,
+    peak_reserved_bytes: u64,
+    pytorch_peak_reserved_bytes: Option<u64>,
     driver_calls: u64,
     pages_moved: u64,
     out_of_memory: u64,
@@ -27,33 +32,33 @@ pub struct Summary {
     hazards: u64,
     first_hazard: Option<String>,
     leaked_resources: usize,
+    notes: Vec<String>,
 }
 
 impl Summary {
-    pub fn new(gpu: &Gpu, verified: bool, outcome: Outcome, leaked_resources: usize) -> Self {
-        let Outcome { stats, wrong_words, .. } = outcome;
-        let simulator = gpu.simulator.as_ref();
-        let first_hazard = simulator
-            .and_then(|simulator| simulator.hazards().first().map(ToString::to_string))
-            .or_else(|| (wrong_words > 0).then(|| format!("{wrong_words} words were overwritten")));
+    pub fn new(gpu: &Gpu, reader: &Reader<'_>, verified: bool, outcome: Outcome) -> Self {
         Self {
             backend: gpu.backend(),
             device: gpu.device.name().into(),
+            ran_on: gpu.describe(),
             fallback_reason: gpu.fallback_reason.as_ref().map(ToString::to_string),
             strategy: outcome.strategy.to_string(),
+            format: reader.format().to_string(),
             rows: outcome.rows,
-            streams: outcome.streams,
-            peak_requested_bytes: stats.peak_requested_bytes,
-            peak_allocated_bytes: stats.peak_allocated_bytes,
-            peak_reserved_bytes: stats.peak_reserved_bytes,
-            driver_calls: stats.driver_calls,
-            pages_moved: stats.pages_moved,
+            streams: reader.stream_ids().len(),
+            peak_requested_bytes: outcome.peak_requested,
+            peak_allocated_bytes: outcome.totals.peak.allocated,
+            peak_reserved_bytes: outcome.totals.peak.reserved,
+            pytorch_peak_reserved_bytes: reader.original().map(|it| it.peak_reserved_bytes),
+            driver_calls: outcome.totals.driver_calls,
+            pages_moved: outcome.totals.pages_moved,
             out_of_memory: outcome.refusals,
             first_refusal: outcome.first_refusal,
             verified,
-            hazards: wrong_words + simulator.map_or(0, |simulator| simulator.hazard_count()),
-            first_hazard,
-            leaked_resources,
+            hazards: outcome.hazards,
+            first_hazard: outcome.first_hazard,
+            leaked_resources: outcome.leaked_resources,
+            notes: reader.notes().iter().map(ToString::to_string).collect(),
         }
     }
 
@@ -66,31 +71,37 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let aside =
             |text: &Option<String>| text.as_ref().map_or(String::new(), |it| format!(" ({it})"));
-        let size = |bytes: usize| format!("{:.2}", ByteSize(bytes as u64));
-        let (requested, reserved) = (self.peak_requested_bytes, self.peak_reserved_bytes);
-        let ratio = (requested > 0)
-            .then(|| format!("{:.3} x requested", reserved as f64 / requested as f64));
+        let requested = self.peak_requested_bytes;
+        let reserved = |bytes: u64| {
+            let ratio = (requested > 0)
+                .then(|| format!("{:.3} x requested", bytes as f64 / requested as f64));
+            format!("{}{}", size(bytes), aside(&ratio))
+        };
         let backend = match self.backend {
-            Backend::Cuda => format!("cuda, {}", self.device),
-            Backend::Sim => format!("sim, a simulated GPU{}", aside(&self.fallback_reason)),
+            Backend::Cuda => format!("cuda, {}", self.ran_on),
+            Backend::Sim => format!("sim, {}{}", self.ran_on, aside(&self.fallback_reason)),
         };
         let hazards = match (self.backend, self.verified) {
             (Backend::Cuda, false) => "not checked (see --verify)".into(),
             _ => format!("{}{}", self.hazards, aside(&self.first_hazard)),
         };
-        let plural = if self.streams == 1 { "" } else { "s" };
-        let lines = [
+        let (calls, streams) = (counted(self.rows, "call"), counted(self.streams as u64, "stream"));
+        let mut lines = vec![
             ("backend", backend),
             ("strategy", self.strategy.clone()),
-            ("trace", format!("{} rows on {} stream{plural}", self.rows, self.streams)),
+            ("file", format!("{}, {calls} on {streams}", self.format)),
             ("peak requested", size(requested)),
-            ("peak reserved", format!("{}{}", size(reserved), aside(&ratio))),
+            ("peak reserved", reserved(self.peak_reserved_bytes)),
+        ];
+        lines.extend(self.pytorch_peak_reserved_bytes.map(|it| ("PyTorch's peak", reserved(it))));
+        lines.extend([
             ("driver calls", self.driver_calls.to_string()),
             ("pages moved", self.pages_moved.to_string()),
             ("out of memory", format!("{}{}", self.out_of_memory, aside(&self.first_refusal))),
             ("hazards", hazards),
             ("leaked", self.leaked_resources.to_string()),
-        ];
+        ]);
+        lines.extend(self.notes.iter().map(|note| ("note", note.clone())));
         lines.iter().try_for_each(|(label, value)| writeln!(f, "{label:<16}{value}"))
     }
 }

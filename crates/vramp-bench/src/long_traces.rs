@@ -1,0 +1,98 @@
+//! How the time and memory of `vramp replay` on the simulator grow with a trace's rows.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::figures::median;
+use crate::tables::print_table;
+use crate::targets::{Bound, print_verdicts};
+
+const RUNS: usize = 3;
+const STREAMS: u64 = 4;
+/// The rows and the live blocks. The third shows what memory does follow.
+const SHAPES: [(u64, usize); 3] = [(1_000_000, 2_000), (10_000_000, 2_000), (1_000_000, 200_000)];
+/// What the blocks are scaled to add up to, about.
+const LIVE_BYTES: usize = 8 << 30;
+
+struct Cost {
+    seconds: f64,
+    cpu_seconds: f64,
+    resident_mib: f64,
+}
+
+pub fn run() -> Result<()> {
+    let vramp = std::env::current_exe()?.with_file_name("vramp");
+    ensure!(vramp.exists(), "{} is missing; build it with the same profile", vramp.display());
+    let folder = tempfile::tempdir()?;
+    let trace = folder.path().join("trace.csv");
+    let mut costs = Vec::new();
+    for (rows, live) in SHAPES {
+        eprintln!("running {rows} rows with {live} blocks live");
+        write_trace(&trace, rows, live)?;
+        let runs: Vec<_> = (0..RUNS).map(|_| replay(&vramp, &trace)).collect::<Result<_>>()?;
+        let of = |figure: fn(&Cost) -> f64| median(runs.iter().map(figure).collect());
+        costs.push(Cost {
+            seconds: of(|it| it.seconds),
+            cpu_seconds: of(|it| it.cpu_seconds),
+            resident_mib: of(|it| it.resident_mib),
+        });
+    }
+    let row = |((rows, live), cost): (&(u64, usize), &Cost)| {
+        let figures =
+            [cost.seconds, cost.cpu_seconds, cost.resident_mib].map(|it| format!("{it:.2}"));
+        [rows.to_string(), live.to_string()].into_iter().chain(figures).collect()
+    };
+    let header = ["Rows", "Live blocks", "Seconds", "CPU seconds", "Peak resident, MiB"];
+    let rows = SHAPES.iter().zip(&costs).map(row);
+    print_table("Replay on the simulator", header.map(Into::into).into(), rows);
+    let ratio = |figure: fn(&Cost) -> f64| Some(figure(&costs[1]) / figure(&costs[0]));
+    print_verdicts([
+        ("Ten times the rows: time", Bound::AtMost(12.0), ratio(|it| it.seconds)),
+        ("Ten times the rows: CPU time", Bound::AtMost(12.0), ratio(|it| it.cpu_seconds)),
+        ("Ten times the rows: memory", Bound::AtMost(1.5), ratio(|it| it.resident_mib)),
+    ]);
+    Ok(())
+}
+
+/// Blocks of random sizes and lifetimes on several streams, some used across them. No id recurs.
+fn write_trace(path: &Path, rows: u64, live: usize) -> Result<()> {
+    let (mut out, mut random) = (BufWriter::new(File::create(path)?), fastrand::Rng::with_seed(1));
+    writeln!(out, "op,id,bytes,stream")?;
+    let mut blocks: Vec<(u64, usize, u64)> = Vec::new();
+    for row in 0..rows {
+        if blocks.len() < live {
+            let longest = (8 * LIVE_BYTES / live) >> random.u32(..8);
+            let (bytes, stream) = (random.usize(1..=longest), random.u64(..STREAMS));
+            blocks.push((row, bytes, stream));
+            writeln!(out, "alloc,{row},{bytes},{stream}")?;
+        } else if random.u32(..20) == 0 {
+            writeln!(out, "use,{},,{}", blocks[random.usize(..live)].0, random.u64(..STREAMS))?;
+        } else {
+            let (id, bytes, stream) = blocks.swap_remove(random.usize(..live));
+            writeln!(out, "free,{id},{bytes},{stream}")?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+fn replay(vramp: &Path, trace: &Path) -> Result<Cost> {
+    let (mut command, start) = (Command::new(vramp), Instant::now());
+    command.args(["replay", "--backend", "sim"]).arg(trace).env_remove("VRAMP_CONF");
+    let id = command.stdout(Stdio::null()).spawn().context("cannot run vramp")?.id() as libc::pid_t;
+    // SAFETY: the structure is plain numbers.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: both outlive the call. Unlike `Child::wait`, it gives this one child's usage.
+    let waited = unsafe { libc::wait4(id, &mut status, 0, &mut usage) };
+    ensure!(waited == id && status == 0, "the replay was not clean");
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    Ok(Cost {
+        seconds: start.elapsed().as_secs_f64(),
+        cpu_seconds: seconds(usage.ru_utime) + seconds(usage.ru_stime),
+        resident_mib: usage.ru_maxrss as f64 / 1024.0,
+    })
+}

@@ -1,0 +1,124 @@
+//! Telling a file's compression, encoding and kind from its first bytes.
+
+use std::cell::Cell;
+use std::io::{self, Cursor, Read};
+use std::rc::Rc;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
+
+use crate::limits::{FREE_EXPANSION, MAX_EXPANSION, MAX_SNAPSHOT_BYTES, MAX_TABLE_BYTES};
+use crate::{Cause, Limit};
+
+const GZIP: &[u8] = b"\x1f\x8b";
+const OTHER_FORMATS: [(&[u8], &str); 5] = [
+    (
+        b"PK\x03\x04",
+        "a zip archive, a workbook or the output of torch.save; give the CSV or the pickle itself",
+    ),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"),
+    (b"\xfd7zXZ\0", "compressed with xz; unpack it first"),
+    (b"BZh91AY", "compressed with bzip2; unpack it first"),
+    (GZIP, "gzipped twice; unpack it first"),
+];
+const HEAD: u64 = 1024;
+
+type Bytes<'a> = Box<dyn Read + 'a>;
+
+pub(crate) enum Input<'a> {
+    Pickle(Vec<u8>),
+    Json(Vec<u8>),
+    Table(Bytes<'a>),
+}
+
+impl<'a> Input<'a> {
+    pub fn recognise(input: impl Read + 'a) -> Result<Self, Cause> {
+        let packed = Rc::new(Cell::new(0));
+        let input = Counted { input, count: packed.clone() };
+        let (head, input) = peek(Box::new(input))?;
+        let (head, input) = match head.starts_with(GZIP) {
+            true => peek(Box::new(MultiGzDecoder::new(input)))?,
+            false => (head, input),
+        };
+        if let Some((_, what)) = OTHER_FORMATS.iter().find(|(magic, _)| head.starts_with(magic)) {
+            return Err(Cause::OtherFormat(what));
+        }
+        if matches!(head[..], [0x80, 2..=5, ..]) {
+            return read_snapshot(input, &packed).map(Self::Pickle);
+        }
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+        match peek(Box::new(text))? {
+            (head, _) if head.is_empty() => Err(Cause::Empty),
+            (head, text) if is_json(&head) => read_snapshot(text, &packed).map(Self::Json),
+            (_, text) => Ok(Self::Table(Box::new(Bounded { text, left: MAX_TABLE_BYTES }))),
+        }
+    }
+}
+
+/// The first bytes, and the whole input again.
+fn peek(mut input: Bytes<'_>) -> io::Result<(Vec<u8>, Bytes<'_>)> {
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD).read_to_end(&mut head)?;
+    Ok((head.clone(), Box::new(Cursor::new(head).chain(input))))
+}
+
+/// It takes two characters, since a table's title may begin with a bracket.
+fn is_json(head: &[u8]) -> bool {
+    let mut marks = head.iter().filter(|byte| !byte.is_ascii_whitespace());
+    matches!(
+        (marks.next(), marks.next()),
+        (Some(b'{'), Some(b'"' | b'}') | None) | (Some(b'['), Some(b'{' | b'[' | b']') | None)
+    )
+}
+
+fn read_snapshot(mut input: Bytes<'_>, packed: &Cell<u64>) -> Result<Vec<u8>, Cause> {
+    let mut bytes = Vec::new();
+    while input.by_ref().take(1 << 20).read_to_end(&mut bytes)? > 0 {
+        let len = bytes.len() as u64;
+        if len > MAX_SNAPSHOT_BYTES {
+            return Err(Limit::SnapshotSize.into());
+        }
+        if len > FREE_EXPANSION.max(packed.get() * MAX_EXPANSION) {
+            return Err(Limit::Expansion.into());
+        }
+    }
+    Ok(bytes)
+}
+
+struct Counted<R> {
+    input: R,
+    count: Rc<Cell<u64>>,
+}
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.input.read(into).inspect(|&len| self.count.update(|count| count + len as u64))
+    }
+}
+
+/// Unlike `Take`, it fails at the limit, so that a longer file is not read as a shorter one.
+struct Bounded<'a> {
+    text: Bytes<'a>,
+    left: u64,
+}
+
+impl Read for Bounded<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let len = self.text.read(into)?;
+        let left = self.left.checked_sub(len as u64);
+        self.left = left.ok_or_else(|| io::Error::other(Limit::TableSize))?;
+        Ok(len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_beyond_the_bound_is_an_error_and_not_an_end() {
+        let read = |left| Bounded { text: Box::new(&b"1234"[..]), left }.read_to_end(&mut vec![]);
+        assert_eq!(read(4).unwrap(), 4);
+        assert!(matches!(read(3).unwrap_err().into(), Cause::Beyond(Limit::TableSize)));
+    }
+}

@@ -1,0 +1,111 @@
+//! The blocks and streams of a file so far, checked and renumbered without gaps.
+
+mod pools;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use crate::limits::{MAX_LIVE_BLOCKS, MAX_STREAMS};
+use crate::{Cause, Limit, Note, Op, Place};
+use pools::Pools;
+
+struct Block {
+    slot: usize,
+    bytes: u64,
+    stream: usize,
+    pool: usize,
+    since: Place,
+}
+
+#[derive(Default)]
+pub(crate) struct Live {
+    pub pools: Pools,
+    pub notes: Vec<Note>,
+    blocks: HashMap<u64, Block>,
+    spare_slots: Vec<usize>,
+    stream_indices: HashMap<u64, usize>,
+    stream_ids: Vec<u64>,
+    bytes: u64,
+    peak_bytes: u64,
+}
+
+impl Live {
+    pub fn alloc(
+        &mut self,
+        id: u64,
+        bytes: u64,
+        stream: u64,
+        pool: u64,
+        since: Place,
+    ) -> Result<Op, Cause> {
+        let (stream, pool, count) =
+            (self.stream(stream)?, self.pools.index(pool)?, self.blocks.len());
+        let entry = match self.blocks.entry(id) {
+            Entry::Occupied(it) => return Err(Cause::AlreadyLive { id, since: it.get().since }),
+            Entry::Vacant(_) if count == MAX_LIVE_BLOCKS => return Err(Limit::LiveBlocks.into()),
+            Entry::Vacant(entry) => entry,
+        };
+        self.bytes = self.bytes.checked_add(bytes).ok_or(Limit::LiveBytes)?;
+        self.peak_bytes = self.peak_bytes.max(self.bytes);
+        let slot = self.spare_slots.pop().unwrap_or(count);
+        entry.insert(Block { slot, bytes, stream, pool, since });
+        *self.pools.blocks_in(pool) += 1;
+        Ok(Op::Alloc { slot, bytes, stream, pool })
+    }
+
+    /// A free that repeats the stream of its allocation.
+    pub fn free(&mut self, id: u64, bytes: u64, found: u64) -> Result<Op, Cause> {
+        let Block { slot, stream, since, .. } = self.remove(id, bytes)?;
+        match self.stream_ids[stream] {
+            expected if expected == found => Ok(Op::Free { slot, bytes, stream, on: stream }),
+            expected => Err(Cause::Mismatch { what: "stream", found, expected, since }),
+        }
+    }
+
+    /// A free in the order of any stream.
+    pub fn free_on(&mut self, id: u64, bytes: u64, on: u64) -> Result<Op, Cause> {
+        let Block { slot, stream, .. } = self.remove(id, bytes)?;
+        Ok(Op::Free { slot, bytes, stream, on: self.stream(on)? })
+    }
+
+    fn remove(&mut self, id: u64, found: u64) -> Result<Block, Cause> {
+        let block = self.blocks.remove(&id).ok_or(Cause::NotLive(id))?;
+        let Block { bytes: expected, since, .. } = block;
+        if found != expected {
+            return Err(Cause::Mismatch { what: "size", found, expected, since });
+        }
+        self.bytes -= found;
+        self.spare_slots.push(block.slot);
+        *self.pools.blocks_in(block.pool) -= 1;
+        Ok(block)
+    }
+
+    pub fn use_on(&mut self, id: u64, stream: u64, is_last: bool) -> Result<Op, Cause> {
+        let slot = self.blocks.get(&id).ok_or(Cause::NotLive(id))?.slot;
+        Ok(Op::Use { slot, stream: self.stream(stream)?, is_last })
+    }
+
+    pub fn refuse(&mut self, bytes: u64, stream: u64) -> Result<Op, Cause> {
+        Ok(Op::Refused { bytes, stream: self.stream(stream)? })
+    }
+
+    /// The index of the stream that the file calls `id`.
+    pub fn stream(&mut self, id: u64) -> Result<usize, Cause> {
+        match self.stream_indices.entry(id) {
+            Entry::Occupied(index) => Ok(*index.get()),
+            Entry::Vacant(_) if self.stream_ids.len() == MAX_STREAMS => Err(Limit::Streams.into()),
+            Entry::Vacant(entry) => {
+                self.stream_ids.push(id);
+                Ok(*entry.insert(self.stream_ids.len() - 1))
+            }
+        }
+    }
+
+    pub fn stream_ids(&self) -> &[u64] {
+        &self.stream_ids
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.peak_bytes
+    }
+}

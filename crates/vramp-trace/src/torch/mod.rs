@@ -1,0 +1,81 @@
+//! PyTorch's memory snapshots.
+
+mod cursor;
+mod history;
+mod parse;
+mod reserved;
+
+use std::collections::BTreeSet;
+
+use crate::document::{Document, Value};
+use crate::{Cause, Contents, Error, Format, Place, Reader, Still};
+pub(crate) use cursor::Cursor;
+pub use cursor::Original;
+use history::History;
+use parse::Parser;
+use reserved::Reserved;
+
+pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Contents<'static>, Error> {
+    let (segments, histories) = top_level(document)?;
+    let mut parser = Parser::new(document);
+    let segment = |(index, &value)| {
+        parser.segment(value).map_err(|cause: Cause| cause.at(Place::Segment(index)))
+    };
+    let mut segments: Vec<_> =
+        segments.iter().enumerate().map(segment).collect::<Result<_, _>>()?;
+    let history = |&value| document.list(value, "device_traces");
+    let histories: Vec<_> = histories.iter().map(history).collect::<Result<_, _>>()?;
+
+    let with_history = (0..).zip(&histories).filter(|(_, entries)| !entries.is_empty());
+    let with_history = with_history.map(|(device, _)| device).collect();
+    let device = choose(device, with_history, segments.iter().map(|it| it.device).collect())?;
+    segments.retain(|segment| segment.device == device);
+    let reserved = Reserved::of(&segments)?;
+    match histories.get(device as usize).filter(|entries| !entries.is_empty()) {
+        Some(entries) => {
+            let history = History::new(&mut parser, &segments, reserved, entries)?;
+            Ok(Contents::Calls(Reader::from_history(Cursor::new(history.into()))))
+        }
+        None => {
+            let regions: Vec<_> = segments.into_iter().map(|segment| segment.region).collect();
+            let spans = regions.iter().flat_map(|region| &region.spans);
+            let requested_bytes = spans.map(|span| span.requested).sum();
+            Ok(Contents::Still(Still {
+                format: Format::Torch,
+                regions,
+                requested_bytes,
+                refusal: None,
+            }))
+        }
+    }
+}
+
+/// The segments, and the history of each device.
+fn top_level(document: &Document) -> Result<(&[Value], &[Value]), Cause> {
+    // This is what `torch.cuda.memory_snapshot()` returns.
+    if let Ok(segments) = document.list(document.root, "segments") {
+        let first = segments.first().and_then(|&first| document.dict(first, "segments").ok());
+        let is_segment = first.is_some_and(|first| first.get("blocks").is_some());
+        return if is_segment { Ok((segments, &[])) } else { Err(Cause::NotASnapshot) };
+    }
+    let root = document.dict(document.root, "").ok().filter(|it| it.get("segments").is_some());
+    let root = root.ok_or(Cause::NotASnapshot)?;
+    let histories = root.get("device_traces").map_or(Ok(&[][..]), |_| root.list("device_traces"));
+    Ok((root.list("segments")?, histories?))
+}
+
+fn choose(
+    wanted: Option<u64>,
+    with_history: BTreeSet<u64>,
+    with_memory: BTreeSet<u64>,
+) -> Result<u64, Cause> {
+    let present: Vec<_> = with_history.union(&with_memory).copied().collect();
+    let likely = Vec::from_iter(if with_history.is_empty() { with_memory } else { with_history });
+    match (wanted, &likely[..]) {
+        (Some(wanted), _) if present.contains(&wanted) => Ok(wanted),
+        (Some(wanted), _) => Err(Cause::NoSuchDevice { wanted, present }),
+        (None, []) => Ok(0),
+        (None, &[device]) => Ok(device),
+        (None, _) => Err(Cause::SeveralDevices(likely)),
+    }
+}

@@ -1,0 +1,157 @@
+//! The dicts of a snapshot, checked and typed.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::document::{Dict, Document, Value};
+use crate::limits::MAX_FRAMES;
+use crate::{Cause, Frame, Region, Site, Span, State};
+
+pub(super) struct Segment {
+    pub device: u64,
+    pub addresses: Range<u64>,
+    pub stream: u64,
+    pub is_expandable: bool,
+    pub region: Region,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Action {
+    Alloc,
+    FreeRequested,
+    FreeCompleted,
+    Refused,
+    Reserve { is_expandable: bool },
+    Release { is_expandable: bool },
+}
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub action: Action,
+    /// For a refusal they start at zero.
+    pub addresses: Range<u64>,
+    pub stream: u64,
+    pub site: Option<Site>,
+}
+
+impl Entry {
+    pub fn size(&self) -> u64 {
+        self.addresses.end - self.addresses.start
+    }
+}
+
+pub(super) struct Parser<'a> {
+    document: &'a Document,
+    /// By the list that holds them, which a pickle shares between entries.
+    stacks: HashMap<Value, Arc<[Frame]>>,
+}
+
+impl<'a> Parser<'a> {
+    pub fn new(document: &'a Document) -> Self {
+        Self { document, stacks: HashMap::new() }
+    }
+
+    pub fn segment(&mut self, value: Value) -> Result<Segment, Cause> {
+        let dict = self.document.dict(value, "segments")?;
+        let addresses = range(dict.number("address")?, dict.number("total_size")?)?;
+        let (stream, mut end) = (dict.number_or("stream", 0)?, addresses.start);
+        let mut spans = Vec::new();
+        for &block in dict.list("blocks")? {
+            let span = self.block(self.document.dict(block, "blocks")?, end, stream)?;
+            end = range(end, span.size)?.end;
+            spans.push(span);
+        }
+        if end != addresses.end {
+            return Err(Cause::Contradiction("the segment's blocks do not add up to its size"));
+        }
+        Ok(Segment {
+            device: dict.number_or("device", 0)?,
+            is_expandable: dict.get("is_expandable") == Some(Value::Bool(true)),
+            region: Region { address: addresses.start, pool: self.pool(dict)?, spans },
+            addresses,
+            stream,
+        })
+    }
+
+    fn pool(&self, segment: Dict<'_>) -> Result<Option<Arc<str>>, Cause> {
+        const KEY: &str = "segment_pool_id";
+        let Some(id) = segment.get(KEY) else { return Ok(None) };
+        let &[graph, user] = self.document.list(id, KEY)? else {
+            return Err(Cause::WrongType { key: KEY, expected: "a pair of numbers" });
+        };
+        let id = (self.document.number(graph, KEY)?, self.document.number(user, KEY)?);
+        Ok((id != (0, 0)).then(|| format!("private pool {id:?}").into()))
+    }
+
+    fn block(&mut self, dict: Dict<'_>, address: u64, stream: u64) -> Result<Span, Cause> {
+        let size = dict.number("size")?;
+        let (state, requested) = match &**dict.text("state")? {
+            "active_allocated" => (State::Live, dict.number_or("requested_size", size)?),
+            "active_pending_free" | "active_awaiting_free" => (State::Pending, 0),
+            "inactive" => return Ok(Span::free(size, Some(stream))),
+            text => {
+                let expected = "active_allocated, active_pending_free or inactive";
+                return Err(unknown("state", text, expected));
+            }
+        };
+        if requested > size {
+            return Err(Cause::Contradiction("a block is shorter than its request"));
+        }
+        let site = self.site(dict)?;
+        Ok(Span { size, requested, state, block: address, stream: Some(stream), site })
+    }
+
+    /// `None` for an entry that only marks a moment.
+    pub fn entry(&mut self, value: Value) -> Result<Option<Entry>, Cause> {
+        let dict = self.document.dict(value, "device_traces")?;
+        let action = match &**dict.text("action")? {
+            "alloc" => Action::Alloc,
+            "free_requested" => Action::FreeRequested,
+            "free_completed" => Action::FreeCompleted,
+            "oom" => Action::Refused,
+            "segment_alloc" => Action::Reserve { is_expandable: false },
+            "segment_map" => Action::Reserve { is_expandable: true },
+            "segment_free" => Action::Release { is_expandable: false },
+            "segment_unmap" => Action::Release { is_expandable: true },
+            "snapshot" | "annotate" => return Ok(None),
+            text => return Err(unknown("action", text, "one of PyTorch's, such as alloc")),
+        };
+        let address = if action == Action::Refused { 0 } else { dict.number("addr")? };
+        let has_site = matches!(action, Action::Alloc | Action::Refused);
+        Ok(Some(Entry {
+            action,
+            addresses: range(address, dict.number("size")?)?,
+            stream: dict.number("stream")?,
+            site: if has_site { self.site(dict)? } else { None },
+        }))
+    }
+
+    fn site(&mut self, dict: Dict<'_>) -> Result<Option<Site>, Cause> {
+        let tag = dict.text("user_metadata").ok().filter(|tag| !tag.is_empty()).cloned();
+        let Some(list) = dict.get("frames") else { return Ok(Site::new(tag, Arc::default())) };
+        if !self.stacks.contains_key(&list) {
+            let frames = self.document.list(list, "frames")?.iter().take(MAX_FRAMES);
+            let frames = frames.map(|&frame| read_frame(self.document.dict(frame, "frames")?));
+            self.stacks.insert(list, frames.collect::<Result<_, _>>()?);
+        }
+        Ok(Site::new(tag, self.stacks[&list].clone()))
+    }
+}
+
+fn read_frame(dict: Dict<'_>) -> Result<Frame, Cause> {
+    Ok(Frame {
+        file: dict.text("filename")?.clone(),
+        line: dict.number("line").ok().filter(|&line| line > 0),
+        function: dict.text("name").ok().filter(|name| !name.is_empty()).cloned(),
+    })
+}
+
+fn range(start: u64, size: u64) -> Result<Range<u64>, Cause> {
+    let end = start.checked_add(size).ok_or(Cause::Contradiction("memory ends beyond 2^64"))?;
+    Ok(start..end)
+}
+
+fn unknown(column: &'static str, text: &str, expected: &'static str) -> Cause {
+    Cause::UnknownOp { column, text: text.chars().take(40).collect(), expected }
+}

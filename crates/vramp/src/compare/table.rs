@@ -1,0 +1,128 @@
+//! The figures of each allocator, as text and as JSON.
+
+use std::fmt;
+
+use device_cache::Strategy;
+
+use crate::gpu::{Backend, Gpu};
+use crate::output::{counted, size};
+use crate::player::Outcome;
+use crate::survey::Survey;
+
+#[derive(serde::Serialize)]
+pub struct Comparison {
+    backend: Backend,
+    ran_on: String,
+    format: String,
+    rows: u64,
+    streams: usize,
+    peak_requested_bytes: u64,
+    allocators: Vec<Row>,
+    notes: Vec<String>,
+    #[serde(skip)]
+    strategies: Vec<Strategy>,
+}
+
+#[derive(serde::Serialize)]
+struct Row {
+    name: String,
+    /// Whether the figures come from the file, and not from a replay.
+    recorded: bool,
+    peak_reserved_bytes: u64,
+    /// Unknown if a request was refused, since the peak then lacks that block.
+    waste_bytes: Option<u64>,
+    driver_calls: u64,
+    out_of_memory: u64,
+}
+
+impl Comparison {
+    /// With PyTorch's own figures, if the file has them.
+    pub fn new(survey: &Survey, gpu: &Gpu) -> Self {
+        let original = survey.original.map(|original| Row {
+            name: "PyTorch".into(),
+            recorded: true,
+            peak_reserved_bytes: original.peak_reserved_bytes,
+            waste_bytes: original.peak_reserved_bytes.checked_sub(survey.peak_requested),
+            driver_calls: original.segment_changes,
+            out_of_memory: survey.refusals,
+        });
+        let (strategies, mut notes) = (super::strategies_for(gpu), survey.notes.clone());
+        if survey.refusals > 0 {
+            let requests = counted(survey.refusals, "request");
+            notes.push(format!(
+                "the recorded program was refused {requests}, which no replay makes"
+            ));
+        }
+        if survey.stream_ids.len() > 1 && gpu.lag == 0 {
+            notes.push(
+                "the GPU is idle here; on a busy one, several streams need more (see --lag)".into(),
+            );
+        }
+        if !strategies.contains(&Strategy::DriverPool) {
+            notes.push("driver-pool is left out: only a real driver can give its figures".into());
+        }
+        if !strategies.contains(&Strategy::Paged) {
+            notes.push("paged is left out: this GPU cannot map memory; see `vramp doctor`".into());
+        }
+        Self {
+            backend: gpu.backend(),
+            ran_on: gpu.describe(),
+            format: survey.format.to_string(),
+            rows: survey.calls,
+            streams: survey.stream_ids.len(),
+            peak_requested_bytes: survey.peak_requested,
+            allocators: original.into_iter().collect(),
+            notes,
+            strategies,
+        }
+    }
+
+    /// Those that are to be replayed and added.
+    pub fn strategies(&self) -> Vec<Strategy> {
+        self.strategies.clone()
+    }
+
+    pub fn add(&mut self, outcome: &Outcome) {
+        let reserved = outcome.totals.peak.reserved;
+        let waste = reserved.checked_sub(self.peak_requested_bytes);
+        self.allocators.push(Row {
+            name: outcome.strategy.to_string(),
+            recorded: false,
+            peak_reserved_bytes: reserved,
+            waste_bytes: waste.filter(|_| outcome.refusals == 0),
+            driver_calls: outcome.totals.driver_calls,
+            out_of_memory: outcome.refusals,
+        });
+    }
+
+    fn cells(&self, row: &Row) -> [String; 6] {
+        let ratio = row.peak_reserved_bytes as f64 / self.peak_requested_bytes as f64;
+        let waste = row.waste_bytes.filter(|_| ratio.is_finite());
+        [
+            format!("{}{}", row.name, if row.recorded { " (recorded)" } else { "" }),
+            size(row.peak_reserved_bytes),
+            waste.map_or("-".into(), |_| format!("{ratio:.3}")),
+            waste.map_or("-".into(), size),
+            row.driver_calls.to_string(),
+            row.out_of_memory.to_string(),
+        ]
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (calls, streams) = (counted(self.rows, "call"), counted(self.streams as u64, "stream"));
+        writeln!(f, "file            {}, {calls} on {streams}", self.format)?;
+        writeln!(f, "peak requested  {}", size(self.peak_requested_bytes))?;
+        writeln!(f, "replayed on     {}\n", self.ran_on)?;
+        let header = ["", "peak reserved", "x requested", "waste", "driver calls", "refused"];
+        let rows = self.allocators.iter().map(|row| self.cells(row));
+        for [name, reserved, ratio, waste, calls, refused] in
+            std::iter::once(header.map(String::from)).chain(rows)
+        {
+            writeln!(f, "{name:<18}{reserved:>15}{ratio:>13}{waste:>13}{calls:>14}{refused:>9}")?;
+        }
+        self.notes.first().map_or(Ok(()), |_| writeln!(f))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))
+    }
+}

@@ -1,0 +1,53 @@
+//! The flags that say how a file is replayed.
+
+use bytesize::ByteSize;
+use device_cache::Config;
+
+use crate::failure::Failure;
+use crate::gpu::{Backend, Gpu, Simulation};
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Where to run [default: a GPU if there is one, else the simulator]
+    #[arg(long)]
+    backend: Option<Backend>,
+    /// Cap reserved memory, as in 16GiB or 512MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    limit: Option<usize>,
+    /// Settings as in VRAMP_CONF, which they override
+    #[arg(long, value_name = "KEY:VALUE,...")]
+    conf: Option<String>,
+    /// Keep the simulated GPU this many calls behind the host
+    #[arg(long, value_name = "N")]
+    lag: Option<u64>,
+    /// The simulated GPU's memory [default: that of a recorded trace's GPU, else 80GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    capacity: Option<usize>,
+}
+
+impl Settings {
+    pub fn config(&self) -> Result<Config, Failure> {
+        // The variable may still be set from the run that was recorded.
+        let config = Config::from_env()?.record("").oom_snapshot("");
+        let config = config.apply(self.conf.as_deref().unwrap_or(""))?;
+        Ok(self.limit.into_iter().fold(config, Config::limit).exact_peaks(true))
+    }
+
+    /// `memory` is what the file suggests for a simulated GPU.
+    pub fn open_gpu(&self, memory: Option<u64>) -> Result<Gpu, Failure> {
+        let is_asked_for = self.lag.is_some() || self.capacity.is_some();
+        let backend = match self.backend {
+            Some(Backend::Cuda) if is_asked_for => {
+                return Err(Failure::Usage("--lag and --capacity need --backend sim"));
+            }
+            backend => backend.or(is_asked_for.then_some(Backend::Sim)),
+        };
+        let capacity = self.capacity.or(memory.and_then(|memory| memory.try_into().ok()));
+        Gpu::open(backend, Simulation { lag: self.lag.unwrap_or(0), capacity })
+    }
+}
+
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let size = text.parse::<ByteSize>().ok().filter(|size| size.0 < u64::MAX);
+    size.and_then(|size| size.0.try_into().ok()).ok_or("expected a size such as 16GiB or 512MiB")
+}

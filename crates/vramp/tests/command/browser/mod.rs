@@ -1,0 +1,110 @@
+//! The report in a real browser, offline.
+
+mod chromium;
+
+use serde_json::json;
+
+use crate::report::{HOSTILE, long_trace, snapshot_of_ours};
+use crate::{Folder, repository};
+use chromium::Chromium;
+
+/// How many pixels of a canvas have this colour.
+fn pixels(browser: &mut Chromium, canvas: &str, [red, green, blue]: [u8; 3]) -> u64 {
+    let count = browser.evaluate(&format!(
+        "{{ const canvas = document.querySelector({canvas:?});
+            const {{ data }} = canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height);
+            return data.filter((red, at) =>
+                at % 4 == 0 && red == {red} && data[at + 1] == {green} && data[at + 2] == {blue}).length; }}"
+    ));
+    count.as_u64().unwrap()
+}
+
+const PYTORCH_LINE: [u8; 3] = [0xd2, 0x49, 0x3f];
+const FIRST_LINE: [u8; 3] = [0x2f, 0x6f, 0xd0];
+const UNUSED: [u8; 3] = [0xf1, 0xe4, 0xc8];
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_snapshot_is_drawn_and_answers_the_mouse() {
+    let (folder, mut browser) = (Folder::new(), Chromium::start());
+    browser.open(&folder.report(&repository("samples/train.pickle"), ""));
+    let parts = ["#figures", "#allocators", "#waste", "#site-table", "#blocks"];
+    insta::assert_snapshot!(
+        parts.map(|part| browser.text(part).replace("\t\n", "\t")).join("\n\n")
+    );
+    assert!(pixels(&mut browser, "#memory-chart canvas", PYTORCH_LINE) > 500);
+    assert!(pixels(&mut browser, "#stream-chart canvas", FIRST_LINE) > 500);
+
+    // 220 MiB are unused, and a row of 20 pixels' height is a fourteenth of 608.55 MiB.
+    let width = browser.evaluate("document.querySelector('#map canvas').width").as_f64().unwrap();
+    let drawn = pixels(&mut browser, "#map canvas", UNUSED) as f64 / (20.0 * width) * 608.55 / 14.0;
+    assert!((217.0..=221.0).contains(&drawn), "{drawn} MiB");
+    browser.mouse("Moved", "#map canvas", 0.5);
+    assert!(browser.text("#tip").starts_with("80.00 MiB block, for a request of 80.00 MiB"));
+
+    for (action, across) in [("Moved", 0.5), ("Pressed", 0.5), ("Moved", 0.75), ("Released", 0.75)]
+    {
+        browser.mouse(action, "#memory-chart .u-over", across);
+    }
+    browser.click("#chooser button:nth-of-type(2)");
+    assert!(browser.text("#map-title").contains("paged"));
+    assert_eq!(pixels(&mut browser, "#map canvas", UNUSED), 0);
+    let starts =
+        browser.evaluate("[...charts.values()].map((it) => Math.round(it.scales.x.min / 10))");
+    assert_eq!(starts, json!([11, 11]));
+
+    assert!(!browser.text("#blocks").contains("_call_impl"));
+    browser.click("#blocks summary");
+    assert!(browser.text("#blocks").contains("_call_impl"));
+    browser.assert_quiet();
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn text_from_a_file_stays_text() {
+    let (folder, mut browser) = (Folder::new(), Chromium::start());
+    let frames = vec![json!({"filename": HOSTILE, "name": HOSTILE, "line": 1}); 2];
+    let entry = |action| json!({"action": action, "addr": 0, "size": 9, "stream": 0, "frames": frames, "user_metadata": HOSTILE});
+    let snapshot = json!({"segments": [], "device_traces": [[entry("alloc"), entry("oom")]]});
+    let name = "<img src=x onerror=alert(1)>.json";
+    for file in [folder.file(name, &snapshot.to_string()), snapshot_of_ours(&folder)] {
+        browser.open(&folder.report(&file, ""));
+        assert_eq!(browser.text("h1"), file.file_name().unwrap().to_str().unwrap());
+        for part in ["#refusals", "#site-table", "#blocks"] {
+            assert!(browser.text(part).contains(HOSTILE), "{part}");
+        }
+        assert_eq!(
+            browser.evaluate("[document.images.length, document.scripts.length]"),
+            json!([0, 3])
+        );
+        browser.assert_quiet();
+    }
+    browser.mouse("Moved", "#map canvas", 0.5);
+    assert!(browser.text("#tip").contains(HOSTILE) && browser.text("#map").contains(HOSTILE));
+    browser.assert_quiet();
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn files_with_little_or_much_in_them_make_sound_pages() {
+    let (folder, mut browser) = (Folder::new(), Chromium::start());
+    let mut check = |page: std::path::PathBuf, expected: &str| {
+        browser.open(&page);
+        let text = browser.text("main");
+        assert!(text.contains(expected), "{text}");
+        assert!(
+            !["NaN", "undefined", "null", "Infinity"].iter().any(|it| text.contains(it)),
+            "{text}"
+        );
+        assert!(page.metadata().unwrap().len() < 4 << 20);
+        browser.assert_quiet();
+    };
+    let sample = |name| repository(&format!("samples/{name}"));
+    check(folder.report(&sample("no_history.pickle"), ""), "81.17 MiB");
+    check(folder.report(&sample("graph_and_oom.pickle"), ""), "1.00 TiB was refused");
+    check(folder.report(&sample("rmm_log.csv"), "--limit 8MiB"), "It does not fit");
+    check(folder.report(&folder.trace(""), ""), "0 calls");
+    check(folder.report(&folder.trace("alloc,0,0,0"), ""), "1 call on 1 stream");
+    check(folder.report(&folder.file("empty.json", r#"{"segments": []}"#), ""), "0 blocks");
+    check(folder.report(&long_trace(&folder, 1_000_000, 1000), ""), "999,003 calls");
+}

@@ -1,0 +1,53 @@
+//! `vramp compare`.
+
+use std::process::Stdio;
+
+use crate::{Folder, Ran, command, repository, vramp};
+
+#[test]
+fn the_table_has_pytorchs_own_figures_and_no_simulated_driver_pool() {
+    insta::assert_snapshot!(vramp("compare", &repository("samples/train.pickle"), "").stdout);
+}
+
+#[test]
+fn each_row_is_what_a_replay_under_that_strategy_gives() {
+    let file = repository("samples/rmm_log.csv");
+    let json = vramp("compare", &file, "--lag 30 --json").json();
+    let rows = json["allocators"].as_array().unwrap();
+    let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["paged", "segments", "binned", "direct"]);
+    for (row, name) in rows.iter().zip(names) {
+        let alone = vramp("replay", &file, &format!("--lag 30 --json --strategy {name}")).json();
+        for key in ["peak_reserved_bytes", "driver_calls", "out_of_memory"] {
+            assert_eq!(row[key], alone[key], "{name}: {key}");
+        }
+        let waste = alone["peak_reserved_bytes"].as_u64().unwrap() - 24_320_971;
+        assert_eq!(row["waste_bytes"], waste);
+    }
+}
+
+#[test]
+fn a_strategy_that_does_not_fit_has_refusals_and_no_figure_for_waste() {
+    let ran = vramp("compare", &Folder::new().trace("alloc,0,600000000,0"), "--limit 573MiB");
+    assert_eq!(ran.code, 0);
+    insta::assert_snapshot!(ran.stdout);
+}
+
+#[test]
+fn a_job_of_a_larger_gpu_gets_a_larger_simulated_one() {
+    let ran = vramp("compare", &Folder::new().trace("alloc,0,107374182400,0"), "--json");
+    assert_eq!(ran.json()["ran_on"], "a simulated GPU of 200 GiB");
+    assert_eq!(ran.json()["allocators"][0]["out_of_memory"], 0);
+}
+
+#[test]
+fn bad_input_exits_with_2_before_anything_is_printed() {
+    let piped = command().args(["compare", "/dev/stdin"]).stdin(Stdio::piped()).output();
+    let runs = [
+        vramp("compare", &Folder::new().trace("alloc,0,8,0 alloc,1,1.2E+09,0"), ""),
+        vramp("compare", &repository("samples/no_history.pickle"), ""),
+        Ran::from(piped.unwrap()),
+    ];
+    assert!(runs.iter().all(|ran| ran.code == 2 && ran.stdout.is_empty()));
+    insta::assert_snapshot!(runs.map(|ran| ran.stderr).concat());
+}
