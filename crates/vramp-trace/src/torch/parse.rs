@@ -45,11 +45,13 @@ pub(super) struct Parser<'a> {
     document: &'a Document,
     /// By the list that holds them, which a pickle shares between entries.
     stacks: HashMap<Value, Arc<[Frame]>>,
+    /// By that list's items, for a pickle that shares only the frames.
+    stacks_by_items: HashMap<&'a [Value], Arc<[Frame]>>,
 }
 
 impl<'a> Parser<'a> {
     pub fn new(document: &'a Document) -> Self {
-        Self { document, stacks: HashMap::new() }
+        Self { document, stacks: HashMap::new(), stacks_by_items: HashMap::new() }
     }
 
     pub fn segment(&mut self, value: Value) -> Result<Segment, Cause> {
@@ -131,11 +133,19 @@ impl<'a> Parser<'a> {
         let tag = dict.text("user_metadata").ok().filter(|tag| !tag.is_empty()).cloned();
         let Some(list) = dict.get("frames") else { return Ok(Site::new(tag, Arc::default())) };
         if !self.stacks.contains_key(&list) {
-            let frames = self.document.list(list, "frames")?.iter().take(MAX_FRAMES);
-            let frames = frames.map(|&frame| read_frame(self.document.dict(frame, "frames")?));
-            self.stacks.insert(list, frames.collect::<Result<_, _>>()?);
+            let stack = self.stack(self.document.list(list, "frames")?)?;
+            self.stacks.insert(list, stack);
         }
         Ok(Site::new(tag, self.stacks[&list].clone()))
+    }
+
+    fn stack(&mut self, items: &'a [Value]) -> Result<Arc<[Frame]>, Cause> {
+        if !self.stacks_by_items.contains_key(items) {
+            let frame = |&frame| read_frame(self.document.dict(frame, "frames")?);
+            let frames = items.iter().take(MAX_FRAMES).map(frame).collect::<Result<_, _>>()?;
+            self.stacks_by_items.insert(items, frames);
+        }
+        Ok(self.stacks_by_items[items].clone())
     }
 }
 

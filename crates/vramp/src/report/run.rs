@@ -128,7 +128,7 @@ fn refusal(reader: &Reader<'_>, call: u64, bytes: u64, requested: u64) -> Refusa
     Refusal {
         bytes,
         call: Some(call),
-        circumstances: format!("At {place}, with {live} live{reserved}."),
+        circumstances: format!("at {place}, with {live} live{reserved}"),
         stack: Stack::new(reader.site().as_ref()),
     }
 }

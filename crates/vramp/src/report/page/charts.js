@@ -1,6 +1,8 @@
 // Memory over time, by allocator and by stream.
 
-const charts = new Map();
+// The first is that of all memory.
+const charts = [];
+const REQUESTED = { label: "requested", stroke: REQUESTED_COLOUR, fill: `${REQUESTED_COLOUR}38`, width: 1 };
 const AXIS = { stroke: "#5d6677", font: "12px Inter, system-ui, sans-serif", grid: { stroke: "#eceef2", width: 1 }, ticks: { show: false } };
 const BYTE_STEPS = Array.from({ length: 64 }, (_, power) => 2 ** power);
 const CALL_STEPS = Array.from({ length: 36 }, (_, index) => [1, 2, 5][index % 3] * 10 ** Math.floor(index / 3));
@@ -28,73 +30,78 @@ function drawMarks(chart) {
     ctx.moveTo(x, bbox.top);
     ctx.lineTo(x, bbox.top + bbox.height);
     ctx.stroke();
+    if (chart !== charts[0]) continue;
     ctx.textAlign = down < 0 ? "center" : x > bbox.left + bbox.width / 2 ? "right" : "left";
     ctx.fillText(` ${text} `, x, bbox.top + down);
   }
   ctx.restore();
 }
 
-// Zooming one chart zooms the other.
+// Zooming one chart zooms all.
 function followZoom(source, key) {
   if (key !== "x") return;
   const { min, max } = source.scales.x;
-  for (const chart of charts.values()) {
+  for (const chart of charts) {
     if (chart.scales.x.min !== min || chart.scales.x.max !== max) chart.setScale("x", { min, max });
   }
 }
 
+const highest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
+
 // Each line is a series of uPlot with its `values`. Off the chart, the legend shows their peaks.
-function drawChart(id, height, lines) {
-  charts.get(id)?.destroy();
-  charts.delete(id);
-  const { min, max } = charts.get("memory-chart")?.scales.x ?? {};
+function drawChart(parent, lines, { title, height, top, showsCalls }) {
+  const { min, max } = charts[0]?.scales.x ?? {};
   const series = lines.map(({ values, ...style }) => {
-    const peak = values.reduce((most, value) => Math.max(most, value), 0);
-    const value = (_chart, bytes, _series, point) => size(point == null ? peak : bytes);
+    const value = (_chart, bytes, _series, point) => size(point == null ? highest(values) : bytes);
     return { width: 1.75, points: { show: false }, paths: uPlot.paths.stepped({ align: 1 }), value, ...style };
   });
+  const sizes = (_chart, ticks) => ticks.map((bytes) => size(bytes, 3).replace(/\.?0+ (?=.i)/, " "));
   const options = {
-    width: byId(id).clientWidth,
+    title,
+    width: parent.clientWidth,
     height,
-    padding: [20, 20, 0, 0],
-    scales: { x: { time: false, min, max }, y: { range: (_chart, _least, most) => [0, most * 1.04 || 1] } },
+    padding: [24, 34, showsCalls ? 0 : 12, 0],
+    scales: { x: { time: false, min, max }, y: { range: (_chart, _least, most) => [0, (top ?? most) * 1.04 || 1] } },
     axes: [
-      { ...AXIS, size: 28, space: 90, incrs: CALL_STEPS, values: (_chart, calls) => calls.map(number) },
-      { ...AXIS, size: 72, incrs: BYTE_STEPS, values: (_chart, ticks) => ticks.map((bytes) => size(bytes, 3).replace(/\.?0+ (?=.i)/, " ")) },
+      { ...AXIS, size: showsCalls ? 28 : 0, space: 90, incrs: CALL_STEPS, values: (_chart, calls) => calls.map((call) => (showsCalls ? number(call) : "")) },
+      { ...AXIS, size: 72, space: title ? 22 : 36, incrs: BYTE_STEPS, values: sizes },
     ],
     series: [{ label: "call", value: (_chart, call) => (call == null ? "peak" : number(call)) }, ...series],
     cursor: { y: false, points: { size: 6 } },
     hooks: { draw: [drawMarks], setScale: [followZoom] },
   };
-  charts.set(id, new uPlot(options, [callsOfPoints(), ...lines.map((line) => line.values)], byId(id)));
+  charts.push(new uPlot(options, [callsOfPoints(), ...lines.map((line) => line.values)], parent));
 }
 
 function drawMemoryChart() {
   const { step, most_requested, least_requested } = report.timeline;
-  const area = { stroke: REQUESTED_COLOUR, fill: `${REQUESTED_COLOUR}38`, width: 1 };
-  const lines = [{ ...area, label: "requested", values: most_requested }];
-  if (step > 1) lines.push({ ...area, label: "its lows", width: 0, values: least_requested });
+  const lines = [{ ...REQUESTED, values: most_requested }];
+  if (step > 1) lines.push({ ...REQUESTED, class: "unlisted", width: 0, values: least_requested });
   for (const { name, reserved } of report.views) {
-    // With no cache it follows the requests, and would hide them.
+    // It either hides the requests by following them, or dwarfs the others.
     lines.push({ label: name, stroke: ALLOCATOR_COLOURS[name], values: reserved, show: name !== "direct" });
   }
-  drawChart("memory-chart", 280, lines);
+  drawChart(byId("memory-chart"), lines, { height: 280, showsCalls: true });
 }
 
-function drawStreamChart(view) {
-  const lines = report.lanes.flatMap((name, lane) => {
+// One strip for each stream, all to one scale.
+function drawStreamCharts(view) {
+  charts.splice(1).forEach((chart) => chart.destroy());
+  const strips = report.lanes.flatMap((title, lane) => {
     const requested = report.timeline.by_lane[lane];
     const held = requested.map(() => 0);
     view.held.forEach(({ point, by_lane }, at) => held.fill(by_lane[lane], point, view.held[at + 1]?.point));
-    const stroke = lane < report.lanes.length - 2 ? LINE_COLOURS[lane] : lane % 2 ? "#1c2230" : OTHER_OWNERS;
-    return [
-      { label: name, stroke, width: 1.25, values: requested },
-      { label: `held by ${name}`, stroke, dash: [5, 4], values: held },
-    ];
+    const most = Math.max(highest(requested), highest(held));
+    return most ? { title, requested, held, most } : [];
   });
-  drawChart("stream-chart", 260, lines.filter((line) => line.values.some(Boolean)));
+  const top = highest(strips.map((strip) => strip.most));
+  strips.forEach(({ title, requested, held }, at) => {
+    const lines = [{ ...REQUESTED, values: requested }, { label: "held", stroke: ALLOCATOR_COLOURS[view.name], values: held }];
+    const showsCalls = at === strips.length - 1;
+    drawChart(byId("stream-charts"), lines, { title, top, showsCalls, height: showsCalls ? 126 : 110 });
+  });
 }
 
 function resizeCharts() {
-  charts.forEach((chart, id) => chart.setSize({ width: byId(id).clientWidth, height: chart.height }));
+  charts.forEach((chart) => chart.setSize({ width: chart.root.parentNode.clientWidth, height: chart.height }));
 }

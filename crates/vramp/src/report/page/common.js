@@ -26,7 +26,6 @@ const percent = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%
 // Live memory is cool or dark and waste is warm or pale, so that they differ at a glance.
 const OWNER_COLOURS = ["#2f6fd0", "#1a9a8c", "#7a5bc7", "#4f9a3c", "#55aee6", "#24407e", "#b45fb0"];
 const OTHER_OWNERS = "#7d8aa3";
-const LINE_COLOURS = ["#2f6fd0", "#e08a1e", "#1a9a8c", "#b45fb0", "#d2493f", "#4f9a3c", "#8a6a3b"];
 const ALLOCATOR_COLOURS = {
   PyTorch: "#d2493f",
   paged: "#2f6fd0",

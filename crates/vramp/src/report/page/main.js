@@ -38,7 +38,7 @@ function fillFigures() {
 
 function fillRefusals() {
   const refusal = ({ bytes, circumstances, stack }) =>
-    element("div", {}, element("b", {}, `A request for ${size(bytes)} was refused. `), circumstances, isKnown(stack.label) && stackView(stack));
+    element("div", {}, element("b", {}, `A request for ${size(bytes)} was refused`), element("div", {}, circumstances), isKnown(stack.label) && stackView(stack));
   byId("refusals").hidden = report.refusals.length === 0;
   byId("refusal-list").append(...report.refusals.map(refusal));
 }
@@ -60,11 +60,14 @@ function choose(at) {
   const view = views[(chosen = at)];
   byId("chooser").querySelectorAll("button").forEach((button, index) => (button.ariaPressed = index === at));
   byId("map-title").replaceChildren(`Map of memory${when} `, quiet(`${view.name}, ${size(view.map.reserved)} reserved`));
+  byId("map-hint").textContent =
+    (moment.when ? `After call ${number(moment.when[0])}, at ${moment.when[1]}. ` : "") +
+    `A row is ${size(rowBytesOf(view.map))}, and a dark line begins a range of addresses. Point at a block for its details.`;
   byId("streams-title").replaceChildren("By stream ", quiet(view.name));
   drawMap(view);
   drawMapKey(view);
   fillWaste(at);
-  if (!byId("streams").hidden) drawStreamChart(view);
+  if (!byId("streams").hidden) drawStreamCharts(view);
 }
 
 document.title = `${report.file}: vramp report`;
@@ -72,9 +75,6 @@ byId("title").textContent = report.file;
 byId("about").textContent = comparison
   ? `${report.format}, ${counted(comparison.rows, "call")} on ${counted(comparison.streams, "stream")}, replayed on ${comparison.ran_on}`
   : `${report.format} with no history, so it is drawn and not replayed`;
-byId("map-hint").textContent =
-  (moment.when ? `After call ${number(moment.when[0])}, at ${moment.when[1]}. ` : "") +
-  `A row is ${size(bytesPerRow)}, and a dark line begins a range of addresses. Point at a block for its details.`;
 byId("sites-title").textContent = `Live memory${when}, by call site`;
 byId("blocks-title").textContent = `The largest blocks${when}`;
 byId("blocks-hint").textContent = hasSites

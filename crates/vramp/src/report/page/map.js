@@ -1,11 +1,14 @@
 // The map: each pool's memory in address order, wrapped into rows.
 
-const ROWS = 14;
+const ROWS = 12;
+const MOST_ROWS = 24;
 const ROW_HEIGHT = 20;
 const ROW_GAP = 3;
 
-// All allocators are drawn to one scale, so that their maps can be compared by area.
-const bytesPerRow = Math.max(1, ...report.views.map((view) => view.map.reserved)) / ROWS;
+// Allocators share the first one's scale, so that they compare by area, unless that takes many rows.
+function rowBytesOf({ reserved }) {
+  return Math.max(1, report.views[0].map.reserved / ROWS, reserved / MOST_ROWS);
+}
 
 function drawMap({ map }) {
   byId("map").replaceChildren();
@@ -13,11 +16,11 @@ function drawMap({ map }) {
     const facts = `${size(pool.reserved)} in ${counted(pool.regions, "range")}`;
     const canvas = element("canvas", { role: "img", ariaLabel: `Map of ${facts}` });
     byId("map").append(element("h3", {}, pool.name ?? "General pool", " ", quiet(facts)), canvas);
-    drawPool(canvas, pool);
+    drawPool(canvas, pool, rowBytesOf(map));
   }
 }
 
-function drawPool(canvas, { cells, reserved }) {
+function drawPool(canvas, { cells, reserved }, bytesPerRow) {
   const width = canvas.clientWidth;
   const height = Math.ceil(reserved / bytesPerRow - 1e-9) * (ROW_HEIGHT + ROW_GAP);
   Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });

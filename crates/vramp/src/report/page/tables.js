@@ -18,7 +18,8 @@ function fillTable(id, columns, rows, limit = FIRST_ROWS) {
 function bar(whole, ...parts) {
   const part = ([background, bytes, name]) =>
     element("span", { title: `${name}: ${size(bytes)}`, style: { background, width: `${(100 * bytes) / (whole || 1)}%` } });
-  return element("div", { className: "bar" }, parts.map(part));
+  const isCut = parts.reduce((sum, [, bytes]) => sum + bytes, 0) > whole;
+  return element("div", { className: isCut ? "bar cut" : "bar" }, parts.map(part));
 }
 
 function wasteOf({ rounding, idle }) {
@@ -34,7 +35,8 @@ function wholeWasteOf(at) {
 
 function fillAllocators() {
   const { allocators, peak_requested_bytes: requested } = report.comparison;
-  const widest = Math.max(...allocators.map((row) => row.peak_reserved_bytes));
+  // On a busy GPU, `direct` piles up until the memory is full.
+  const widest = Math.max(...allocators.filter((row) => row.name !== "direct").map((row) => row.peak_reserved_bytes));
   const parts = (at) => wholeWasteOf(at).map(([{ colour, name }, bytes]) => [colour, bytes, name]);
   const known = (show) => (row) => (row.waste_bytes == null || !requested ? "-" : show(row));
   fillTable("allocators", [
@@ -92,7 +94,8 @@ function fillBlocks() {
     ["Share", "number", (block) => percent(block.bytes, requested)],
     ["Stream", "brief", (block) => report.lanes[block.lane].replace("stream ", "")],
     any("pool") && ["Pool", "", (block) => block.pool ?? quiet("general")],
-    any("since") && ["Allocated at", hasSites ? "brief" : "", (block) => block.since],
+    any("since") && ["Allocated at", "brief", (block) => block.since],
+    !hasSites && ["", "", (block) => bar(largest[0].bytes, [ownerColour(block), block.bytes, "Requested"])],
     hasSites && ["Call site", "", (block) => stackView(block.stack, swatch(ownerColour(block)))],
   ], largest);
 }

@@ -20,7 +20,6 @@ fn pixels(browser: &mut Chromium, canvas: &str, [red, green, blue]: [u8; 3]) -> 
 }
 
 const PYTORCH_LINE: [u8; 3] = [0xd2, 0x49, 0x3f];
-const FIRST_LINE: [u8; 3] = [0x2f, 0x6f, 0xd0];
 const UNUSED: [u8; 3] = [0xf1, 0xe4, 0xc8];
 
 #[test]
@@ -33,11 +32,11 @@ fn a_snapshot_is_drawn_and_answers_the_mouse() {
         parts.map(|part| browser.text(part).replace("\t\n", "\t")).join("\n\n")
     );
     assert!(pixels(&mut browser, "#memory-chart canvas", PYTORCH_LINE) > 500);
-    assert!(pixels(&mut browser, "#stream-chart canvas", FIRST_LINE) > 500);
+    assert!(pixels(&mut browser, "#stream-charts canvas", PYTORCH_LINE) > 500);
 
-    // 220 MiB are unused, and a row of 20 pixels' height is a fourteenth of 608.55 MiB.
+    // 220 MiB are unused, and a row of 20 pixels' height is a twelfth of 494 MiB.
     let width = browser.evaluate("document.querySelector('#map canvas').width").as_f64().unwrap();
-    let drawn = pixels(&mut browser, "#map canvas", UNUSED) as f64 / (20.0 * width) * 608.55 / 14.0;
+    let drawn = pixels(&mut browser, "#map canvas", UNUSED) as f64 / (20.0 * width) * 494.0 / 12.0;
     assert!((217.0..=221.0).contains(&drawn), "{drawn} MiB");
     browser.mouse("Moved", "#map canvas", 0.5);
     assert!(browser.text("#tip").starts_with("80.00 MiB block, for a request of 80.00 MiB"));
@@ -49,9 +48,8 @@ fn a_snapshot_is_drawn_and_answers_the_mouse() {
     browser.click("#chooser button:nth-of-type(2)");
     assert!(browser.text("#map-title").contains("paged"));
     assert_eq!(pixels(&mut browser, "#map canvas", UNUSED), 0);
-    let starts =
-        browser.evaluate("[...charts.values()].map((it) => Math.round(it.scales.x.min / 10))");
-    assert_eq!(starts, json!([11, 11]));
+    let starts = browser.evaluate("charts.map((it) => Math.round(it.scales.x.min / 10))");
+    assert_eq!(starts, json!([11, 11, 11]));
 
     assert!(!browser.text("#blocks").contains("_call_impl"));
     browser.click("#blocks summary");
