@@ -200,7 +200,10 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         replay_rows("", "--conf limt:1GiB"),
     ];
     assert!(runs.iter().all(|ran| ran.code == 2 && ran.stdout.is_empty()));
-    insta::assert_snapshot!(
-        runs.map(|ran| ran.stderr.lines().next().unwrap().to_string()).join("\n")
-    );
+    // The list of keys is tested where they are.
+    let start = |ran: Ran| {
+        let line = ran.stderr.lines().next().unwrap();
+        line.split(": expected one of strategy").next().unwrap().to_owned()
+    };
+    insta::assert_snapshot!(runs.map(start).join("\n"));
 }
