@@ -7,7 +7,7 @@ use crate::survey::Survey;
 
 const MAX_POINTS: u64 = 8192;
 /// A look at who holds what visits every block. This many visits are spent on each allocator.
-const VISITS: u64 = 2_000_000;
+const VISITS: u64 = 1_000_000;
 
 /// Point `n` stands for the calls after `n * step`, up to and including the next such.
 #[derive(serde::Serialize)]
