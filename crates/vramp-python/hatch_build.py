@@ -10,7 +10,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class CargoHook(BuildHookInterface):  # type: ignore[misc, type-arg, unused-ignore]
+class CargoHook(BuildHookInterface):  # type: ignore[misc]
     """`VRAMP_PREBUILT` names a folder that has both already."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:

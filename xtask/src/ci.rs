@@ -5,8 +5,8 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::PORTABLE_FEATURES;
 use crate::needs::Need;
+use crate::{PORTABLE_FEATURES, python};
 
 /// The oldest bindings of cudarc that we support, a common one, and the newest, in which
 /// `CUmemLocation` has other fields. `.cargo/config.toml` pins one more.
@@ -14,20 +14,23 @@ const BINDINGS: [&str; 3] = ["12030", "12080", "13040"];
 
 const LIBRARIES: [&str; 5] = ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory"];
 
+/// For builds whose tests are over sooner than optimising them would be.
+const UNOPTIMISED: [&str; 2] = ["--config", "profile.dev.opt-level=0"];
+
 struct Row<'a> {
     name: String,
     commands: Vec<Cmd<'a>>,
-    need: Option<Need>,
+    needs: &'static [Need],
 }
 
 fn row<'a>(name: impl Into<String>, commands: impl IntoIterator<Item = Cmd<'a>>) -> Row<'a> {
-    Row { name: name.into(), commands: commands.into_iter().collect(), need: None }
+    Row { name: name.into(), commands: commands.into_iter().collect(), needs: &[] }
 }
 
 pub fn run(shell: &Shell) -> Result<()> {
     let (mut report, mut failed) = (Vec::new(), 0);
-    for Row { name, commands, need } in rows(shell)? {
-        if let Some(Err(why)) = need.map(|need| need.check(shell)) {
+    for Row { name, commands, needs } in rows(shell)? {
+        if let Err(why) = needs.iter().try_for_each(|need| need.check(shell)) {
             report.push(format!("skipped  {name} ({why})"));
             continue;
         }
@@ -47,13 +50,13 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("clippy", [cmd!(shell, "cargo clippy {all...} --all-targets -- -D warnings")]),
-        row("tests", [cmd!(shell, "cargo test {all...} --all-targets --no-fail-fast")]),
-        row("doc tests", [cmd!(shell, "cargo test {all...} --doc")]),
+        row("tests", [cmd!(shell, "cargo test {all...} --no-fail-fast")]),
         row(
             "docs",
             [cmd!(shell, "cargo doc {all...} --no-deps").env("RUSTDOCFLAGS", "-D warnings")],
         ),
     ];
+    let gpu_sys = ["-p", "gpu-sys", "--no-default-features", "--lib", "--test", "gpu_sys"];
     for features in ["", "cuda", "sim"] {
         let packages = LIBRARIES.map(|name| format!("--package={name}"));
         let only = [
@@ -66,7 +69,7 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
             // Without the tests first, since those of the caches always bring the simulator.
             cmd!(shell, "cargo clippy {only...} -- -D warnings"),
             cmd!(shell, "cargo clippy {only...} --all-targets -- -D warnings"),
-            cmd!(shell, "cargo test -p gpu-sys --no-default-features --features {features}"),
+            cmd!(shell, "cargo test {UNOPTIMISED...} {gpu_sys...} --features {features}"),
         ];
         rows.push(row(format!("features [{features}]"), commands));
     }
@@ -85,7 +88,7 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
     ));
     let loom = cmd!(
         shell,
-        "cargo test -p device-cache --no-default-features --lib --target-dir target/loom lock::model"
+        "cargo test -p device-cache --no-default-features --features sim --lib --target-dir target/loom lock::model"
     );
     rows.push(row("loom", [loom.env("RUSTFLAGS", "--cfg vramp_loom")]));
 
@@ -101,35 +104,31 @@ fn rows(shell: &Shell) -> Result<Vec<Row<'_>>> {
     let hwloc = ["--locked", "-p", "numa-host", "--features", "sim,hwloc"];
     let with_hwloc = [
         cmd!(shell, "cargo clippy {hwloc...} --lib --test numa_host --test guest -- -D warnings"),
-        cmd!(shell, "cargo test {hwloc...} --test numa_host hwloc"),
+        cmd!(shell, "cargo test {UNOPTIMISED...} {hwloc...} --test numa_host hwloc"),
     ];
-    let (root, python) = ("another_user_gets_in", "crates/vramp-bench/peers");
-    let lint_python = [
-        cmd!(shell, "ruff check --no-cache {python}"),
-        cmd!(shell, "ruff format --no-cache --check --line-length 100 {python}"),
-        cmd!(shell, "mypy --strict --ignore-missing-imports --cache-dir target/mypy {python}"),
-    ];
-    let example = cmd!(
-        shell,
-        "cargo run --locked -p ipc-memory --example producer_consumer -- --backend sim"
-    );
+    let (root, browser, pickle) = ("another_user_gets_in", "browser::", "python_reads_the_pickle");
+    let not_only_a_gpu = [cublas, hopper, root, browser, pickle].map(|it| ["--skip", it]).concat();
+    // The tests have built it. Cargo would build it anew, for one package's features.
+    let example = cmd!(shell, "target/debug/examples/producer_consumer --backend sim");
     rows.push(row("producer and consumer", [example]));
-    let optional = [
-        (row("ruff and mypy", lint_python), Need::PythonLinters),
-        (row("another user's process", ignored_tests(&[root])), Need::Root),
-        (row("feature hwloc", with_hwloc), Need::Hwloc),
-        (row("placement on 2 and 8 nodes", [cmd!(shell, "cargo xtask numa")]), Need::Qemu),
+    let optional: [(_, &[_]); _] = [
+        (row("ruff and mypy", python::lint(shell)), &[Need::PythonLinters]),
+        (row("the wheel, in a clean environment", python::check_wheel(shell)), &[Need::WHEEL]),
+        (row("PyTorch on the simulator", python::test(shell, true)), &[Need::WHEEL, Need::PYTORCH]),
+        (row("Python reading a snapshot", ignored_tests(&[pickle])), &[Need::Python(&[])]),
+        (row("the report in a browser", ignored_tests(&[browser])), &[Need::Chromium]),
+        (row("another user's process", ignored_tests(&[root])), &[Need::Root]),
+        (row("feature hwloc", with_hwloc), &[Need::Hwloc]),
+        (row("placement on 2 and 8 nodes", [cmd!(shell, "cargo xtask numa")]), &[Need::Qemu]),
+        (row("cuda: tests", ignored_tests(&not_only_a_gpu)), &[Need::Gpu]),
+        (row("cuda: cuBLAS", ignored_tests(&[cublas])), &[Need::Cublas]),
+        (row("cuda: dependent launch", ignored_tests(&[hopper])), &[Need::Hopper]),
+        (row("cuda: verified replays", traces.iter().map(replay)), &[Need::Gpu]),
         (
-            row(
-                "cuda: tests",
-                ignored_tests(&["--skip", cublas, "--skip", hopper, "--skip", root]),
-            ),
-            Need::Gpu,
+            row("cuda: PyTorch and CuPy", python::test(shell, false)),
+            &[Need::Gpu, Need::WHEEL, Need::PYTORCH],
         ),
-        (row("cuda: cuBLAS", ignored_tests(&[cublas])), Need::Cublas),
-        (row("cuda: dependent launch", ignored_tests(&[hopper])), Need::Hopper),
-        (row("cuda: verified replays", traces.iter().map(replay)), Need::Gpu),
     ];
-    rows.extend(optional.map(|(row, need)| Row { need: Some(need), ..row }));
+    rows.extend(optional.map(|(row, needs)| Row { needs, ..row }));
     Ok(rows)
 }

@@ -5,6 +5,7 @@ mod needs;
 mod numa;
 mod pack;
 mod programs;
+mod python;
 
 use std::path::{Path, PathBuf};
 

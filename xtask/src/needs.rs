@@ -8,17 +8,21 @@ use xshell::{Shell, cmd};
 pub enum Need {
     Gpu,
     Cublas,
-    #[expect(dead_code, reason = "its row is not in the matrix yet")]
     Chromium,
     /// Compute capability 9.0 or later.
     Hopper,
     Hwloc,
+    /// Python with these modules.
+    Python(&'static [&'static str]),
     PythonLinters,
     Qemu,
     Root,
 }
 
 impl Need {
+    pub const WHEEL: Self = Self::Python(&["pip", "ensurepip", "hatchling"]);
+    pub const PYTORCH: Self = Self::Python(&["torch", "pytest"]);
+
     /// The error says what is missing.
     pub fn check(self, shell: &Shell) -> Result<()> {
         if matches!(self, Self::Gpu | Self::Cublas | Self::Hopper) {
@@ -29,6 +33,15 @@ impl Need {
             Self::Hwloc => {
                 let found = cmd!(shell, "pkg-config --exists hwloc libudev").quiet().run();
                 ensure!(found.is_ok(), "pkg-config, libhwloc-dev or libudev-dev is not installed");
+            }
+            Self::Python(modules) => {
+                let run = |code| cmd!(shell, "python3 -c {code}").quiet().ignore_stderr().run();
+                ensure!(run("pass".into()).is_ok(), "python3 is not on the PATH");
+                for module in modules {
+                    let find =
+                        format!("import importlib.util as it; assert it.find_spec('{module}')");
+                    ensure!(run(find).is_ok(), "python3 lacks the module {module}");
+                }
             }
             Self::PythonLinters => {
                 let runs =

@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::PORTABLE_FEATURES;
+use crate::needs::Need;
 use crate::programs::{self, Kind, Program};
+use crate::{PORTABLE_FEATURES, python};
 
 const SCRIPT: &str = "run-gpu-checks.sh";
 
@@ -21,7 +22,8 @@ pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
     shell.write_file(&script, include_str!("run-gpu-checks.sh"))?;
     std::fs::set_permissions(shell.current_dir().join(&script), PermissionsExt::from_mode(0o755))?;
 
-    let selection = ["--workspace", "--exclude", "xtask", "--bins", "--examples", "--tests"];
+    let selection =
+        ["--workspace", "--exclude", "xtask", "--lib", "--bins", "--examples", "--tests"];
     let build = cmd!(shell, "cargo build --release {selection...} {PORTABLE_FEATURES}")
         .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
         .args(["--target-dir", "target/pack"]);
@@ -37,10 +39,24 @@ pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
     }
     let traces = shell.create_dir(folder.join("traces"))?;
     shell.read_dir("traces")?.iter().try_for_each(|trace| shell.copy_file(trace, &traces))?;
+    match Need::WHEEL.check(shell) {
+        Ok(()) => pack_python(shell, &folder.join("python"))?,
+        Err(why) => println!("The Python package and the C library are left out: {why}."),
+    }
     println!("Copy {} to the GPU host, and run {SCRIPT} there.", folder.display());
     Ok(())
 }
 
+/// The wheel has the C library and its header too.
+fn pack_python(shell: &Shell, folder: &Path) -> Result<()> {
+    python::build_wheel(shell, "target/pack/release", folder).run()?;
+    let parts = ["tests", "benchmark", "pyproject.toml", "../vramp-c/tests/program.c"];
+    let parts = parts.map(|part| format!("{}/{part}", python::PACKAGE));
+    Ok(cmd!(shell, "cp -r {parts...} {folder}").run()?)
+}
+
 fn has_gpu_tests(shell: &Shell, executable: &Path) -> Result<bool> {
-    Ok(cmd!(shell, "{executable} --list --ignored").read()?.contains(": test"))
+    Ok(cmd!(shell, "{executable} --list --ignored --skip python_reads --skip browser::")
+        .read()?
+        .contains(": test"))
 }

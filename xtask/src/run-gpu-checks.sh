@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [bench]    (default: all)
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [c] [python] [bench] [jobs]    (default: all)
 # It needs the first GPU to itself.
 set -u
 cd "$(dirname "$0")" || exit
@@ -15,16 +15,30 @@ check() {
     fi
 }
 
-[ $# -gt 0 ] || set -- tests examples replays leaks bench
+install_wheel() {
+    export PYTHONPATH=$PWD/site${PYTHONPATH:+:$PYTHONPATH}
+    [ -d site ] || python3 -m pip install -q --no-index --target site python/*.whl
+}
+
+run_c_program() {
+    local runtime=${CUDA_HOME:-/usr/local/cuda}/lib64
+    cc -Isite/vramp/include python/program.c "$PWD/site/vramp/lib/libvramp.so" \
+        -L"$runtime" -Wl,-rpath,"$runtime" -lcudart -o site/program && site/program
+}
+
+[ $# -gt 0 ] || set -- tests examples replays leaks c python bench jobs
 for part; do
     case $part in
-    tests) for test in tests/*; do check "$test" --ignored --test-threads=1 --quiet --skip another_user; done ;;
+    tests) for test in tests/*; do check "$test" --ignored --test-threads=1 --quiet --skip another_user --skip browser::; done ;;
     examples) for example in examples/*; do check "$example"; done ;;
     replays) for trace in traces/*.gz; do check bin/vramp replay --backend cuda --verify --json "$trace"; done ;;
     leaks) check bin/vramp leak-check --backend cuda --cycles 200 ;;
+    c) install_wheel; check run_c_program ;;
+    python) install_wheel; check python3 -m pytest -q python ;;
+    jobs) install_wheel; check python3 python/benchmark/run.py ;;
     bench) for suite in cache graphs pinned ipc; do check bin/vramp-bench --suite "$suite"; done ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks or bench" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, c, python, bench or jobs" >&2
         exit 2
         ;;
     esac

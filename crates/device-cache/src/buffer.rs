@@ -59,6 +59,7 @@ impl Buffer {
     }
 
     /// The bytes that it owns from its first address on. The strategy decides how it rounds.
+    #[inline]
     pub fn capacity(&self) -> usize {
         self.existing_general().map_or(size_for(self.len), |general| general.capacity) as usize
     }

@@ -84,18 +84,42 @@ impl Memory {
     }
 
     /// # Safety
-    /// `stream` must be live during the call.
+    /// `stream` must be live during the call, and not be unregistered.
     #[inline(always)]
     pub unsafe fn alloc(&self, asked: usize, stream: RawStream) -> Result<DevicePtr> {
         let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
-        let (buffer, pool) = match self.registered(stream).filter(|_| self.routes.are_closed()) {
-            Some(instance) => match instance.alloc(len) {
-                Ok(buffer) => (buffer, PoolId::CACHE),
-                Err(error) => self.fall_back(error.into(), len, &Lane::Registered(instance))?,
+        // SAFETY: passed on to the caller.
+        let failure = match unsafe { self.peek_registered(stream) } {
+            Some(instance) if self.routes.are_closed() => match instance.alloc(len) {
+                Ok(buffer) => {
+                    return Ok(self.add(Block::new(buffer, asked, stream, PoolId::CACHE)));
+                }
+                Err(error) => Some(error.into()),
             },
-            // SAFETY: passed on to the caller.
-            None => self.alloc_routed(len, &unsafe { self.lane(stream) }?)?,
+            _ => None,
         };
+        // SAFETY: as above.
+        unsafe { self.alloc_slowly((asked, len), stream, failure) }
+    }
+
+    /// `failure` is that of the fast path, if that was tried.
+    #[cold]
+    unsafe fn alloc_slowly(
+        &self,
+        (asked, len): (usize, usize),
+        stream: RawStream,
+        failure: Option<Failure>,
+    ) -> Result<DevicePtr> {
+        // SAFETY: as for `alloc`.
+        let lane = &unsafe { self.lane(stream) }?;
+        let placed = match failure {
+            Some(failure) => self.fall_back(failure, len, lane),
+            None => self.alloc_routed(len, lane),
+        };
+        let (buffer, pool) = placed.inspect_err(|failure| {
+            let is_refusal = failure.status() == Status::OutOfMemory;
+            self.books.with(|books| books.stats.refusals += u64::from(is_refusal));
+        })?;
         Ok(self.add(Block::new(buffer, asked, stream, pool)))
     }
 
@@ -147,7 +171,6 @@ impl Memory {
         self.books.with(|books| books.stats)
     }
 
-    #[inline(never)]
     fn alloc_routed(&self, len: usize, lane: &Lane) -> Result<(Buffer, PoolId)> {
         let pool = match (self.routes.pool_for(lane), lane) {
             (Some(pool), _) => pool,
@@ -157,21 +180,14 @@ impl Memory {
                 return buffer.or_else(|error| self.fall_back(error.into(), len, lane));
             }
         };
-        Ok((self.alloc_in(pool, len, lane).map_err(|failure| self.count(failure))?, pool))
+        Ok((self.alloc_in(pool, len, lane)?, pool))
     }
 
     /// Tries the pools that lend their idle memory to a cache that has run out.
-    #[cold]
     fn fall_back(&self, failure: Failure, len: usize, lane: &Lane) -> Result<(Buffer, PoolId)> {
         let lenders = if failure.status() == Status::OutOfMemory { self.lenders() } else { vec![] };
         let lent = |pool| Some((self.alloc_in(pool, len, lane).ok()?, pool));
-        lenders.into_iter().find_map(lent).ok_or_else(|| self.count(failure))
-    }
-
-    pub fn count(&self, failure: Failure) -> Failure {
-        let is_refusal = failure.status() == Status::OutOfMemory;
-        self.books.with(|books| books.stats.refusals += u64::from(is_refusal));
-        failure
+        lenders.into_iter().find_map(lent).ok_or(failure)
     }
 
     /// Says whether trying again may help.

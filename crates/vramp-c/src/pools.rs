@@ -167,7 +167,7 @@ impl Memory {
             }
         };
         drop(pools);
-        Ok((self.alloc_in(id, len, lane).map_err(|failure| self.count(failure))?, id))
+        Ok((self.alloc_in(id, len, lane)?, id))
     }
 
     fn part_for(&self, id: PoolId, lane: &Lane) -> Result<Part> {

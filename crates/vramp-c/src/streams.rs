@@ -1,6 +1,7 @@
 //! What is known of a stream handle: that it is registered, or only which stream it is just now.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use device_cache::Instance;
@@ -51,8 +52,18 @@ impl Lane {
 }
 
 impl Memory {
+    /// The instance of a registered stream, without the count that would add a sixth to a pair.
+    ///
+    /// # Safety
+    /// The stream must not be unregistered while the result is in use.
     #[inline(always)]
-    pub fn registered(&self, raw: RawStream) -> Option<Instance> {
+    pub unsafe fn peek_registered(&self, raw: RawStream) -> Option<ManuallyDrop<Instance>> {
+        // SAFETY: the registration keeps what the copy points to, and the copy is never dropped.
+        let copy = |it: &Registration| ManuallyDrop::new(unsafe { std::ptr::read(&it.instance) });
+        self.books.with(|books| books.registered.get(&raw).map(copy))
+    }
+
+    fn registered(&self, raw: RawStream) -> Option<Instance> {
         self.books.with(|books| Some(books.registered.get(&raw)?.instance.clone()))
     }
 

@@ -10,10 +10,10 @@
 #include "vramp.h"
 
 #define MIB ((size_t)1 << 20)
-#define CHECK(condition)                                                                \
-  if (!(condition)) {                                                                   \
-    fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, vramp_last_error());    \
-    exit(1);                                                                            \
+#define CHECK(condition)                                                             \
+  if (!(condition)) {                                                                \
+    fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, vramp_last_error()); \
+    exit(1);                                                                         \
   }
 #define OK(call) CHECK((call) == 0)
 
@@ -23,10 +23,12 @@ static void refuses_bad_input(void) {
   CHECK(vramp_last_status() == VRAMP_STATUS_OK);
   CHECK(vramp_malloc(8, -1, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_NO_DEVICE);
   CHECK(vramp_malloc(8, 63, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_NO_DEVICE);
-  CHECK(vramp_delete((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER && strstr(vramp_last_error(), "0x200"));
+  CHECK(vramp_delete((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER &&
+        strstr(vramp_last_error(), "0x200"));
   CHECK(vramp_host_free((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER);
   CHECK(vramp_close_shared((void*)512) == VRAMP_STATUS_UNKNOWN_POINTER);
-  CHECK(vramp_configure("limt:1") == VRAMP_STATUS_INVALID_ARGUMENT && strstr(vramp_last_error(), "limt"));
+  CHECK(vramp_configure("limt:1") == VRAMP_STATUS_INVALID_ARGUMENT &&
+        strstr(vramp_last_error(), "limt"));
   CHECK(vramp_configure(NULL) == VRAMP_STATUS_INVALID_ARGUMENT);
   CHECK(vramp_get_stats(0, NULL, 8) == VRAMP_STATUS_INVALID_ARGUMENT);
   CHECK(vramp_layout_restore(NULL) == VRAMP_STATUS_INVALID_ARGUMENT);
@@ -87,7 +89,8 @@ static void caches_and_counts(void) {
   vramp_block block;
   OK(vramp_find(ptr + 999, &block));
   CHECK(block.ptr == ptr && block.size == 1000 && block.capacity == 1024 && block.stream == stream);
-  CHECK(vramp_delete(ptr + 1) == VRAMP_STATUS_UNKNOWN_POINTER && usage().requested_bytes.current == 1000);
+  CHECK(vramp_delete(ptr + 1) == VRAMP_STATUS_UNKNOWN_POINTER &&
+        usage().requested_bytes.current == 1000);
   CHECK(vramp_unregister_stream(0, stream) == VRAMP_STATUS_IN_USE);
   CHECK(vramp_configure("limit:1GiB") == VRAMP_STATUS_IN_USE);
   vramp_free(ptr, 1000, 0, stream);
@@ -103,9 +106,11 @@ static void caches_and_counts(void) {
 
 static void keeps_to_a_limit(void) {
   OK(vramp_set_limit(0, 64 * MIB));
-  CHECK(vramp_malloc(65 * MIB, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_OUT_OF_MEMORY);
+  CHECK(vramp_malloc(65 * MIB, 0, NULL) == NULL &&
+        vramp_last_status() == VRAMP_STATUS_OUT_OF_MEMORY);
   OK(vramp_set_limit(0, SIZE_MAX));
-  CHECK(vramp_malloc(SIZE_MAX, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_OUT_OF_MEMORY);
+  CHECK(vramp_malloc(SIZE_MAX, 0, NULL) == NULL &&
+        vramp_last_status() == VRAMP_STATUS_OUT_OF_MEMORY);
   void* ptr = vramp_malloc(65 * MIB, 0, NULL);
   CHECK(ptr != NULL && vramp_delete(ptr) == VRAMP_STATUS_OK);
 }

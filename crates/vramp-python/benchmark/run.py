@@ -167,8 +167,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each allocator and job")
-    parser.add_argument("--passes", type=int, default=3, help="timed passes in each, after one more")
+    parser.add_argument(
+        "--rounds", type=int, default=2, help="processes for each allocator and job"
+    )
+    parser.add_argument(
+        "--passes", type=int, default=3, help="timed passes in each, after one more"
+    )
     parser.add_argument("--cap-gib", type=int, default=40, help="for the largest batch")
     options = parser.parse_args()
 

@@ -15,7 +15,6 @@ from typing import Any
 
 import jobs
 import torch
-
 import vramp
 from vramp import _library, _shim
 
@@ -58,7 +57,9 @@ def digest(name: str) -> Result:
     sums = [it.detach().flatten().view(torch.int16).sum() for it in job.model.parameters()]
     if not all(result.isfinite().item() for result in results):
         raise ArithmeticError("a result is not finite")
-    return {"digest": hashlib.sha256(repr([it.item() for it in results + sums]).encode()).hexdigest()}
+    return {
+        "digest": hashlib.sha256(repr([it.item() for it in results + sums]).encode()).hexdigest()
+    }
 
 
 def largest_batch(cap: int, most: int) -> Result:

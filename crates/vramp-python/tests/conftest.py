@@ -4,9 +4,8 @@ import gc
 
 import pytest
 import torch
-from rig import SIMULATOR
-
 import vramp
+from rig import SIMULATOR
 
 vramp.torch.install()
 

@@ -22,6 +22,17 @@ def filled(size, value):
     return torch.full((size,), value, dtype=torch.uint8).cuda()
 
 
+def scribble(tensor):
+    """Queues filling it with 255. PyTorch's own fills are kernels."""
+    ptr, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
+    assert RUNTIME.cudaMemsetAsync(ptr, 255, size, current_stream()) == 0
+    return tensor
+
+
+def current_stream():
+    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+
+
 def values(tensor):
     on_host = tensor.cpu()
     return {on_host.min().item(), on_host.max().item()}
@@ -30,8 +41,7 @@ def values(tensor):
 def stall(milliseconds=300):
     """Holds back the current stream's later work."""
     if SIMULATOR:
-        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        assert SIMULATOR.simulated_stall(stream, milliseconds) == 0
+        assert SIMULATOR.simulated_stall(current_stream(), milliseconds) == 0
     else:
         torch.cuda._sleep(milliseconds * 2_000_000)
 

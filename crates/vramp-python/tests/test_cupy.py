@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from rig import MIB, empty, limit_to, overlap, stall
-
 import vramp
+from rig import MIB, empty, limit_to, overlap, stall
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 

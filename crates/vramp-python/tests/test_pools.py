@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from rig import MIB, empty, filled, limit_to, overlap, stall, values
+from rig import MIB, empty, filled, limit_to, overlap, scribble, stall, values
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 8 * MIB
@@ -71,7 +71,7 @@ def test_a_side_stream_joins_the_pool_and_holds_back_what_is_recorded_for_it():
         scratch.record_stream(side)
         ptr = scratch.data_ptr()
         del scratch
-        assert not overlap(empty(SIZE).zero_(), ptr, SIZE)
+        assert not overlap(scribble(empty(SIZE)), ptr, SIZE)
         main.wait_stream(side)
     graph.replay()
     assert values(output) == {5}
@@ -104,12 +104,12 @@ def test_running_out_during_a_capture_takes_the_caches_idle_memory_first():
     empty(256 * MIB)
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
-        output = empty(200 * MIB)[:MIB].zero_()
+        output = scribble(empty(200 * MIB)[:MIB])
         with pytest.raises(torch.OutOfMemoryError):
             empty(200 * MIB)
         graph.capture_end()
     graph.replay()
-    assert values(output) == {0}
+    assert values(output) == {255}
 
 
 def test_a_checkpoint_frees_later_blocks_and_brings_back_its_own():

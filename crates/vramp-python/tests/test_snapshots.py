@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from rig import MIB, empty, stall
+from rig import MIB, empty, scribble, stall
 from torch.cuda import _memory_viz
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -22,7 +22,7 @@ def test_each_block_is_at_its_pointer_and_segments_add_up_to_what_is_reserved():
     with torch.cuda.stream(side):
         tensors.append(empty(900))
         stall()
-        tensors[1].zero_().record_stream(side)
+        scribble(tensors[1]).record_stream(side)
     pending = tensors.pop(1).data_ptr()
 
     snapshot = torch.cuda.memory._snapshot()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from rig import MIB, RUNTIME, empty, filled, limit_to, overlap, stall, values
+from rig import MIB, RUNTIME, empty, filled, limit_to, overlap, scribble, stall, values
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 16 * MIB
@@ -27,7 +27,7 @@ def test_a_recorded_block_is_held_until_the_other_stream_has_finished():
     del source
     stats = torch.cuda.memory_stats()
     assert stats["active_bytes.all.current"] == stats["allocated_bytes.all.current"] + SIZE
-    other = empty(SIZE).zero_()
+    other = scribble(empty(SIZE))
     assert not overlap(other, ptr, SIZE)
     side.synchronize()
     assert values(copy) == {1}
@@ -40,7 +40,7 @@ def test_a_shortage_waits_for_a_recorded_block():
     limit_to(torch.cuda.memory_reserved() + MIB)
     source.record_stream(side)
     del source
-    empty(SIZE).zero_()
+    scribble(empty(SIZE))
     side.synchronize()
     assert values(copy) == {1}
 
@@ -57,7 +57,7 @@ def test_a_block_freed_before_its_stream_waits_for_the_user_stays_put(taker):
         torch.cuda.empty_cache()
     else:
         with torch.cuda.stream(third):
-            empty(SIZE).zero_()
+            scribble(empty(SIZE))
     owner.wait_stream(user)
     torch.cuda.synchronize()
     assert values(copy) == {1}
@@ -68,7 +68,7 @@ def test_streams_that_take_turns_share_memory_even_when_the_gpu_is_behind():
     for stream in [torch.cuda.Stream() for _ in range(4)]:
         with torch.cuda.stream(stream):
             stall(50)
-            empty(1024 * MIB)[:MIB].zero_()
+            scribble(empty(1024 * MIB)[:MIB])
     assert torch.cuda.max_memory_reserved() - base < 1500 * MIB
 
 
@@ -76,7 +76,7 @@ def test_a_stuck_stream_holds_up_the_others_only_for_a_while():
     stuck, other = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(stuck):
         stall(3500)
-        empty(1024 * MIB)[:MIB].zero_()
+        scribble(empty(1024 * MIB)[:MIB])
     with torch.cuda.stream(other):
         empty(1024 * MIB)
     assert not stuck.query()
@@ -94,7 +94,7 @@ def test_an_external_stream_may_be_destroyed_before_its_blocks_are_freed():
         blocks[0].record_stream(stream)
         with torch.cuda.stream(stream):
             stall(30)
-            blocks.append(empty(SIZE).zero_())
+            blocks.append(scribble(empty(SIZE)))
         assert RUNTIME.cudaStreamDestroy(handle) == 0
     blocks.clear()
-    assert values(empty(2 * SIZE).zero_()) == {0}
+    assert values(scribble(empty(2 * SIZE))) == {255}

@@ -9,6 +9,7 @@ mod config;
 #[cfg(feature = "cuda")]
 mod cudarc;
 mod faults;
+mod frameworks;
 mod instances;
 mod limits;
 mod messages;

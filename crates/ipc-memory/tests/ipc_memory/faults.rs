@@ -10,7 +10,7 @@ use crate::peer::Peer;
 use crate::rig::*;
 
 /// Fails each call of `flow` in turn. The rig then checks that nothing is left.
-fn fail_each_call(flow: impl Fn(&Rig, &device_cache::Instance) -> Result<()>) {
+pub fn fail_each_call(flow: impl Fn(&Rig, &device_cache::Instance) -> Result<()>) {
     for calls in 0.. {
         let rig = Rig::alone();
         let (simulator, own) = (rig.simulator.as_ref().unwrap(), rig.instance());

@@ -9,6 +9,7 @@ mod allocation;
 mod bad_input;
 mod connections;
 mod faults;
+mod in_place;
 mod kills;
 mod legacy;
 mod peer;

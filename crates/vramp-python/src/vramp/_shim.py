@@ -79,7 +79,9 @@ def _compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     missing = f"CXX names {chosen[0]}, which is not" if chosen else "no C++ compiler is"
-    raise InstallError(f"{missing} on the PATH: the first use with a PyTorch needs one, such as g++")
+    raise InstallError(
+        f"{missing} on the PATH: the first use with a PyTorch needs one, such as g++"
+    )
 
 
 def command_for(source: Path) -> list[str]:
@@ -100,7 +102,11 @@ def _cuda_headers() -> list[Path]:
     """PyTorch's own runtime headers. They lack `crt/`, which a toolkit or Triton has."""
     major = str(torch.version.cuda).split(".")[0]
     wheels = [f"cu{major}", "cuda_runtime", "cuda_nvcc"]
-    toolkits = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", f"{sys.prefix}/targets/x86_64-linux"]
+    toolkits = [
+        os.environ.get("CUDA_HOME"),
+        "/usr/local/cuda",
+        f"{sys.prefix}/targets/x86_64-linux",
+    ]
     folders = [
         *(root / wheel / "include" for root in _roots("nvidia") for wheel in wheels),
         *(Path(toolkit) / "include" for toolkit in toolkits if toolkit),

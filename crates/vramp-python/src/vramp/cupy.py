@@ -41,7 +41,7 @@ def _allocator() -> Any:
     library = _library.load()
     allocate, delete = library.vramp_malloc, library.vramp_delete
 
-    class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc, name-defined]
+    class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
         def __init__(self, size: int, message: str) -> None:
             super().__init__(size, 0)
             self.args = (message,)

@@ -47,8 +47,10 @@ def _install() -> ctypes.CDLL:
         raise InstallError(f"vramp supports PyTorch {supported}, and this is {torch.__version__}")
     if torch.version.cuda is None:
         raise InstallError(f"PyTorch {torch.__version__} was not built for CUDA")
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
-        raise InstallError("CUDA has started already: install vramp before the first use of the GPU")
+    if torch.cuda.is_initialized():
+        raise InstallError(
+            "CUDA has started already: install vramp before the first use of the GPU"
+        )
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
         advice = "set VRAMP_CONF=strategy:direct in its place"
         raise InstallError(f"vramp does not support PYTORCH_NO_CUDA_MEMORY_CACHING: {advice}")

@@ -13,7 +13,8 @@ using c10::MempoolId_t;
 using c10::cuda::CUDAStream;
 
 inline void check(vramp_status status) {
-  TORCH_CHECK_WITH(OutOfMemoryError, status != VRAMP_STATUS_OUT_OF_MEMORY, "vramp: ", vramp_last_error());
+  TORCH_CHECK_WITH(OutOfMemoryError, status != VRAMP_STATUS_OUT_OF_MEMORY,
+                   "vramp: ", vramp_last_error());
   TORCH_CHECK_NOT_IMPLEMENTED(status != VRAMP_STATUS_UNSUPPORTED, "vramp: ", vramp_last_error());
   TORCH_CHECK(status == VRAMP_STATUS_OK, "vramp: ", vramp_last_error());
 }

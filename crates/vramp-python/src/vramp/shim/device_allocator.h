@@ -13,7 +13,8 @@ namespace vramp {
 inline void report_block(void* ptr, int sign) {
   const auto* tracer = c10::impl::GPUTrace::get_trace();
   vramp_block block;
-  if (C10_LIKELY(!tracer && !c10::memoryProfilingEnabled()) || vramp_find(ptr, &block) != VRAMP_STATUS_OK) {
+  if (C10_LIKELY(!tracer && !c10::memoryProfilingEnabled()) ||
+      vramp_find(ptr, &block) != VRAMP_STATUS_OK) {
     return;
   }
   auto address = reinterpret_cast<uintptr_t>(ptr);
@@ -25,7 +26,8 @@ inline void report_block(void* ptr, int sign) {
   vramp_usage usage = stats_of(block.device).all;
   c10::reportMemoryUsageToProfiler(ptr, sign * static_cast<int64_t>(block.capacity),
                                    usage.allocated_bytes.current - (sign < 0 ? block.capacity : 0),
-                                   usage.reserved_bytes.current, c10::Device(c10::kCUDA, block.device));
+                                   usage.reserved_bytes.current,
+                                   c10::Device(c10::kCUDA, block.device));
 }
 
 inline void delete_block(void* ptr) {
@@ -93,7 +95,8 @@ class DeviceAllocator final : public PoolAllocator {
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
     if (data.get() != nullptr) {
       // Memory of other processes and of from_blob is not ours to hold back.
-      vramp_status status = vramp_record_stream(data.get(), stream.device_index(), handle_of(stream));
+      vramp_status status =
+          vramp_record_stream(data.get(), stream.device_index(), handle_of(stream));
       check(status == VRAMP_STATUS_UNKNOWN_POINTER ? VRAMP_STATUS_OK : status);
     }
   }
@@ -110,12 +113,14 @@ class DeviceAllocator final : public PoolAllocator {
   void emptyCache(MempoolId_t id) override {
     end_abandoned_captures();
     for (int device = 0; device < device_count_; device++) {
-      check(unless_forked(id == MempoolId_t{0, 0} ? vramp_trim(device) : vramp_collect_pools(device)));
+      check(unless_forked(id == MempoolId_t{0, 0} ? vramp_trim(device)
+                                                  : vramp_collect_pools(device)));
     }
   }
 
   void enable(bool value) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(value, "vramp cannot stop caching in a running process: set VRAMP_CONF=strategy:direct");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        value, "vramp cannot stop caching in a running process: set VRAMP_CONF=strategy:direct");
   }
 
   bool isEnabled() const override {
@@ -152,7 +157,8 @@ class DeviceAllocator final : public PoolAllocator {
   std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::vector<StreamSegmentSize> sizes;
     for (const SegmentInfo& segment : segments_of(checked(device))) {
-      sizes.emplace_back(static_cast<cudaStream_t>(segment.stream), !segment.is_large, segment.total_size);
+      sizes.emplace_back(static_cast<cudaStream_t>(segment.stream), !segment.is_large,
+                         segment.total_size);
     }
     return sizes;
   }
@@ -180,8 +186,8 @@ class DeviceAllocator final : public PoolAllocator {
     return History::get().is_enabled();
   }
 
-  void recordHistory(bool enabled, CreateContextFn recorder, size_t max_entries, RecordContext when, bool clear,
-                     const std::vector<std::string>& skipped) override {
+  void recordHistory(bool enabled, CreateContextFn recorder, size_t max_entries, RecordContext when,
+                     bool clear, const std::vector<std::string>& skipped) override {
     History::get().configure(enabled, recorder, max_entries, when, clear, skipped);
   }
 
@@ -229,11 +235,11 @@ class DeviceAllocator final : public PoolAllocator {
     check(vramp_allow_peer(device, accessor));
   }
 
-  cudaError_t memcpyAsync(void* dst, int dst_device, const void* src, int src_device, size_t size, cudaStream_t stream,
-                          bool has_peer_access) override {
+  cudaError_t memcpyAsync(void* dst, int dst_device, const void* src, int src_device, size_t size,
+                          cudaStream_t stream, bool has_peer_access) override {
     return has_peer_access || dst_device == src_device
-        ? cudaMemcpyAsync(dst, src, size, cudaMemcpyDeviceToDevice, stream)
-        : cudaMemcpyPeerAsync(dst, dst_device, src, src_device, size, stream);
+               ? cudaMemcpyAsync(dst, src, size, cudaMemcpyDeviceToDevice, stream)
+               : cudaMemcpyPeerAsync(dst, dst_device, src, src_device, size, stream);
   }
 
   void copy_data(void* dst, const void* src, size_t size) const override {
@@ -243,7 +249,8 @@ class DeviceAllocator final : public PoolAllocator {
   ShareableHandle shareIpcHandle(void* ptr) override {
     ShareableHandle shared;
     auto keep = [](void* shared, const uint8_t* handle, size_t len, size_t offset) noexcept {
-      *static_cast<ShareableHandle*>(shared) = {static_cast<ptrdiff_t>(offset), std::string(handle, handle + len)};
+      *static_cast<ShareableHandle*>(shared) = {static_cast<ptrdiff_t>(offset),
+                                                std::string(handle, handle + len)};
     };
     check(vramp_share(ptr, keep, &shared));
     return shared;
@@ -261,7 +268,8 @@ class DeviceAllocator final : public PoolAllocator {
 
  private:
   DeviceIndex checked(DeviceIndex device) const {
-    TORCH_CHECK(0 <= device && device < device_count_, "Invalid device argument ", static_cast<int>(device));
+    TORCH_CHECK(0 <= device && device < device_count_, "Invalid device argument ",
+                static_cast<int>(device));
     return device;
   }
 
@@ -269,7 +277,8 @@ class DeviceAllocator final : public PoolAllocator {
     end_abandoned_captures();
     thread_local DeviceIndex last_device = -1;
     if (device != last_device) {
-      // Code that calls the driver itself counts on a first tensor to have made the context current.
+      // Code that calls the driver itself counts on a first tensor to have made the context
+      // current.
       C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
       settings_.apply(device);
       last_device = device;
@@ -290,8 +299,8 @@ class DeviceAllocator final : public PoolAllocator {
     auto [free, total] = getMemoryInfo(device);
     vramp_usage usage = stats_of(device).all;
     History::get().note(TraceEntry::OOM, device, free, size, stream);
-    c10::reportOutOfMemoryToProfiler(size, usage.allocated_bytes.current, usage.reserved_bytes.current,
-                                     c10::Device(c10::kCUDA, device));
+    c10::reportOutOfMemoryToProfiler(size, usage.allocated_bytes.current,
+                                     usage.reserved_bytes.current, c10::Device(c10::kCUDA, device));
     std::unique_lock lock(observers_mutex_);
     auto observers = observers_;
     lock.unlock();
@@ -299,8 +308,9 @@ class DeviceAllocator final : public PoolAllocator {
       observer(device, size, static_cast<size_t>(settings_.fraction(device) * total), free);
     }
     // Libraries that retry with a smaller batch look for the first words.
-    C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. Tried to allocate ",
-                                               c10::CachingAllocator::format_size(size), ". vramp: ", reason));
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("CUDA out of memory. Tried to allocate ",
+                             c10::CachingAllocator::format_size(size), ". vramp: ", reason));
   }
 
   CUDAAllocator* previous_;

@@ -30,9 +30,10 @@ class History {
     return is_enabled_;
   }
 
-  void configure(bool enabled, CreateContextFn recorder, size_t max_entries, RecordContext when, bool clear,
-                 const std::vector<std::string>& skipped) {
-    TORCH_CHECK(when == RecordContext::NEVER || recorder, "stacks cannot be kept without a recorder");
+  void configure(bool enabled, CreateContextFn recorder, size_t max_entries, RecordContext when,
+                 bool clear, const std::vector<std::string>& skipped) {
+    TORCH_CHECK(when == RecordContext::NEVER || recorder,
+                "stacks cannot be kept without a recorder");
     unsigned skipped_actions = 0;
     for (const auto& action : skipped) {
       skipped_actions |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
@@ -59,7 +60,8 @@ class History {
     vramp_set_observer(observe);
   }
 
-  void annotate(DeviceIndex device, const std::vector<std::pair<std::string, std::string>>& fields) {
+  void annotate(DeviceIndex device,
+                const std::vector<std::pair<std::string, std::string>>& fields) {
     AnnotationEntry entry(device, 0);
     entry.time_.t_ = now();
     for (const auto& [name, value] : fields) {
@@ -70,7 +72,8 @@ class History {
   }
 
   // Records what the library has no event for.
-  void note(TraceEntry::Action action, DeviceIndex device, size_t address, size_t size, cudaStream_t stream) {
+  void note(TraceEntry::Action action, DeviceIndex device, size_t address, size_t size,
+            cudaStream_t stream) {
     Context context = gather(RecordContext::ALLOC);
     std::lock_guard lock(mutex_);
     add(TraceEntry(action, device, address, size, stream, {0, 0}, 0, std::move(context)));
@@ -95,7 +98,8 @@ class History {
  private:
   History() {
     // A forked worker may free tensors, and must not find the mutex held by a thread that it lacks.
-    pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); }, [] { get().mutex_.unlock(); });
+    pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
+                   [] { get().mutex_.unlock(); });
   }
 
   static time_t now() {
@@ -126,7 +130,8 @@ class History {
     std::lock_guard lock(mutex_);
     auto add_entry = [&](TraceEntry::Action action, Context context) {
       auto address = reinterpret_cast<size_t>(event.ptr);
-      add(TraceEntry(action, event.device, address, event.size, event.stream, mempool_id(event.pool), 0,
+      add(TraceEntry(action, event.device, address, event.size, event.stream,
+                     mempool_id(event.pool), 0,
                      when_ >= RecordContext::ALLOC ? std::move(context) : nullptr));
     };
     switch (event.action) {
@@ -134,7 +139,9 @@ class History {
       case VRAMP_ACTION_FREED: {
         Context& latest = contexts_[event.ptr];
         latest = gathered ? gathered : latest;
-        return add_entry(event.action == VRAMP_ACTION_FREED ? TraceEntry::FREE_REQUESTED : TraceEntry::ALLOC, latest);
+        return add_entry(
+            event.action == VRAMP_ACTION_FREED ? TraceEntry::FREE_REQUESTED : TraceEntry::ALLOC,
+            latest);
       }
       case VRAMP_ACTION_RECYCLED: {
         auto latest = contexts_.extract(event.ptr);

@@ -13,7 +13,8 @@ class HostAllocator final : public at::HostAllocator {
 
   at::DataPtr allocate(size_t size) override {
     // A rank that has not chosen its device on this thread must not start a context on the first.
-    DeviceIndex device = c10::cuda::getDeviceIndexWithPrimaryContext().value_or(c10::cuda::current_device());
+    DeviceIndex device =
+        c10::cuda::getDeviceIndexWithPrimaryContext().value_or(c10::cuda::current_device());
     std::call_once(reserved_, reserve, device);
     void* ptr = vramp_host_malloc(size, device);
     if (ptr == nullptr && size > 0) {
@@ -28,7 +29,8 @@ class HostAllocator final : public at::HostAllocator {
   }
 
   bool record_event(void* ptr, void* context, c10::Stream stream) override {
-    vramp_status status = vramp_host_record_stream(ptr, stream.device_index(), handle_of(CUDAStream(stream)));
+    vramp_status status =
+        vramp_host_record_stream(ptr, stream.device_index(), handle_of(CUDAStream(stream)));
     if (status == VRAMP_STATUS_UNKNOWN_POINTER) {
       return previous_->record_event(ptr, context, stream);
     }

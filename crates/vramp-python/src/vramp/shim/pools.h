@@ -35,7 +35,9 @@ class PoolAllocator : public CUDAAllocator {
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
-    auto is_it = [&](const Capture& capture) { return capture.device == device && capture.id == id; };
+    auto is_it = [&](const Capture& capture) {
+      return capture.device == device && capture.id == id;
+    };
     auto found = std::find_if(own_captures_.begin(), own_captures_.end(), is_it);
     if (found != own_captures_.end()) {
       own_captures_.erase(found);
@@ -48,8 +50,10 @@ class PoolAllocator : public CUDAAllocator {
     warn_unless_ok(unless_forked(vramp_pool_release(device, pool_id(id))));
   }
 
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, std::shared_ptr<CUDAAllocator> allocator) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(!allocator, "vramp does not support a MemPool with an allocator of its own");
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
+                          std::shared_ptr<CUDAAllocator> allocator) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(!allocator,
+                                "vramp does not support a MemPool with an allocator of its own");
     check(vramp_pool_retain(device, pool_id(id)));
   }
 
@@ -67,10 +71,12 @@ class PoolAllocator : public CUDAAllocator {
   void setNoSplit(DeviceIndex device, MempoolId_t id) override {
     // The constructor that has just made the pool is about to fail.
     releasePool(device, id);
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "vramp does not support MemPool(no_split=True): it has no segments to split");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        false, "vramp does not support MemPool(no_split=True): it has no segments to split");
   }
 
-  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id, const std::unordered_set<void*>& expected) override {
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
+                                const std::unordered_set<void*>& expected) override {
     std::vector<void*> live = blocks_in(device, id);
     auto is_expected = [&](void* ptr) { return expected.count(ptr) > 0; };
     return live.size() == expected.size() && std::all_of(live.begin(), live.end(), is_expected);
@@ -84,7 +90,8 @@ class PoolAllocator : public CUDAAllocator {
   }
 
   // PyTorch expects to hear that every block was freed, and every saved one allocated anew.
-  CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
+  CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                         std::shared_ptr<AllocatorState> state) override {
     auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
     TORCH_CHECK(checkpoint, "the checkpoint was made by another allocator");
     CheckpointDelta delta;
@@ -132,14 +139,19 @@ class PoolAllocator : public CUDAAllocator {
   };
 
   static vramp_status begin_filter(DeviceIndex device, MempoolId_t id, Filter filter) {
-    auto accepts = [](void* filter, cudaStream_t stream) noexcept { return (*static_cast<Filter*>(filter))(stream); };
+    auto accepts = [](void* filter, cudaStream_t stream) noexcept {
+      return (*static_cast<Filter*>(filter))(stream);
+    };
     auto destroy = [](void* filter) noexcept { delete static_cast<Filter*>(filter); };
-    return vramp_pool_begin_filter(device, pool_id(id), accepts, new Filter(std::move(filter)), destroy);
+    return vramp_pool_begin_filter(device, pool_id(id), accepts, new Filter(std::move(filter)),
+                                   destroy);
   }
 
   static std::vector<void*> blocks_in(DeviceIndex device, MempoolId_t id) {
     std::vector<void*> blocks;
-    auto add = [](void* blocks, void* ptr, size_t) noexcept { static_cast<std::vector<void*>*>(blocks)->push_back(ptr); };
+    auto add = [](void* blocks, void* ptr, size_t) noexcept {
+      static_cast<std::vector<void*>*>(blocks)->push_back(ptr);
+    };
     check(vramp_pool_visit_blocks(device, pool_id(id), add, &blocks));
     return blocks;
   }

@@ -34,7 +34,8 @@ class Settings {
   }
 
   void set_fraction(DeviceIndex device, double fraction) {
-    TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction:", fraction, ". Please set within [0, 1].");
+    TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction:", fraction,
+                ". Please set within [0, 1].");
     c10::cuda::CUDAGuard guard(device);
     size_t free = 0, total = 0;
     C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
@@ -64,11 +65,12 @@ class Settings {
 
   static void warn_of_idle_keys(const std::string& text) {
     std::string idle;
-    for (const char* key : {"backend", "large_segment_size_mb", "max_split_size_mb", "max_non_split_rounding_mb",
-                            "garbage_collection_threshold", "roundup_power2_divisions", "release_lock_on_cudamalloc",
-                            "graph_capture_record_stream_reuse", "pinned_num_register_threads",
-                            "pinned_use_background_threads", "expandable_segments:False",
-                            "pinned_use_cuda_host_register:False"}) {
+    for (const char* key :
+         {"backend", "large_segment_size_mb", "max_split_size_mb", "max_non_split_rounding_mb",
+          "garbage_collection_threshold", "roundup_power2_divisions", "release_lock_on_cudamalloc",
+          "graph_capture_record_stream_reuse", "pinned_num_register_threads",
+          "pinned_use_background_threads", "expandable_segments:False",
+          "pinned_use_cuda_host_register:False"}) {
       if (text.find(key) != std::string::npos) {
         idle += (idle.empty() ? "" : ", ") + std::string(key);
       }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
                      --disable-background-networking --disable-component-update \
-                     --window-size=1200,3000 --remote-debugging-pipe";
+                     --window-size=1200,900 --remote-debugging-pipe";
 
 pub struct Chromium {
     child: Child,
@@ -77,7 +77,9 @@ impl Chromium {
     /// Moves, presses or releases the mouse, so far across the element and 10 pixels down.
     pub fn mouse(&mut self, action: &str, selector: &str, across: f64) {
         let place = self.evaluate(&format!(
-            "document.querySelector({selector:?}).getBoundingClientRect().toJSON()"
+            "{{ const element = document.querySelector({selector:?});
+                element.scrollIntoView({{ block: 'center' }});
+                return element.getBoundingClientRect().toJSON(); }}"
         ));
         let [left, top, width] = ["left", "top", "width"].map(|key| place[key].as_f64().unwrap());
         let event = json!({

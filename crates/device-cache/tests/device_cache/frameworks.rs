@@ -1,0 +1,127 @@
+//! The settings for code whose waits the cache cannot see, and that sets its own limits.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use device_cache::graphs::PrivatePool;
+use device_cache::{Buffer, Config, Reservation, Watcher};
+use gpu_sys::sim;
+
+use crate::rig::*;
+
+on_both_backends![
+    with_hidden_waits_memory_outlasts_the_work_of_every_stream,
+    pending_memory_is_waited_for_beyond_its_share,
+    a_wait_for_pending_memory_is_given_up,
+];
+
+fn with_hidden_waits_memory_outlasts_the_work_of_every_stream(rig: &Rig) {
+    for hidden_waits in [false, true] {
+        let config = Config::new().hidden_waits(hidden_waits).max_wait(Duration::ZERO);
+        let (cache, [owner, user, third]) = rig.cache(config);
+        let _gate = hold(&user);
+        let ptr = owner.alloc(64 * MIB).unwrap().ptr();
+        assert_eq!(owner.alloc(64 * MIB).unwrap().ptr(), ptr);
+        assert_eq!(third.alloc(64 * MIB).unwrap().ptr() != ptr, hidden_waits);
+        assert_eq!(cache.trim().unwrap() == 0, hidden_waits);
+    }
+}
+
+fn pending_memory_is_waited_for_beyond_its_share(rig: &Rig) {
+    let (cache, [a, b, c]) = rig.cache(Config::new().max_pending(Some(120)));
+    let gate = hold(&a);
+    b.stream().wait_stream(a.stream()).unwrap();
+    drop(filled(&a, GIB, 1));
+    drop(filled(&b, GIB, 2));
+    assert!(gate.is_holding() && cache.stats().reserved_bytes == 2 * GIB);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(50));
+            gate.open();
+            b.stream().synchronize().unwrap();
+        });
+        assert_holds(&filled(&c, GIB, 3), 3);
+    });
+    assert_eq!(cache.stats().peak_reserved_bytes, 2 * GIB);
+}
+
+fn a_wait_for_pending_memory_is_given_up(rig: &Rig) {
+    let config = Config::new().max_pending(Some(80)).max_wait(Duration::from_millis(20));
+    let (cache, [a, b]) = rig.cache(config);
+    let gate = hold(&a);
+    drop(filled(&a, 2 * GIB, 1));
+    drop(b.alloc(2 * GIB).unwrap());
+    assert!(gate.is_holding() && cache.stats().reserved_bytes == 4 * GIB);
+}
+
+#[test]
+fn a_limit_can_change_but_not_pass_the_configured_one() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(limited(GIB));
+    let kept = a.alloc(512 * MIB).unwrap();
+    cache.set_limit(Some(256 * MIB));
+    assert_eq!((refusal(a.alloc(MIB)).limit, cache.room_to_grow()), (Some(256 * MIB), Ok(0)));
+    cache.set_limit(None);
+    assert_eq!(cache.room_to_grow(), Ok(GIB - kept.len()));
+    assert_eq!(refusal(a.alloc(600 * MIB)).limit, Some(GIB));
+}
+
+#[derive(Default)]
+struct Tally {
+    pages: Mutex<Vec<Reservation>>,
+    spare: Mutex<Option<Buffer>>,
+}
+
+impl Watcher for Tally {
+    fn reserved(&self, page: &Reservation) {
+        self.pages.lock().unwrap().push(*page);
+    }
+
+    fn released(&self, page: &Reservation) {
+        self.pages.lock().unwrap().retain(|known| known != page);
+    }
+
+    fn missed(&self) {
+        self.spare.lock().unwrap().take();
+    }
+}
+
+#[test]
+fn a_watcher_sees_every_page_and_may_free_on_a_miss() {
+    let (rig, tally) = (Rig::sim(), Arc::new(Tally::default()));
+    let (cache, [a]) = rig.cache(Config::new().watcher(tally.clone()));
+    let spare = a.alloc(64 * MIB).unwrap();
+    let ptr = spare.ptr();
+    *tally.spare.lock().unwrap() = Some(spare);
+    assert_eq!(a.alloc(64 * MIB).unwrap().ptr(), ptr);
+
+    let pool = PrivatePool::new(&cache).unwrap();
+    drop(unsafe { pool.alloc_unordered(&a, 10 * MIB) }.unwrap());
+    let held_by = |id| -> usize {
+        tally.pages.lock().unwrap().iter().filter(|it| it.private_pool == id).map(|it| it.len).sum()
+    };
+    let id = Some(pool.stats().id);
+    assert_eq!([held_by(None), held_by(id)], [64 * MIB, 10 * MIB]);
+    cache.trim().unwrap();
+    assert_eq!([held_by(None), held_by(id)], [0, 10 * MIB]);
+    drop(pool);
+    cache.trim().unwrap();
+    assert_eq!(held_by(id), 0);
+}
+
+#[test]
+fn a_peer_may_use_pages_and_views_from_before_and_after_it_was_allowed() {
+    let rig = Rig::sim_with(sim::Config::new().devices(2));
+    let (peer, (_cache, [a])) =
+        (rig.simulator().driver().device(1).unwrap(), rig.cache(Config::new()));
+    let before = a.alloc(64 * MIB).unwrap();
+    rig.device.allow_peer(&peer).unwrap();
+    let (_kept, stitched) = (every_second(&a, 16, 64 * MIB), a.alloc(400 * MIB).unwrap());
+    rig.device.synchronize().unwrap();
+    let stream = peer.new_stream().unwrap();
+    for buffer in [&before, &stitched] {
+        unsafe { stream.fill(buffer.ptr(), buffer.len(), 3) }.unwrap();
+        stream.synchronize().unwrap();
+        assert_holds(buffer, 3);
+    }
+}

@@ -1,0 +1,70 @@
+//! Sharing a cache's pages where they are.
+
+use device_cache::{DeviceCache, Instance};
+use ipc_memory::{Config, ErrorKind, MappedPages, PageServer};
+
+use crate::rig::*;
+
+on_both_backends![pages_are_seen_in_order_and_stay_mapped_under_queued_work];
+
+fn exportable(rig: &Rig) -> device_cache::Result<(DeviceCache, Instance)> {
+    let config = device_cache::Config::new().exportable(true);
+    let cache = DeviceCache::with_config(&rig.device, config)?;
+    cache.new_instance().map(|instance| (cache, instance))
+}
+
+fn pages_are_seen_in_order_and_stay_mapped_under_queued_work(rig: &Rig) {
+    let ((_cache, own), config) = (exportable(rig).unwrap(), Config::new());
+    let server = PageServer::start(&rig.device, config.clone()).unwrap();
+    let (_before, mut buffer) = (own.alloc(3 * MIB).unwrap(), own.alloc(40 * MIB).unwrap());
+    mark(&mut buffer, 1).unwrap();
+    let (handle, offset) = server.share(buffer.ptr(), buffer.len()).unwrap();
+    assert_eq!(
+        server.share(buffer.ptr() + 1, buffer.len() - 1).unwrap(),
+        (handle.clone(), offset + 1)
+    );
+
+    let pages = MappedPages::open(&rig.device, &handle, &config).unwrap();
+    let gate = hold(&own);
+    let last = pages.ptr() + (offset + buffer.len() - 1) as u64;
+    unsafe { own.stream().fill(last, 1, 2) }.unwrap();
+    drop((pages, server));
+    pause();
+    gate.open();
+    assert_eq!(ends(&buffer), [1, 2]);
+}
+
+#[test]
+fn a_bad_stale_or_orphaned_handle_is_refused() {
+    let (rig, config) = (Rig::alone(), Config::new());
+    let ((cache, own), open) = (exportable(&rig).unwrap(), |it: &[u8]| {
+        refusal(MappedPages::open(&rig.device, it, &config))
+    });
+    let server = PageServer::start(&rig.device, config.clone()).unwrap();
+    let private = rig.instance().alloc(MIB).unwrap();
+    assert!(matches!(refusal(server.share(private.ptr(), MIB)), ErrorKind::Cache(_)));
+
+    let (handle, _) = server.share(own.alloc(20 * MIB).unwrap().ptr(), 20 * MIB).unwrap();
+    for at in 0..handle.len() {
+        let mut altered = handle.clone();
+        altered[at] ^= 1;
+        for bad in [&altered, &handle[..at]] {
+            assert!(matches!(open(bad), ErrorKind::Malformed(_) | ErrorKind::Version(_)));
+        }
+    }
+    cache.trim().unwrap();
+    assert_eq!(open(&handle), ErrorKind::StaleTicket);
+    drop(server);
+    eventually(|| matches!(open(&handle), ErrorKind::NoService(_)));
+}
+
+#[test]
+fn a_failing_call_loses_nothing() {
+    crate::faults::fail_each_call(|rig, _| {
+        let ((_cache, own), server) =
+            (exportable(rig)?, PageServer::start(&rig.device, Config::new())?);
+        let buffer = own.alloc(20 * MIB)?;
+        MappedPages::open(&rig.device, &server.share(buffer.ptr(), buffer.len())?.0, &Config::new())
+            .map(drop)
+    });
+}

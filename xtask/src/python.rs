@@ -1,0 +1,58 @@
+//! Building and checking the Python package.
+
+use std::path::Path;
+
+use xshell::{Cmd, Shell, cmd};
+
+use crate::PORTABLE_FEATURES;
+
+pub const PACKAGE: &str = "crates/vramp-python";
+const WHEELS: &str = "target/wheels";
+const SITE: &str = "target/site";
+/// Python outside the package.
+const PEERS: &str = "crates/vramp-bench/peers";
+
+/// Packs the library and the command that are in `built`.
+pub fn build_wheel<'a>(shell: &'a Shell, built: &str, folder: &Path) -> Cmd<'a> {
+    cmd!(shell, "python3 -m pip wheel -q --no-deps --no-build-isolation -w {folder} ./{PACKAGE}")
+        .env("VRAMP_PREBUILT", shell.current_dir().join(built))
+}
+
+pub fn lint(shell: &Shell) -> Vec<Cmd<'_>> {
+    // Without installed packages, so that the result is the same on every machine.
+    let mypy =
+        ["--strict", "--no-site-packages", "--ignore-missing-imports", "--cache-dir=target/mypy"];
+    let sources = ["src", "benchmark", "hatch_build.py"].map(|it| format!("{PACKAGE}/{it}"));
+    vec![
+        cmd!(shell, "ruff check --no-cache {PEERS} {PACKAGE}"),
+        cmd!(shell, "ruff format --no-cache --check {PEERS} {PACKAGE}"),
+        cmd!(shell, "mypy {mypy...} {PEERS} {sources...}"),
+    ]
+}
+
+/// Builds the wheel from the tests' own build, and tries it where nothing else is installed.
+pub fn check_wheel(shell: &Shell) -> Vec<Cmd<'_>> {
+    let clean = "target/clean";
+    vec![
+        cmd!(shell, "cargo build --locked --workspace {PORTABLE_FEATURES} --lib --bins --examples"),
+        build_wheel(shell, "target/debug", Path::new(WHEELS)),
+        cmd!(shell, "python3 -m venv --clear {clean}"),
+        cmd!(shell, "{clean}/bin/pip install -q --no-index --find-links {WHEELS} vramp"),
+        cmd!(shell, "{clean}/bin/vramp doctor"),
+        cmd!(shell, "{clean}/bin/python {PACKAGE}/tests/scripts/alone.py"),
+    ]
+}
+
+/// Runs the tests on that wheel, which compiles the shim.
+pub fn test(shell: &Shell, is_simulated: bool) -> Vec<Cmd<'_>> {
+    let runner = format!("{PACKAGE}/tests/on-simulator.sh");
+    let runner = [&runner, "target/debug/examples/libsimulated_runtime.so"];
+    let (runner, site) = (&runner[..2 * usize::from(is_simulated)], shell.current_dir().join(SITE));
+    let install = ["-q", "--no-index", "--upgrade", "--find-links", WHEELS, "--target", SITE];
+    vec![
+        cmd!(shell, "python3 -m pip install {install...} vramp"),
+        cmd!(shell, "env {runner...} python3 -m pytest -q -p no:cacheprovider {PACKAGE}")
+            .env("PYTHONPATH", site)
+            .env("VRAMP_CACHE_DIR", shell.current_dir().join("target/shims")),
+    ]
+}
