@@ -23,7 +23,7 @@ pub(crate) struct Timeline {
     finished: AtomicU64,
     device: Device,
     /// Whether its marks follow the work of all streams.
-    covers_device: bool,
+    pub covers_device: bool,
     state: Mutex<State>,
     /// How far other streams are ordered ahead of this one's next work.
     followed: Mutex<Vec<(Weak<Timeline>, u64)>>,

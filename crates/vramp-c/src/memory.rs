@@ -151,7 +151,10 @@ impl Memory {
     pub fn record_use(&self, ptr: DevicePtr, user: &User) -> bool {
         self.books.with(|books| {
             let Some(block) = books.at(ptr) else { return false };
-            if !user.is(block.buffer.stream()) && !block.users().contains(user) {
+            // A pool serves unregistered streams through the default stream's instance.
+            let own = block.buffer.stream();
+            let is_own = user.is(own) && own.as_raw() == block.stream;
+            if !is_own && !block.users().contains(user) {
                 block.users().push(user.clone());
                 if let User::Stream(instance) = user {
                     block.buffer.trace_use(instance.stream());

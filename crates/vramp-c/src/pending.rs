@@ -51,15 +51,25 @@ fn is_same(left: &Stream, right: &Stream) -> bool {
     left.id() == right.id() && left.device() == right.device()
 }
 
+/// The streams that need not be asked again in one pass over the blocks.
+#[derive(Default)]
+struct Asked {
+    busy: Vec<Stream>,
+    without_events: Vec<Stream>,
+}
+
 impl Wait {
-    /// After a failure it is asked again later. `busy` lists streams that need not be asked.
-    fn is_over(&mut self, busy: &mut Vec<Stream>) -> bool {
+    /// After a failure it is asked again later.
+    fn is_over(&mut self, asked: &mut Asked) -> bool {
         let (stream, event) = match self {
             Self::Device(end) => return end.has_passed(),
             Self::Stream(stream, event) => (stream, event),
         };
+        let known = if event.is_some() { &asked.busy } else { &asked.without_events };
+        if known.iter().any(|it| is_same(it, stream)) {
+            return false;
+        }
         let is_over = match event {
-            Some(_) if busy.iter().any(|it| is_same(it, stream)) => return false,
             Some(event) => event.is_done() == Ok(true),
             None => match stream.mark() {
                 Ok(Mark::Finished) => true,
@@ -67,7 +77,8 @@ impl Wait {
                 _ => false,
             },
         };
-        busy.extend((!is_over && event.is_some()).then(|| stream.clone()));
+        let known = if event.is_some() { &mut asked.busy } else { &mut asked.without_events };
+        known.extend((!is_over).then(|| stream.clone()));
         is_over
     }
 }
@@ -92,9 +103,9 @@ impl Memory {
 
     /// Says whether there were any. Never waits.
     pub fn recycle_finished(&self) -> bool {
-        let mut busy = Vec::new();
+        let mut asked = Asked::default();
         let is_over = |(_, waits): &mut (Block, Vec<Wait>)| {
-            waits.retain_mut(|wait| !wait.is_over(&mut busy));
+            waits.retain_mut(|wait| !wait.is_over(&mut asked));
             waits.is_empty()
         };
         let finished: Vec<_> = lock(&self.pending).0.extract_if(.., is_over).collect();

@@ -102,7 +102,7 @@ impl Memory {
         pool.users -= 1;
         let released = (pool.users == 0).then(|| pools.by_id.remove(&id)).flatten();
         drop(pools);
-        if let Some(Pool { parts: _parts, .. }) = released {
+        if let Some(_parts) = released.map(|pool| pool.parts).filter(|parts| !parts.is_empty()) {
             self.device().defer(Retiring { _parts, end: self.device().present_end() });
         }
         Ok(())

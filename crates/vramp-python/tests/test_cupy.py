@@ -20,7 +20,6 @@ def test_it_shares_one_cache_and_one_limit_with_pytorch(cupy):
     limit_to(torch.cuda.memory_reserved() + 256 * MIB)
     array = cupy.zeros(200 * MIB, "u1")
     assert torch.cuda.memory_allocated() == base + 200 * MIB
-    assert cupy.get_default_memory_pool().total_bytes() == 0
     pytest.raises(torch.OutOfMemoryError, empty, 100 * MIB)
     ptr = array.data.ptr
     del array
@@ -29,6 +28,19 @@ def test_it_shares_one_cache_and_one_limit_with_pytorch(cupy):
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="vramp: out of memory"):
         cupy.empty(100 * MIB, "u1")
     assert cupy.empty(0).size == 0
+
+
+def test_its_default_pool_speaks_for_the_cache(cupy):
+    pool, array = cupy.get_default_memory_pool(), cupy.empty(100 * MIB, "u1")
+    assert pool.used_bytes() == torch.cuda.memory_allocated() >= 100 * MIB
+    del array
+    assert pool.total_bytes() == torch.cuda.memory_reserved() and pool.free_bytes() >= 100 * MIB
+    pool.free_all_blocks()
+    assert pool.free_bytes() < 100 * MIB
+    pool.set_limit(size=pool.total_bytes() + 64 * MIB)
+    pytest.raises(torch.OutOfMemoryError, empty, 200 * MIB)
+    pool.set_limit(size=0)
+    assert (len(empty(200 * MIB)), pool.get_limit()) == (200 * MIB, 0)
 
 
 def test_a_block_stays_with_its_stream_while_that_is_busy_even_if_it_is_destroyed(cupy):

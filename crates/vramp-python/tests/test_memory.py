@@ -3,6 +3,7 @@
 import pytest
 import torch
 from rig import MIB, empty, filled, limit_to, values
+from vramp import _library
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -98,3 +99,8 @@ def test_a_peer_reads_memory_from_before_and_after_it_was_let_in():
         source = empty(64 * MIB * value, "cuda:1")[-MIB:]
         source.copy_(filled(MIB, value))
         assert values(source.to("cuda:0")) == {value}
+
+
+def test_the_package_reads_the_same_figures_for_cupy():
+    _kept, _ = empty(3 * MIB), len(empty(50 * MIB))
+    assert _library.usage(0) == (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())

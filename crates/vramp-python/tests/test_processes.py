@@ -41,7 +41,7 @@ def test_the_runner_refuses_with_the_cause(arguments, settings, cause):
 def test_each_refusal_to_install_leaves_pytorchs_allocator_working(tmp_path):
     output, _ = finish(start(SCRIPTS / "refusals.py", VRAMP_CACHE_DIR=str(tmp_path)))
     causes = ["this is 2.4.0", "not built for CUDA", "not on the PATH", "did not compile"]
-    causes += ["unknown key", "CUDA has started already", "native"]
+    causes += ["unknown key", "ALLOCATOR_HOOK", "CUDA has started already", "native"]
     lines = output.splitlines()
     assert len(lines) == len(causes) and all(map(str.__contains__, lines, causes)), output
 
@@ -53,9 +53,12 @@ def test_ranks_that_start_together_compile_once(tmp_path):
     steps = [f"echo >> {tmp_path}/runs", "sleep 1", f'cp {build()} "${{@: -1}}"']
     compiler.write_text("\n".join(["#!/usr/bin/env bash", *steps]))
     compiler.chmod(0o755)
-    code = "import vramp, torch; vramp.torch.install(); print(torch.cuda.is_initialized())"
+    script = tmp_path / "installs_first.py"
+    script.write_text(
+        "import vramp\nvramp.torch.install()\nimport torch\nprint(torch.cuda.is_initialized())"
+    )
     variables = {"CXX": str(compiler), "VRAMP_CACHE_DIR": str(tmp_path / "cache")}
-    ranks = [start("-c", code, **variables) for _ in range(2)]
+    ranks = [start(*runner, script, **variables) for runner in ([], ["-m", "vramp"])]
     assert [finish(rank)[0] for rank in ranks] == ["False\n"] * 2
     assert (tmp_path / "runs").read_text() == "\n"
 

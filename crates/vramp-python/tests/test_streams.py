@@ -84,6 +84,21 @@ def test_a_stuck_stream_holds_up_the_others_only_for_a_while():
         time.sleep(0.01)
 
 
+def test_a_pools_block_of_an_external_stream_is_held_for_the_default_stream():
+    handle, pool = ctypes.c_void_p(), torch.cuda.MemPool()
+    assert RUNTIME.cudaStreamCreateWithPriority(ctypes.byref(handle), 1, 0) == 0
+    external = torch.cuda.ExternalStream(handle.value)
+    with torch.cuda.stream(external), torch.cuda.use_mem_pool(pool):
+        source = filled(SIZE, 1)
+    copy = read_late(source, torch.cuda.default_stream())
+    source.record_stream(torch.cuda.default_stream())
+    del source
+    with torch.cuda.stream(external), torch.cuda.use_mem_pool(pool):
+        scribble(empty(SIZE))
+    assert values(copy) == {1}
+    assert RUNTIME.cudaStreamDestroy(handle) == 0
+
+
 def test_an_external_stream_may_be_destroyed_before_its_blocks_are_freed():
     blocks = []
     for _ in range(3):

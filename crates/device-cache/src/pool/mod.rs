@@ -87,10 +87,11 @@ impl Miss<'_> {
     }
 
     /// Whether its stream may be made to wait for others. During a collective their present end
-    /// may be a kernel that waits for this stream.
-    fn can_wait_on_gpu(&self) -> gpu_sys::Result<bool> {
+    /// may be a kernel that waits for this stream. With hidden waits it may be so at any time.
+    fn can_wait_on_gpu(&self, reuse: Reuse) -> gpu_sys::Result<bool> {
         let stream = &self.lease.stream;
         Ok(self.patience == Patience::Bounded
+            && (reuse == Reuse::Wait || !self.shard().timeline.covers_device)
             && stream.is_in_reach()
             && !stream.device().frees_are_held_off()
             && !stream.is_capturing()?)

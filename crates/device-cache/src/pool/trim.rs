@@ -85,7 +85,7 @@ impl Pool {
             unless_held_off(state.store.release_stranded())?;
             state.release_picked(Pick::MOVABLE, |_, _| true)?;
         }
-        state.demand = state.allocated();
+        (state.demand, state.tolerated) = (state.allocated(), 0);
         tracing::debug!(before, after = state.store.reserved(), "trimmed");
         Ok(before - state.store.reserved())
     }

@@ -93,7 +93,7 @@ impl State {
         lens: RangeInclusive<u64>,
         place: impl Fn() -> Option<T>,
     ) -> Result<Option<T>> {
-        if miss.can_wait_on_gpu()? {
+        if miss.can_wait_on_gpu(self.reuse)? {
             for offer in self.offers(miss, &[class], lens) {
                 if offer.take(miss)?
                     && let Some(placed) = place()

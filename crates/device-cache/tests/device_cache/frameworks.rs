@@ -11,6 +11,7 @@ use crate::rig::*;
 
 on_both_backends![
     with_hidden_waits_memory_outlasts_the_work_of_every_stream,
+    with_hidden_waits_a_shortage_ties_no_stream_to_the_others,
     pending_memory_is_waited_for_beyond_its_share,
     a_wait_for_pending_memory_is_given_up,
 ];
@@ -25,6 +26,16 @@ fn with_hidden_waits_memory_outlasts_the_work_of_every_stream(rig: &Rig) {
         assert_eq!(third.alloc(64 * MIB).unwrap().ptr() != ptr, hidden_waits);
         assert_eq!(cache.trim().unwrap() == 0, hidden_waits);
     }
+}
+
+fn with_hidden_waits_a_shortage_ties_no_stream_to_the_others(rig: &Rig) {
+    let config = limited(100 * MIB).hidden_waits(true).max_wait(Duration::from_millis(20));
+    let (_cache, [owner, collective, needy]) = rig.cache(config);
+    let gate = hold(&collective);
+    drop(owner.alloc(64 * MIB).unwrap());
+    refusal(needy.alloc(64 * MIB));
+    needy.stream().synchronize().unwrap();
+    assert!(gate.is_holding());
 }
 
 fn pending_memory_is_waited_for_beyond_its_share(rig: &Rig) {

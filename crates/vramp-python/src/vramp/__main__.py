@@ -48,7 +48,7 @@ def _prepare(program: str, arguments: list[str]) -> None:
     except _library.InstallError as error:
         _refuse(str(error))
     sys.argv = [program, *arguments]
-    _children.follow(["cupy", "torch"])
+    _children.follow_all()
 
 
 def _run_script(script: str) -> None:

@@ -1,9 +1,11 @@
-"""Passing vramp on to the processes that `multiprocessing` starts afresh.
+"""Passing vramp on to child processes.
 
-They need it to open this process's tensors. Such a process first unpickles its preparation data, and
-only then imports the script, so the calls travel in that data.
+Those that `multiprocessing` starts afresh need it to open this process's tensors. They first unpickle
+their preparation data, and only then import the script, so the calls travel in that data. Any other
+Python reads `vramp.pth` as it starts, which looks at the environment.
 """
 
+import os
 from collections.abc import Callable
 from multiprocessing import spawn
 from typing import Any
@@ -25,6 +27,12 @@ def follow(frameworks: list[str]) -> None:
     for framework in frameworks:
         pass_on(framework)
         install_on_import(framework)
+
+
+def follow_all() -> None:
+    """As `follow` for both frameworks, and also in ranks that a launcher starts as new programs."""
+    os.environ["VRAMP_INSTALL"] = "1"
+    follow(["cupy", "torch"])
 
 
 class _Call:

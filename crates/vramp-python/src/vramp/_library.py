@@ -54,3 +54,17 @@ def configure(settings: str = "") -> None:
     """Adds settings, and checks `VRAMP_CONF`."""
     if load().vramp_configure(settings.encode()) != 0:
         raise InstallError(last_error())
+
+
+def check(status: int) -> None:
+    """Raises if a call has failed."""
+    if status != 0:
+        raise RuntimeError(f"vramp: {last_error()}")
+
+
+def usage(device: int) -> tuple[int, int]:
+    """The bytes allocated and reserved."""
+    # The first member of `vramp_stats` is seven counters, each beginning with its present value.
+    counters = (ctypes.c_uint64 * 4 * 7)()
+    check(load().vramp_get_stats(device, counters, ctypes.c_size_t(ctypes.sizeof(counters))))
+    return counters[2][0], counters[6][0]

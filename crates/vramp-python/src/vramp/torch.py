@@ -1,6 +1,7 @@
 """vramp as PyTorch's allocator of device memory and pinned memory."""
 
 import ctypes
+import importlib
 import os
 import threading
 
@@ -10,6 +11,10 @@ from vramp._library import InstallError
 __all__ = ["install", "is_installed"]
 
 _SUPPORTED = ("2.11",)
+_REFUSED_SWITCHES = {
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": "set VRAMP_CONF=strategy:direct in its place",
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "a tensor may lie outside any segment",
+}
 
 _lock = threading.Lock()
 _shim: ctypes.CDLL | None = None
@@ -24,6 +29,11 @@ def install() -> None:
         InstallError: nothing has changed, and PyTorch's own allocator works.
     """
     global _shim
+    # Outside the lock, because under `python -m vramp` the import itself installs.
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise InstallError(f"PyTorch cannot be imported: {error}") from error
     with _lock:
         if _shim is None:
             _shim = _install()
@@ -36,11 +46,7 @@ def is_installed() -> bool:
 
 
 def _install() -> ctypes.CDLL:
-    try:
-        import torch
-    except ImportError as error:
-        raise InstallError(f"PyTorch cannot be imported: {error}") from error
-    from vramp._shim import build
+    import torch
 
     if ".".join(torch.__version__.split(".")[:2]) not in _SUPPORTED:
         supported = ", ".join(_SUPPORTED)
@@ -51,9 +57,11 @@ def _install() -> ctypes.CDLL:
         raise InstallError(
             "CUDA has started already: install vramp before the first use of the GPU"
         )
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
-        advice = "set VRAMP_CONF=strategy:direct in its place"
-        raise InstallError(f"vramp does not support PYTORCH_NO_CUDA_MEMORY_CACHING: {advice}")
+    for switch, advice in _REFUSED_SWITCHES.items():
+        if os.environ.get(switch, "").lower() not in ("", "0", "n", "no", "f", "false"):
+            raise InstallError(f"vramp does not support {switch}: {advice}")
+    from vramp._shim import build
+
     _library.configure()
     path = build()
     try:

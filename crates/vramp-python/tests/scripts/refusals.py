@@ -20,6 +20,7 @@ for obstacle in [
     patch.dict(os.environ, CXX="no-such-compiler"),
     patch.dict(os.environ, CXX="false"),
     patch.dict(os.environ, VRAMP_CONF="limt:1GiB"),
+    patch.dict(os.environ, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="True"),
 ]:
     with obstacle:
         attempt()

@@ -63,7 +63,10 @@ inline cudaStream_t handle_of(CUDAStream stream) {
 
 inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+  // The stream of a failed capture may be gone. That must not fail every later allocation.
+  if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
+    return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
+  }
   return status != cudaStreamCaptureStatusNone;
 }
 

@@ -37,12 +37,14 @@ inline void delete_block(void* ptr) {
 
 class DeviceAllocator final : public PoolAllocator {
  public:
-  explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {}
+  explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {
+    only_ = this;
+  }
 
   // Some tensors, such as those sent to other processes, are freed only when PyTorch is asked.
   static void reclaim(int device) noexcept {
     try {
-      static_cast<DeviceAllocator*>(get())->settings_.apply(device);
+      only_->settings_.apply(device);
       for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
         c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
       }
@@ -313,6 +315,8 @@ class DeviceAllocator final : public PoolAllocator {
                              c10::CachingAllocator::format_size(size), ". vramp: ", reason));
   }
 
+  // A script may have plugged in another allocator since.
+  static inline DeviceAllocator* only_;
   CUDAAllocator* previous_;
   std::atomic<int> device_count_{0};
   Settings settings_;
