@@ -101,8 +101,9 @@ fn the_survivor_of_a_kill_never_hangs_and_all_memory_returns(rig: &Rig) {
                 let listener = Listener::bind(rig.path("listener"), config.clone()).unwrap();
                 peer.tell("echo");
                 let mut connection = listener.accept(&own).unwrap();
+                let private = rig.instance();
                 survive_kill(&mut peer, after, |_| {
-                    let mut message = rig.instance().alloc(64 * KIB)?;
+                    let mut message = private.alloc(64 * KIB)?;
                     connection.establish()?;
                     loop {
                         connection
@@ -110,6 +111,8 @@ fn the_survivor_of_a_kill_never_hangs_and_all_memory_returns(rig: &Rig) {
                             .and_then(|()| connection.receive(&mut message))?;
                     }
                 });
+                // An ordinary cache that is dropped while busy would wait to be collected.
+                private.stream().synchronize().unwrap();
             }
         }
         drop(peer);
