@@ -1,6 +1,7 @@
 //! The workspace's chores, run as `cargo xtask`.
 
 mod ci;
+mod matrix;
 mod needs;
 mod numa;
 mod pack;
@@ -15,6 +16,8 @@ use xshell::Shell;
 
 /// Every feature but `hwloc`, which links a library that a machine may lack.
 const PORTABLE_FEATURES: &str = "--features=cuda,sim";
+/// For builds whose tests are over sooner than optimising them would be.
+const UNOPTIMISED: [&str; 2] = ["--config", "profile.dev.opt-level=0"];
 
 /// The workspace's chores
 #[derive(Parser)]

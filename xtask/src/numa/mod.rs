@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::needs::Need;
-use crate::programs;
+use crate::{UNOPTIMISED, programs};
 use machine::Machine;
 pub use tools::Tools;
 
@@ -46,7 +46,8 @@ pub fn run(shell: &Shell) -> Result<()> {
 fn build_tests(shell: &Shell) -> Result<PathBuf> {
     let hwloc = Need::Hwloc.check(shell).inspect_err(|why| println!("skipped  hwloc ({why})"));
     let features = if hwloc.is_ok() { "sim,hwloc" } else { "sim" };
-    let build = cmd!(shell, "cargo build --locked -p numa-host --features {features} --test guest");
+    let guest = ["--locked", "-p", "numa-host", "--features", features, "--test", "guest"];
+    let build = cmd!(shell, "cargo build {UNOPTIMISED...} {guest...}");
     Ok(programs::built_by(build)?.pop().context("no test program was built")?.path)
 }
 

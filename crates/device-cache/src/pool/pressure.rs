@@ -120,7 +120,9 @@ impl Pool {
 
     fn attempt_with_gpu_waits(&self, miss: &Miss<'_>) -> Attempt<Holding> {
         // Whole segments are waited for where they are placed, since only some lengths fit.
-        if miss.len as u64 > self.placer.largest_hit() || !miss.can_wait_on_gpu(self.config.reuse)? {
+        if miss.len as u64 > self.placer.largest_hit()
+            || !miss.can_wait_on_gpu(self.config.reuse)?
+        {
             return Ok(None);
         }
         for _ in 0..GPU_WAIT_ROUNDS {

@@ -26,5 +26,7 @@ with tempfile.TemporaryDirectory() as folder:
     )
     for runner, is_tried in [([], False), (["-m", "vramp"], True)]:
         command = [sys.executable, *runner, "parent.py"]
-        errors = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        errors = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True
+        ).stderr
         assert ("vramp supports PyTorch" in errors) == is_tried, errors

@@ -1,11 +1,13 @@
 // Memory over time, by allocator and by stream.
 
-// The first is that of all memory.
-const charts = [];
-const REQUESTED = { label: "requested", stroke: REQUESTED_COLOUR, fill: `${REQUESTED_COLOUR}38`, width: 1 };
-const AXIS = { stroke: "#5d6677", font: "12px Inter, system-ui, sans-serif", grid: { stroke: "#eceef2", width: 1 }, ticks: { show: false } };
-const BYTE_STEPS = Array.from({ length: 64 }, (_, power) => 2 ** power);
-const CALL_STEPS = Array.from({ length: 36 }, (_, index) => [1, 2, 5][index % 3] * 10 ** Math.floor(index / 3));
+const CHART_OPTIONS = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" };
+const FONT = { family: "Inter, system-ui, sans-serif", size: 12, color: "#5d6677" };
+const GRID = { gridcolor: "#eceef2", zerolinecolor: "#d9dce3" };
+const STRIP_HEIGHT = 110;
+const charts = ["memory-chart", "stream-charts"].map(byId);
+
+const highest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
+const isDrawn = (chart) => chart.layout != null;
 
 // The last call of each point.
 function callsOfPoints() {
@@ -13,80 +15,69 @@ function callsOfPoints() {
   return most_requested.map((_, point) => Math.min((point + 1) * step, report.comparison.rows));
 }
 
-function drawMarks(chart) {
-  const { ctx, bbox } = chart;
-  const marks = report.refusals.map(({ call }) => [call, "refused", "#d2493f", bbox.height - 8 * devicePixelRatio]);
-  if (report.moment.when) marks.push([report.moment.when[0], "peak", "#1c2230", -4 * devicePixelRatio]);
-  ctx.save();
-  ctx.font = `${12 * devicePixelRatio}px Inter, system-ui, sans-serif`;
-  ctx.lineWidth = devicePixelRatio;
-  ctx.textBaseline = "alphabetic";
-  ctx.setLineDash([3 * devicePixelRatio]);
-  for (const [call, text, colour, down] of marks) {
-    const x = chart.valToPos(call, "x", true);
-    if (!(x >= bbox.left - 1 && x <= bbox.left + bbox.width + 1)) continue;
-    ctx.strokeStyle = ctx.fillStyle = colour;
-    ctx.beginPath();
-    ctx.moveTo(x, bbox.top);
-    ctx.lineTo(x, bbox.top + bbox.height);
-    ctx.stroke();
-    if (chart !== charts[0]) continue;
-    ctx.textAlign = down < 0 ? "center" : x > bbox.left + bbox.width / 2 ? "right" : "left";
-    ctx.fillText(` ${text} `, x, bbox.top + down);
-  }
-  ctx.restore();
-}
-
-// Zooming one chart zooms all.
-function followZoom(source, key) {
-  if (key !== "x") return;
-  const { min, max } = source.scales.x;
-  for (const chart of charts) {
-    if (chart.scales.x.min !== min || chart.scales.x.max !== max) chart.setScale("x", { min, max });
-  }
-}
-
-const highest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
-
-// Each line is a series of uPlot with its `values`. Off the chart, the legend shows their peaks.
-function drawChart(parent, lines, { title, height, top, showsCalls }) {
-  const { min, max } = charts[0]?.scales.x ?? {};
-  const series = lines.map(({ values, ...style }) => {
-    const value = (_chart, bytes, _series, point) => size(point == null ? highest(values) : bytes);
-    return { width: 1.75, points: { show: false }, paths: uPlot.paths.stepped({ align: 1 }), value, ...style };
+// An axis for up to `top` bytes, and a maker of its lines.
+function byteScale(top) {
+  const power = Math.floor(Math.log2(Math.max(top / 4, 1)) / 10);
+  const [unit, x] = [` ${UNITS[power]}`, callsOfPoints()];
+  const line = (name, color, values, style) => ({
+    name,
+    x,
+    y: values.map((bytes) => bytes / 1024 ** power),
+    mode: "lines",
+    line: { color, shape: "hv", width: style?.fill ? 1 : 1.75 },
+    fillcolor: `${color}38`,
+    ...style,
   });
-  const sizes = (_chart, ticks) => ticks.map((bytes) => size(bytes, 3).replace(/\.?0+ (?=.i)/, " "));
-  const options = {
-    title,
-    width: parent.clientWidth,
-    height,
-    padding: [24, 34, showsCalls ? 0 : 12, 0],
-    scales: { x: { time: false, min, max }, y: { range: (_chart, _least, most) => [0, (top ?? most) * 1.04 || 1] } },
-    axes: [
-      { ...AXIS, size: showsCalls ? 28 : 0, space: 90, incrs: CALL_STEPS, values: (_chart, calls) => calls.map((call) => (showsCalls ? number(call) : "")) },
-      { ...AXIS, size: 72, space: title ? 22 : 36, incrs: BYTE_STEPS, values: sizes },
-    ],
-    series: [{ label: "call", value: (_chart, call) => (call == null ? "peak" : number(call)) }, ...series],
-    cursor: { y: false, points: { size: 6 } },
-    hooks: { draw: [drawMarks], setScale: [followZoom] },
-  };
-  charts.push(new uPlot(options, [callsOfPoints(), ...lines.map((line) => line.values)], parent));
+  const axis = { ...GRID, rangemode: "tozero", fixedrange: true, ticksuffix: unit, tickformat: ",~r", hoverformat: ",.2f" };
+  return { line, axis, top: top / 1024 ** power };
+}
+
+function marks() {
+  const refusals = report.refusals.map(({ call }) => ({ call, text: "refused", color: "#d2493f" }));
+  return report.moment.when ? [...refusals, { call: report.moment.when[0], text: "peak", color: "#1c2230" }] : refusals;
+}
+
+function drawChart(chart, lines, layout) {
+  const rule = ({ call, color }) => ({ type: "line", x0: call, x1: call, yref: "paper", y0: 0, y1: 1, line: { color, width: 1, dash: "dot" } });
+  const zoom = charts[0].layout?.xaxis.autorange === false ? { range: [...charts[0].layout.xaxis.range] } : {};
+  const xaxis = { ...GRID, ...zoom, anchor: "free", position: 0, hoverformat: ",d", tickformat: ",~r" };
+  const common = { font: FONT, margin: { l: 76, r: 16, t: 24, b: 28 }, hovermode: "x unified", shapes: marks().map(rule), xaxis };
+  const isNew = !isDrawn(chart);
+  chart.style.height = `${layout.height}px`;
+  Plotly.react(chart, lines, { ...common, ...layout }, CHART_OPTIONS);
+  if (isNew) chart.on("plotly_relayout", () => followZoom(chart));
+}
+
+// Zooming one chart zooms the other.
+function followZoom(source) {
+  const { range, autorange } = source.layout.xaxis;
+  for (const chart of charts.filter(isDrawn)) {
+    const own = chart.layout.xaxis;
+    if (autorange ? !own.autorange : String(own.range) !== String(range)) {
+      Plotly.relayout(chart, autorange ? { "xaxis.autorange": true } : { "xaxis.range": [...range] });
+    }
+  }
 }
 
 function drawMemoryChart() {
   const { step, most_requested, least_requested } = report.timeline;
-  const lines = [{ ...REQUESTED, values: most_requested }];
-  if (step > 1) lines.push({ ...REQUESTED, class: "unlisted", width: 0, values: least_requested });
+  const { line, axis } = byteScale(highest(most_requested));
+  const requested = { fill: "tozeroy", legendgroup: "requested" };
+  const lines = [line("requested", REQUESTED_COLOUR, most_requested, requested)];
+  if (step > 1) {
+    lines.push(line("least", REQUESTED_COLOUR, least_requested, { ...requested, mode: "none", showlegend: false, hoverinfo: "skip" }));
+  }
   for (const { name, reserved } of report.views) {
     // It either hides the requests by following them, or dwarfs the others.
-    lines.push({ label: name, stroke: ALLOCATOR_COLOURS[name], values: reserved, show: name !== "direct" });
+    lines.push(line(name, ALLOCATOR_COLOURS[name], reserved, { visible: name === "direct" ? "legendonly" : true }));
   }
-  drawChart(byId("memory-chart"), lines, { height: 280, showsCalls: true });
+  const label = ({ call, text, color }) => ({ x: call, text, font: { color }, yref: "paper", y: text === "peak" ? 1 : 0, yanchor: "bottom", showarrow: false });
+  const legend = { orientation: "h", x: 0.5, xanchor: "center", y: -0.1, traceorder: "normal" };
+  drawChart(charts[0], lines, { height: 320, yaxis: axis, legend, annotations: marks().map(label) });
 }
 
 // One strip for each stream, all to one scale.
 function drawStreamCharts(view) {
-  charts.splice(1).forEach((chart) => chart.destroy());
   const strips = report.lanes.flatMap((title, lane) => {
     const requested = report.timeline.by_lane[lane];
     const held = requested.map(() => 0);
@@ -94,14 +85,20 @@ function drawStreamCharts(view) {
     const most = Math.max(highest(requested), highest(held));
     return most ? { title, requested, held, most } : [];
   });
-  const top = highest(strips.map((strip) => strip.most));
-  strips.forEach(({ title, requested, held }, at) => {
-    const lines = [{ ...REQUESTED, values: requested }, { label: "held", stroke: ALLOCATOR_COLOURS[view.name], values: held }];
-    const showsCalls = at === strips.length - 1;
-    drawChart(byId("stream-charts"), lines, { title, top, showsCalls, height: showsCalls ? 126 : 110 });
+  const { line, axis, top } = byteScale(highest(strips.map((strip) => strip.most)));
+  const layout = { height: strips.length * STRIP_HEIGHT + 52, showlegend: false, annotations: [] };
+  const lines = strips.flatMap(({ title, requested, held }, at) => {
+    const [suffix, bottom, share] = [at ? at + 1 : "", 1 - (at + 1) / strips.length, 0.78 / strips.length];
+    layout[`yaxis${suffix}`] = { ...axis, domain: [bottom, bottom + share], range: [0, top * 1.04], nticks: 4 };
+    // Plotly reads a little markup in its labels.
+    const text = title.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+    layout.annotations.push({ text, xref: "paper", x: 0, yref: "paper", y: bottom + share, yanchor: "bottom", showarrow: false });
+    const yaxis = `y${suffix}`;
+    return [line("requested", REQUESTED_COLOUR, requested, { yaxis, fill: "tozeroy" }), line("held", ALLOCATOR_COLOURS[view.name], held, { yaxis })];
   });
+  drawChart(charts[1], lines, layout);
 }
 
 function resizeCharts() {
-  charts.forEach((chart) => chart.setSize({ width: chart.root.parentNode.clientWidth, height: chart.height }));
+  charts.filter((chart) => isDrawn(chart) && chart.offsetParent).forEach((chart) => Plotly.Plots.resize(chart));
 }

@@ -4,16 +4,12 @@
 
 use super::Report;
 
-/// The browser itself then refuses to fetch anything.
-const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
+/// The browser itself then refuses to fetch anything. Plotly tests it with an inline image.
+const POLICY: &str =
+    "default-src 'none'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
 
-const STYLES: &str = concat!(include_str!("uplot/uPlot.min.css"), include_str!("page.css"));
-const UPLOT: &str = concat!(
-    "/* uPlot\n",
-    include_str!("uplot/LICENSE"),
-    "*/\n",
-    include_str!("uplot/uPlot.iife.min.js")
-);
+const STYLES: &str = include_str!("page.css");
+const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.html"));
 const SCRIPTS: &str = concat!(
     include_str!("common.js"),
     include_str!("charts.js"),
@@ -40,7 +36,7 @@ pub(super) fn render(report: &Report) -> String {
 <body>
 {BODY}
 <script id="data" type="application/json">{data}</script>
-<script>{UPLOT}</script>
+{PLOTLY}
 <script>"use strict";
 {SCRIPTS}</script>
 </body>

@@ -84,7 +84,7 @@ impl Chromium {
         let [left, top, width] = ["left", "top", "width"].map(|key| place[key].as_f64().unwrap());
         let event = json!({
             "type": format!("mouse{action}"), "x": left + across * width, "y": top + 10.0,
-            "button": "left", "clickCount": 1,
+            "button": "left", "buttons": u8::from(action != "Released"), "clickCount": 1,
         });
         self.call("Input.dispatchMouseEvent", event);
     }
@@ -99,7 +99,10 @@ impl Chromium {
         let is_noise = |event: &&Value| match event["method"].as_str().unwrap() {
             "Runtime.exceptionThrown" | "Runtime.consoleAPICalled" | "Log.entryAdded" => true,
             "Page.javascriptDialogOpening" => true,
-            "Network.requestWillBeSent" => event["params"]["type"] != "Document",
+            "Network.requestWillBeSent" => {
+                let url = event["params"]["request"]["url"].as_str().unwrap();
+                event["params"]["type"] != "Document" && !url.starts_with("data:image/webp")
+            }
             _ => false,
         };
         assert_eq!(self.events.iter().find(is_noise), None);

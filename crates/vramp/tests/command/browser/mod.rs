@@ -19,7 +19,15 @@ fn pixels(browser: &mut Chromium, canvas: &str, [red, green, blue]: [u8; 3]) -> 
     count.as_u64().unwrap()
 }
 
-const PYTORCH_LINE: [u8; 3] = [0xd2, 0x49, 0x3f];
+/// The lengths in pixels of the lines that a chart draws in PyTorch's colour.
+fn pytorch_lines(browser: &mut Chromium, chart: &str) -> Vec<f64> {
+    let lengths = browser.evaluate(&format!(
+        "[...document.querySelectorAll('{chart} .scatterlayer .js-line')]
+            .filter((it) => it.style.stroke == 'rgb(210, 73, 63)').map((it) => it.getTotalLength())"
+    ));
+    serde_json::from_value(lengths).unwrap()
+}
+
 const UNUSED: [u8; 3] = [0xf1, 0xe4, 0xc8];
 
 #[test]
@@ -31,8 +39,10 @@ fn a_snapshot_is_drawn_and_answers_the_mouse() {
     insta::assert_snapshot!(
         parts.map(|part| browser.text(part).replace("\t\n", "\t")).join("\n\n")
     );
-    assert!(pixels(&mut browser, "#memory-chart canvas", PYTORCH_LINE) > 500);
-    assert!(pixels(&mut browser, "#stream-charts canvas", PYTORCH_LINE) > 500);
+    for (chart, count) in [("#memory-chart", 1), ("#stream-charts", 2)] {
+        let lengths = pytorch_lines(&mut browser, chart);
+        assert!(lengths.len() == count && lengths.iter().all(|&it| it > 900.0), "{lengths:?}");
+    }
 
     // 220 MiB are unused, and a row of 20 pixels' height is a twelfth of 494 MiB.
     let width = browser.evaluate("document.querySelector('#map canvas').width").as_f64().unwrap();
@@ -43,13 +53,13 @@ fn a_snapshot_is_drawn_and_answers_the_mouse() {
 
     for (action, across) in [("Moved", 0.5), ("Pressed", 0.5), ("Moved", 0.75), ("Released", 0.75)]
     {
-        browser.mouse(action, "#memory-chart .u-over", across);
+        browser.mouse(action, "#memory-chart .nsewdrag", across);
     }
     browser.click("#chooser button:nth-of-type(2)");
     assert!(browser.text("#map-title").contains("paged"));
     assert_eq!(pixels(&mut browser, "#map canvas", UNUSED), 0);
-    let starts = browser.evaluate("charts.map((it) => Math.round(it.scales.x.min / 10))");
-    assert_eq!(starts, json!([11, 11, 11]));
+    let starts = browser.evaluate("charts.map((it) => Math.round(it.layout.xaxis.range[0] / 10))");
+    assert_eq!(starts, json!([11, 11]));
 
     assert!(!browser.text("#blocks").contains("_call_impl"));
     browser.click("#blocks summary");
@@ -94,7 +104,7 @@ fn files_with_little_or_much_in_them_make_sound_pages() {
             !["NaN", "undefined", "null", "Infinity"].iter().any(|it| text.contains(it)),
             "{text}"
         );
-        assert!(page.metadata().unwrap().len() < 4 << 20);
+        assert!(page.metadata().unwrap().len() < 9 << 20);
         browser.assert_quiet();
     };
     let sample = |name| repository(&format!("samples/{name}"));

@@ -1,0 +1,79 @@
+//! Running rows of checks, and reporting them.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use xshell::{Cmd, Shell};
+
+use crate::needs::Need;
+
+pub struct Row {
+    name: String,
+    commands: Vec<Command>,
+    needs: &'static [Need],
+}
+
+/// A line of the report, and whether it is of a failure.
+type Outcome = (String, bool);
+
+pub fn row<'a>(name: impl Into<String>, commands: impl IntoIterator<Item = Cmd<'a>>) -> Row {
+    Row { name: name.into(), commands: commands.into_iter().map(Into::into).collect(), needs: &[] }
+}
+
+impl Row {
+    pub fn needs(self, needs: &'static [Need]) -> Self {
+        Self { needs, ..self }
+    }
+
+    fn run(mut self, execute: fn(&mut Command) -> bool) -> Outcome {
+        let start = Instant::now();
+        let passed = self.commands.iter_mut().all(execute);
+        let verdict = if passed { "passed" } else { "FAILED" };
+        (format!("{verdict}   {} ({} s)", self.name, start.elapsed().as_secs()), !passed)
+    }
+}
+
+/// Tests leave processors idle, so the `builds` run beside them at a low priority.
+pub fn run(shell: &Shell, mut tests: Vec<Row>, mut builds: Vec<Row>) -> Result<()> {
+    let mut skipped = Vec::new();
+    for rows in [&mut tests, &mut builds] {
+        rows.retain(|row| {
+            let lack = row.needs.iter().try_for_each(|need| need.check(shell)).err();
+            lack.map(|why| skipped.push(format!("skipped  {} ({why})", row.name))).is_none()
+        });
+    }
+    let beside = std::thread::spawn(|| {
+        // It is this thread's alone, and its children's.
+        let _ = rustix::process::nice(19);
+        builds.into_iter().map(|row| row.run(execute_quietly)).collect::<Vec<_>>()
+    });
+    let mut outcomes: Vec<_> = tests.into_iter().map(|row| row.run(execute)).collect();
+    outcomes.extend(beside.join().expect("running a row does not panic"));
+    println!();
+    outcomes.iter().map(|(line, _)| line).chain(&skipped).for_each(|line| println!("{line}"));
+    let failed = outcomes.iter().filter(|(_, has_failed)| *has_failed).count();
+    ensure!(failed == 0, "{failed} of {} rows failed", outcomes.len());
+    Ok(())
+}
+
+fn execute(command: &mut Command) -> bool {
+    eprintln!("$ {}", describe(command));
+    command.status().inspect_err(|error| eprintln!("{error}")).is_ok_and(|it| it.success())
+}
+
+/// Prints only the output of a failure, and in one piece.
+fn execute_quietly(command: &mut Command) -> bool {
+    let complaint = match command.output() {
+        Ok(output) if output.status.success() => return true,
+        Ok(output) => String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into(),
+        Err(error) => error.to_string(),
+    };
+    eprintln!("$ {}\n{complaint}", describe(command));
+    false
+}
+
+fn describe(command: &Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+}
