@@ -31,12 +31,16 @@ for part; do
     case $part in
     tests) for test in tests/*; do check "$test" --ignored --test-threads=1 --quiet --skip another_user --skip browser::; done ;;
     examples) for example in examples/*; do check "$example"; done ;;
-    replays) for trace in traces/*.gz; do check bin/vramp replay --backend cuda --verify --json "$trace"; done ;;
+    replays)
+        for trace in traces/*.gz; do check bin/vramp replay --backend cuda --verify --json "$trace"; done
+        check bin/vramp compare --backend cuda traces/gpt2_fixed.csv.gz
+        check bin/vramp doctor
+        ;;
     leaks) check bin/vramp leak-check --backend cuda --cycles 200 ;;
     c) install_wheel; check run_c_program ;;
     python) install_wheel; check python3 -m pytest -q python ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
-    bench) for suite in cache graphs pinned ipc; do check bin/vramp-bench --suite "$suite"; done ;;
+    bench) for suite in cache graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done ;;
     *)
         echo "unknown part '$part': expected tests, examples, replays, leaks, c, python, bench or jobs" >&2
         exit 2

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use crate::allocator::Allocator;
-use crate::pairs::recording::Recording;
 
 #[derive(Default, Serialize)]
 pub struct Run {
@@ -38,7 +37,6 @@ pub struct Figures {
     pub busy_with_waits: Option<Busy>,
     pub scale: Option<Scale>,
     pub launches: Option<Launches>,
-    pub recording: Option<Recording>,
 }
 
 /// Pairs a second.

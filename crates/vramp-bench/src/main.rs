@@ -11,6 +11,7 @@ mod launches;
 mod long_traces;
 mod pairs;
 mod pinned;
+mod recording;
 mod replay;
 mod scale;
 mod shims;
@@ -72,6 +73,8 @@ enum Suite {
     Pinned,
     /// Sharing between processes
     Ipc,
+    /// What recording a trace costs
+    Recording,
     /// `vramp replay` on a million rows and on ten million. It needs no GPU
     LongTraces,
 }
@@ -83,6 +86,7 @@ fn main() -> Result<()> {
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
         Suite::Ipc => ipc::run(&args),
+        Suite::Recording => recording::run(args.simulated),
         Suite::LongTraces => long_traces::run(),
     }
 }

@@ -2,7 +2,6 @@
 
 use crate::allocator::Allocator;
 use crate::figures::{Figures, Launches, Replayed, Run, Threaded, TraceFigures};
-use crate::pairs::recording::Recording;
 use crate::threads::THREADS;
 
 pub fn print_table(title: &str, header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) {
@@ -131,7 +130,6 @@ fn print_ours(ours: &Figures) {
     print_table("vramp, pass by pass", header.map(Into::into).into(), rows);
 
     ours.launches.iter().for_each(print_launches);
-    ours.recording.iter().for_each(Recording::print);
     if let Some(scale) = &ours.scale {
         let times = |label: &str, [few, many]: [f64; 2]| {
             vec![label.into(), format!("{few:.1}"), format!("{many:.1}")]

@@ -2,7 +2,6 @@
 
 use crate::allocator::Allocator;
 use crate::figures::{Figures, Replayed, Run, Threaded, TraceFigures, geometric_mean};
-use crate::pairs::recording::Recording;
 use crate::tables::print_table;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -19,10 +18,7 @@ pub type Target = (&'static str, Bound, Option<f64>);
 
 pub fn print(run: &Run) {
     let Some(ours) = run.of(Allocator::Vramp) else { return };
-    let recording = Recording::targets(ours.recording.as_ref());
-    print_verdicts(
-        targets(run, ours).into_iter().chain(stream_targets(run, ours)).chain(recording),
-    );
+    print_verdicts(targets(run, ours).into_iter().chain(stream_targets(run, ours)));
     if run.measured.len() < <Allocator as clap::ValueEnum>::value_variants().len() {
         println!("\nNot every peer ran, so the comparisons are incomplete.");
     }

@@ -39,8 +39,7 @@ pub fn measure(
             let busy_with_waits =
                 bench.busy(&mut Ours::new(streams.clone(), Config::new().reuse(Reuse::Wait))?)?;
             let launches = context.as_ref().map(launches::measure).transpose()?;
-            let recording = Some(pairs::recording::measure(&streams[0])?);
-            Ok(Figures { scale, busy_with_waits, launches, recording, ..figures })
+            Ok(Figures { scale, busy_with_waits, launches, ..figures })
         }
         Allocator::DriverPool => bench.run(DriverPool(streams.clone())),
         _ => bench.run(Shim::load(shim.context("this allocator needs a shim")?, streams.clone())?),
@@ -71,7 +70,6 @@ impl Bench<'_> {
             busy_with_waits: None,
             scale: None,
             launches: None,
-            recording: None,
         })
     }
 

@@ -11,7 +11,7 @@ fn a_simulated_run_counts_memory_says_what_it_ran_on_and_judges_no_target() {
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
     assert!(text.contains("| quarter | 4.000 |"), "4 MiB take one page of 16: {text}");
-    assert!(text.contains("while recording") && !text.contains("Targets"));
+    assert!(!text.contains("Targets"));
 }
 
 #[test]
@@ -32,4 +32,13 @@ fn a_simulated_run_of_the_pinned_suite_counts_memory_and_judges_no_target() {
     let text = text.unwrap();
     let ratio = text.strip_prefix("Device: Simulated GPU\nResident / requested: ").expect(&text);
     assert!((0.9..1.1).contains(&ratio.trim().parse::<f64>().unwrap()), "{text}");
+}
+
+#[test]
+fn a_simulated_run_of_the_recording_suite_writes_its_trace_and_judges_no_target() {
+    let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
+    let output = bench.args(["--suite", "recording", "--simulated"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
+    assert!(text.contains("| On |") && !text.contains("Targets"));
 }

@@ -1,7 +1,5 @@
 //! The cost of an allocation and its free, when the cache is hot.
 
-pub mod recording;
-
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 

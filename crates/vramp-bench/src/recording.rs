@@ -1,0 +1,68 @@
+//! What recording a trace adds to a hot pair.
+//!
+//! Each round ends with a flush, so its time covers formatting and writing too.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use device_cache::{Config, DeviceCache};
+use gpu_sys::sim::Simulator;
+use gpu_sys::{Driver, Stream};
+
+use crate::figures::median;
+use crate::pairs::{ROUND, ROUNDS};
+use crate::tables::print_table;
+use crate::targets::{Bound, print_verdicts};
+
+const BATCH: usize = 10_000;
+const LEAST_BYTES: [usize; 2] = [4 << 10, 2 << 20];
+
+pub fn run(is_simulated: bool) -> Result<()> {
+    let driver = if is_simulated { Simulator::new().driver() } else { Driver::cuda()? };
+    let (device, folder) = (&driver.device(0)?, tempfile::tempdir()?);
+    let (stream, plain) = (&device.new_stream()?, DeviceCache::with_config(device, Config::new())?);
+    let never = pairs_ns(&plain, stream)?;
+    let path = folder.path().join("trace.csv");
+    let recording = DeviceCache::with_config(device, Config::new().record(&path))?;
+    let (off, on) = (pairs_ns(&plain, stream)?, pairs_ns(&recording, stream)?);
+    let rows = 2 * recording.stats().allocations;
+    ensure!(path.metadata()?.len() > 16 * rows, "the trace lacks rows");
+
+    println!("Device: {}", device.name());
+    let cases = [("Never on", never), ("Off, on in another cache", off), ("On", on)];
+    let rows = cases.map(|(case, [small, large])| {
+        vec![case.into(), format!("{small:.1}"), format!("{large:.1}")]
+    });
+    let header = ["Recording", "4 to 32 KiB, ns", "2 to 16 MiB, ns"];
+    print_table("Hot alloc + free", header.map(Into::into).into(), rows);
+    if !is_simulated {
+        let added = |to: [f64; 2]| Some((to[0] - never[0]).max(to[1] - never[1]));
+        print_verdicts([
+            ("ns that recording adds to a hot pair", Bound::AtMost(100.0), added(on)),
+            ("ns that it adds to one in another cache", Bound::AtMost(2.0), added(off)),
+        ]);
+    }
+    Ok(())
+}
+
+/// Nanoseconds for a small pair and for a large one.
+fn pairs_ns(cache: &DeviceCache, stream: &Stream) -> Result<[f64; 2]> {
+    let instance = cache.instance(stream)?;
+    let round = |least_bytes: usize| {
+        let (start, mut pairs) = (Instant::now(), 0);
+        while start.elapsed() < ROUND / 2 {
+            for index in 0..BATCH {
+                black_box(instance.alloc(black_box(least_bytes << (index % 4)))?.ptr());
+            }
+            pairs += BATCH;
+        }
+        cache.flush_recording()?;
+        Ok(start.elapsed().as_nanos() as f64 / pairs as f64)
+    };
+    let [small, large] = LEAST_BYTES.map(|least_bytes| {
+        round(least_bytes)?;
+        (0..ROUNDS).map(|_| round(least_bytes)).collect::<Result<_>>().map(median)
+    });
+    Ok([small?, large?])
+}
