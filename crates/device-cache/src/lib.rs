@@ -73,6 +73,9 @@ pub use instance::Instance;
 pub use lock::BiasedLock;
 pub use output::FileError;
 pub use raw::{CurrentGuard, RawBlock};
+/// For the crate `vramp-c` alone. It may change with any version.
+#[doc(hidden)]
+pub use record::padding::with_padding;
 pub use request::ALIGNMENT;
 pub use scratch::Scratch;
 pub use stats::Stats;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gpu_sys::StreamId;
 
 use crate::holding::Key;
+use crate::record::padding::unpadded;
 use crate::record::{Event, Tap};
 use crate::stats::Usage;
 use crate::tracking::CallSite;
@@ -28,7 +29,7 @@ impl Observer {
             let mut entry = tap.entry();
             usage.add_locked(len, size);
             entry.push_site(site);
-            entry.push(Event::Alloc { key, len: len as u64, stream: *stream, pool: tap.pool });
+            entry.push(Event::Alloc { key, len: unpadded(len), stream: *stream, pool: tap.pool });
         }
     }
 

@@ -23,6 +23,7 @@ const ALIGNMENT: usize = 512;
 pub(crate) struct Memory {
     pub ordinal: c_int,
     origin: Origin,
+    pub is_recorded: bool,
     pub cache: DeviceCache,
     pub default_instance: Instance,
     pub books: BiasedLock<Books>,
@@ -52,6 +53,7 @@ impl Memory {
         let memory = Self {
             ordinal,
             origin: device.origin(),
+            is_recorded: cache.recording_path().is_some(),
             default_instance: cache.default_instance()?,
             cache,
             books: BiasedLock::new(Books::default()),
@@ -90,12 +92,14 @@ impl Memory {
         let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
         // SAFETY: passed on to the caller.
         let failure = match unsafe { self.peek_registered(stream) } {
-            Some(instance) if self.routes.are_closed() => match instance.alloc(len) {
-                Ok(buffer) => {
-                    return Ok(self.add(Block::new(buffer, asked, stream, PoolId::CACHE)));
+            Some(instance) if self.routes.are_closed() && !self.is_recorded => {
+                match instance.alloc(len) {
+                    Ok(buffer) => {
+                        return Ok(self.add(Block::new(buffer, asked, stream, PoolId::CACHE)));
+                    }
+                    Err(error) => Some(error.into()),
                 }
-                Err(error) => Some(error.into()),
-            },
+            }
             _ => None,
         };
         // SAFETY: as above.
@@ -112,10 +116,10 @@ impl Memory {
     ) -> Result<DevicePtr> {
         // SAFETY: as for `alloc`.
         let lane = &unsafe { self.lane(stream) }?;
-        let placed = match failure {
+        let placed = device_cache::with_padding(len - asked, || match failure {
             Some(failure) => self.fall_back(failure, len, lane),
             None => self.alloc_routed(len, lane),
-        };
+        });
         let (buffer, pool) = placed.inspect_err(|failure| {
             let is_refusal = failure.status() == Status::OutOfMemory;
             self.books.with(|books| books.stats.refusals += u64::from(is_refusal));

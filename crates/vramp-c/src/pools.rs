@@ -135,7 +135,7 @@ impl Memory {
     pub fn alloc_in(&self, id: PoolId, len: usize, lane: &Lane) -> Result<Buffer> {
         self.recycle_finished();
         let part = self.part_for(id, lane)?;
-        if self.cache.recording_path().is_some() && self.routes.lead_to(id) {
+        if self.is_recorded && self.routes.lead_to(id) {
             part.trace_capture(lane.stream().is_capturing()?);
         }
         // SAFETY: only one stream allocates from a part, and a block that others use is dropped

@@ -88,6 +88,8 @@ pub enum Cause {
     #[error("the row has {found} fields, but the header has {expected}")]
     #[non_exhaustive]
     TooManyFields { found: usize, expected: usize },
+    #[error("a comma seems to cut the size in two; write it in plain digits")]
+    CutSize,
     #[error("a quote is never closed")]
     OpenQuote,
     #[error("unknown `{column}` {text:?}: expected {expected}")]
@@ -174,8 +176,7 @@ pub enum Limit {
     #[error("the snapshot is longer than {} GiB", MAX_SNAPSHOT_BYTES >> 30)]
     SnapshotSize,
     #[error(
-        "the snapshot is over {MAX_EXPANSION} times as long as its gzip; unpack it first if you \
-         trust it"
+        "the file is over {MAX_EXPANSION} times as long as its gzip; unpack it first if you trust it"
     )]
     Expansion,
     #[error("values are nested more than {MAX_NESTING} deep")]

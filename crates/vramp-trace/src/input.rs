@@ -11,7 +11,8 @@ use crate::limits::{FREE_EXPANSION, MAX_EXPANSION, MAX_SNAPSHOT_BYTES, MAX_TABLE
 use crate::{Cause, Limit};
 
 const GZIP: &[u8] = b"\x1f\x8b";
-const OTHER_FORMATS: [(&[u8], &str); 5] = [
+const OLD_PICKLE: &str = "a pickle of protocol 0 or 1; save it with protocol 2 or later";
+const OTHER_FORMATS: [(&[u8], &str); 7] = [
     (
         b"PK\x03\x04",
         "a zip archive, a workbook or the output of torch.save; give the CSV or the pickle itself",
@@ -19,9 +20,13 @@ const OTHER_FORMATS: [(&[u8], &str); 5] = [
     (b"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"),
     (b"\xfd7zXZ\0", "compressed with xz; unpack it first"),
     (b"BZh91AY", "compressed with bzip2; unpack it first"),
+    (b"(dp0\n", OLD_PICKLE),
+    (b"}q\0", OLD_PICKLE),
     (GZIP, "gzipped twice; unpack it first"),
 ];
 const HEAD: u64 = 1024;
+const TABLE: (u64, Limit) = (MAX_TABLE_BYTES, Limit::TableSize);
+const SNAPSHOT: (u64, Limit) = (MAX_SNAPSHOT_BYTES, Limit::SnapshotSize);
 
 type Bytes<'a> = Box<dyn Read + 'a>;
 
@@ -44,13 +49,16 @@ impl<'a> Input<'a> {
             return Err(Cause::OtherFormat(what));
         }
         if matches!(head[..], [0x80, 2..=5, ..]) {
-            return read_snapshot(input, &packed).map(Self::Pickle);
+            return read_snapshot(input, packed).map(Self::Pickle);
+        }
+        if matches!(head[..], [1..0x80, 0, 1..0x80, 0, ..] | [0, 1..0x80, 0, 1..0x80, ..]) {
+            return Err(Cause::OtherFormat("UTF-16 with no byte-order mark; save it as UTF-8"));
         }
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
         match peek(Box::new(text))? {
             (head, _) if head.is_empty() => Err(Cause::Empty),
-            (head, text) if is_json(&head) => read_snapshot(text, &packed).map(Self::Json),
-            (_, text) => Ok(Self::Table(Box::new(Bounded { text, left: MAX_TABLE_BYTES }))),
+            (head, text) if is_json(&head) => read_snapshot(text, packed).map(Self::Json),
+            (_, text) => Ok(Self::Table(Box::new(Bounded::new(text, packed, TABLE)))),
         }
     }
 }
@@ -71,17 +79,9 @@ fn is_json(head: &[u8]) -> bool {
     )
 }
 
-fn read_snapshot(mut input: Bytes<'_>, packed: &Cell<u64>) -> Result<Vec<u8>, Cause> {
+fn read_snapshot(input: Bytes<'_>, packed: Rc<Cell<u64>>) -> Result<Vec<u8>, Cause> {
     let mut bytes = Vec::new();
-    while input.by_ref().take(1 << 20).read_to_end(&mut bytes)? > 0 {
-        let len = bytes.len() as u64;
-        if len > MAX_SNAPSHOT_BYTES {
-            return Err(Limit::SnapshotSize.into());
-        }
-        if len > FREE_EXPANSION.max(packed.get() * MAX_EXPANSION) {
-            return Err(Limit::Expansion.into());
-        }
-    }
+    Bounded::new(input, packed, SNAPSHOT).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
@@ -99,15 +99,25 @@ impl<R: Read> Read for Counted<R> {
 /// Unlike `Take`, it fails at the limit, so that a longer file is not read as a shorter one.
 struct Bounded<'a> {
     text: Bytes<'a>,
-    left: u64,
+    len: u64,
+    /// The bytes read from the file itself.
+    packed: Rc<Cell<u64>>,
+    bound: (u64, Limit),
+}
+
+impl<'a> Bounded<'a> {
+    fn new(text: Bytes<'a>, packed: Rc<Cell<u64>>, bound: (u64, Limit)) -> Self {
+        Self { text, len: 0, packed, bound }
+    }
 }
 
 impl Read for Bounded<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let len = self.text.read(into)?;
-        let left = self.left.checked_sub(len as u64);
-        self.left = left.ok_or_else(|| io::Error::other(Limit::TableSize))?;
-        Ok(len)
+        self.len += len as u64;
+        let expansion = (FREE_EXPANSION.max(self.packed.get() * MAX_EXPANSION), Limit::Expansion);
+        let passed = [self.bound, expansion].into_iter().find(|&(most, _)| self.len > most);
+        passed.map_or(Ok(len), |(_, limit)| Err(io::Error::other(limit)))
     }
 }
 
@@ -117,7 +127,8 @@ mod tests {
 
     #[test]
     fn text_beyond_the_bound_is_an_error_and_not_an_end() {
-        let read = |left| Bounded { text: Box::new(&b"1234"[..]), left }.read_to_end(&mut vec![]);
+        let bounded = |most| Bounded::new(Box::new(&b"1234"[..]), Rc::default(), (most, TABLE.1));
+        let read = |most| bounded(most).read_to_end(&mut vec![]);
         assert_eq!(read(4).unwrap(), 4);
         assert!(matches!(read(3).unwrap_err().into(), Cause::Beyond(Limit::TableSize)));
     }

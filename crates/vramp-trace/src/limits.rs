@@ -16,7 +16,7 @@ pub(crate) const LAST_HEADER_LINE: u64 = 100;
 pub(crate) const MAX_BLANK_RUN: u64 = 1 << 21;
 
 pub(crate) const MAX_SNAPSHOT_BYTES: u64 = 2 << 30;
-/// How many times longer than its gzip a snapshot may be, once it is past `FREE_EXPANSION`.
+/// How many times longer than its gzip a file may be, once it is past `FREE_EXPANSION`.
 pub(crate) const MAX_EXPANSION: u64 = 500;
 pub(crate) const FREE_EXPANSION: u64 = 32 << 20;
 pub(crate) const MAX_NESTING: u8 = 32;

@@ -5,7 +5,7 @@ use std::io::Seek;
 use std::path::PathBuf;
 
 use indicatif::ProgressBar;
-use vramp_trace::{Contents, Op, Reader, Still};
+use vramp_trace::{Contents, Format, Op, Reader, Still};
 
 use crate::failure::Failure;
 use crate::progress;
@@ -47,6 +47,9 @@ impl Input {
         let unreadable = |error| Failure::Unreadable(args.file.clone(), error);
         let file = File::open(&args.file).map_err(unreadable)?;
         let metadata = file.metadata().map_err(unreadable)?;
+        if metadata.is_dir() {
+            return Err(unreadable(std::io::ErrorKind::IsADirectory.into()));
+        }
         let len = metadata.is_file().then_some(metadata.len());
         Ok(Self { args: args.clone(), file, len, history: None })
     }
@@ -66,6 +69,9 @@ impl Input {
                 Err(error) => return Err(Failure::File(path, error)),
             },
         };
+        if self.args.device.is_some() && reader.format() != Format::Torch {
+            return Err(Failure::Usage("--device is only for a PyTorch snapshot"));
+        }
         self.history = reader.restart();
         let steps = reader.progress().map(|(_, steps)| steps as u64);
         let bar = steps.map_or(bar, |steps| progress::bar(label, Some(steps)));

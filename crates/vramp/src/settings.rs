@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use device_cache::Config;
 
 use crate::failure::Failure;
-use crate::gpu::{Backend, Gpu, Simulation};
+use crate::gpu::{Backend, Gpu, MAX_CAPACITY, Simulation};
 
 #[derive(clap::Args)]
 pub struct Settings {
@@ -21,7 +21,7 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     lag: Option<u64>,
     /// The simulated GPU's memory [default: that of a recorded trace's GPU, else 80GiB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_capacity)]
     capacity: Option<usize>,
 }
 
@@ -50,4 +50,9 @@ impl Settings {
 fn parse_size(text: &str) -> Result<usize, &'static str> {
     let size = text.parse::<ByteSize>().ok().filter(|size| size.0 < u64::MAX);
     size.and_then(|size| size.0.try_into().ok()).ok_or("expected a size such as 16GiB or 512MiB")
+}
+
+fn parse_capacity(text: &str) -> Result<usize, &'static str> {
+    let is_in_range = |size: &usize| (4 << 20..=MAX_CAPACITY).contains(size);
+    Some(parse_size(text)?).filter(is_in_range).ok_or("expected 4MiB to 4TiB")
 }

@@ -19,15 +19,26 @@ pub struct Survey {
     pub stream_peaks: Vec<u64>,
     /// Those that the recorded program met.
     pub refusals: u64,
+    pub last_refusal: Option<Refusal>,
+    pub has_graph_pools: bool,
     pub original: Option<Original>,
     pub notes: Vec<String>,
     device_memory: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Refusal {
+    pub call: u64,
+    pub stream: usize,
+    pub bytes: u64,
+    pub live: u64,
 }
 
 impl Survey {
     pub fn take(mut pass: Pass) -> Result<Self, Failure> {
         let (mut calls, mut refusals, mut most_blocks) = (0, 0, 0);
         let (mut requested, mut peak_requested, mut peak_call) = (0, 0, 0);
+        let (mut last_refusal, mut has_graph_pools) = (None, false);
         let mut streams: Vec<(u64, u64)> = Vec::new();
         while let Some(op) = pass.next()? {
             calls += 1;
@@ -46,7 +57,11 @@ impl Survey {
                     streams[stream].0 -= bytes;
                     requested -= bytes;
                 }
-                Op::Refused { .. } => refusals += 1,
+                Op::Refused { bytes, stream, .. } => {
+                    refusals += 1;
+                    last_refusal = Some(Refusal { call: calls, stream, bytes, live: requested });
+                }
+                Op::OpenGraphPool { .. } => has_graph_pools = true,
                 _ => {}
             }
         }
@@ -60,6 +75,8 @@ impl Survey {
             stream_ids: reader.stream_ids().into(),
             stream_peaks: streams.into_iter().map(|(_, peak)| peak).collect(),
             refusals,
+            last_refusal,
+            has_graph_pools,
             original: reader.original(),
             notes: reader.notes().iter().map(ToString::to_string).collect(),
             device_memory: reader.device_memory(),

@@ -16,6 +16,7 @@ use super::{PoolId, Tie};
 use crate::backing::{Attempt, ViewUses};
 use crate::lock::lock;
 use crate::pool::Pool;
+use crate::record::padding::unpadded;
 use crate::record::{Event, Recording, Tap};
 use crate::request::Request;
 use crate::stats::Gauge;
@@ -198,7 +199,7 @@ impl State {
         self.space.take(&block.place);
         self.allocated.add_locked(block.place.size());
         if let Some(tap) = &self.tap {
-            let (key, len, stream) = (block.place.ptr, block.len as u64, block.stream.id());
+            let (key, len, stream) = (block.place.ptr, unpadded(block.len), block.stream.id());
             let mut entry = tap.entry();
             entry.push_site(block.site.as_ref());
             entry.push(Event::Alloc { key, len, stream, pool: tap.pool });

@@ -4,6 +4,7 @@
 //! and writes them. The queue's lock is taken last of all, and that thread takes no other.
 
 mod event;
+pub mod padding;
 mod queue;
 mod recorder;
 mod rows;

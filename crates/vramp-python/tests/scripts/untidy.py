@@ -22,9 +22,9 @@ except torch.OutOfMemoryError:
     pinned = torch.empty(8, pin_memory=True)
 assert torch.cuda.host_memory_stats()["allocated_bytes.current"] >= 64 * MIB
 
-graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+graph, side, odd = torch.cuda.CUDAGraph(), torch.cuda.Stream(), empty(7)
 with torch.cuda.graph(graph):
-    output = empty(3 * MIB).zero_()
+    output = empty(3 * MIB + 1).zero_()
 output.record_stream(torch.cuda.current_stream())
 pool = torch.cuda.MemPool()
 with torch.cuda.use_mem_pool(pool):
@@ -41,4 +41,4 @@ except RuntimeError:
 assert torch.cuda.max_memory_reserved() >= 100 * MIB > torch.cuda.memory_reserved() - reserved
 
 threading.Thread(target=churn, daemon=True).start()
-print(torch.cuda.max_memory_allocated())
+print(torch.cuda.memory_stats()["requested_bytes.all.peak"])

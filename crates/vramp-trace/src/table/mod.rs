@@ -97,6 +97,7 @@ impl<'a> Table<'a> {
                 (found, expected) if found > expected => {
                     return Err(Cause::TooManyFields { found, expected });
                 }
+                _ if self.row.has_cut_size() => return Err(Cause::CutSize),
                 _ => return Ok(true),
             }
         }
@@ -109,7 +110,9 @@ impl<'a> Table<'a> {
             if self.row.fields.split(&self.lines.text) {
                 return Ok(true);
             }
-            if !self.lines.join_next()? {
+            let start = self.lines.text.len() + 1;
+            // A stray quote must not swallow rows.
+            if !self.lines.join_next()? || self.row.would_be_a_call(&self.lines.text[start..]) {
                 break;
             }
         }
@@ -161,7 +164,7 @@ impl<'a> Table<'a> {
 
 fn find_header(lines: &mut Lines<'_>) -> Result<Row, Error> {
     // A title may happen to name some columns, so a faulty header counts only if no good one follows.
-    let mut fault = None;
+    let (mut fault, mut title) = (None, Vec::<Vec<u8>>::new());
     while lines.number < LAST_HEADER_LINE {
         match lines.advance() {
             Ok(true) => {}
@@ -169,10 +172,15 @@ fn find_header(lines: &mut Lines<'_>) -> Result<Row, Error> {
             Err(cause) => return Err(cause.into()),
         }
         match Row::from_header(&lines.text) {
-            Some(Ok(row)) => return Ok(row),
+            Some(Ok(row)) => {
+                let stray = (1..).zip(&title).find(|(_, line)| row.would_be_a_call(line));
+                let cause = Cause::OutOfOrder("a row stands above the header");
+                return stray.map_or(Ok(row), |(line, _)| Err(cause.at(Place::Line(line))));
+            }
             Some(Err(cause)) => fault = Some(cause.at(Place::Line(lines.number))),
             None => {}
         }
+        title.push(lines.text.clone());
     }
     Err(fault.unwrap_or(Cause::NoHeader.into()))
 }

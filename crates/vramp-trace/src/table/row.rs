@@ -28,6 +28,7 @@ pub(super) struct Row {
     pub format: Format,
     pub fields: Fields,
     pub width: usize,
+    delimiter: u8,
     names: &'static [&'static str],
     positions: Vec<Option<usize>>,
 }
@@ -63,7 +64,7 @@ impl Row {
             return Some(Err(Cause::RepeatedColumn(names[column])));
         }
         let positions = places.iter().map(|places| places.first().copied()).collect();
-        Some(Ok(Self { format, width: fields.len(), fields, names, positions }))
+        Some(Ok(Self { format, width: fields.len(), delimiter, fields, names, positions }))
     }
 
     pub fn name(&self, column: Column) -> &'static str {
@@ -80,6 +81,29 @@ impl Row {
 
     pub fn op_is(&self, op: &str) -> bool {
         self.field(Column::Op).eq_ignore_ascii_case(op.as_bytes())
+    }
+
+    /// Whether a line, read alone under this header, would allocate or free.
+    pub fn would_be_a_call(&self, line: &[u8]) -> bool {
+        let mut fields = Fields::new(self.delimiter);
+        // The quote that it may have belongs to another line.
+        fields.split(&Vec::from_iter(line.iter().copied().filter(|&byte| byte != b'"')));
+        let field = |column| self.position(column).map_or(&[][..], |at| fields.get(at));
+        let is_op = |op: &&str| field(Column::Op).eq_ignore_ascii_case(op.as_bytes());
+        ["alloc", "allocate", "free"].iter().any(is_op)
+            && field(Column::Bytes).first().is_some_and(u8::is_ascii_digit)
+    }
+
+    /// Whether its size looks like `1,024` with no quotes, of which a spare column took the end.
+    pub fn has_cut_size(&self) -> bool {
+        let Some(at) = self.position(Column::Bytes).filter(|_| self.delimiter == b',') else {
+            return false;
+        };
+        let (size, next) = (self.fields.get(at), self.fields.get(at + 1));
+        next.len() == 3
+            && (1..=3).contains(&size.len())
+            && size.iter().chain(next).all(u8::is_ascii_digit)
+            && (next[0] == b'0' || self.fields.len() > self.width)
     }
 
     pub fn text(&self, column: Column) -> Option<String> {

@@ -23,6 +23,8 @@ pub struct Original {
     pub peak_reserved_bytes: u64,
     /// How often it got, mapped or returned a segment.
     pub segment_changes: u64,
+    /// At its latest refusal, what it held and what the device had free, together.
+    pub room_at_refusal: Option<u64>,
 }
 
 pub(crate) struct Cursor {
@@ -41,7 +43,7 @@ impl Cursor {
         let original = Original {
             reserved_bytes: reserved.bytes,
             peak_reserved_bytes: reserved.bytes,
-            segment_changes: 0,
+            ..Original::default()
         };
         let (blocks, pool_ids) = Default::default();
         Self { history, next: 0, reserved, blocks, pool_ids, original }
@@ -89,7 +91,12 @@ impl Cursor {
                     self.blocks.entry(address).and_modify(|(_, state)| *state = State::Pending);
                     return live.free(address, entry.size(), entry.stream).map(Some);
                 }
-                Action::Refused => return live.refuse(entry.size(), entry.stream).map(Some),
+                Action::Refused => {
+                    let room =
+                        entry.device_free.map(|free| free.saturating_add(self.reserved.bytes));
+                    self.original.room_at_refusal = room;
+                    return live.refuse(entry.size(), entry.stream).map(Some);
+                }
                 Action::FreeCompleted => {
                     if matches!(self.blocks.remove(&address), Some((_, State::Live))) {
                         return Err(Cause::Contradiction(

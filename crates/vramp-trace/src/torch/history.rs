@@ -113,7 +113,13 @@ fn earlier_blocks(segments: &[Segment], steps: &[Step], notes: &mut Vec<Note>) -
                 None => {
                     let (addresses, site) =
                         (span.block..span.block + span.requested, span.site.clone());
-                    let entry = Entry { action: Action::Alloc, addresses, stream: *stream, site };
+                    let entry = Entry {
+                        action: Action::Alloc,
+                        addresses,
+                        stream: *stream,
+                        site,
+                        device_free: None,
+                    };
                     earlier.insert(span.block, entry);
                 }
             }

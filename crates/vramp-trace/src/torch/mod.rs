@@ -8,11 +8,11 @@ mod reserved;
 use std::collections::BTreeSet;
 
 use crate::document::{Document, Value};
-use crate::{Cause, Contents, Error, Format, Place, Reader, Still};
+use crate::{Cause, Contents, Error, Format, Place, Reader, Refusal, Still};
 pub(crate) use cursor::Cursor;
 pub use cursor::Original;
-use history::History;
-use parse::Parser;
+use history::{History, Step};
+use parse::{Action, Parser};
 use reserved::Reserved;
 
 pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Contents<'static>, Error> {
@@ -31,23 +31,20 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Contents<
     let device = choose(device, with_history, segments.iter().map(|it| it.device).collect())?;
     segments.retain(|segment| segment.device == device);
     let reserved = Reserved::of(&segments)?;
-    match histories.get(device as usize).filter(|entries| !entries.is_empty()) {
-        Some(entries) => {
-            let history = History::new(&mut parser, &segments, reserved, entries)?;
-            Ok(Contents::Calls(Reader::from_history(Cursor::new(history.into()))))
-        }
-        None => {
-            let regions: Vec<_> = segments.into_iter().map(|segment| segment.region).collect();
-            let spans = regions.iter().flat_map(|region| &region.spans);
-            let requested_bytes = spans.map(|span| span.requested).sum();
-            Ok(Contents::Still(Still {
-                format: Format::Torch,
-                regions,
-                requested_bytes,
-                refusal: None,
-            }))
-        }
+    let entries = histories.get(device as usize).copied().unwrap_or_default();
+    let history = History::new(&mut parser, &segments, reserved, entries)?;
+    let recorded = || history.steps.iter().filter(|step| step.place != Place::Start);
+    if recorded().any(|step| step.entry.action != Action::Refused) {
+        return Ok(Contents::Calls(Reader::from_history(Cursor::new(history.into()))));
     }
+    let refusal = recorded().next_back().map(|Step { entry, place, .. }| Refusal {
+        bytes: entry.size(),
+        site: entry.site.clone(),
+        message: format!("at {place}"),
+    });
+    let regions: Vec<_> = segments.into_iter().map(|segment| segment.region).collect();
+    let requested_bytes = regions.iter().flat_map(|it| &it.spans).map(|it| it.requested).sum();
+    Ok(Contents::Still(Still { format: Format::Torch, regions, requested_bytes, refusal }))
 }
 
 /// The segments, and the history of each device.

@@ -33,6 +33,7 @@ pub(super) struct Entry {
     pub addresses: Range<u64>,
     pub stream: u64,
     pub site: Option<Site>,
+    pub device_free: Option<u64>,
 }
 
 impl Entry {
@@ -126,6 +127,9 @@ impl<'a> Parser<'a> {
             addresses: range(address, dict.number("size")?)?,
             stream: dict.number("stream")?,
             site: if has_site { self.site(dict)? } else { None },
+            device_free: (action == Action::Refused)
+                .then(|| dict.number("device_free").ok())
+                .flatten(),
         }))
     }
 

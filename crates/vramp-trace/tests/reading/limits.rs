@@ -14,7 +14,9 @@ fn a_table_beyond_a_limit_is_refused() {
         rows(|stream| format!("sync,,,{stream}\n")),
         format!("version,2\n{}", rows(|pool| format!("pool,{pool}\n"))),
     ];
-    insta::assert_snapshot!(messages(files.map(|rows| format!("{HEADER}{rows}"))));
+    let padding = gzip(format!("{}\n", " ".repeat(60_000)).repeat(16)).repeat(4096);
+    let files = files.map(|rows| format!("{HEADER}{rows}").into_bytes());
+    insta::assert_snapshot!(messages(files.into_iter().chain([[gzip(HEADER), padding].concat()])));
 }
 
 #[test]

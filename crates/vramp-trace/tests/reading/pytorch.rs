@@ -145,7 +145,8 @@ fn a_pickle_of_protocol_2_is_read() {
     let pickle = b"\x80\x02}q\x00(X\x08\0\0\0segments]q\x01X\x0d\0\0\0device_traces]]\
         }(X\x06\0\0\0actionX\x03\0\0\0oomX\x04\0\0\0size\x8a\x09\xff\xff\xff\xff\xff\xff\xff\xff\x00\
         X\x06\0\0\0streamK\x07uaau.";
-    assert_eq!(listing(pickle), format!("Refused {{ bytes: {}, stream: 0 }}", u64::MAX));
+    let Ok(Contents::Still(still)) = Contents::read(&pickle[..], None) else { panic!() };
+    assert_eq!(still.refusal.unwrap().bytes, u64::MAX);
 }
 
 #[test]
@@ -212,4 +213,12 @@ fn a_bad_snapshot_names_its_place_and_cause() {
         snapshot(&[], &[entry("segment_alloc", 0, 512)]).into(),
     ];
     insta::assert_snapshot!(messages(files));
+}
+
+#[test]
+fn a_history_of_refusals_alone_is_none() {
+    let entries = r#"{"action": "snapshot"}, {"action": "oom", "size": 9, "stream": 0}"#;
+    let file = format!(r#"{{"segments": [], "device_traces": [[{entries}]]}}"#);
+    let Ok(Contents::Still(still)) = Contents::read(file.as_bytes(), None) else { panic!() };
+    assert_eq!(still.refusal.unwrap().bytes, 9);
 }

@@ -49,6 +49,12 @@ fn a_bad_file_says_what_is_wrong() {
         b"PK\x03\x04....".into(),
         b"\x28\xb5\x2f\xfd....".into(),
         gzip(gzip(TRACE)),
+        b"(dp0\nVsegments".into(),
+        TRACE.bytes().flat_map(|byte| [byte, 0]).collect(),
+        "My job\nalloc,1,8,0\nop,id,bytes,stream\n".into(),
+        "op,id,bytes,stream,note\nalloc,1,8,0,\"\nalloc,2,8,0,\"\n".into(),
+        "op,id,bytes,stream,note\nalloc,1,1,024,0\n".into(),
+        "op,id,bytes,stream,note\nalloc,1,1,500,0,\n".into(),
     ];
     insta::assert_snapshot!(messages(files));
 }

@@ -1,6 +1,7 @@
 //! `vramp compare`.
 
 mod table;
+mod verdict;
 
 use std::process::ExitCode;
 
@@ -39,7 +40,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     args.settings.config().map(drop)?;
     let mut input = Input::open(&args.input)?.repeatable()?;
     let survey = Survey::take(input.pass("reading")?)?;
-    let mut comparison = Comparison::new(&survey, &survey.open_gpu(&args.settings)?);
+    let mut comparison = Comparison::new(&mut input, &survey, &args.settings)?;
     for strategy in comparison.strategies() {
         comparison.add(&replay(&mut input, &survey, &args.settings, strategy, |_| Ok(()))?);
     }

@@ -4,9 +4,13 @@ use std::fmt;
 
 use device_cache::Strategy;
 
-use crate::gpu::{Backend, Gpu};
+use super::verdict::Verdict;
+use crate::failure::Failure;
+use crate::gpu::Backend;
+use crate::input::Input;
 use crate::output::{counted, size};
 use crate::player::Outcome;
+use crate::settings::Settings;
 use crate::survey::Survey;
 
 #[derive(serde::Serialize)]
@@ -18,6 +22,7 @@ pub struct Comparison {
     streams: usize,
     peak_requested_bytes: u64,
     allocators: Vec<Row>,
+    recorded_refusals: Option<Verdict>,
     notes: Vec<String>,
     #[serde(skip)]
     strategies: Vec<Strategy>,
@@ -32,26 +37,27 @@ struct Row {
     /// Unknown if a request was refused, since the peak then lacks that block.
     waste_bytes: Option<u64>,
     driver_calls: u64,
-    out_of_memory: u64,
+    /// In the replay, so there is none for a recorded row.
+    out_of_memory: Option<u64>,
 }
 
 impl Comparison {
     /// With PyTorch's own figures, if the file has them.
-    pub fn new(survey: &Survey, gpu: &Gpu) -> Self {
+    pub fn new(input: &mut Input, survey: &Survey, settings: &Settings) -> Result<Self, Failure> {
+        let gpu = &survey.open_gpu(settings)?;
         let original = survey.original.map(|original| Row {
             name: "PyTorch".into(),
             recorded: true,
             peak_reserved_bytes: original.peak_reserved_bytes,
             waste_bytes: original.peak_reserved_bytes.checked_sub(survey.peak_requested),
             driver_calls: original.segment_changes,
-            out_of_memory: survey.refusals,
+            out_of_memory: None,
         });
         let (strategies, mut notes) = (super::strategies_for(gpu), survey.notes.clone());
-        if survey.refusals > 0 {
-            let requests = counted(survey.refusals, "request");
-            notes.push(format!(
-                "the recorded program was refused {requests}, which no replay makes"
-            ));
+        let recorded_refusals = Verdict::reach(input, survey, settings, gpu.lag)?;
+        notes.splice(..0, recorded_refusals.iter().map(ToString::to_string));
+        if survey.has_graph_pools {
+            notes.push("graph pools cache pages under paged, and segments under the others".into());
         }
         if survey.stream_ids.len() > 1 && gpu.lag == 0 {
             notes.push(
@@ -64,7 +70,7 @@ impl Comparison {
         if !strategies.contains(&Strategy::Paged) {
             notes.push("paged is left out: this GPU cannot map memory; see `vramp doctor`".into());
         }
-        Self {
+        Ok(Self {
             backend: gpu.backend(),
             ran_on: gpu.describe(),
             format: survey.format.to_string(),
@@ -72,9 +78,10 @@ impl Comparison {
             streams: survey.stream_ids.len(),
             peak_requested_bytes: survey.peak_requested,
             allocators: original.into_iter().collect(),
+            recorded_refusals,
             notes,
             strategies,
-        }
+        })
     }
 
     /// Those that are to be replayed and added.
@@ -91,7 +98,7 @@ impl Comparison {
             peak_reserved_bytes: reserved,
             waste_bytes: waste.filter(|_| outcome.refusals == 0),
             driver_calls: outcome.totals.driver_calls,
-            out_of_memory: outcome.refusals,
+            out_of_memory: Some(outcome.refusals),
         });
     }
 
@@ -104,7 +111,7 @@ impl Comparison {
             waste.map_or("-".into(), |_| format!("{ratio:.3}")),
             waste.map_or("-".into(), size),
             row.driver_calls.to_string(),
-            row.out_of_memory.to_string(),
+            row.out_of_memory.map_or("-".into(), |count| count.to_string()),
         ]
     }
 }

@@ -180,6 +180,11 @@ impl Player {
         self.pools.usage().reserved
     }
 
+    /// Tries a request that the file does not make.
+    pub fn could_alloc(&self, stream: usize, bytes: u64) -> bool {
+        self.streams.instance(stream).alloc(bytes.try_into().unwrap_or(usize::MAX)).is_ok()
+    }
+
     pub fn calls_done(&self) -> u64 {
         self.outcome.rows
     }

@@ -125,13 +125,12 @@ impl Pools {
                 })
             }
             Some(Pool::ForGraphs { .. }) if streams.is_capturing_into(pool) => {
-                streams.join(stream, pool)?;
-                streams.instance(stream).alloc(len)
+                streams.captured(stream, pool)?.alloc(len)
             }
             // A block of a restored layout. Only a capture can allocate from such a pool.
             Some(Pool::ForGraphs { memory, .. }) => {
                 streams.begin(stream, pool, memory)?;
-                let buffer = streams.instance(stream).alloc(len);
+                let buffer = streams.captured(stream, pool)?.alloc(len);
                 streams.end(pool)?;
                 buffer
             }

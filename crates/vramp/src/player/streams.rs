@@ -9,7 +9,7 @@ use super::Fault;
 
 pub struct Streams {
     /// By the index of their pool, each with the stream that began it.
-    captures: BTreeMap<usize, (Capture, usize)>,
+    captures: BTreeMap<usize, (Capture, Instance)>,
     /// Each with the pool of the capture that it is in.
     instances: Vec<(Instance, Option<usize>)>,
     cache: DeviceCache,
@@ -59,10 +59,18 @@ impl Streams {
         Ok(self.instance(stream).wait_for(self.instance(on))?)
     }
 
+    /// Where `stream` allocates from a pool that is being captured into.
+    pub fn captured(&mut self, stream: usize, pool: usize) -> Result<&Instance, Fault> {
+        if self.capture_of(stream).is_some_and(|other| other != pool) {
+            return Ok(&self.captures[&pool].1);
+        }
+        self.join(stream, pool).map(|()| self.instance(stream))
+    }
+
     /// A recorder does not see the driver calls by which a stream may have joined.
-    pub fn join(&mut self, stream: usize, pool: usize) -> Result<(), Fault> {
+    fn join(&mut self, stream: usize, pool: usize) -> Result<(), Fault> {
         if self.enter(stream, pool)? {
-            self.instance(stream).wait_for(self.instance(self.captures[&pool].1))?;
+            self.instance(stream).wait_for(&self.captures[&pool].1)?;
         }
         Ok(())
     }
@@ -77,15 +85,18 @@ impl Streams {
         }
     }
 
+    /// The C library can serve one capture from several pools. Each further one gets a spare stream.
     pub fn begin(&mut self, stream: usize, pool: usize, memory: &GraphPool) -> Result<(), Fault> {
-        self.enter(stream, pool)?;
-        self.captures.insert(pool, (memory.capture(self.instance(stream))?, stream));
+        let origin = match self.capture_of(stream) {
+            Some(_) => self.cache.new_instance()?,
+            None => self.enter(stream, pool).map(|_| self.instance(stream).clone())?,
+        };
+        self.captures.insert(pool, (memory.capture(&origin)?, origin));
         Ok(())
     }
 
     pub fn end(&mut self, pool: usize) -> Result<Graph, Fault> {
         let (capture, origin) = self.captures.remove(&pool).expect("the reader pairs captures");
-        let origin = self.instance(origin).clone();
         for (instance, joined) in &mut self.instances {
             if joined.take_if(|joined| *joined == pool).is_some() {
                 origin.wait_for(instance)?;

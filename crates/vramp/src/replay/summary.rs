@@ -37,6 +37,11 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(gpu: &Gpu, reader: &Reader<'_>, verified: bool, outcome: Outcome) -> Self {
+        let mut notes: Vec<_> = reader.notes().iter().map(ToString::to_string).collect();
+        if outcome.refusals > 0 {
+            let advice = gpu.simulator.as_ref().map_or("", |_| "; see --capacity and --limit");
+            notes.push(format!("the peaks leave out the requests that were refused{advice}"));
+        }
         Self {
             backend: gpu.backend(),
             device: gpu.device.name().into(),
@@ -58,7 +63,7 @@ impl Summary {
             hazards: outcome.hazards,
             first_hazard: outcome.first_hazard,
             leaked_resources: outcome.leaked_resources,
-            notes: reader.notes().iter().map(ToString::to_string).collect(),
+            notes,
         }
     }
 

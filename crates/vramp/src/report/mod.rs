@@ -6,9 +6,10 @@ mod moment;
 mod page;
 mod run;
 mod sites;
+mod target;
 mod timeline;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use vramp_trace::{Format, Still};
@@ -22,6 +23,7 @@ use lanes::Lanes;
 use map::Map;
 use moment::{Moment, blocks_in};
 use sites::Stack;
+use target::Target;
 use timeline::{Held, Timeline};
 
 /// Draw where the memory went, as one page that opens offline
@@ -81,24 +83,13 @@ struct Refusal {
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     args.settings.config().map(drop)?;
     let mut input = Input::open(&args.input)?.repeatable()?;
-    check_output(&args.output, &args.input.file)?;
+    let target = Target::open(&args.output, &args.input.file)?;
     let report = match input.read("reading")? {
         Opened::Calls(pass) => run::report(&mut input, &Survey::take(pass)?, &args.settings)?,
         Opened::Still(still) => report_still(input.name(), still),
     };
-    let written = std::fs::write(&args.output, page::render(&report));
-    written.map_err(|error| Failure::Unwritable(args.output.clone(), error))?;
+    target.write(&page::render(&report))?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Finds the usual mistakes before the replays, which may take minutes.
-fn check_output(output: &Path, input: &Path) -> Result<(), Failure> {
-    if output.canonicalize().is_ok_and(|it| input.canonicalize().is_ok_and(|input| input == it)) {
-        return Err(Failure::Usage("the page would overwrite its own input"));
-    }
-    let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let found = folder.map(Path::metadata).transpose();
-    found.map(drop).map_err(|error| Failure::Unwritable(output.into(), error))
 }
 
 fn report_still(file: String, still: Still) -> Report {

@@ -20,7 +20,7 @@ const LISTED_REFUSALS: usize = 20;
 
 pub fn report(input: &mut Input, survey: &Survey, settings: &Settings) -> Result<Report, Failure> {
     let (lanes, scale) = (Lanes::new(&survey.stream_ids, &survey.stream_peaks), Scale::new(survey));
-    let mut comparison = Comparison::new(survey, &survey.open_gpu(settings)?);
+    let mut comparison = Comparison::new(input, survey, settings)?;
     let Recorded { timeline, blocks, moment, original, refusals } =
         Recorded::read(input.pass("measuring")?.up_to(survey.calls), survey, &lanes, scale)?;
     let mut views = Vec::from_iter(original);

@@ -2,6 +2,8 @@
 
 use std::process::Stdio;
 
+use serde_json::json;
+
 use crate::{Folder, Ran, command, repository, vramp};
 
 #[test]
@@ -50,4 +52,24 @@ fn bad_input_exits_with_2_before_anything_is_printed() {
     ];
     assert!(runs.iter().all(|ran| ran.code == 2 && ran.stdout.is_empty()));
     insta::assert_snapshot!(runs.map(|ran| ran.stderr).concat());
+}
+
+#[test]
+fn the_last_refused_request_is_tried_in_the_memory_that_pytorch_had() {
+    // Every second one of four segments of a GiB is empty, and the device has nothing free.
+    let verdict = |refused: u64| {
+        let entry = |action, index: u64| json!({"action": action, "addr": index << 30, "size": 1 << 30, "stream": 0});
+        let block = |state| json!({"size": 1 << 30, "requested_size": 1 << 30, "state": state});
+        let segment = |(index, state): (u64, _)| json!({"address": index << 30, "total_size": 1 << 30, "stream": 0, "blocks": [block(state)]});
+        let states = ["active_allocated", "inactive"].repeat(2);
+        let mut history = Vec::from_iter((0..4).map(|index| entry("alloc", index)));
+        history.extend([1, 3].map(|index| entry("free_completed", index)));
+        history.push(json!({"action": "oom", "size": refused, "stream": 0, "device_free": 0}));
+        let segments = Vec::from_iter((0..).zip(states).map(segment));
+        let snapshot = json!({"segments": segments, "device_traces": [history]}).to_string();
+        let json = vramp("compare", &Folder::new().file("oom.json", &snapshot), "--json").json();
+        assert!(json["allocators"][0]["out_of_memory"].is_null());
+        format!("{} {}\n", json["recorded_refusals"], json["notes"][0])
+    };
+    insta::assert_snapshot!([2 << 30, 3 << 30].map(verdict).concat());
 }

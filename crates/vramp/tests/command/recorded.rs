@@ -122,8 +122,20 @@ fn a_replay_does_not_record_because_the_variable_is_still_set() {
 #[test]
 fn calls_that_no_program_could_have_made_are_bad_input() {
     let start = "version,2 private,1 private,2 begin,,,0,1";
-    let runs = ["sync,,,0", "begin,,,0,2", "begin,,,1,2 wait,0,,1", "alloc,0,8,0,2"]
+    let runs = ["sync,,,0", "begin,,,1,2 wait,0,,1"]
         .map(|rows| vramp("replay", &Folder::new().trace(&format!("{start} {rows}")), ""));
     assert!(runs.iter().all(|ran| ran.code == 2));
     insta::assert_snapshot!(runs.map(|ran| ran.stderr).concat());
+}
+
+#[test]
+fn one_stream_may_be_captured_into_several_pools_as_in_the_c_library() {
+    let start = "version,2 private,1 private,2 begin,,,0,1 alloc,0,1000,0,1";
+    let nested = "begin,,,0,2 alloc,1,24,0,2 share,1,,0 finish,,,0,2 free,1,24,0 finish,,,0,1";
+    let crossed = "begin,,,0,2 finish,,,0,1 alloc,1,24,0,2 use,1,,1 free,1,24,0 finish,,,0,2";
+    for rows in [nested, crossed, "alloc,1,24,0,2"] {
+        let ran =
+            vramp("replay", &Folder::new().trace(&format!("{start} {rows}")), "--verify --json");
+        assert_eq!((ran.code, &ran.json()["peak_requested_bytes"]), (0, &1024.into()), "{rows}");
+    }
 }

@@ -135,8 +135,10 @@ fn a_long_trace_is_thinned_without_losing_its_peak() {
 fn bad_input_exits_with_2_and_writes_nothing() {
     let folder = Folder::new();
     let file = folder.trace("alloc,0,8,0 free,1,8,0");
-    let runs = ["-o page.html", "-o ./job.csv", "-o absent/page.html"]
-        .map(|args| vramp("report", &file, args));
+    folder.file("other.csv", "op,id,bytes,stream\n");
+    std::fs::hard_link(&file, folder.path("link.html")).unwrap();
+    let runs = ["page.html", "./job.csv", "link.html", "other.csv", ".", "absent/page.html"]
+        .map(|output| vramp("report", &file, &format!("-o {output}")));
     assert!(runs.iter().all(|ran| ran.code == 2) && !folder.path("page.html").exists());
     insta::assert_snapshot!(runs.map(|ran| ran.stderr).concat());
 }

@@ -26,6 +26,9 @@ function fillFigures() {
   figures.push(figure(`vramp reserves (${ours.name}, ${where})`, size(reserved), ours.out_of_memory ? "" : times(reserved)));
   if (ours.out_of_memory) {
     figures.push(figure("It does not fit", counted(ours.out_of_memory, "request"), "refused in the replay"));
+  } else if (comparison.recorded_refusals?.would_fit != null) {
+    const { would_fit, last_bytes, room_bytes } = comparison.recorded_refusals;
+    figures.push(figure("The last refused request", would_fit ? "Fits in vramp" : "Still does not fit", `${size(last_bytes)} in ${size(room_bytes)}, simulated`));
   } else if (theirs) {
     const saved = theirs.peak_reserved_bytes - reserved;
     const share = `${percent(Math.abs(saved), theirs.peak_reserved_bytes)} of PyTorch's peak`;

@@ -46,7 +46,7 @@ function fillAllocators() {
     ["Waste", "number", known((row) => size(row.waste_bytes))],
     ["Requested, and waste by kind", "", (_, at) => bar(widest, [REQUESTED_COLOUR, report.views[at].map.requested, "Requested"], ...parts(at))],
     ["Driver calls", "number", (row) => number(row.driver_calls)],
-    ["Refused", "number", (row) => number(row.out_of_memory)],
+    ["Refused", "number", (row) => (row.recorded ? "-" : number(row.out_of_memory))],
   ], allocators);
   const kinds = Object.values(WASTE).filter((kind) => report.views.some((_, at) => wholeWasteOf(at).some(([it, bytes]) => it === kind && bytes)));
   byId("allocator-key").append(...[{ colour: REQUESTED_COLOUR, name: "Requested" }, ...kinds].map(({ colour, name }) => keyEntry(colour, name.toLowerCase())));
