@@ -1,0 +1,60 @@
+//! Graphs that copy an input to an output by way of scratch.
+
+use device_cache::Buffer;
+use graph_pool::{CaptureMode, Graph, persistent};
+
+use crate::actor::{Actor, take};
+use crate::buffers::Item;
+use crate::refusal::Result;
+use crate::site::{Lane, pick};
+
+pub struct Program {
+    graph: Graph,
+    input: Buffer,
+    output: Item,
+}
+
+impl Actor<'_> {
+    /// It captures streams of its own, since other threads queue work on the usual ones.
+    pub fn capture(&mut self, lane: &Lane) -> Result {
+        drop(take(&mut self.random, &mut self.programs, 2));
+        let origin = self.site.new_lane(&mut self.random)?;
+        let (side, len) = (self.site.new_lane(&mut self.random)?.instance, self.len());
+        let input = lane.instance.alloc(len)?;
+        let mode = pick(&mut self.random, &[CaptureMode::ThreadLocal, CaptureMode::Relaxed]);
+        let capture = self.graph_pool.capture_in_mode(&origin.instance, mode)?;
+        let mut scratch = origin.instance.alloc(len)?;
+        scratch.copy_from(&input)?;
+        side.wait_for(&origin.instance)?;
+        for _ in 0..self.random.u8(..4) {
+            let on = if self.random.bool() { &side } else { &origin.instance };
+            let mut next = on.alloc(len)?;
+            on.alloc(self.len())?.fill(0)?;
+            next.copy_from(&scratch)?;
+            scratch = next;
+            // The cache goes on working beside the capture.
+            self.alloc_or_free(lane)?;
+        }
+        let mut buffer = persistent(|| origin.instance.alloc(len))?;
+        buffer.copy_from(&scratch)?;
+        origin.instance.wait_for(&side)?;
+        if self.random.u8(..8) > 0 {
+            let output = Item { buffer, lane: origin, value: 0 };
+            self.programs.push(Program { graph: capture.finish()?, input, output });
+        }
+        Ok(())
+    }
+
+    pub fn launch(&mut self, lane: &Lane) -> Result {
+        let Some(mut program) = take(&mut self.random, &mut self.programs, 0) else {
+            return Ok(());
+        };
+        program.output.value = self.value();
+        program.input.fill(program.output.value)?;
+        program.graph.launch(&lane.instance)?;
+        self.check(&program.output)?;
+        // Now and then it is dropped in flight.
+        self.programs.extend((self.random.u8(..10) > 0).then_some(program));
+        Ok(())
+    }
+}

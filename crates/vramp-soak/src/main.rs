@@ -1,0 +1,71 @@
+//! Runs random programs over all crates, and names the seed of one that goes wrong.
+
+mod actor;
+mod buffers;
+mod graphs;
+mod pinned;
+mod refusal;
+mod sharing;
+mod site;
+mod world;
+
+use std::process::ExitCode;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+
+use world::Tally;
+
+/// Far longer than a world takes, even under a sanitizer.
+const HANG: Duration = Duration::from_secs(300);
+
+/// Run random programs over all of vramp's crates. Each seed gives one world, which is built, used
+/// by three threads, torn down and checked
+#[derive(Parser)]
+struct Args {
+    /// The first seed [default: a random one]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Stop after the world that reaches this many operations
+    #[arg(long, value_name = "N", default_value_t = 100_000_000)]
+    operations: u64,
+    /// Stop after the world that reaches this time
+    #[arg(long, value_name = "N")]
+    seconds: Option<u64>,
+    /// Run on the real GPUs, where no call is made to fail
+    #[arg(long)]
+    cuda: bool,
+}
+
+fn main() -> ExitCode {
+    let Args { seed, operations, seconds, cuda } = Args::parse();
+    let driver = match cuda.then(gpu_sys::Driver::cuda).transpose() {
+        Ok(driver) => driver,
+        Err(error) => {
+            eprintln!("error: {error}");
+            return ExitCode::from(2);
+        }
+    };
+    let (first, start) = (seed.unwrap_or_else(|| fastrand::u32(..).into()), Instant::now());
+    println!("first seed {first}");
+    let mut total = Tally::default();
+    for seed in (0..).map(|world| first.wrapping_add(world)) {
+        let (driver, (sender, receiver)) = (driver.clone(), mpsc::channel());
+        std::thread::spawn(move || sender.send(world::run(seed, driver)));
+        match receiver.recv_timeout(HANG) {
+            Ok(tally) => total += tally,
+            Err(error) => {
+                let what = if error == RecvTimeoutError::Timeout { "hangs" } else { "failed" };
+                eprintln!("seed {seed} {what}: repeat it with --seed {seed} --operations 1");
+                return ExitCode::FAILURE;
+            }
+        }
+        let is_late = seconds.is_some_and(|seconds| start.elapsed().as_secs() >= seconds);
+        if is_late || total.operations >= operations {
+            break;
+        }
+    }
+    println!("{total}");
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,26 @@
+//! As much of the soak as a test has time for.
+
+fn soak(arguments: &str) -> String {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-soak"));
+    let output = command.args(arguments.split(' ')).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn figure(output: &str, name: &str) -> u64 {
+    output.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
+}
+
+#[test]
+fn random_worlds_never_race_hang_or_leak() {
+    let output = soak("--seed 0 --operations 380000");
+    assert!(figure(&output, "checked reads") > 100_000 && figure(&output, "failed calls") > 1000);
+}
+
+#[test]
+fn an_even_seed_repeats_call_for_call() {
+    for seed in [100, 102, 104] {
+        let [first, second] = [(); 2].map(|()| soak(&format!("--seed {seed} --operations 1")));
+        assert_eq!(first, second);
+    }
+}
