@@ -57,7 +57,7 @@ impl Buffer {
             if let Err(error) = wait(theirs, stream) {
                 // Nothing else would keep the source from being rewritten under the copy. In a
                 // capture this wait fails, and leaves no graph.
-                stream.synchronize().or_else(|_| stream.device().synchronize())?;
+                stream.finish_unordered()?;
                 tracing::warn!(%error, "waited on the host for a copy that could not be ordered");
             }
             Ok(())

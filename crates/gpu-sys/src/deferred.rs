@@ -70,7 +70,8 @@ impl Device {
 
     pub(crate) fn wait_until_idle(&self) -> Result<()> {
         let backend = self.backend()?;
-        self.hold_off_captures().and_then(|_hold| backend.synchronize())
+        let _hold = self.hold_off_captures()?;
+        self.see_idle(|| backend.synchronize().map(|()| true)).map(drop)
     }
 
     fn release_after(&self, wait: impl Fn() -> Result<bool>) -> Result<bool> {

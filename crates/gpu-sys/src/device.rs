@@ -7,6 +7,7 @@ use crate::backend::{Backend, Properties};
 use crate::capture::OwnCaptures;
 use crate::capture_gate::CaptureGate;
 use crate::directory::Directory;
+use crate::disorder::Disorder;
 use crate::free_guard::Frees;
 use crate::kept::Unretained;
 use crate::process::Admission;
@@ -21,6 +22,7 @@ struct Inner {
     origin: Origin,
     ordinal: usize,
     frees: Frees,
+    disorder: Disorder,
     capture_gate: CaptureGate,
     own_captures: OwnCaptures,
     unretained: Unretained,
@@ -56,6 +58,7 @@ impl Device {
             origin,
             ordinal,
             frees,
+            disorder: Disorder::default(),
             capture_gate,
             own_captures,
             unretained,
@@ -147,6 +150,11 @@ impl Device {
     #[inline]
     pub(crate) fn capture_gate(&self) -> &CaptureGate {
         &self.0.capture_gate
+    }
+
+    #[inline(always)]
+    pub(crate) fn disorder(&self) -> &Disorder {
+        &self.0.disorder
     }
 
     pub(crate) fn unretained(&self) -> &Unretained {

@@ -39,6 +39,7 @@ impl Event {
     pub fn record(&self, stream: &Stream) -> Result<()> {
         require(stream.device() == self.device(), "the event and the stream differ in device")?;
         let Ok(stream) = stream.handle() else { return self.record_on_device() };
+        self.device().check_ordered()?;
         // SAFETY: both handles are borrowed from their owners, and are of this device.
         unsafe { self.device().strict_backend()?.record_event(self.raw, stream) }
     }

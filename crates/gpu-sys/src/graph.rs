@@ -79,6 +79,7 @@ impl GraphExec {
     pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {
         let device = self.owned.device();
         require(stream.device() == device, "the graph and the stream differ in device")?;
+        device.check_ordered()?;
         if device.has_open_capture() {
             stream.refuse_capture()?;
         }

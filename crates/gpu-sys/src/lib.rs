@@ -44,6 +44,7 @@ mod cuda;
 mod deferred;
 mod device;
 mod directory;
+mod disorder;
 mod driver;
 mod driver_pool;
 mod error;

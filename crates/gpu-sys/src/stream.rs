@@ -198,6 +198,7 @@ impl Stream {
 
     /// Whether it is in reach and all queued work has finished. Never waits.
     pub fn is_idle(&self) -> Result<bool> {
+        self.device().check_ordered()?;
         let Ok(raw) = self.handle() else { return Ok(false) };
         // SAFETY: `self` keeps the stream alive.
         unsafe { self.device().backend()?.stream_is_idle(raw) }

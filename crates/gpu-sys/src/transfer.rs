@@ -122,6 +122,7 @@ impl Stream {
         if count == 0 {
             return Ok(());
         }
+        self.device().check_ordered()?;
         if matches!(transfer, Transfer::Upload { .. } | Transfer::Download { .. }) {
             self.refuse_capture()?;
         }

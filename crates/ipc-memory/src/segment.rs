@@ -64,7 +64,8 @@ impl Segment {
         unsafe { stream.fill(segment.ptr, len, 0) }?;
         if let Err(error) = zeroed.record(stream) {
             // Nothing else would keep the drop from unmapping it under the fill.
-            let _ = stream.synchronize();
+            let stream = stream.clone();
+            drop_when(segment, move || stream.is_idle().unwrap_or_else(is_lost));
             return Err(error.into());
         }
         segment.zeroed = Some(zeroed);
@@ -173,7 +174,6 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         if let Some(zeroed) = self.zeroed.take().filter(|_| self.device.origin().is_usable()) {
-            let is_lost = |error: gpu_sys::Error| error.kind() == gpu_sys::ErrorKind::DeviceLost;
             drop_when(self.memory.clone(), move || zeroed.is_done().unwrap_or_else(is_lost));
         }
     }
@@ -186,6 +186,10 @@ impl Drop for Memory {
             let _ = mapping.unmap();
         }
     }
+}
+
+fn is_lost(error: gpu_sys::Error) -> bool {
+    error.kind() == gpu_sys::ErrorKind::DeviceLost
 }
 
 /// Takes a thread for that unless the work has ended, since the program may never call again.

@@ -9,6 +9,7 @@ use crate::pinned::Download;
 use crate::refusal::Result;
 use crate::sharing::Peer;
 use crate::site::{Lane, Site, pick};
+use crate::tally::Tally;
 
 pub struct Actor<'a> {
     pub site: &'a Site,
@@ -19,13 +20,13 @@ pub struct Actor<'a> {
     pub graph_pool: GraphPool,
     pub programs: Vec<Program>,
     pub peer: Peer,
-    pub checks: u64,
+    pub tally: Tally,
 }
 
 impl<'a> Actor<'a> {
     pub fn new(site: &'a Site, mut random: Rng) -> Result<Self> {
         let mut lane = || site.new_lane(&mut random);
-        let (items, downloads, programs, peer, checks) = Default::default();
+        let (items, downloads, programs, peer, tally) = Default::default();
         Ok(Self {
             lanes: [lane()?, lane()?, lane()?],
             graph_pool: GraphPool::new(&site.caches[0])?,
@@ -35,7 +36,7 @@ impl<'a> Actor<'a> {
             downloads,
             programs,
             peer,
-            checks,
+            tally,
         })
     }
 

@@ -32,7 +32,7 @@ impl Actor<'_> {
 
     pub fn check(&mut self, Item { buffer, lane, value }: &Item) -> Result {
         // SAFETY: it is the buffer's own stream.
-        unsafe { lane.check(buffer, *value) }.map(|()| self.checks += 1)
+        unsafe { lane.check(buffer, *value) }.map(|()| self.tally.checks += 1)
     }
 
     pub fn alloc_or_free(&mut self, lane: &Lane) -> Result {
@@ -70,7 +70,7 @@ impl Actor<'_> {
         item.buffer.record_use(&reader.instance)?;
         // SAFETY: the read follows the wait and is recorded, and the buffer is not written again.
         unsafe { reader.check(&item.buffer, item.value) }?;
-        self.checks += 1;
+        self.tally.checks += 1;
         if self.random.bool() {
             item.buffer.record_last_use(&reader.instance)?;
         }

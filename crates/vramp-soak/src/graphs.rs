@@ -53,6 +53,7 @@ impl Actor<'_> {
         program.input.fill(program.output.value)?;
         program.graph.launch(&lane.instance)?;
         self.check(&program.output)?;
+        self.tally.launches += 1;
         // Now and then it is dropped in flight.
         self.programs.extend((self.random.u8(..10) > 0).then_some(program));
         Ok(())

@@ -7,6 +7,7 @@ mod pinned;
 mod refusal;
 mod sharing;
 mod site;
+mod tally;
 mod world;
 
 use std::process::ExitCode;
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 
-use world::Tally;
+use tally::Tally;
 
 /// Far longer than a world takes, even under a sanitizer.
 const HANG: Duration = Duration::from_secs(300);
@@ -66,6 +67,6 @@ fn main() -> ExitCode {
             break;
         }
     }
-    println!("{total}");
+    print!("{total}");
     ExitCode::SUCCESS
 }

@@ -37,7 +37,7 @@ impl Actor<'_> {
             && self.random.bool()
         {
             assert!(words.read()?.iter().all(|it| it == word), "a download has a wrong word");
-            self.checks += 1;
+            self.tally.checks += 1;
         }
         let Some(item) = take(&mut self.random, &mut self.items, 0) else { return Ok(()) };
         let mut words = self.site.pinned.alloc(MAX_WORDS.min(item.buffer.len() / 4))?;

@@ -29,7 +29,7 @@ fn of_cache(error: &device_cache::Error) -> Cause {
     match error.kind() {
         OutOfMemory(_) => Cause::Ordinary,
         Driver(error) => of_driver(error),
-        Unordered => Cause::Unordered,
+        Unordered | Capture(device_cache::CaptureError::Unordered) => Cause::Unordered,
         Capture(_) => Cause::Fault,
         _ => Cause::Bug,
     }
@@ -48,9 +48,10 @@ fn of_pinned(error: &numa_host::Error) -> Cause {
 fn of_sharing(error: &ipc_memory::Error) -> Cause {
     use ipc_memory::ErrorKind::{Cache, OutOfMemory, PeerFailed, PeerGone, Timeout};
     match error.kind() {
-        OutOfMemory | Timeout => Cause::Ordinary,
+        // The timeouts are so short that a service may hang up on a thread that is slow to greet it.
+        OutOfMemory | Timeout | PeerGone => Cause::Ordinary,
         Cache(error) => of_cache(error),
-        PeerFailed | PeerGone => Cause::Fault,
+        PeerFailed => Cause::Fault,
         _ => Cause::Bug,
     }
 }

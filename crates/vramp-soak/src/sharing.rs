@@ -32,7 +32,7 @@ impl Actor<'_> {
         services.pool.revoke(&ticket);
         // SAFETY: it is the imported buffer's own stream.
         unsafe { consumer.check(&*imported?, value) }?;
-        self.checks += 1;
+        self.tally.hand_offs += 1;
         self.peer.importer = Some(importer);
         Ok(())
     }

@@ -1,7 +1,5 @@
 //! One seed's machine: building it, running its threads, and checking what is left.
 
-use std::fmt;
-use std::ops::AddAssign;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -11,22 +9,13 @@ use gpu_sys::{Device, Driver, ErrorKind};
 use crate::actor::Actor;
 use crate::refusal::{Cause, Refusal};
 use crate::site::{Counters, MIB, Site, pick};
+use crate::tally::Tally;
 
 const THREADS: usize = 3;
 const ROUNDS: usize = 10;
 /// Of each thread in a round.
 const STEPS: usize = 400;
 const SETTLING: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Copy, Default)]
-pub struct Tally {
-    pub operations: u64,
-    worlds: u64,
-    checks: u64,
-    refusals: u64,
-    faults: u64,
-    driver_calls: u64,
-}
 
 #[derive(Clone, Copy)]
 struct Plan<'a> {
@@ -95,7 +84,8 @@ fn play(sites: &[Site], plan: Plan<'_>, is_lost: bool, random: &mut Rng) -> Tall
             }
         }
     }
-    Tally { checks: crews.iter().flatten().map(|actor| actor.checks).sum(), ..tally }
+    crews.iter().flatten().for_each(|actor| tally += actor.tally);
+    tally
 }
 
 fn take_turn(crew: &mut [Actor<'_>], plan: Plan<'_>, is_lost: bool) -> Tally {
@@ -142,24 +132,5 @@ fn assert_all_returns(devices: &[Device], simulator: Option<&Simulator>) {
         let Some(left) = { left }.find(|resources| resources.total() > 0) else { return };
         assert!(start.elapsed() < SETTLING, "leaked: {left:?}");
         std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-impl AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.operations += other.operations;
-        self.worlds += other.worlds;
-        self.checks += other.checks;
-        self.refusals += other.refusals;
-        self.faults += other.faults;
-        self.driver_calls += other.driver_calls;
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { operations, worlds, checks, refusals, faults, driver_calls } = self;
-        writeln!(f, "worlds {worlds}\noperations {operations}\nchecked reads {checks}")?;
-        write!(f, "refusals {refusals}\nfailed calls {faults}\nsimulated calls {driver_calls}")
     }
 }

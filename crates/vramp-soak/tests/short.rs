@@ -14,7 +14,14 @@ fn figure(output: &str, name: &str) -> u64 {
 #[test]
 fn random_worlds_never_race_hang_or_leak() {
     let output = soak("--seed 0 --operations 380000");
-    assert!(figure(&output, "checked reads") > 100_000 && figure(&output, "failed calls") > 1000);
+    for (name, least) in [
+        ("checked reads", 100_000),
+        ("graph launches", 3000),
+        ("hand-offs", 200),
+        ("failed calls", 1000),
+    ] {
+        assert!(figure(&output, name) > least, "{output}");
+    }
 }
 
 #[test]

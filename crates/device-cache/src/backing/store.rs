@@ -312,7 +312,9 @@ impl Store {
             // Each is a region of its own, since a copy cannot span two.
             return Ok(Extent { start, len: most, stamp: FINISHED, region: start });
         }
-        let start = growth.at.map_or_else(|| self.homes[class].find(least), Ok)?;
+        // An attempt that could not be rolled back may have left pages there.
+        let at = growth.at.filter(|&at| self.homes[class].vacant_from(at) >= least);
+        let start = at.map_or_else(|| self.homes[class].find(least), Ok)?;
         let end = start + most.min(self.homes[class].vacant_from(start));
         let (longest, mut at) = (self.page_len(growth.request), start);
         while at < end {

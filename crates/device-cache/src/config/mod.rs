@@ -125,7 +125,8 @@ impl Config {
 
     /// For programs that free a block which another stream still uses, and only then make its own
     /// stream wait for that one. Memory then changes stream or is unmapped only after all work that
-    /// the whole device had been given by the free. Every graph capture must be announced.
+    /// the whole device had been given by the free. Every graph capture must be announced, and
+    /// while one is open, or before CUDA 12.5, waits between instances fail as `Unordered`.
     pub fn hidden_waits(self, hidden_waits: bool) -> Self {
         Self { hidden_waits, ..self }
     }

@@ -199,7 +199,7 @@ impl State {
         };
         if let Some(Err(error)) = event.map(hold_back) {
             // Nothing else would keep the buffers' later work from racing with the launch.
-            stream.synchronize().or_else(|_| stream.device().synchronize())?;
+            stream.finish_unordered()?;
             tracing::warn!(%error, "waited on the host for a launch that could not be ordered");
         }
         Ok(())

@@ -111,3 +111,40 @@ fn stitching_works_again_after_a_mapping_could_be_neither_finished_nor_undone() 
     assert_holds(&filled(&a, 128 * MIB, 1), 1);
     assert_eq!(cache.stats().reserved_bytes, 256 * MIB);
 }
+
+#[test]
+fn growth_goes_around_pages_that_could_not_be_rolled_back() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(Config::new());
+    let kept = (filled(&a, 640 * MIB, 1), filled(&a, 2 * MIB, 1));
+    let fails_at = |k: &u64| {
+        rig.simulator()
+            .inject(Fault::after(*k).of(Call::CreatePage).with(DriverError::OutOfMemory));
+        rig.simulator().inject(Fault::after(0).of(Call::Unmap).lasting());
+        let outcome = a.alloc(41 * MIB).map(drop);
+        let fired = rig.simulator().clear_faults() > 0;
+        assert!(outcome.is_ok() || fired);
+        cache.check_invariants().unwrap();
+        cache.trim().unwrap();
+        fired
+    };
+    assert!((0..).take_while(fails_at).count() > 1);
+    assert_holds(&kept.0, 1);
+}
+
+#[test]
+fn a_copy_that_can_be_neither_ordered_nor_waited_for_holds_off_later_work() {
+    let rig = Rig::sim();
+    let (_cache, [a, b]) = rig.cache(Config::new());
+    let (mut source, mut copy) = (filled(&a, MIB, 1), b.alloc(MIB).unwrap());
+    for (calls, call) in
+        [(1, Call::WaitOnStream), (0, Call::SynchronizeStream), (0, Call::SynchronizeDevice)]
+    {
+        rig.simulator().inject(Fault::after(calls).of(call));
+    }
+    copy.copy_from(&source).unwrap_err();
+    assert!(source.fill(2).unwrap_err().to_string().contains("synchronise the device"));
+    rig.device.synchronize().unwrap();
+    source.fill(2).unwrap();
+    assert_holds(&copy, 1);
+}
