@@ -5,13 +5,12 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::matrix::{self, Row, row};
 use crate::needs::Need;
-use crate::{PORTABLE_FEATURES, UNOPTIMISED, python};
+use crate::{LIBRARIES, PORTABLE_FEATURES, UNOPTIMISED, python};
 
 /// The oldest bindings of cudarc that we support, a common one, and the newest, in which
 /// `CUmemLocation` has other fields. `.cargo/config.toml` pins one more.
 const BINDINGS: [&str; 3] = ["12030", "12080", "13040"];
 
-const LIBRARIES: [&str; 5] = ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory"];
 const ALL: [&str; 3] = ["--locked", "--workspace", PORTABLE_FEATURES];
 
 // Ignored tests that need more than a GPU, or something else.

@@ -1,5 +1,6 @@
 //! The workspace's chores, run as `cargo xtask`.
 
+mod asan;
 mod ci;
 mod matrix;
 mod needs;
@@ -12,8 +13,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
+const LIBRARIES: [&str; 5] = ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory"];
 /// Every feature but `hwloc`, which links a library that a machine may lack.
 const PORTABLE_FEATURES: &str = "--features=cuda,sim";
 /// For builds whose tests are over sooner than optimising them would be.
@@ -30,6 +32,13 @@ enum Task {
         #[arg(long)]
         fetch: bool,
     },
+    /// Run random programs over all crates; `-- --help` lists the flags
+    Soak {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
+    /// Run the tests of the crates with unsafe code under AddressSanitizer
+    Asan,
     /// Pack the GPU tests, examples and benchmark for a host with no Rust and no network
     Pack {
         /// The folder to fill, relative to the workspace
@@ -46,6 +55,10 @@ fn main() -> Result<()> {
         Task::Ci => ci::run(&shell),
         Task::Numa { fetch: true } => numa::Tools::fetch(&shell),
         Task::Numa { fetch: false } => numa::run(&shell),
+        Task::Soak { flags } => {
+            Ok(cmd!(shell, "cargo run --release -p vramp-soak -- {flags...}").run()?)
+        }
+        Task::Asan => asan::run(&shell),
         Task::Pack { folder } => pack::run(&shell, &folder),
     }
 }

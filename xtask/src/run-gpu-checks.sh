@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [c] [python] [bench] [jobs]    (default: all)
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [python] [bench] [jobs]    (default: all)
 # It needs the first GPU to itself.
 set -u
 cd "$(dirname "$0")" || exit
@@ -26,7 +26,7 @@ run_c_program() {
         -L"$runtime" -Wl,-rpath,"$runtime" -lcudart -o site/program && site/program
 }
 
-[ $# -gt 0 ] || set -- tests examples replays leaks c python bench jobs
+[ $# -gt 0 ] || set -- tests examples replays leaks soak c python bench jobs
 for part; do
     case $part in
     tests) for test in tests/*; do check "$test" --ignored --test-threads=1 --quiet --skip another_user --skip browser::; done ;;
@@ -37,12 +37,16 @@ for part; do
         check bin/vramp doctor
         ;;
     leaks) check bin/vramp leak-check --backend cuda --cycles 200 ;;
+    soak)
+        check bin/vramp-soak --cuda --seconds 180
+        check compute-sanitizer --error-exitcode 1 --report-api-errors no bin/vramp-soak --cuda --seed 1 --operations 1
+        ;;
     c) install_wheel; check run_c_program ;;
     python) install_wheel; check python3 -m pytest -q python ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
     bench) for suite in cache graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks, c, python, bench or jobs" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, python, bench or jobs" >&2
         exit 2
         ;;
     esac

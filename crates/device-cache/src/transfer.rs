@@ -40,9 +40,11 @@ impl Buffer {
             return Err(ErrorKind::WrongDevice.into());
         }
         let (dst, stream, theirs) = (self.ptr_to(0, src.len())?, self.stream(), src.stream());
+        let graphs = &self.lease().pool.family.graphs;
+        let is_either = |id: &_| [stream.id(), theirs.id()].contains(id);
         self.queue(&[(self, Access::Write), (src, Access::Read)], |capture| {
             let wait = |later: &Stream, earlier: &Stream| match capture {
-                Some(capture) => self.lease().pool.family.graphs.wait_in(capture, later, earlier),
+                Some(capture) => graphs.wait_in(capture, later, earlier),
                 None => Ok(later.wait_stream(earlier)?),
             };
             // SAFETY: this stream follows the source's work, and its later work follows the copy.
@@ -52,6 +54,10 @@ impl Buffer {
                 (Some(own), other) if other != Some(own) => return copy(),
                 (None, Some(_)) => return Err(CaptureError::Capturing.into()),
                 _ if stream.id() == theirs.id() => return copy(),
+                // A capture that began after the copy would swallow the wait for it.
+                (None, None) if graphs.routed_streams().iter().any(is_either) => {
+                    return Err(CaptureError::Capturing.into());
+                }
                 _ => wait(stream, theirs).and_then(|()| copy())?,
             }
             if let Err(error) = wait(theirs, stream) {
@@ -80,10 +86,8 @@ impl Buffer {
     ) -> Result<()> {
         self.lease().check_not_forked()?;
         let (stream, turns) = (self.stream(), &self.lease().pool.family.graphs.turns);
-        // A launch may write a source that a graph keeps, in the order of that one's own stream.
-        let is_across = |(buffer, _): &(&Buffer, _)| {
-            buffer.stream().id() != stream.id() && buffer.existing_tie().is_some()
-        };
+        // Neither a launch that writes the source nor a capture may come between the steps.
+        let is_across = |(buffer, _): &(&Buffer, _)| buffer.stream().id() != stream.id();
         let _turn = match accesses.iter().any(is_across) {
             true => (None, Some(turns.exclusive())),
             false => (Some(turns.shared()), None),

@@ -160,6 +160,12 @@ impl Capture {
 
     /// Ends the capture. Whatever the result, its streams run work again afterwards.
     pub fn end(mut self) -> Result<Graph> {
+        if self.open.stream.capture_id().is_ok_and(|id| id != Some(self.open.id)) {
+            // Other code has ended it, and may launch its graph for as long as it likes.
+            std::mem::forget(self.take_kept());
+            self.unended = None;
+            return Err(Error::broken_capture());
+        }
         let graph = Graph::from_capture(&self.open.stream)?;
         self.unended = None;
         Ok(graph.keeping(self.take_kept()))

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Device, ErrorKind, Result, lock};
+use crate::{Device, ErrorKind, Result, lock, unless_it_panics};
 
 /// One release may defer another: a graph lets go of a buffer, that of its cache, and that of its
 /// memory. Each needs a wait of its own.
@@ -13,7 +13,8 @@ pub trait Deferred: Send + 'static {
     /// Gives back what it can, and says whether that was everything.
     ///
     /// With `after_synchronize`, all work queued before [`Device::defer`] has finished and calls
-    /// that wait are allowed. Without it, this must not wait for the GPU.
+    /// that wait are allowed. Without it, this must not wait for the GPU. An item that panics is
+    /// never dropped.
     fn try_release(&mut self, after_synchronize: bool) -> bool;
 }
 
@@ -113,7 +114,16 @@ impl Device {
     /// any item was released.
     fn release_or_queue(&self, mut items: Vec<Box<dyn Deferred>>, after_synchronize: bool) -> bool {
         let before = items.len();
-        items.retain_mut(|item| !item.try_release(after_synchronize));
+        let try_release = |mut item: Box<dyn Deferred>| {
+            match unless_it_panics(|| item.try_release(after_synchronize)) {
+                Some(false) => return Some(item),
+                Some(true) => drop(unless_it_panics(|| drop(item))),
+                // Work may still use what it holds.
+                None => std::mem::forget(item),
+            }
+            None
+        };
+        items = items.into_iter().filter_map(try_release).collect();
         let released_any = items.len() < before;
         if !items.is_empty() {
             lock(self.deferred()).append(&mut items);

@@ -90,6 +90,7 @@ impl PoolMemory {
             stream.device() == self.owned.device(),
             "the memory and the stream differ in device",
         )?;
+        stream.device().check_ordered()?;
         let (ptr, raw) = (self.ptr, stream.handle()?);
         // SAFETY: the stream is borrowed from its owner, and the memory is freed only once.
         self.owned.release_by(|backend, _| unsafe { backend.free_to_pool(ptr, raw) })

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use crate::{Deferred, Device, Result, Stream, lock};
+use crate::{Deferred, Device, Error, Result, Stream, lock, unless_it_panics};
 
 /// Something that a graph [keeps](crate::OpenCapture::attach), and tells of its launches.
 ///
 /// Its drop must be safe during a capture, and must not wait for the GPU.
 pub trait Attachment: Send + Sync {
-    /// Called before the graph is launched on `stream`. An error refuses the launch.
+    /// Called before the graph is launched on `stream`. An error or a panic refuses the launch.
     fn before_launch(&self, stream: &Stream) -> Result<()> {
         let _ = stream;
         Ok(())
@@ -59,10 +59,16 @@ impl Kept {
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut told = 0;
-        let outcome = (self.attachments.iter())
-            .try_for_each(|attachment| attachment.before_launch(stream).map(|()| told += 1))
-            .and_then(|()| launch());
-        self.attachments[..told].iter().for_each(|it| it.after_launch(stream, outcome.is_ok()));
+        let panicked = || Err(Error::launch_refused("an attachment has panicked"));
+        let tell = |it: &Arc<dyn Attachment>| {
+            unless_it_panics(|| it.before_launch(stream))
+                .unwrap_or_else(panicked)
+                .map(|()| told += 1)
+        };
+        let outcome = self.attachments.iter().try_for_each(tell).and_then(|()| launch());
+        for attachment in &self.attachments[..told] {
+            unless_it_panics(|| attachment.after_launch(stream, outcome.is_ok()));
+        }
         outcome
     }
 }
@@ -99,10 +105,7 @@ impl Device {
     pub(crate) fn drop_unretained(&self) {
         while self.origin().is_usable() && !self.has_open_capture() {
             let Some(value) = lock(self.unretained()).pop() else { return };
-            let drop_it = std::panic::AssertUnwindSafe(|| drop(value));
-            if std::panic::catch_unwind(drop_it).is_err() {
-                tracing::warn!("the drop of a value that a graph retained has panicked");
-            }
+            unless_it_panics(|| drop(value));
         }
     }
 }

@@ -95,3 +95,9 @@ pub type DevicePtr = u64;
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// Runs code of the user's, whose panic must not skip the bookkeeping around it.
+fn unless_it_panics<T>(body: impl FnOnce() -> T) -> Option<T> {
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+    outcome.inspect_err(|_| tracing::warn!("a callback or a drop has panicked")).ok()
+}

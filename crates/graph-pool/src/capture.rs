@@ -10,9 +10,8 @@ use crate::{CaptureMode, Graph, GraphPool, Result};
 #[derive(Debug)]
 #[must_use = "dropping it discards the capture"]
 pub struct Capture {
-    /// Dropped first: the route protects the capture until that has ended.
-    capture: gpu_sys::Capture,
-    route: Route,
+    /// `None` once it has ended.
+    open: Option<(gpu_sys::Capture, Route)>,
     pool: GraphPool,
 }
 
@@ -28,9 +27,10 @@ impl GraphPool {
     /// As [`capture`](Self::capture), in any mode.
     pub fn capture_in_mode(&self, instance: &Instance, mode: CaptureMode) -> Result<Capture> {
         let route = self.0.open_route(instance)?;
-        let capture = instance.stream().begin_capture(mode)?;
-        route.capture()?;
-        Ok(Capture { capture, route, pool: self.clone() })
+        let open = Some((instance.stream().begin_capture(mode)?, route));
+        let capture = Capture { open, pool: self.clone() };
+        capture.open().1.capture()?;
+        Ok(capture)
     }
 }
 
@@ -40,7 +40,7 @@ impl Capture {
     ///
     /// Safe fills and copies, typed buffers and [`Buffer::record_use`] do this by themselves.
     pub fn keep(&self, buffer: &Buffer) -> Result<()> {
-        self.route.keep(buffer)
+        self.open().1.keep(buffer)
     }
 
     /// Keeps `value` until the graph is dropped and its last launch has finished. It orders nothing.
@@ -48,13 +48,26 @@ impl Capture {
     /// The value is dropped on whichever thread next drops a graph, ends a capture, synchronises the
     /// device, trims, or waits for memory. That is never while a capture is open.
     pub fn retain(&self, value: impl Send + 'static) -> Result<()> {
-        Ok(self.capture.as_open().retain(value)?)
+        Ok(self.open().0.as_open().retain(value)?)
     }
 
     /// Ends the capture. After an error, it is discarded as by a drop.
-    pub fn finish(self) -> Result<Graph> {
-        let Self { capture, route, pool } = self;
+    pub fn finish(mut self) -> Result<Graph> {
+        let (capture, route) = self.open.take().expect("it is open");
         let exec = route.close_with(|| capture.end())?.instantiate()?;
-        Ok(Graph::new(exec, &pool))
+        Ok(Graph::new(exec, &self.pool))
+    }
+
+    fn open(&self) -> &(gpu_sys::Capture, Route) {
+        self.open.as_ref().expect("it is open")
+    }
+}
+
+impl Drop for Capture {
+    /// Work that another thread has judged to be captured must not run because of a sudden end.
+    fn drop(&mut self) {
+        if let Some((capture, route)) = self.open.take() {
+            route.close_with(|| drop(capture.end()));
+        }
     }
 }

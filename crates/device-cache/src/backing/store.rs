@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use gpu_sys::{Device, DevicePtr, ErrorKind, Mapping, Page, PlainMemory, Result};
@@ -22,6 +23,8 @@ use crate::{Config, Reservation, Strategy, Watcher};
 const SEGMENT_GRANULE: u64 = 2 * MIB;
 /// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
 const ASK_FIRST: u64 = 512 * MIB;
+
+type News = fn(&(dyn Watcher + 'static), &Reservation);
 
 enum Memory {
     Page(Page, Option<Mapping>),
@@ -289,7 +292,7 @@ impl Store {
         if outcome.is_ok() {
             self.outstanding -= 1;
             self.reserved[held.class] -= held.home.end - held.home.start;
-            self.watcher.iter().for_each(|it| it.released(&self.describe(&held.home, held.class)));
+            self.tell(Watcher::released, &held.home, held.class);
         } else {
             self.stranded.push(held);
         }
@@ -350,17 +353,20 @@ impl Store {
         self.outstanding += 1;
         self.reserved[class] += home.end - home.start;
         self.peak_reserved = self.peak_reserved.max(self.reserved());
-        self.watcher.iter().for_each(|it| it.reserved(&self.describe(&home, class)));
+        self.tell(Watcher::reserved, &home, class);
         self.held.insert(home.start, Held { home, class, memory, _charge: charge });
     }
 
-    fn describe(&self, home: &Range<DevicePtr>, class: Class) -> Reservation {
-        Reservation {
+    fn tell(&self, news: News, home: &Range<DevicePtr>, class: Class) {
+        let Some(watcher) = &self.watcher else { return };
+        let reservation = Reservation {
             ptr: home.start,
             len: (home.end - home.start) as usize,
             is_for_small_blocks: class == Class::Small,
             private_pool: if let Purpose::Graphs(id) = self.purpose { Some(id) } else { None },
-        }
+        };
+        // The books are half changed, so its panic must stop here.
+        let _ = catch_unwind(AssertUnwindSafe(|| news(&**watcher, &reservation)));
     }
 
     fn page_len(&self, request: u64) -> u64 {

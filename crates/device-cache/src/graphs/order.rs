@@ -148,6 +148,10 @@ impl Order {
         let routed = graphs.routed_streams();
         self.state.with(|state| {
             let others = state.others_than(stream);
+            // A capture that began after the launch would swallow the wait for it.
+            if !others.is_empty() && routed.contains(&stream.id()) {
+                return Err(CaptureError::Capturing.into());
+            }
             for other in &others {
                 if !other.is_in_reach() || routed.contains(&other.id()) || other.is_capturing()? {
                     return Err(CaptureError::Unordered.into());

@@ -86,7 +86,7 @@ impl DeviceGraphs {
     }
 
     /// The streams on which a capture is open, or about to be.
-    pub(super) fn routed_streams(&self) -> Vec<StreamId> {
+    pub fn routed_streams(&self) -> Vec<StreamId> {
         lock(&self.routes).iter().map(|entry| entry.origin.id()).collect()
     }
 

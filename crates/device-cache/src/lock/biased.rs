@@ -84,7 +84,9 @@ impl<T> BiasedLock<T> {
     #[cold]
     #[inline(never)]
     fn with_mutex<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
-        let mut streak = self.streak.try_lock().unwrap_or_else(|_| self.wait_for_mutex());
+        // A poisoned attempt holds the mutex too, so it goes before the wait.
+        let attempt = self.streak.try_lock().ok();
+        let mut streak = attempt.unwrap_or_else(|| self.wait_for_mutex());
         let seat = platform::take_seat();
         if self.end_favour(seat) {
             streak.needed = platform::LATER_STREAK;
@@ -155,6 +157,14 @@ impl<T> BiasedLock<T> {
 #[cfg(all(test, not(vramp_loom)))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_panic_leaves_it_usable() {
+        let lock = BiasedLock::new(7);
+        let panic = std::panic::AssertUnwindSafe(|| lock.with(|_| panic!("as planned")));
+        assert!(std::panic::catch_unwind(panic).is_err());
+        assert_eq!(lock.with(|value| *value), 7);
+    }
 
     #[test]
     fn no_update_is_lost_while_the_favour_changes_hands() {

@@ -1,6 +1,6 @@
 //! One CUDA device behind the backend trait.
 //!
-//! Each `unsafe` block is a driver call whose pointers outlive it, and whose handles are live by
+//! Each `unsafe` block with no comment is a driver call whose pointers outlive it, and whose handles are live by
 //! the trait's contract.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the one reason is given above")]
 
@@ -94,6 +94,7 @@ fn host_numa_id(device: sys::CUdevice) -> Option<u32> {
 fn location(device: sys::CUdevice) -> sys::CUmemLocation {
     // The bindings name the second field differently from 13.2 on, with the same layout.
     let fields = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int, device];
+    // SAFETY: so both are two integers, of which the first is a valid kind.
     unsafe { std::mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
 }
 
@@ -101,7 +102,7 @@ fn page_properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
     sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         location: location(device),
-        // Zero is "none" for each of the other fields.
+        // SAFETY: zero is valid, and "none", for each of the other fields.
         ..unsafe { std::mem::zeroed() }
     }
 }
@@ -116,6 +117,7 @@ fn cu_event(event: RawEvent) -> sys::CUevent {
 
 /// Runs on the driver's callback thread, and takes over one count of the latch.
 unsafe extern "C" fn wait_for_latch(latch: *mut c_void) {
+    // SAFETY: `hold_stream` gave up that count, and the driver calls this once.
     let latch = unsafe { Arc::from_raw(latch.cast_const().cast::<Latch>()) };
     let _ = poll_for(Duration::MAX, || Ok(latch.is_open()));
 }
@@ -217,6 +219,7 @@ impl Backend for CudaDevice {
             .call(Call::HoldStream, || unsafe {
                 sys::cuLaunchHostFunc(cu_stream(stream), Some(wait_for_latch), latch as *mut c_void)
             })
+            // SAFETY: after a failure the callback never runs, so the count is still ours.
             .inspect_err(|_| drop(unsafe { Arc::from_raw(latch) }))
     }
 

@@ -39,6 +39,9 @@ fn a_failing_call_gives_a_typed_error_and_loses_nothing() {
             rig.simulator().inject(if is_lasting { fault.lasting() } else { fault });
             let outcome = life_of_a_graph(&cache, &instances);
             let fired = rig.simulator().clear_faults();
+            if is_lasting {
+                rig.device.synchronize().unwrap();
+            }
             match outcome {
                 Ok(output) => assert_holds(&output, 7),
                 Err(error) => assert!(

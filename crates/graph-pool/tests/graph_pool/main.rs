@@ -22,6 +22,7 @@ mod lifetime;
 mod memory;
 mod misuse;
 mod model;
+mod panics;
 mod pinned;
 mod recording;
 mod routing;

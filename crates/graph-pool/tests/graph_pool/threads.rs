@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use device_cache::Config;
+use gpu_sys::sim;
 use graph_pool::GraphPool;
 
 use crate::helpers::*;
@@ -92,4 +93,29 @@ fn a_download_holds_up_no_launch_of_another_pool(rig: &Rig) {
         unrelated.launch(&c).unwrap();
         assert!(gate.is_holding());
     });
+}
+
+#[test]
+fn work_across_streams_never_races_with_a_capture_that_comes_and_goes() {
+    for launches in [false, true] {
+        let rig = Rig::sim_with(sim::Config::new().progress(sim::Progress::Lag(1000)));
+        let (cache, pool, [a, b]) = pooled(&rig, Config::new());
+        let (mut copy, mut source) = (a.alloc(KIB).unwrap(), b.alloc(KIB).unwrap());
+        let mut graph = launches.then(|| captured(&pool, &b, || source.fill(1).unwrap()).0);
+        let other = GraphPool::new(&cache).unwrap();
+        let capture = || {
+            let capture = other.capture(&a);
+            std::thread::sleep(Duration::from_micros(100));
+            drop(capture);
+            std::thread::sleep(Duration::from_micros(100));
+        };
+        let mut round = || {
+            let outcome =
+                graph.as_mut().map_or_else(|| copy.copy_from(&source), |it| it.launch(&a));
+            source.fill(2).unwrap();
+            rig.simulator().tick();
+            outcome.is_ok()
+        };
+        beside(capture, || (0..30_000).for_each(|_| while !round() {}));
+    }
 }

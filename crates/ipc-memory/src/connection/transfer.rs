@@ -21,6 +21,7 @@ impl Connection {
             ErrorKind::InvalidArgument("the message is longer than the peer's inbox"),
         )?;
         self.listen_until(|it| !it.is_sent && !it.channel.has_ended())?;
+        self.check_usable(message)?;
         let (deadline, inbox) =
             (self.deadline(), self.send.remote.as_mut().expect("the connection is ready"));
         let copied =
@@ -39,6 +40,8 @@ impl Connection {
         check_not_forked(self.instance.stream().device())?;
         self.check_usable(buffer)?;
         self.listen_until(|it| it.inbound.is_some())?;
+        // Another thread may have begun a capture during the wait.
+        self.check_usable(buffer)?;
         let (len, inbox) = (
             self.inbound.unwrap_or_default(),
             self.receive.local.as_ref().expect("the connection is ready"),

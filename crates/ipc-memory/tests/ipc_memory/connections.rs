@@ -150,3 +150,20 @@ fn a_send_to_a_peer_that_has_gone_fails(rig: &Rig) {
     assert!(!survivor.is_connected());
     assert_eq!(refusal(survivor.send(&rig.instance().alloc(1).unwrap())), ErrorKind::PeerGone);
 }
+
+#[test]
+fn a_capture_that_begins_during_a_receive_does_not_get_the_inbox() {
+    let rig = Rig::alone();
+    let [mut sender, mut receiver] = pair_at(&rig, [Stage::Ready; 2], Config::new()).unwrap();
+    let (own, mut message) = (rig.instance(), rig.instance().alloc(KIB).unwrap());
+    let mut received = own.alloc(KIB).unwrap();
+    mark(&mut message, 7).unwrap();
+    std::thread::scope(|scope| {
+        let receiving = scope.spawn(|| receiver.receive(&mut received));
+        pause();
+        let _capture = own.stream().begin_capture(gpu_sys::CaptureMode::Relaxed).unwrap();
+        sender.send(&message).unwrap();
+        assert!(matches!(refusal(receiving.join().unwrap()), ErrorKind::Cache(_)));
+    });
+    assert_eq!((receiver.receive(&mut received), ends(&received)), (Ok(KIB), [7; 2]));
+}
