@@ -1,7 +1,7 @@
 //! One thread's share of a world on one device, and its choice of the next operation.
 
 use fastrand::Rng;
-use graph_pool::GraphPool;
+use graph_pool::{CaptureMode, GraphPool};
 
 use crate::buffers::Item;
 use crate::graphs::Program;
@@ -18,19 +18,21 @@ pub struct Actor<'a> {
     pub items: Vec<Item>,
     pub downloads: Vec<Download>,
     pub graph_pool: GraphPool,
+    pub capture_mode: CaptureMode,
     pub programs: Vec<Program>,
     pub peer: Peer,
     pub tally: Tally,
 }
 
 impl<'a> Actor<'a> {
-    pub fn new(site: &'a Site, mut random: Rng) -> Result<Self> {
+    pub fn new(site: &'a Site, capture_mode: CaptureMode, mut random: Rng) -> Result<Self> {
         let mut lane = || site.new_lane(&mut random);
         let (items, downloads, programs, peer, tally) = Default::default();
         Ok(Self {
             lanes: [lane()?, lane()?, lane()?],
             graph_pool: GraphPool::new(&site.caches[0])?,
             site,
+            capture_mode,
             random,
             items,
             downloads,

@@ -1,12 +1,12 @@
 //! Graphs that copy an input to an output by way of scratch.
 
 use device_cache::Buffer;
-use graph_pool::{CaptureMode, Graph, persistent};
+use graph_pool::{Graph, persistent};
 
 use crate::actor::{Actor, take};
 use crate::buffers::Item;
 use crate::refusal::Result;
-use crate::site::{Lane, pick};
+use crate::site::Lane;
 
 pub struct Program {
     graph: Graph,
@@ -21,8 +21,7 @@ impl Actor<'_> {
         let origin = self.site.new_lane(&mut self.random)?;
         let (side, len) = (self.site.new_lane(&mut self.random)?.instance, self.len());
         let input = lane.instance.alloc(len)?;
-        let mode = pick(&mut self.random, &[CaptureMode::ThreadLocal, CaptureMode::Relaxed]);
-        let capture = self.graph_pool.capture_in_mode(&origin.instance, mode)?;
+        let capture = self.graph_pool.capture_in_mode(&origin.instance, self.capture_mode)?;
         let mut scratch = origin.instance.alloc(len)?;
         scratch.copy_from(&input)?;
         side.wait_for(&origin.instance)?;

@@ -68,7 +68,9 @@ impl Site {
     /// With a `folder`, it serves its memory on sockets there.
     pub fn new(counters: &Counters, folder: Option<&Path>, random: &mut Rng) -> Result<Self> {
         let device = counters.1.device();
-        let has_hidden_waits = random.u8(..6) == 0;
+        // With both an old driver and hidden waits, only a trim sees that shared memory is idle.
+        let may_hide_waits = folder.is_none() || device.record_event().is_ok();
+        let has_hidden_waits = random.u8(..6) == 0 && may_hide_waits;
         let mut config = || cache_config(random).hidden_waits(has_hidden_waits);
         let cache = DeviceCache::with_config(device, config())?;
         let named = cache.create_pool("named", config())?;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use gpu_sys::sim::{self, Fault, Progress, Simulator};
-use gpu_sys::{Device, Driver, ErrorKind};
+use gpu_sys::{CaptureMode, Device, Driver, ErrorKind};
 
 use crate::actor::Actor;
 use crate::refusal::{Cause, Refusal};
@@ -63,7 +63,9 @@ pub fn run(seed: u64, driver: Option<Driver>) -> Tally {
 
 /// If the device `is_lost`, that happens before the last round, and lasts through the teardown.
 fn play(sites: &[Site], plan: Plan<'_>, is_lost: bool, random: &mut Rng) -> Tally {
-    let mut actor = |site| Actor::new(site, random.fork()).expect("set-up");
+    // In any other mode, a capture that fails to end needs its own thread, which may be gone.
+    let mode = if plan.faulty.is_some() { CaptureMode::Relaxed } else { CaptureMode::ThreadLocal };
+    let mut actor = |site| Actor::new(site, mode, random.fork()).expect("set-up");
     let mut crews = [(); THREADS].map(|()| Vec::from_iter(sites.iter().map(&mut actor)));
     let mut tally = Tally { worlds: 1, ..Tally::default() };
     for round in 1..=ROUNDS {
