@@ -85,15 +85,15 @@ fn builds(shell: &Shell) -> Vec<Row> {
         cmd!(shell, "cargo clippy {hwloc...} --lib --test numa_host --test guest -- -D warnings"),
         cmd!(shell, "cargo test {UNOPTIMISED...} {hwloc...} --test numa_host hwloc"),
     ];
-    let docs = cmd!(shell, "cargo doc {ALL...} --no-deps").env("RUSTDOCFLAGS", "-D warnings");
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("ruff and mypy", python::lint(shell)).needs(&[Need::PythonLinters]),
+        row("the crates alone", [cmd!(shell, "cargo xtask alone")]),
         row("loom", [loom.env("RUSTFLAGS", "--cfg vramp_loom")]),
         row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)),
         row("candle's cudarc features", with_candle),
         row("clippy", [cmd!(shell, "cargo clippy {ALL...} --all-targets -- -D warnings")]),
-        row("docs", [docs]),
+        row("docs and the public API", [cmd!(shell, "cargo xtask api")]),
         row("feature hwloc", with_hwloc).needs(&[Need::Hwloc]),
     ];
     rows.extend(["", "cuda", "sim"].map(|features| with_only(shell, features)));

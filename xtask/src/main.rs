@@ -1,5 +1,7 @@
 //! The workspace's chores, run as `cargo xtask`.
 
+mod alone;
+mod api;
 mod asan;
 mod ci;
 mod matrix;
@@ -32,6 +34,14 @@ enum Task {
         #[arg(long)]
         fetch: bool,
     },
+    /// Use the crates from outside the checkout, as packages and through a git URL
+    Alone,
+    /// Compare the public API with its snapshot in the folder `api`
+    Api {
+        /// Write the snapshot instead
+        #[arg(long)]
+        bless: bool,
+    },
     /// Run random programs over all crates; `-- --help` lists the flags
     Soak {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -58,6 +68,8 @@ fn main() -> Result<()> {
         Task::Soak { flags } => {
             Ok(cmd!(shell, "cargo run --release -p vramp-soak -- {flags...}").run()?)
         }
+        Task::Alone => alone::run(&shell),
+        Task::Api { bless } => api::run(&shell, bless),
         Task::Asan => asan::run(&shell),
         Task::Pack { folder } => pack::run(&shell, &folder),
     }

@@ -1,0 +1,87 @@
+//! Programs that would race or use freed memory. Each marked line must give that error.
+#![allow(unused)]
+
+use device_cache::cudarc::TypedBuffer;
+use device_cache::{Buffer, Instance};
+use numa_host::{PinnedBuffer, PinnedCache, ReadGuard, ViewMut, WriteGuard};
+
+fn write_while_reading(buffer: &mut PinnedBuffer<u8>) {
+    let reading = buffer.read().unwrap();
+    buffer.write(); //~ E0502
+    reading.get(0);
+}
+
+fn drop_while_reading(buffer: PinnedBuffer<u8>) {
+    let reading = buffer.read().unwrap();
+    drop(buffer); //~ E0505
+    reading.get(0);
+}
+
+fn view_while_writing(buffer: &mut PinnedBuffer<u8>) {
+    let writing = buffer.write().unwrap();
+    buffer.as_view(); //~ E0502
+    drop(writing);
+}
+
+fn iterate_after_the_guard(reading: ReadGuard<'_, u8>) {
+    let mut elements = reading.iter();
+    drop(reading); //~ E0505
+    elements.next();
+}
+
+fn copy_a_writable_view(view: ViewMut<'_, u8>) {
+    drop((view, view)); //~ E0382
+}
+
+fn get_a_slice<'a>(reading: &'a ReadGuard<'_, u8>) -> &'a [u8] {
+    reading //~ E0308
+}
+
+fn swap_guards<'a>(writing: &mut WriteGuard<'a, u8>, reading: &mut ReadGuard<'a, u8>) {
+    std::mem::swap(&mut **writing, reading) //~ E0596
+}
+
+fn pin_a_type_with_invalid_values(cache: &PinnedCache) {
+    cache.alloc::<bool>(1); //~ E0277
+}
+
+fn write_what_others_read(mut shared: ipc_memory::Shared, mut imported: ipc_memory::Imported) {
+    shared.fill(0); //~ E0596
+    imported.fill(0); //~ E0596
+}
+
+fn write_through_a_shared_reference(buffer: &Buffer, graph: &graph_pool::Graph, on: &Instance) {
+    buffer.fill(0); //~ E0596
+    graph.launch(on); //~ E0596
+}
+
+fn retain_a_borrow(capture: &graph_pool::Capture) {
+    let value = 0;
+    capture.retain(&value); //~ E0597
+}
+
+fn keep_scratch_beyond_its_instance(instance: Instance) {
+    let scratch = instance.scratch(8);
+    drop(instance); //~ E0505
+    drop(scratch);
+}
+
+fn drop_under_a_view(buffer: TypedBuffer<u8>) {
+    let view = buffer.as_view();
+    drop(buffer); //~ E0505
+    drop(view);
+}
+
+fn read_under_a_writable_view(mut buffer: TypedBuffer<u8>) {
+    let view = buffer.slice_mut(..);
+    buffer.download(); //~ E0502
+    drop(view);
+}
+
+fn move_to_another_thread() {
+    fn send<T: Send>() {}
+    send::<gpu_sys::Capture>(); //~ E0277
+    send::<graph_pool::Capture>(); //~ E0277
+    send::<device_cache::CurrentGuard>(); //~ E0277
+    send::<device_cache::TagGuard>(); //~ E0277
+}
