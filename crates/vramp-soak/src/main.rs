@@ -62,6 +62,9 @@ fn main() -> ExitCode {
                 return ExitCode::FAILURE;
             }
         }
+        if total.worlds.is_multiple_of(100) {
+            eprintln!("{} operations, up to seed {seed}", total.operations);
+        }
         let is_late = seconds.is_some_and(|seconds| start.elapsed().as_secs() >= seconds);
         if is_late || total.operations >= operations {
             break;
