@@ -28,6 +28,7 @@ pub(crate) struct Properties {
     pub page_granularity: Option<usize>,
     pub pci_bus_id: Option<String>,
     pub host_numa_id: Option<u32>,
+    pub has_device_events: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -159,16 +159,35 @@ impl Capture {
     }
 
     /// Ends the capture. Whatever the result, its streams run work again afterwards.
-    pub fn end(mut self) -> Result<Graph> {
-        if self.open.stream.capture_id().is_ok_and(|id| id != Some(self.open.id)) {
-            // Other code has ended it, and may launch its graph for as long as it likes.
+    pub fn end(self) -> Result<Graph> {
+        self.end_holding(())
+    }
+
+    /// As [`end`](Self::end), and drops `guard` before anything that the graph would have kept.
+    pub fn end_holding(mut self, guard: impl Sized) -> Result<Graph> {
+        let graph = match self.abandon_if_ended_by_others() {
+            true => Err(Error::new(ErrorKind::CaptureBroken, "other code has ended the capture")),
+            false => Graph::from_capture(&self.open.stream).inspect(|_| self.unended = None),
+        };
+        self.discard();
+        drop(guard);
+        Ok(graph?.keeping(self.take_kept()))
+    }
+
+    /// Such code may launch its graph for as long as it likes, or have begun another capture.
+    fn abandon_if_ended_by_others(&mut self) -> bool {
+        let is_ended = self.unended.is_some()
+            && self.open.stream.capture_id().is_ok_and(|id| id != Some(self.open.id));
+        if is_ended {
             std::mem::forget(self.take_kept());
             self.unended = None;
-            return Err(Error::broken_capture());
         }
-        let graph = Graph::from_capture(&self.open.stream)?;
-        self.unended = None;
-        Ok(graph.keeping(self.take_kept()))
+        is_ended
+    }
+
+    fn discard(&mut self) {
+        let device = self.open.stream.device();
+        self.unended.take().into_iter().for_each(|unended| device.defer(unended));
     }
 
     fn take_kept(&self) -> Option<Kept> {
@@ -180,11 +199,11 @@ impl Capture {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        let device = self.open.stream.device();
-        if device.origin().is_usable() {
-            self.unended.take().into_iter().for_each(|unended| device.defer(unended));
+        if self.open.stream.device().origin().is_usable() {
+            self.abandon_if_ended_by_others();
+            self.discard();
             drop(self.take_kept());
-            device.drop_unretained();
+            self.open.stream.device().drop_unretained();
         } else {
             std::mem::forget((self.unended.take(), self.open.kept.take()));
         }
@@ -278,6 +297,20 @@ mod tests {
     #[cfg(feature = "sim")]
     fn simulated_modes_restrict_the_right_threads() {
         modes_restrict_the_right_threads(&crate::sim::Simulator::new().driver().device(0).unwrap());
+    }
+
+    #[test]
+    #[cfg(feature = "sim")]
+    fn a_capture_that_other_code_has_ended_keeps_what_it_retained_and_spares_the_next() {
+        let device = crate::sim::Simulator::new().driver().device(0).unwrap();
+        let (stream, value) = (device.new_stream().unwrap(), Arc::new(()));
+        let ours = stream.begin_capture(CaptureMode::Relaxed).unwrap();
+        ours.as_open().retain(value.clone()).unwrap();
+        let _theirs = Graph::from_capture(&stream).unwrap();
+        let next = stream.begin_foreign_capture(CaptureMode::Relaxed).unwrap();
+        drop(ours);
+        next.end().unwrap();
+        assert_eq!(Arc::strong_count(&value), 2);
     }
 
     #[test]

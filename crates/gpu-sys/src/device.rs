@@ -105,6 +105,12 @@ impl Device {
         self.0.properties.host_numa_id
     }
 
+    /// Whether an event can follow the work of all streams, as from CUDA 12.5 on. Without that,
+    /// only [`synchronize`](Self::synchronize) shows that the device is idle.
+    pub fn has_device_events(&self) -> bool {
+        self.0.properties.has_device_events
+    }
+
     /// Asks the driver how much memory is free.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         self.backend()?.memory_info()

@@ -12,9 +12,10 @@ impl Stream {
     /// Waits for queued work that other streams could not be made to wait for.
     ///
     /// If that fails too, the device refuses to queue work or to tell of its end until it is idle.
+    /// It runs no deferred release, so the caller may hold locks.
     pub fn finish_unordered(&self) -> Result<()> {
         let device = self.device();
-        self.synchronize().or_else(|_| device.synchronize()).inspect_err(|_| {
+        self.synchronize().or_else(|_| device.wait_until_idle()).inspect_err(|_| {
             // Captured work has not run, and the failed wait leaves no graph.
             if self.is_capturing() != Ok(true) {
                 device.disorder().0.fetch_add(1, Ordering::AcqRel);

@@ -36,8 +36,10 @@ impl Stream {
     /// Holds back work queued from now on, until the gate opens or `timeout` has passed.
     ///
     /// This is for tests. On CUDA the wait occupies the driver's callback thread, so of several
-    /// gates only the oldest is sure to let its stream go when opened.
+    /// gates only the oldest is sure to let its stream go when opened. A stream under capture is
+    /// refused.
     pub fn hold(&self, timeout: Duration) -> Result<Gate> {
+        self.refuse_capture()?;
         let latch = Latch { opened: AtomicBool::new(false), since: Instant::now(), timeout };
         let gate = Gate(Arc::new(latch));
         // SAFETY: `self` keeps the stream alive.

@@ -132,7 +132,7 @@ impl Device {
     /// # Safety
     /// `raw` must be a live stream of this driver during the call.
     pub unsafe fn foreign_stream(&self, raw: RawStream) -> Result<Stream> {
-        let kind = if raw == RawStream::DEFAULT { Kind::Borrowed(None) } else { Kind::Foreign };
+        let kind = if raw.is_legacy_default() { Kind::Borrowed(None) } else { Kind::Foreign };
         // SAFETY: a foreign stream's handle is never used again.
         unsafe { self.wrap_stream(raw, kind) }
     }
@@ -208,7 +208,8 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let Ok(raw) = self.handle() else { return self.device().wait_until_idle() };
         // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().backend()?.synchronize_stream(raw) }
+        unsafe { self.device().backend()?.synchronize_stream(raw) }?;
+        self.device().check_ordered()
     }
 
     /// A new event, recorded at the present end of the stream.

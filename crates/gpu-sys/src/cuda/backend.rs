@@ -4,7 +4,7 @@
 //! the trait's contract.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "the one reason is given above")]
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_int};
 use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
@@ -16,6 +16,7 @@ use cudarc::driver::sys;
 use super::context::Context;
 use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::kernels::Kernels;
+use super::latches;
 use super::load::RECORD_CONTEXT_EVENT;
 use super::pool::{self, cu_pool};
 use super::sharing;
@@ -62,6 +63,7 @@ impl CudaDevice {
             page_granularity: granularity(device),
             pci_bus_id: pci_bus_id(device),
             host_numa_id: host_numa_id(device),
+            has_device_events: RECORD_CONTEXT_EVENT.get().is_some(),
         };
         Ok(Self { device, context, properties, kernels: Kernels::default() })
     }
@@ -113,13 +115,6 @@ fn cu_stream(stream: RawStream) -> sys::CUstream {
 
 fn cu_event(event: RawEvent) -> sys::CUevent {
     std::ptr::with_exposed_provenance_mut(event as usize)
-}
-
-/// Runs on the driver's callback thread, and takes over one count of the latch.
-unsafe extern "C" fn wait_for_latch(latch: *mut c_void) {
-    // SAFETY: `hold_stream` gave up that count, and the driver calls this once.
-    let latch = unsafe { Arc::from_raw(latch.cast_const().cast::<Latch>()) };
-    let _ = poll_for(Duration::MAX, || Ok(latch.is_open()));
 }
 
 impl Backend for CudaDevice {
@@ -214,13 +209,7 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
-        let latch = Arc::into_raw(latch);
-        self.context
-            .call(Call::HoldStream, || unsafe {
-                sys::cuLaunchHostFunc(cu_stream(stream), Some(wait_for_latch), latch as *mut c_void)
-            })
-            // SAFETY: after a failure the callback never runs, so the count is still ours.
-            .inspect_err(|_| drop(unsafe { Arc::from_raw(latch) }))
+        unsafe { latches::hold(&self.context, cu_stream(stream), latch) }
     }
 
     unsafe fn delay_stream(&self, stream: RawStream, time: Duration) -> Result<()> {

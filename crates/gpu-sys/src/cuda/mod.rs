@@ -4,6 +4,7 @@ mod backend;
 mod context;
 mod graphs;
 mod kernels;
+mod latches;
 mod load;
 mod pool;
 mod sharing;

@@ -106,6 +106,7 @@ impl Backend for SimDevice {
             page_granularity: config.virtual_memory.then_some(GRANULARITY as usize),
             pci_bus_id,
             host_numa_id: host_numa_id.flatten(),
+            has_device_events: config.device_events,
         }
     }
 

@@ -69,7 +69,7 @@ impl Machine {
 
     /// The id of a stream of `device`.
     pub fn stream(&mut self, device: usize, raw: RawStream) -> Outcome<u64> {
-        if raw == RawStream::DEFAULT {
+        if raw.is_legacy_default() {
             return Ok(device as u64);
         }
         if raw == RawStream::PER_THREAD_DEFAULT {

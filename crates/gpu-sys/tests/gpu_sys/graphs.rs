@@ -24,6 +24,7 @@ contract![
     what_is_retained_outlives_the_last_launch,
     retained_values_are_not_dropped_during_a_capture,
     an_attachment_is_told_of_launches_and_can_refuse_them,
+    a_captured_stream_cannot_be_held,
 ];
 
 fn streams<const N: usize>(device: &Device) -> [Stream; N] {
@@ -300,4 +301,9 @@ mod only_simulated {
         assert_eq!(kind(device.synchronize()), ErrorKind::CaptureBroken);
         assert_eq!(kind(capture.end()), ErrorKind::CaptureBroken);
     }
+}
+
+fn a_captured_stream_cannot_be_held(_: &Driver, device: &Device) {
+    let [stream] = streams(device);
+    captured(&stream, || assert_eq!(kind(stream.hold(LONG)), ErrorKind::Capturing));
 }
