@@ -119,6 +119,8 @@ impl Buffer {
     /// That stream waits on the GPU for all work on the buffer, and can reuse the memory at once,
     /// unless it is of another pool or the settings keep memory on its stream. The host does not
     /// wait. After an error the buffer is freed as by a drop.
+    ///
+    /// With [`hidden_waits`](crate::Config::hidden_waits), the stream waits for the whole device.
     pub fn free_on(mut self, instance: &Instance) -> Result<()> {
         self.record_last_use(instance)?;
         if let Some(capture) = instance.announced_capture()? {

@@ -58,6 +58,10 @@ impl DeviceCache {
     /// The first cache's limit and headroom cover all its pools, and one that runs short trims the
     /// others. The name is taken for as long as a clone of the result lives.
     pub fn create_pool(&self, name: &str, config: Config) -> Result<Self> {
+        // Asked again below, for a race. A pool that is made only to be refused would be recorded.
+        if self.find_pool(name).is_some() {
+            return Err(ErrorKind::PoolExists(name.into()).into());
+        }
         let family = self.pool().family.clone();
         let pool = Pool::new(self.device(), family, config, Some((name, self.pool())))?;
         let shared = self.0.shared.clone();

@@ -32,7 +32,7 @@ impl Fence {
 }
 
 impl Instance {
-    /// Makes a buffer of `len` bytes at `ptr` that the cache does not own or count.
+    /// Makes a buffer of `len` bytes at `ptr` that the cache does not own. Its bytes are not counted.
     ///
     /// Once it is dropped and no graph keeps it, `give_back` is called with the work that may still
     /// use it. That must not panic or wait for the GPU. It is not called in a forked child, and

@@ -198,6 +198,8 @@ impl General {
     fn queue_last_work(&mut self, lease: &Lease, is_poisoned: bool, until: &mut Vec<Moment>) {
         let no_capture_begins = lease.stream.device().hold_off_captures();
         let own_stream_will_do = until.is_empty()
+            // With hidden waits, the stream does not follow all uses yet.
+            && !lease.shard.timeline.covers_device
             && no_capture_begins.is_ok()
             && lease.stream.is_in_reach()
             && lease.stream.is_capturing() == Ok(false);

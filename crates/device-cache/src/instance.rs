@@ -136,6 +136,10 @@ impl Instance {
         self.lease().check_not_forked()?;
         let (stream, graphs) = (self.stream(), &other.lease().pool.family.graphs);
         match (stream.capture_id()?, other.stream().capture()?) {
+            // Its timeline's events are on the whole device, which may wait for this very stream.
+            (None, None) if other.timeline().covers_device => {
+                Ok(stream.wait_stream(other.stream())?)
+            }
             (None, None) => self.wait_until(&Moment::now(other.timeline())),
             (None, Some(_)) if stream.as_raw() == RawStream::DEFAULT => {
                 Err(CaptureError::DefaultStream.into())

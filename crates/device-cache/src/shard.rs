@@ -23,7 +23,7 @@ use crate::tracking::CallSite;
 #[repr(align(128))]
 pub(crate) struct Shard {
     /// Its stream, and whether that was in reach.
-    pub key: (StreamId, bool),
+    pub key: (StreamId, [bool; 2]),
     pub timeline: Arc<Timeline>,
     /// Written only under the lock.
     pub usage: Usage,
@@ -78,7 +78,7 @@ impl Shard {
             described: FxHashMap::default(),
         };
         Self {
-            key: (stream.id(), stream.is_in_reach()),
+            key: Self::key_of(stream),
             timeline: Arc::new(Timeline::new(stream.device(), hidden_waits)),
             usage: Usage::default(),
             placed: AtomicU64::new(0),
@@ -86,6 +86,11 @@ impl Shard {
             observer: observer.map(Box::new),
             state: BiasedLock::new(state),
         }
+    }
+
+    /// What can be done with a stream depends on how it is known, not only on which it is.
+    pub fn key_of(stream: &Stream) -> (StreamId, [bool; 2]) {
+        (stream.id(), [stream.is_in_reach(), stream.may_be_kept()])
     }
 
     /// Places and counts a buffer of `len` bytes, not zero, if the shard has room at hand.

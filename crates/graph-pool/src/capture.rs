@@ -54,8 +54,9 @@ impl Capture {
     /// Ends the capture. After an error, it is discarded as by a drop.
     pub fn finish(mut self) -> Result<Graph> {
         let (capture, route) = self.open.take().expect("it is open");
-        let exec = route.close_with(|| capture.end())?.instantiate()?;
-        Ok(Graph::new(exec, &self.pool))
+        let graph = route.end(capture);
+        drop(route);
+        Ok(Graph::new(graph?.instantiate()?, &self.pool))
     }
 
     fn open(&self) -> &(gpu_sys::Capture, Route) {
@@ -67,7 +68,7 @@ impl Drop for Capture {
     /// Work that another thread has judged to be captured must not run because of a sudden end.
     fn drop(&mut self) {
         if let Some((capture, route)) = self.open.take() {
-            route.close_with(|| drop(capture.end()));
+            drop(route.end(capture));
         }
     }
 }

@@ -18,7 +18,7 @@ impl Store {
         let bytes: u64 = homes.iter().map(|home| home.end - home.start).sum();
         require(self.outstanding() == homes.len() + stranded, "allocations are miscounted")?;
         require(self.reserved() == bytes + stranded_bytes, "reserved bytes are miscounted")?;
-        require(self.reserved() <= self.capacity(), "the limit is exceeded")?;
+        require(self.reserved() <= self.own_capacity(), "the limit is exceeded")?;
         let is_held = |start| homes.binary_search_by_key(&start, |home| home.start).is_ok();
         require(views.mapped_homes().all(is_held), "a view shows a released page")?;
         require(

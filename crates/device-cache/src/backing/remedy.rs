@@ -27,7 +27,7 @@ impl<G: Gap> Shortfall<'_, G> {
         let len = request.span();
         // With no hole to extend, the block starts with a new page, which is aligned already.
         let starts_aligned =
-            store.has_pages() && request.align <= sizing::SMALL_STEP && holes.is_empty();
+            store.has_pages() && request.align <= sizing::GRANULE && holes.is_empty();
         let needed = if starts_aligned { request.size } else { len };
         let in_one_piece = self.growth(store, |hole| needed.saturating_sub(hole).max(1));
         if !self.may_stitch {

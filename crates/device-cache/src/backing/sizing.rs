@@ -4,8 +4,8 @@ use crate::request::MIB;
 
 /// Small blocks may keep this much in pages of their own, idle or not.
 pub(crate) const SMALL_ALLOWANCE: u64 = 128 * MIB;
-/// The least that small blocks grow by.
-pub(crate) const SMALL_STEP: u64 = 2 * MIB;
+/// The shortest page, and what every page and segment is aligned to.
+pub(crate) const GRANULE: u64 = 2 * MIB;
 
 /// An unsplit segment serves a request that is at most this much shorter.
 pub(crate) const UNSPLIT_SLACK: u64 = 20 * MIB;
@@ -37,7 +37,7 @@ pub(crate) fn growth_step(page_len: u64, request: u64) -> u64 {
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their
 /// layout drifts a little in a loop, and should not need a page many steps in.
 pub(crate) fn small_step(reserved: u64) -> u64 {
-    (reserved / 4).clamp(SMALL_STEP, MIN_PAGE)
+    (reserved / 4).clamp(GRANULE, MIN_PAGE)
 }
 
 /// Up to this many reserved bytes, a pool grows rather than stitch holes. One that has moved each
@@ -49,7 +49,7 @@ pub(crate) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 
 
 /// The length of a private pool's pages, and the least that it grows by, when it holds `bytes`.
 pub(crate) fn graph_step(bytes: u64) -> u64 {
-    (bytes / (2 * PAGES_PER_POOL)).clamp(SMALL_STEP, MAX_PAGE)
+    (bytes / (2 * PAGES_PER_POOL)).clamp(GRANULE, MAX_PAGE)
 }
 
 /// The segment for a large request. Shorter requests share one.

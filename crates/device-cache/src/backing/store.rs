@@ -19,8 +19,6 @@ use crate::snapshot::{Backing, BackingKind};
 use crate::timeline::FINISHED;
 use crate::{Config, Reservation, Strategy, Watcher};
 
-/// The driver hands out plain memory in these units too.
-const SEGMENT_GRANULE: u64 = 2 * MIB;
 /// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
 const ASK_FIRST: u64 = 512 * MIB;
 
@@ -100,7 +98,7 @@ impl Store {
         let total = device.total_memory() as u64;
         let has_pages = config.strategy == Strategy::Paged;
         let granule =
-            device.page_granularity().filter(|_| has_pages).map_or(SEGMENT_GRANULE, |it| it as u64);
+            device.page_granularity().filter(|_| has_pages).map_or(sizing::GRANULE, |it| it as u64);
         let homes = [1, 2, 0].map(|steps| steps * purpose.address_step(device));
         Self {
             purpose,
@@ -130,6 +128,11 @@ impl Store {
     /// The most that can be reserved.
     pub fn capacity(&self) -> u64 {
         self.capacity.min(self.budget.limit())
+    }
+
+    /// As `capacity`, without the shared limit, which can be set below what is reserved.
+    pub(super) fn own_capacity(&self) -> u64 {
+        self.capacity
     }
 
     pub fn headroom(&self) -> u64 {

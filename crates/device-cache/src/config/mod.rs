@@ -132,7 +132,8 @@ impl Config {
     }
 
     /// Once the pool is this many percent above its highest demand, a request waits on the host for
-    /// other streams' freed memory rather than grow it. After two seconds it grows anyway.
+    /// other streams' freed memory rather than grow it. After two seconds, or
+    /// [`max_wait`](Self::max_wait) if that is less, it grows anyway.
     pub fn max_pending(self, percent: Option<u32>) -> Self {
         Self { max_pending: percent, ..self }
     }

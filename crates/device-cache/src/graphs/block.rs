@@ -116,7 +116,9 @@ impl Arena {
         attempt: impl Fn() -> Attempt<Place>,
     ) -> Result<Place> {
         let parent = &self.parent;
-        let reclaim = || parent.trim_family(parent.deadline_for(patience)).and_then(|()| attempt());
+        let reclaim = |deadline| {
+            parent.trim_family(parent.outlast_free_guards(deadline)).and_then(|()| attempt())
+        };
         let refused = Refused { stream: instance.stream(), site, patience, arena: Some(self) };
         (parent.relieve(len, patience, reclaim, || self.describe_shortage(instance.lease(), len)))
             .map_err(|error| parent.report_refusal(error, &refused))

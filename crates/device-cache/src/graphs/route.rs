@@ -177,12 +177,11 @@ impl Route {
         buffer.use_in(&self.capture()?, self.origin.stream(), Some(self.origin.stream()))
     }
 
-    /// Calls `end`, which ends the capture, at a time when no thread is queueing a buffer's work.
-    /// The graph then keeps all buffers whose work has fallen into it.
-    pub fn close_with<T>(self, end: impl FnOnce() -> T) -> T {
+    /// Ends the capture at a time when no thread is queueing a buffer's work. The graph then keeps
+    /// all buffers whose work has fallen into it.
+    pub fn end(&self, capture: gpu_sys::Capture) -> Result<gpu_sys::Graph> {
         let is_forked = self.origin.lease().origin.is_forked();
-        let _turn = (!is_forked).then(|| self.graphs().turns.exclusive());
-        end()
+        Ok(capture.end_holding((!is_forked).then(|| self.graphs().turns.exclusive()))?)
     }
 
     fn graphs(&self) -> &DeviceGraphs {

@@ -5,7 +5,7 @@ use crate::snapshot::{self, Block, Free, PoolKind, Streams};
 
 impl Arena {
     pub fn kind(&self) -> PoolKind {
-        PoolKind::Private { id: self.id.get(), parent: self.parent.name.as_deref().map(Into::into) }
+        PoolKind::private(self.id.get(), self.parent.name.as_deref().map(Into::into))
     }
 
     /// `None` if the pool is deleted.

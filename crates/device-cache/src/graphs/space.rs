@@ -108,7 +108,7 @@ impl Space {
             let (ptr, pieces) = (hole.start.next_multiple_of(align), vec![hole.clone()]);
             return Ok(Found::Place(Place { ptr, pieces, view: None }));
         }
-        let least = len.next_multiple_of(sizing::SMALL_STEP);
+        let least = len.next_multiple_of(sizing::GRANULE);
         Ok(self.store.grow(Growth { class: Class::Whole, at: None, least, request: len })?.into())
     }
 

@@ -13,7 +13,7 @@ use crate::holding::General;
 use crate::instance::Lease;
 use crate::request::Class;
 use crate::shard::{Shard, ShardState};
-use crate::timeline::{FINISHED, Moment, Timeline};
+use crate::timeline::{FINISHED, Moment};
 
 /// Which free ranges to take from a heap.
 #[derive(Clone, Copy)]
@@ -30,10 +30,8 @@ pub(super) enum Pick<'a> {
 impl Pick<'_> {
     /// All that could be part of an idle page. Scraps between live blocks are better left to
     /// merge with those.
-    pub const MOVABLE: Self = Self::Where {
-        min_len: 0,
-        wanted: &|range| range.at_edge || range.len >= sizing::SMALL_STEP,
-    };
+    pub const MOVABLE: Self =
+        Self::Where { min_len: 0, wanted: &|range| range.at_edge || range.len >= sizing::GRANULE };
 
     /// The picked ranges, each with its part whose stamps are at most `max_stamp`.
     fn parts(self, heap: &Heap, max_stamp: u64) -> Vec<(FreeRange, Range<u64>)> {
@@ -170,11 +168,10 @@ impl State {
         shards.iter().map(|other| &**other).filter(move |&other| !std::ptr::eq(other, shard))
     }
 
-    /// The timelines of all work that may still use the pool's free memory.
-    pub(super) fn timelines(&self) -> Vec<Arc<Timeline>> {
-        let own = self.shards.iter().map(|shard| shard.timeline.clone());
-        let awaited = self.shards.iter().flat_map(|shard| awaited_by(shard));
-        own.chain(awaited.map(|moment| moment.timeline)).collect()
+    /// All work that may still use the pool's free memory.
+    pub(super) fn last_uses(&self) -> Vec<Moment> {
+        let own = self.shards.iter().map(|shard| Moment::now(&shard.timeline));
+        own.chain(self.shards.iter().flat_map(|shard| awaited_by(shard))).collect()
     }
 
     pub(super) fn take_unowned(&mut self, class: Class) -> Vec<Extent> {

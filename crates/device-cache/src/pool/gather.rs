@@ -47,8 +47,8 @@ impl State {
         let (stream, now) = (shard.key.0, self.placed());
         // A stream whose own memory is still busy is running beside the others, whatever the host
         // does. What it took would merge with that memory, and be busy for nothing.
-        if self.turns.is_turn_of(stream, now) && clear_finished_stamps(shard)? {
-            self.turns.note_taking(stream, now);
+        if self.alternation.is_turn_of(stream, now) && clear_finished_stamps(shard)? {
+            self.alternation.note_taking(stream, now);
             for donor in self.donors(shard) {
                 donor.state.with(|state| state.out_of_turn = true);
                 pass(donor, Class::Large, Pick::All, shard)?;
@@ -70,7 +70,7 @@ impl State {
             }
         }
         if took_any {
-            self.turns.note_taking(stream, now);
+            self.alternation.note_taking(stream, now);
         }
         Ok(block)
     }
@@ -84,7 +84,7 @@ impl State {
         let pick = match miss.effort {
             Effort::Utmost | Effort::LastResort => Pick::MOVABLE,
             Effort::Usual if has_surplus => {
-                Pick::Where { min_len: sizing::SMALL_STEP, wanted: &|_| true }
+                Pick::Where { min_len: sizing::GRANULE, wanted: &|_| true }
             }
             Effort::Usual if self.lent_to_small => {
                 Pick::Where { min_len: MIB, wanted: &is_borrowed }

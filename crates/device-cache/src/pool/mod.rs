@@ -1,9 +1,12 @@
 //! What the streams of a cache share. Only misses, trims and statistics come here.
 //!
 //! The pool's lock is taken before a shard's. It is not held while waiting for queued work, though
-//! a free of plain memory waits for any that was queued since the device was seen idle.
+//! a free of plain memory waits for any that was queued since the device was seen idle, and
+//! `driver-pool` waits for a moment to see an allocation happen.
 
+mod alternation;
 mod check;
+mod deadline;
 mod exchange;
 mod gather;
 mod holes;
@@ -12,9 +15,10 @@ mod pressure;
 mod report;
 mod small;
 mod snapshot;
+mod teardown;
 mod throttle;
 mod trim;
-mod turns;
+mod usage;
 mod waiting;
 mod whole;
 
@@ -40,8 +44,9 @@ use crate::stats::Usage;
 use crate::strategy::{Placer, placer_for};
 use crate::tracking::{CallSite, Tracker};
 use crate::{Config, Instance, Result, Reuse, Strategy};
-pub(crate) use trim::{Deadline, unless_held_off};
-use turns::Turns;
+use alternation::Alternation;
+pub(crate) use deadline::Deadline;
+pub(crate) use trim::unless_held_off;
 
 /// Whether a request may wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,9 +123,9 @@ pub(crate) struct State {
     shards: Vec<Arc<Shard>>,
     /// Finished memory that no shard holds.
     unowned: ByClass<Heap>,
-    store: Store,
+    pub store: Store,
     views: Views,
-    turns: Turns,
+    alternation: Alternation,
     reuse: Reuse,
     /// Exact if the shards update it. Otherwise only its peaks count, as sampled on misses.
     usage: Arc<Usage>,
@@ -173,7 +178,7 @@ impl Pool {
             unowned: ByClass::default(),
             store: Store::new(device, &config, family.budget.clone(), Purpose::General),
             views: Views::new(device, Purpose::General),
-            turns: Turns::default(),
+            alternation: Alternation::default(),
             reuse: config.reuse,
             usage: Arc::default(),
             exact_peaks: config.exact_peaks || recording.is_some(),
@@ -201,8 +206,7 @@ impl Pool {
 
     pub fn instance(self: &Arc<Self>, stream: &Stream) -> Instance {
         let mut state = self.state();
-        // What can be done with a stream depends on how it is known, not only on which it is.
-        let key = (stream.id(), stream.is_in_reach());
+        let key = Shard::key_of(stream);
         if let Some(shard) = state.shards.iter().find(|shard| shard.key == key) {
             return Instance::new(self, shard, stream);
         }
@@ -241,7 +245,8 @@ impl Pool {
         tracing::debug!(len, "memory is short");
         let miss = Miss { effort: Effort::Utmost, ..miss };
         let refused = Refused { stream: &lease.stream, site, patience, arena: None };
-        self.relieve(len, patience, || self.reclaim(&miss), || self.describe_shortage(&miss))
+        let reclaim = |deadline| self.reclaim(&miss, deadline);
+        self.relieve(len, patience, reclaim, || self.describe_shortage(&miss))
             .map_err(|error| self.report_refusal(error, &refused))
     }
 

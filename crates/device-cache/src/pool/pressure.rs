@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
-use super::{Effort, Miss, Patience, Pool};
+use super::{Deadline, Effort, Miss, Patience, Pool};
 use crate::backing::Attempt;
 use crate::holding::Holding;
-use crate::request::Class;
+use crate::request::{Class, MIB};
 use crate::{ErrorKind, OutOfMemory, Result, Reuse};
 
 /// Other threads may free and merge ranges while they are being ordered, or take what was gathered.
@@ -29,28 +29,34 @@ impl Pool {
         &self,
         len: usize,
         patience: Patience,
-        reclaim: impl Fn() -> Attempt<T>,
+        reclaim: impl Fn(Deadline) -> Attempt<T>,
         describe: impl Fn() -> OutOfMemory,
     ) -> Result<T> {
         let (mut last_live, mut callbacks) = (None, 0);
-        let could_fit =
-            len as u64 <= self.state().store.capacity() && patience == Patience::Bounded;
-        // Another thread's capture holds off what must wait for the whole device.
-        let outlasts_captures = |was_open| {
-            was_open && could_fit && self.device.captures_end_within(self.config.max_wait)
-        };
+        let is_within_capacity = len as u64 <= self.state().store.capacity();
+        let could_fit = is_within_capacity && patience == Patience::Bounded;
+        // One bound covers all waits. A collective's kernels may be waiting for this very thread.
+        let mut deadline =
+            if patience == Patience::None { Deadline::now() } else { self.deadline() };
         loop {
             let was_open = self.device.has_open_capture();
-            if let Some(placed) = reclaim()? {
+            if let Some(placed) = reclaim(deadline)? {
                 return Ok(placed);
             }
+            // Another thread's capture holds off what must wait for the whole device.
+            let outlasts_captures = || {
+                (was_open || self.device.has_open_capture())
+                    && could_fit
+                    && self.device.captures_end_within(deadline.left())
+            };
             if callbacks == 0
-                && self.drop_idle_scratch()
-                    | outlasts_captures(was_open || self.device.has_open_capture())
-                && let Some(placed) = reclaim()?
+                && is_within_capacity
+                && self.drop_idle_scratch() | outlasts_captures()
+                && let Some(placed) = reclaim(deadline)?
             {
                 return Ok(placed);
             }
+            let left = deadline.left();
             let report = describe();
             let live: u64 =
                 self.family.pools().iter().map(|pool| pool.state().allocated()).sum::<u64>()
@@ -66,25 +72,27 @@ impl Pool {
                 tracing::debug!(%report);
                 return Err(ErrorKind::OutOfMemory(report).into());
             }
-            callbacks += 1;
+            // The callback's own time is no wait.
+            (callbacks, deadline) = (callbacks + 1, Deadline::after(left));
         }
     }
 
     /// Says whether there was any.
     fn drop_idle_scratch(&self) -> bool {
-        let shards = self.state().shards.clone();
+        let pools = self.family.pools();
+        let shards = Vec::from_iter(pools.iter().flat_map(|pool| pool.state().shards.clone()));
         let handles =
             shards.iter().filter_map(|shard| shard.state.with(|state| state.handle.upgrade()));
         handles.filter(|handle| handle.release_scratch()).count() > 0
     }
 
-    pub(super) fn reclaim(&self, miss: &Miss<'_>) -> Attempt<Holding> {
+    pub(super) fn reclaim(&self, miss: &Miss<'_>, deadline: Deadline) -> Attempt<Holding> {
         let attempt = || self.attempt(&mut self.state(), miss);
         let is_beyond_limit = || self.state().is_beyond_limit(miss);
         // What counts as live may be kept only by a graph that was dropped in flight.
         let could_fit = miss.len as u64 <= self.state().store.capacity();
         if could_fit && is_beyond_limit() && !self.device.poll_deferred() {
-            self.release_deferred(self.deadline_for(miss.patience))?;
+            self.release_deferred(self.outlast_free_guards(deadline))?;
         }
         if is_beyond_limit() {
             return Ok(None);
@@ -92,13 +100,16 @@ impl Pool {
         if let Some(holding) = attempt()? {
             return Ok(Some(holding));
         }
-        let deadline = self.deadline_for(miss.patience);
+        let deadline = self.outlast_free_guards(deadline);
         if let Some(holding) = self.attempt_with_gpu_waits(miss)? {
             return Ok(Some(holding));
         }
-        // Idle pages are usable as they are, so they stay. Other memory must be got anew.
-        let is_usable_as_it_is =
-            self.state().store.has_pages() && self.config.reuse != Reuse::Never;
+        // Idle pages are usable as they are, so they stay. Other memory must be got anew, and so
+        // must pages for a small block that its alignment makes long, since those are never joined.
+        let is_long_and_small = miss.request.class() == Class::Small && miss.request.span() > MIB;
+        let is_usable_as_it_is = self.state().store.has_pages()
+            && self.config.reuse != Reuse::Never
+            && !is_long_and_small;
         if !is_usable_as_it_is {
             self.trim(deadline)?;
         } else if self.pending_bytes(miss) > 0 {

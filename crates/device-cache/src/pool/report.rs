@@ -2,9 +2,7 @@
 
 use vramp_placement::Heap;
 
-use super::{Miss, Pool, State};
-use crate::backing::Attempt;
-use crate::family::Charge;
+use super::{Miss, Pool};
 use crate::shard::Shard;
 use crate::{OutOfMemory, Stats};
 
@@ -121,50 +119,5 @@ impl Pool {
             other_pools,
             snapshot: None,
         }
-    }
-}
-
-impl State {
-    /// Reserved, and in no live buffer.
-    pub(crate) fn idle_bytes(&self) -> u64 {
-        self.store.reserved().saturating_sub(self.allocated())
-    }
-
-    /// See `Store::charge_outside`.
-    pub(crate) fn charge_outside(
-        &self,
-        bytes: u64,
-        cached: impl FnOnce() -> gpu_sys::Result<u64>,
-    ) -> Attempt<Charge> {
-        self.store.charge_outside(bytes, cached)
-    }
-
-    pub(crate) fn allocated(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
-    }
-
-    /// How many buffers the pool has ever placed.
-    pub(super) fn placed(&self) -> u64 {
-        self.placed_by_retired + self.shards.iter().map(|shard| shard.placed()).sum::<u64>()
-    }
-
-    fn requested(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.usage.requested.now()).sum()
-    }
-
-    /// Raises the peaks to the present sums over all shards.
-    pub(super) fn sample_usage(&mut self) {
-        let allocated = self.allocated();
-        self.demand = self.demand.max(allocated);
-        // Other threads may change the shards while they are summed, so exact peaks ignore this.
-        if !self.exact_peaks {
-            self.usage.allocated.raise_peak(allocated);
-            self.usage.requested.raise_peak(self.requested());
-        }
-    }
-
-    pub(super) fn note_peaks_of(&self, shard: &Shard) {
-        self.usage.requested.raise_peak(shard.usage.requested.peak());
-        self.usage.allocated.raise_peak(shard.usage.allocated.peak());
     }
 }

@@ -1,54 +1,19 @@
-//! Returning idle memory to the driver: on request, and when the pool is dropped.
+//! Returning idle memory to the driver.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use gpu_sys::{Deferred, ErrorKind, Result};
+use gpu_sys::{ErrorKind, Result};
 use rangemap::RangeMap;
 use vramp_placement::{Extent, FreeRange};
 
 use super::exchange::{Pick, give};
-use super::{Patience, Pool, State};
+use super::{Deadline, Pool, State};
 use crate::Reuse;
-use crate::lock::lock;
 use crate::request::Class;
 use crate::shard::Shard;
-use crate::timeline::Timeline;
-
-/// When waiting must end.
-#[derive(Clone, Copy)]
-pub(crate) struct Deadline {
-    start: Instant,
-    allowed: Duration,
-}
-
-impl Deadline {
-    pub fn now() -> Self {
-        Self { start: Instant::now(), allowed: Duration::ZERO }
-    }
-
-    pub fn left(self) -> Duration {
-        self.allowed.saturating_sub(self.start.elapsed())
-    }
-}
 
 impl Pool {
-    /// The deadline of a request that is short of memory.
-    pub fn deadline_for(&self, patience: Patience) -> Deadline {
-        // One bound covers all waits. A collective's kernels may be waiting for this very thread.
-        let deadline = if patience == Patience::None { Deadline::now() } else { self.deadline() };
-        if self.device.frees_are_allowed_within(deadline.left()) {
-            deadline
-        } else {
-            Deadline::now()
-        }
-    }
-
-    pub fn deadline(&self) -> Deadline {
-        Deadline { start: Instant::now(), allowed: self.config.max_wait }
-    }
-
     /// Returns the number of bytes released.
     pub fn trim(&self, deadline: Deadline) -> Result<u64> {
         // Releasing a page stalls nobody, but waiting for a collective's kernels would.
@@ -90,17 +55,6 @@ impl Pool {
         Ok(before - state.store.reserved())
     }
 
-    /// Waits for the work on all memory freed so far.
-    pub(super) fn wait_for_work(&self, deadline: Deadline) -> Result<()> {
-        let timelines = self.timelines_of_freed_memory();
-        timelines.iter().try_for_each(|timeline| timeline.wait(deadline.left()).map(drop))
-    }
-
-    /// Records an event behind all memory freed so far. After a failure that memory stays busy.
-    pub fn mark_freed_memory(&self) {
-        self.timelines_of_freed_memory().iter().for_each(|it| drop(it.poll(it.now())));
-    }
-
     /// Trims every pool of the family, general or private.
     pub fn trim_family(&self, deadline: Deadline) -> Result<()> {
         let pools = self.family.pools();
@@ -108,31 +62,6 @@ impl Pool {
         pools.iter().try_for_each(|pool| pool.wait_for_work(deadline))?;
         pools.iter().try_for_each(|pool| pool.trim(deadline).map(drop))?;
         self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))
-    }
-
-    fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {
-        let state = self.state();
-        for shard in &state.shards {
-            shard.state.with(|state| shard.flush_recent(state));
-        }
-        state.timelines()
-    }
-
-    /// Releases what dropped caches and others have left on the device.
-    pub fn release_deferred(&self, deadline: Deadline) -> Result<()> {
-        if !self.device.poll_deferred() && !self.device.frees_are_held_off() {
-            self.wait_for_device(deadline)?;
-        }
-        Ok(())
-    }
-
-    /// Says whether the device was seen idle in time.
-    pub fn wait_for_device(&self, deadline: Deadline) -> Result<bool> {
-        match deadline.left() {
-            // An old driver can only wait without a bound.
-            Duration::ZERO => self.device.is_idle(),
-            left => self.device.synchronize_timeout(left),
-        }
     }
 }
 
@@ -204,27 +133,5 @@ impl State {
         let block = self.unowned[class].carve(&range, first.start..last.end);
         self.unowned[class].detach(block.id);
         homes.iter().map(|home| self.store.release_at(home.start)).fold(Ok(()), Result::and)
-    }
-}
-
-/// What is left of a pool that has no user.
-struct Remains(Arc<Mutex<State>>);
-
-impl Deferred for Remains {
-    fn try_release(&mut self, after_synchronize: bool) -> bool {
-        let mut state = lock(&self.0);
-        let needs_no_wait = || {
-            state.store.outstanding() == 0
-                || state.store.has_pages()
-                    && state.timelines().iter().all(|it| it.poll(it.now()).unwrap_or(false))
-        };
-        (after_synchronize || needs_no_wait())
-            && state.views.remove_all().and_then(|()| state.store.release_all()).is_ok()
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        self.device.defer(Remains(self.state.clone()));
     }
 }

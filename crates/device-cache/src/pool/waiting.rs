@@ -142,7 +142,7 @@ impl Offer {
 /// A scrap between live blocks is of use only if it holds the request.
 fn is_useful(range: &FreeRange, lens: &RangeInclusive<u64>, miss: &Miss<'_>) -> bool {
     lens.contains(&range.len)
-        && (range.at_edge || range.len >= miss.request.size.min(sizing::SMALL_STEP))
+        && (range.at_edge || range.len >= miss.request.size.min(sizing::GRANULE))
 }
 
 fn have_same_streams(left: &[Moment], right: &[Moment]) -> bool {

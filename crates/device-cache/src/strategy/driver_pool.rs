@@ -80,7 +80,7 @@ impl Placer for DriverPool {
     fn place(&self, state: &mut State, miss: &Miss<'_>) -> Attempt<Holding> {
         let size = miss.request.span();
         let cached = || Ok((self.pool.reserved()?.0 as u64).saturating_sub(state.allocated()));
-        let Some(charge) = state.charge_outside(size, cached)? else { return Ok(None) };
+        let Some(charge) = state.store.charge_outside(size, cached)? else { return Ok(None) };
         let Some(memory) = self.alloc(&miss.lease.stream, size as usize)? else {
             return Ok(None);
         };

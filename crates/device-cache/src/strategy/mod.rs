@@ -1,7 +1,7 @@
 //! The strategies, behind one trait.
 //!
 //! A strategy only decides where a block comes from. Stamps, passing memory between streams, limits,
-//! pressure and trims are the pool's, and so the same for all.
+//! pressure and trims are the pool's. Only memory that lies [outside](Placer::outside) it differs.
 
 mod binned;
 mod driver_pool;

@@ -2,10 +2,10 @@
 
 use super::Placer;
 use crate::backing::Attempt;
-use crate::backing::sizing::UNSPLIT_SLACK;
+use crate::backing::sizing::{GRANULE, UNSPLIT_SLACK};
 use crate::holding::Holding;
 use crate::pool::{Miss, State};
-use crate::request::{Class, MAX_LEN, MIB};
+use crate::request::{Class, MAX_LEN};
 
 pub(super) struct Split {
     max_split_size: u64,
@@ -31,7 +31,7 @@ impl Placer for Split {
             let len = miss.request.span();
             return state.place_whole(
                 miss,
-                len.next_multiple_of(2 * MIB),
+                len.next_multiple_of(GRANULE),
                 Some(len..=len + UNSPLIT_SLACK),
             );
         }

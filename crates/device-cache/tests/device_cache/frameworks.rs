@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use device_cache::graphs::PrivatePool;
-use device_cache::{Buffer, Config, Reservation, Watcher};
+use device_cache::{Buffer, Config, Reservation, Strategy, Watcher};
 use gpu_sys::sim;
 
 use crate::rig::*;
@@ -135,4 +135,54 @@ fn a_peer_may_use_pages_and_views_from_before_and_after_it_was_allowed() {
         stream.synchronize().unwrap();
         assert_holds(buffer, 3);
     }
+}
+
+#[test]
+fn with_hidden_waits_neither_poison_nor_the_drivers_free_overtakes_another_stream() {
+    for config in [Config::new().poison(true), Config::new().strategy(Strategy::DriverPool)] {
+        let rig = Rig::sim();
+        let (_cache, [owner, user]) = rig.cache(config.hidden_waits(true));
+        let buffer = filled(&owner, MIB, 1);
+        user.stream().wait_stream(owner.stream()).unwrap();
+        let gate = hold(&user);
+        unsafe { user.stream().fill(buffer.ptr(), buffer.len(), 2) }.unwrap();
+        drop(buffer);
+        owner.stream().wait_stream(user.stream()).unwrap();
+        gate.open();
+        rig.device.synchronize().unwrap();
+        assert_eq!(rig.simulator().hazards(), []);
+    }
+}
+
+#[test]
+fn with_hidden_waits_a_wait_for_one_stream_is_none_for_the_others() {
+    let rig = Rig::sim_with(sim::Config::new().progress(sim::Progress::Lag(0)));
+    let (_cache, [a, b, collective]) = rig.cache(Config::new().hidden_waits(true));
+    let _gate = hold(&collective);
+    b.wait_for(&a).unwrap();
+    assert_eq!(b.stream().is_idle(), Ok(true));
+}
+
+#[test]
+fn callbacks_do_not_renew_the_time_that_a_request_may_wait() {
+    let (rig, spare) = (Rig::sim(), Arc::new(Mutex::new(Vec::<Buffer>::new())));
+    let theirs = spare.clone();
+    let config = limited(100 * MIB).hidden_waits(true).max_wait(Duration::from_millis(20));
+    let config = config.on_pressure(move |_| theirs.lock().unwrap().pop().is_some());
+    let (_cache, [owner, needy, collective]) = rig.cache(config);
+    spare.lock().unwrap().extend((0..20).map(|_| owner.alloc(KIB).unwrap()));
+    let _gate = hold(&collective);
+    drop(owner.alloc(64 * MIB).unwrap());
+    refusal(needy.alloc(64 * MIB));
+    assert!(spare.lock().unwrap().is_empty());
+    assert_eq!(rig.calls(&[gpu_sys::Call::SynchronizeEvent]), 1);
+}
+
+#[test]
+fn a_limit_below_what_is_reserved_breaks_no_invariant() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(Config::new());
+    let _live = a.alloc(64 * MIB).unwrap();
+    cache.set_limit(Some(MIB));
+    assert_eq!(cache.check_invariants(), Ok(()));
 }

@@ -61,3 +61,13 @@ fn scratch_keeps_its_address_grows_and_is_never_lent_twice() {
     *a.scratch(1).unwrap() = b.alloc(9000).unwrap();
     assert_eq!(a.scratch(1).unwrap().stream().id(), a.stream().id());
 }
+
+#[test]
+fn an_instance_keeps_its_stream_though_another_has_only_borrowed_it() {
+    let rig = Rig::sim();
+    let ((cache, []), stream) = (rig.cache(Config::new()), rig.device.new_stream().unwrap());
+    let borrowed = unsafe { rig.device.borrow_stream(stream.as_raw()) }.unwrap();
+    let [first, second] = [&borrowed, &stream].map(|it| cache.instance(it).unwrap());
+    drop((first, borrowed, stream));
+    assert_holds(&filled(&second, KIB, 1), 1);
+}

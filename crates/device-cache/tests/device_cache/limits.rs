@@ -112,3 +112,22 @@ fn adjacent_segments_are_never_merged() {
     assert_eq!(cache.stats().driver_allocations, 3);
     assert_eq!(cache.trim().unwrap(), 80 * MIB);
 }
+
+#[test]
+fn idle_scratch_goes_for_another_pool_and_stays_for_a_hopeless_request() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(limited(64 * MIB));
+    drop(a.scratch(48 * MIB).unwrap());
+    refusal(a.alloc(GIB));
+    assert_eq!(cache.stats().live_buffers, 1);
+    let named = cache.create_pool("kv", Config::new()).unwrap();
+    named.new_instance().unwrap().alloc(48 * MIB).unwrap();
+}
+
+#[test]
+fn idle_pages_are_released_for_a_small_block_that_its_alignment_makes_long() {
+    let rig = Rig::sim();
+    let (_cache, [a]) = rig.cache(limited(64 * MIB));
+    let _kept = every_second(&a, 32, 2 * MIB);
+    assert_eq!(a.alloc_aligned(MIB, 2 * MIB).unwrap().ptr() % (2 * MIB) as u64, 0);
+}

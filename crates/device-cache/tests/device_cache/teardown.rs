@@ -69,3 +69,16 @@ fn a_dropped_cache_waits_for_another_caches_stream_that_used_its_buffer() {
     assert!(rig.device.poll_deferred());
     assert_eq!(rig.simulator().ledger().pages, 0);
 }
+
+#[test]
+fn a_dropped_cache_waits_for_no_later_work_of_another_caches_stream() {
+    let rig = Rig::sim_with(gpu_sys::sim::Config::new().progress(gpu_sys::sim::Progress::Lag(0)));
+    let ((cache, [own]), (_other, [user])) = (rig.cache(Config::new()), rig.cache(Config::new()));
+    let (mut buffer, earlier) = (filled(&own, MIB, 1), hold(&user));
+    write_on(&user, &mut buffer, 2);
+    drop((buffer, own, cache));
+    let _later = hold(&user);
+    assert!(!rig.device.poll_deferred());
+    earlier.open();
+    assert!(rig.device.poll_deferred());
+}

@@ -146,3 +146,21 @@ fn a_retained_values_drop_may_capture(rig: &Rig) {
     }
     assert_eq!((dropped.try_iter().count(), pool.stats().users), (2, 1));
 }
+
+#[test]
+fn what_a_discarded_capture_lets_go_of_may_queue_work() {
+    for is_broken in [false, true] {
+        let rig = Rig::sim();
+        let (_, pool, [a, b]) = pooled(&rig, Config::new());
+        let (memory, mut flag) = (a.alloc(KIB).unwrap(), filled(&b, KIB, 0));
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let give_back = move |_| sender.send(flag.fill(1).map(|()| flag)).unwrap();
+        let mut wrapped = unsafe { a.wrap(memory.ptr(), KIB, give_back) }.unwrap();
+        let capture = pool.capture(&a).unwrap();
+        wrapped.fill(2).unwrap();
+        drop(wrapped);
+        assert!(!is_broken || a.stream().synchronize().is_err());
+        drop(capture);
+        assert_holds(&receiver.try_recv().unwrap().unwrap(), 1);
+    }
+}

@@ -41,7 +41,7 @@ fn a_recording_a_snapshot_and_a_refusal_break_no_capture(rig: &Rig) {
         graph.launch(&a).unwrap();
         assert_holds(&output, 7);
 
-        let kind = PoolKind::Private { id: pool.stats().id.get(), parent: None };
+        let kind = PoolKind::private(pool.stats().id.get(), None);
         let [block] = &snapshot.pools[1].blocks[..] else { panic!("{snapshot}") };
         assert_eq!((&snapshot.pools[1].kind, block.ptr), (&kind, output.ptr()));
         assert_eq!(block.requested_bytes, Some(output.len() as u64));

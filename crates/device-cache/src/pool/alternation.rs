@@ -14,13 +14,13 @@ const SHORTEST_TURN: u64 = 32;
 const DISTRUST: u64 = 4096;
 
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct Alternation {
     /// Who last took memory from another stream, and when.
     last: Option<(StreamId, ThreadId, u64)>,
     distrust_until: u64,
 }
 
-impl Turns {
+impl Alternation {
     /// Whether `stream` should take all idle memory. `now` counts the pool's allocations.
     pub fn is_turn_of(&mut self, stream: StreamId, now: u64) -> bool {
         if let Some((last_stream, thread, then)) = self.last

@@ -1,0 +1,40 @@
+//! How much of the pool is in use, summed over its shards.
+
+use super::State;
+use crate::shard::Shard;
+
+impl State {
+    /// Reserved, and in no live buffer.
+    pub(crate) fn idle_bytes(&self) -> u64 {
+        self.store.reserved().saturating_sub(self.allocated())
+    }
+
+    pub(crate) fn allocated(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
+    }
+
+    /// How many buffers the pool has ever placed.
+    pub(super) fn placed(&self) -> u64 {
+        self.placed_by_retired + self.shards.iter().map(|shard| shard.placed()).sum::<u64>()
+    }
+
+    pub(super) fn requested(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.usage.requested.now()).sum()
+    }
+
+    /// Raises the peaks to the present sums over all shards.
+    pub(super) fn sample_usage(&mut self) {
+        let allocated = self.allocated();
+        self.demand = self.demand.max(allocated);
+        // Other threads may change the shards while they are summed, so exact peaks ignore this.
+        if !self.exact_peaks {
+            self.usage.allocated.raise_peak(allocated);
+            self.usage.requested.raise_peak(self.requested());
+        }
+    }
+
+    pub(super) fn note_peaks_of(&self, shard: &Shard) {
+        self.usage.requested.raise_peak(shard.usage.requested.peak());
+        self.usage.allocated.raise_peak(shard.usage.allocated.peak());
+    }
+}
