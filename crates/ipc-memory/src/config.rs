@@ -55,7 +55,7 @@ impl Config {
         self
     }
 
-    /// The longest that any call waits for a peer, the GPU or memory, and that a service waits for a
+    /// The longest of each wait for a peer, the GPU or memory, and of a service's wait for a
     /// new peer's greeting. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }

@@ -47,7 +47,7 @@ pub enum ErrorKind {
     /// The peer has hung up or died.
     #[error("the peer has hung up or died")]
     PeerGone,
-    /// The pool was dropped, or the peer has destroyed its end in good order.
+    /// The pool was dropped, the peer has destroyed its end in good order, or a copy was too late.
     #[error("the pool or the connection has been closed")]
     Closed,
     /// The peer's driver failed.
@@ -63,8 +63,14 @@ pub enum ErrorKind {
     #[error("{0}")]
     InvalidArgument(&'static str),
     /// A system call failed.
-    #[error("cannot {0}: {1}")]
-    System(&'static str, std::io::ErrorKind),
+    #[error("cannot {action}: {}", std::io::Error::from_raw_os_error(*errno))]
+    #[non_exhaustive]
+    System {
+        /// What it was for.
+        action: &'static str,
+        /// Its error number.
+        errno: i32,
+    },
     /// This is a forked child, and the object is its parent's.
     #[error("this process is a forked child, which cannot use its parent's shared memory")]
     Forked,
@@ -76,7 +82,7 @@ pub enum ErrorKind {
 /// An error, with the value that the call would have consumed.
 #[derive(thiserror::Error)]
 #[error("{error}")]
-pub struct Returned<T> {
+pub struct Refused<T> {
     error: Error,
     value: T,
 }
@@ -87,15 +93,15 @@ impl Error {
         &self.0
     }
 
-    pub(crate) fn returning<T>(self, value: T) -> Returned<T> {
-        Returned { error: self, value }
+    pub(crate) fn returning<T>(self, value: T) -> Refused<T> {
+        Refused { error: self, value }
     }
 }
 
-impl<T> Returned<T> {
+impl<T> Refused<T> {
     /// What went wrong.
-    pub fn kind(&self) -> &ErrorKind {
-        self.error.kind()
+    pub fn error(&self) -> &Error {
+        &self.error
     }
 
     /// The value, unchanged.
@@ -104,15 +110,15 @@ impl<T> Returned<T> {
     }
 }
 
-impl<T> fmt::Debug for Returned<T> {
+impl<T> fmt::Debug for Refused<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Returned").field(self.kind()).finish()
+        f.debug_tuple("Refused").field(&self.error).finish()
     }
 }
 
-impl<T> From<Returned<T>> for Error {
-    fn from(returned: Returned<T>) -> Self {
-        returned.error
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
     }
 }
 
@@ -137,7 +143,10 @@ impl From<gpu_sys::Error> for Error {
 
 /// Names what a system call was for.
 pub(crate) fn failed_to<E: Into<std::io::Error>>(action: &'static str) -> impl Fn(E) -> Error {
-    move |error| ErrorKind::System(action, error.into().kind()).into()
+    move |error| {
+        let errno = error.into().raw_os_error().unwrap_or(libc::EINVAL);
+        ErrorKind::System { action, errno }.into()
+    }
 }
 
 pub(crate) fn require(holds: bool, otherwise: ErrorKind) -> Result<()> {

@@ -9,18 +9,17 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use gpu_sys::{Device, DevicePtr, Mapping, PageId};
+use gpu_sys::{Deferred, Device, DevicePtr, PageId};
 
 use crate::client::greet;
 use crate::error::{check_not_forked, require};
-use crate::pacing::Deadline;
-use crate::segment::drop_when;
+use crate::pacing::{Deadline, drop_when};
+use crate::segment::{MAX_LEN, Unmapping};
 use crate::server::{Agenda, PeerId, Peers, Server, Service, Signals, random_id};
 use crate::wire::{Channel, Message, Refusal, Role};
 use crate::{Config, ErrorKind, Result, lock};
 
 const ENTRY_LEN: usize = 16;
-const MAX_LEN: u64 = 1 << 48;
 
 type Offered = Arc<Mutex<BTreeMap<u64, PageId>>>;
 
@@ -38,14 +37,16 @@ pub struct PageServer {
 
 /// Another process's pages, side by side. They stay valid even if that process ends.
 ///
-/// A drop unmaps them once the work that the device has been given by then has finished.
+/// A drop unmaps them once the work that the device has been given by then has finished. Before
+/// CUDA 12.5 that takes a [`Device::synchronize`].
 pub struct MappedPages {
     device: Device,
     ptr: DevicePtr,
+    size: usize,
     mappings: ManuallyDrop<Vec<Unmapping>>,
 }
 
-struct Unmapping(Mapping);
+struct UntilSynchronized(#[expect(dead_code, reason = "it is only dropped")] Vec<Unmapping>);
 
 struct Exporter {
     device: Device,
@@ -64,6 +65,7 @@ fn header(server: u64, entries: &[u8]) -> Message {
 impl PageServer {
     /// Serves on a socket with a random name and no file.
     pub fn start(device: &Device, config: Config) -> Result<Self> {
+        check_not_forked(device)?;
         let (id, offered) = (random_id()?, Offered::default());
         let exporter = Exporter { device: device.clone(), offered: offered.clone() };
         let role = (Role::Pages, id);
@@ -116,15 +118,18 @@ impl Service for Exporter {
 
 impl MappedPages {
     /// Maps the pages of a handle from [`PageServer::share`] for `device`.
-    pub fn open(device: &Device, handle: &[u8], config: &Config) -> Result<Self> {
+    pub fn open(device: &Device, handle: &[u8], config: Config) -> Result<Self> {
         let (server, pages) = decode(handle)?;
-        let (channel, ..) = greet(&socket_of(server), device, config, Role::Pages)?;
-        let addresses = device.reserve_addresses(pages.iter().map(|(_, size)| size).sum())?;
+        let (channel, ..) = greet(&socket_of(server), device, &config, Role::Pages)?;
+        let size = pages.iter().map(|(_, size)| size).sum();
+        let addresses = device.reserve_addresses(size)?;
         let (mut mappings, mut at) = (Vec::new(), addresses.start());
         for (request, (page, size)) in (1..).zip(pages) {
             channel.send(Message::Fetch { request, page }, None);
             let descriptor = match channel.receive_by(Deadline::after(config.timeout))? {
-                (Message::Granted { .. }, Some(descriptor)) => descriptor,
+                (Message::Granted { .. }, descriptor) => {
+                    descriptor.ok_or(ErrorKind::Malformed("without its descriptor"))?
+                }
                 (other, _) => return Err(other.out_of_place()),
             };
             let page = device.import_page(descriptor.as_fd(), size)?;
@@ -132,12 +137,17 @@ impl MappedPages {
             at += size as u64;
         }
         let mappings = ManuallyDrop::new(mappings);
-        Ok(Self { device: device.clone(), ptr: addresses.start(), mappings })
+        Ok(Self { device: device.clone(), ptr: addresses.start(), size, mappings })
     }
 
     /// The first address.
     pub fn ptr(&self) -> DevicePtr {
         self.ptr
+    }
+
+    /// The bytes of all its pages.
+    pub fn size(&self) -> usize {
+        self.size
     }
 }
 
@@ -162,15 +172,17 @@ impl Drop for MappedPages {
         }
         // SAFETY: they are not used again.
         let mappings = unsafe { ManuallyDrop::take(&mut self.mappings) };
+        if !self.device.has_device_events() {
+            return self.device.defer(UntilSynchronized(mappings));
+        }
         let end = self.device.present_end();
         drop_when(mappings, move || end.has_passed());
     }
 }
 
-impl Drop for Unmapping {
-    fn drop(&mut self) {
-        // After a failure, the mapping's own drop defers it.
-        let _ = self.0.unmap();
+impl Deferred for UntilSynchronized {
+    fn try_release(&mut self, after_synchronize: bool) -> bool {
+        after_synchronize
     }
 }
 

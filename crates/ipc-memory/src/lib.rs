@@ -5,6 +5,7 @@
 //! | Hand buffers to other processes | a [`SharedPool`] | an [`Importer`] |
 //! | Get memory on a peer's device | an [`AllocationService`] | an [`AllocationClient`] |
 //! | Map a channel in each direction | a [`Listener`] | a [`Connection`] |
+//! | Share a cache's pages where they are | a [`PageServer`] | [`MappedPages`] |
 //!
 //! ```
 //! use ipc_memory::{Config, Importer, SharedPool, Ticket, device_cache::DeviceCache};
@@ -56,7 +57,7 @@ pub use allocation::{AllocationClient, AllocationService, ServiceStats};
 pub use config::{Backing, Config};
 pub use connection::{Connection, Listener, Region, Side, Stage};
 pub use device_cache;
-pub use error::{Error, ErrorKind, Result, Returned};
+pub use error::{Error, ErrorKind, Refused, Result};
 pub use gpu_sys;
 pub use importer::{Imported, Importer};
 pub use in_place::{MappedPages, PageServer};

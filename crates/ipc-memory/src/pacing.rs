@@ -1,5 +1,6 @@
 //! Waiting: for a while, for a socket, for the GPU, and for another thread.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -50,11 +51,11 @@ pub(crate) fn gpu_pause(waited: Duration) -> Duration {
     (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(2))
 }
 
-/// Whether the work can touch no memory any more. A lost device runs none.
+/// Whether the work can touch no memory any more.
 pub(crate) fn has_ended(fence: &Fence) -> bool {
-    fence.is_done().unwrap_or_else(|error| {
-        matches!(error.kind(), device_cache::ErrorKind::Driver(it) if it.kind() == gpu_sys::ErrorKind::DeviceLost)
-    })
+    fence.is_done().unwrap_or_else(
+        |error| matches!(error.kind(), device_cache::ErrorKind::Driver(it) if is_lost(it)),
+    )
 }
 
 /// Waits until one of the descriptors is ready, or for at most `timeout`. It may return early.
@@ -99,4 +100,31 @@ pub(crate) fn spawn<T: Send + 'static>(
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Result<std::thread::JoinHandle<T>> {
     std::thread::Builder::new().name(name.into()).spawn(body).map_err(failed_to("start a thread"))
+}
+
+/// A lost device runs nothing, so its work counts as ended.
+pub(crate) fn is_lost(error: &gpu_sys::Error) -> bool {
+    error.kind() == gpu_sys::ErrorKind::DeviceLost
+}
+
+/// Takes a thread for that unless the work has ended, since the program may never call again.
+pub(crate) fn drop_when(
+    memory: impl Send + 'static,
+    has_ended: impl Fn() -> bool + Send + 'static,
+) {
+    if has_ended() {
+        return;
+    }
+    // If no thread starts, the memory is lost rather than unmapped under the work.
+    let memory = ManuallyDrop::new(memory);
+    let wait = move || {
+        let start = Instant::now();
+        while !has_ended() {
+            std::thread::sleep(gpu_pause(start.elapsed()));
+        }
+        drop(ManuallyDrop::into_inner(memory));
+    };
+    if let Err(error) = spawn("vramp-unmap", wait) {
+        tracing::warn!(%error, "shared memory stays mapped");
+    }
 }

@@ -1,9 +1,7 @@
 //! One allocation that processes share, and the one owner of its mapping in this process.
 
-use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
 
 use device_cache::{Buffer, Instance};
 use gpu_sys::{
@@ -11,11 +9,13 @@ use gpu_sys::{
 };
 
 use crate::error::require;
-use crate::pacing::{gpu_pause, has_ended, spawn};
+use crate::pacing::{drop_when, has_ended, is_lost};
 use crate::{Backing, ErrorKind, Result};
 
 /// Below this, the driver would put other plain memory behind the same legacy handle.
 const LEGACY_GRANULE: usize = 2 << 20;
+/// No memory is longer, whatever a peer says.
+pub(crate) const MAX_LEN: u64 = 1 << 48;
 
 /// Whoever queues work on a segment holds it until that has ended, so its drop needs no wait.
 pub(crate) struct Segment {
@@ -29,10 +29,13 @@ pub(crate) struct Segment {
 }
 
 enum Memory {
-    Page(Mapping, Page),
+    Page { _mapping: Unmapping, page: Page },
     Plain(PlainMemory, LegacyHandle),
     Opened(OpenedMemory),
 }
+
+/// A mapping that no work uses when it is dropped, and so need not wait for a synchronisation.
+pub(crate) struct Unmapping(pub Mapping);
 
 /// How a segment travels.
 pub(crate) type Export = (Option<LegacyHandle>, Option<OwnedFd>);
@@ -65,7 +68,7 @@ impl Segment {
         if let Err(error) = zeroed.record(stream) {
             // Nothing else would keep the drop from unmapping it under the fill.
             let stream = stream.clone();
-            drop_when(segment, move || stream.is_idle().unwrap_or_else(is_lost));
+            drop_when(segment, move || stream.is_idle().unwrap_or_else(|it| is_lost(&it)));
             return Err(error.into());
         }
         segment.zeroed = Some(zeroed);
@@ -89,7 +92,7 @@ impl Segment {
                 })
             }
             (None, Some(descriptor)) => {
-                require(len <= 1 << 48, ErrorKind::Malformed("longer than any memory"))?;
+                require(len as u64 <= MAX_LEN, ErrorKind::Malformed("longer than any memory"))?;
                 Self::mapped(device, device.import_page(descriptor.as_fd(), len)?)
             }
             (None, None) => Err(ErrorKind::Malformed("without its descriptor").into()),
@@ -104,7 +107,7 @@ impl Segment {
             device: device.clone(),
             ptr,
             len,
-            memory: Arc::new(Memory::Page(mapping, page)),
+            memory: Arc::new(Memory::Page { _mapping: Unmapping(mapping), page }),
             zeroed: None,
         })
     }
@@ -117,7 +120,7 @@ impl Segment {
     /// A descriptor keeps the memory from the driver, so none is kept: each peer gets a new one.
     pub fn export(&self) -> Result<Export> {
         match &*self.memory {
-            Memory::Page(_, page) => Ok((None, Some(page.export()?))),
+            Memory::Page { page, .. } => Ok((None, Some(page.export()?))),
             _ => Ok((self.legacy_handle(), None)),
         }
     }
@@ -132,14 +135,15 @@ impl Segment {
     }
 
     pub fn is_legacy(&self) -> bool {
-        !matches!(*self.memory, Memory::Page(..))
+        !matches!(*self.memory, Memory::Page { .. })
     }
 
     /// Lets go of it, and says whether it could. Freeing or closing legacy memory waits for all work,
-    /// so the last holder does that only on an idle device, unless it `may_wait`. A plain drop would
-    /// leave it to the next synchronisation.
+    /// so the last holder does that only on an idle device, unless it `may_wait` or the driver cannot
+    /// say. A plain drop would leave it to the next synchronisation.
     pub fn try_let_go(this: &mut Option<Arc<Self>>, may_wait: bool) -> bool {
         let Some(mut segment) = this.take().and_then(Arc::into_inner) else { return true };
+        let may_wait = may_wait || !segment.device.has_device_events();
         let is_free_to = !segment.is_legacy() || may_wait || segment.device.is_idle() != Ok(false);
         let outcome = match Arc::get_mut(&mut segment.memory) {
             Some(Memory::Plain(memory, _)) if is_free_to => memory.free(),
@@ -174,42 +178,16 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         if let Some(zeroed) = self.zeroed.take().filter(|_| self.device.origin().is_usable()) {
-            drop_when(self.memory.clone(), move || zeroed.is_done().unwrap_or_else(is_lost));
+            drop_when(self.memory.clone(), move || {
+                zeroed.is_done().unwrap_or_else(|it| is_lost(&it))
+            });
         }
     }
 }
 
-impl Drop for Memory {
+impl Drop for Unmapping {
     fn drop(&mut self) {
         // After a failure, the mapping's own drop defers it.
-        if let Self::Page(mapping, _) = self {
-            let _ = mapping.unmap();
-        }
-    }
-}
-
-fn is_lost(error: gpu_sys::Error) -> bool {
-    error.kind() == gpu_sys::ErrorKind::DeviceLost
-}
-
-/// Takes a thread for that unless the work has ended, since the program may never call again.
-pub(crate) fn drop_when(
-    memory: impl Send + 'static,
-    has_ended: impl Fn() -> bool + Send + 'static,
-) {
-    if has_ended() {
-        return;
-    }
-    // If no thread starts, the memory is lost rather than unmapped under the work.
-    let memory = ManuallyDrop::new(memory);
-    let wait = move || {
-        let start = Instant::now();
-        while !has_ended() {
-            std::thread::sleep(gpu_pause(start.elapsed()));
-        }
-        drop(ManuallyDrop::into_inner(memory));
-    };
-    if let Err(error) = spawn("vramp-unmap", wait) {
-        tracing::warn!(%error, "shared memory stays mapped");
+        let _ = self.0.unmap();
     }
 }

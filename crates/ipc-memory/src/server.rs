@@ -1,6 +1,6 @@
 //! The thread that serves a socket: admitting peers, passing on their messages, and seeing them go.
 //!
-//! It never waits for one peer or for the GPU, so nobody can stall it.
+//! It never waits for a peer, so none can stall it. It waits for the GPU only to free legacy memory.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -234,10 +234,7 @@ impl<S: Service> Loop<S> {
     /// Peers that have not greeted give way, the oldest first. The last quarter of the places is kept
     /// for processes that have none, so that no one process can take them all.
     fn make_room_for(&mut self, process: i32) -> bool {
-        let has_one = self
-            .peers
-            .values()
-            .any(|it| it.greeting.is_none() && process != 0 && it.channel.pid == process);
+        let has_one = self.peers.values().any(|it| process != 0 && it.channel.pid == process);
         let most = self.config.max_peers - if has_one { self.config.max_peers / 4 } else { 0 };
         let silent = self.peers.iter().find(|(_, peer)| peer.greeting.is_some());
         if let Some((&id, _)) = silent.filter(|_| self.peers.len() >= most) {
@@ -260,11 +257,10 @@ impl<S: Service> Loop<S> {
                 (Ok(Some((Message::Hello { role, .. }, _))), Message::Hello { role: ours, .. })
                     if peer.greeting.is_some() =>
                 {
-                    if role == ours {
+                    (role == ours).then_some(()).ok_or(Refusal::WrongService).map(|()| {
                         peer.greeting = None;
                         peer.channel.send(self.hello, None);
-                    }
-                    if role == ours { Ok(()) } else { Err(Refusal::WrongService) }
+                    })
                 }
                 _ if peer.greeting.is_some() => Err(Refusal::Malformed),
                 (Ok(Some((Message::Goodbye, _))), _) => {

@@ -34,11 +34,22 @@ impl AllocationClient {
     /// Each takes whole pages, which no other process uses. They are unmapped and freed after the
     /// buffer's drop and its work, and stay valid until then even if the service ends.
     pub fn alloc(&mut self, instance: &Instance, len: usize) -> Result<Buffer> {
-        let device = &self.0.device().clone();
-        check_same_device(device, instance)?;
+        check_same_device(self.0.device(), instance)?;
         if len == 0 {
             return Ok(instance.alloc(0)?);
         }
+        match self.ask_for(instance, len) {
+            // The request may have overtaken the release of a buffer that was just dropped.
+            Err(error) if matches!(error.kind(), ErrorKind::Quota | ErrorKind::OutOfMemory) => {
+                self.0.release_finished();
+                self.ask_for(instance, len)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn ask_for(&mut self, instance: &Instance, len: usize) -> Result<Buffer> {
+        let device = &self.0.device().clone();
         let (grant, segment_len, export) =
             self.0.request(|request| Message::Allocate { request, len: len as u64 })?;
         let segment = Arc::new(Segment::import(device, segment_len, (None, export.1))?);

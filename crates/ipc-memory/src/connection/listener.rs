@@ -34,6 +34,8 @@ impl Listener {
         let deadline = Deadline::after(self.config.timeout);
         loop {
             match self.socket.accept()? {
+                // Such as another `bind`, which has asked whether the socket is dead.
+                Some(channel) if channel.has_ended() => {}
                 Some(channel) if self.config.allows(channel.uid) => {
                     return Ok(Connection::new(channel, instance, self.config.clone()));
                 }

@@ -7,13 +7,15 @@ mod transfer;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use device_cache::Instance;
 
 use crate::error::check_not_forked;
 use crate::pacing::Deadline;
+use crate::segment::Segment;
 use crate::wire::{self, Channel, Message, Role};
-use crate::{Config, Error, Result};
+use crate::{Config, Error, ErrorKind, Result};
 pub use listener::Listener;
 pub use setup::Stage;
 pub use side::{Region, Side};
@@ -33,6 +35,8 @@ pub struct Connection {
     stage: Stage,
     send: Side,
     receive: Side,
+    /// What lies behind the local memory of the receive side.
+    inbox: Option<Arc<Segment>>,
     /// Whether the peer's inbox holds a message that it has not taken.
     is_sent: bool,
     /// The length of the message in our inbox.
@@ -51,17 +55,17 @@ impl Connection {
     fn new(channel: Channel, instance: &Instance, config: Config) -> Self {
         let device = instance.stream().device().uuid();
         channel.send(Message::Hello { role: Role::Connection, id: 0, device }, None);
-        let (send, receive, inbound, failure) = Default::default();
         Self {
             channel,
             instance: instance.clone(),
             config,
             stage: Stage::Connected,
-            send,
-            receive,
+            send: Side::UNMAPPED,
+            receive: Side::UNMAPPED,
+            inbox: None,
             is_sent: false,
-            inbound,
-            failure,
+            inbound: None,
+            failure: None,
         }
     }
 
@@ -86,7 +90,7 @@ impl Connection {
         check_not_forked(self.instance.stream().device())?;
         let deadline = self.deadline();
         self.send.finish(deadline).and_then(|()| self.receive.finish(deadline))?;
-        (self.send, self.receive) = Default::default();
+        (self.send, self.receive, self.inbox) = (Side::UNMAPPED, Side::UNMAPPED, None);
         self.channel.send(Message::Goodbye, None);
         Ok(())
     }
@@ -106,12 +110,17 @@ impl Connection {
     /// Ends the connection for good, so that the peer does not wait for this side.
     fn fail(&mut self, error: Error) -> Error {
         self.channel.hang_up();
+        if error.kind() == &ErrorKind::Timeout {
+            // A caller that repeats a late call must learn that this is no use.
+            self.failure.get_or_insert(ErrorKind::Closed.into());
+            return error;
+        }
         self.failure.get_or_insert(error).clone()
     }
 
     /// As `fail`, but after a timeout the call can be repeated.
     fn fail_unless_late(&mut self, error: Error) -> Error {
-        if error.kind() == &crate::ErrorKind::Timeout { error } else { self.fail(error) }
+        if error.kind() == &ErrorKind::Timeout { error } else { self.fail(error) }
     }
 }
 

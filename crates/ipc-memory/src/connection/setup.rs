@@ -1,5 +1,7 @@
 //! Setting a connection up. Both sides take the same steps.
 
+use std::sync::Arc;
+
 use super::Connection;
 use super::side::buffer_over;
 use crate::segment::{Segment, granule};
@@ -40,7 +42,10 @@ impl Connection {
     pub fn advance(&mut self) -> Result<Stage> {
         self.check()?;
         let outcome = match self.stage {
-            Stage::Connected => self.await_greeting().map(|()| Stage::Greeted),
+            Stage::Connected => self
+                .channel
+                .await_greeting(Role::Connection, self.deadline())
+                .map(|_| Stage::Greeted),
             Stage::Greeted => self.offer().map(|()| Stage::Offered),
             Stage::Offered => self.map_offers().map(|()| Stage::Mapped),
             Stage::Mapped => self.await_mapping().map(|()| Stage::Ready),
@@ -48,14 +53,6 @@ impl Connection {
         };
         self.stage = outcome.map_err(|error| self.fail_unless_late(error))?;
         Ok(self.stage)
-    }
-
-    fn await_greeting(&self) -> Result<()> {
-        match self.channel.receive_by(self.deadline())?.0 {
-            Message::Hello { role: Role::Connection, .. } => Ok(()),
-            Message::Hello { .. } => Err(ErrorKind::WrongService.into()),
-            other => Err(other.out_of_place()),
-        }
     }
 
     fn offer(&mut self) -> Result<()> {
@@ -66,6 +63,8 @@ impl Connection {
         let create = |len| Segment::create(&stream, len, Backing::Pages);
         let segments = [create(granule)?, create(inbox_len.ok_or(ErrorKind::OutOfMemory)?)?];
         self.deadline().poll(|| Ok(segments[0].is_zeroed()? && segments[1].is_zeroed()?))?;
+        let segments = segments.map(Arc::new);
+        self.inbox = Some(segments[1].clone());
         for (segment, side) in segments.into_iter().zip([&mut self.send, &mut self.receive]) {
             self.channel.send(Message::Offer { len: segment.len as u64 }, segment.export()?.1);
             side.local = Some(buffer_over(segment, &self.instance)?);
@@ -83,7 +82,7 @@ impl Connection {
                 }
                 (other, _) => return Err(other.out_of_place()),
             };
-            side.remote = Some(buffer_over(segment, &self.instance)?);
+            side.remote = Some(buffer_over(Arc::new(segment), &self.instance)?);
         }
         self.channel.send(Message::Mapped, None);
         Ok(())

@@ -11,7 +11,7 @@ use crate::segment::Segment;
 
 /// One side of a [`Connection`](crate::Connection). It owns both its mappings, each in a field of
 /// its own, so that whichever exist are closed exactly once.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Side {
     pub(super) local: Option<Buffer>,
     pub(super) remote: Option<Buffer>,
@@ -30,6 +30,8 @@ pub struct Region {
 }
 
 impl Side {
+    pub(super) const UNMAPPED: Self = Self { local: None, remote: None };
+
     /// This process's memory, from [`Stage::Offered`](crate::Stage::Offered) on.
     pub fn local(&self) -> Option<Region> {
         self.local.as_ref().map(Region::of)
@@ -57,8 +59,8 @@ pub(super) fn finish(buffer: &Buffer, deadline: Deadline) -> Result<()> {
     deadline.poll(|| Ok(work.is_done()?))
 }
 
-pub(super) fn buffer_over(segment: Segment, instance: &Instance) -> Result<Buffer> {
+pub(super) fn buffer_over(segment: Arc<Segment>, instance: &Instance) -> Result<Buffer> {
     let (ptr, len) = (segment.ptr, segment.len);
     // SAFETY: the connection never lends the buffer, and its messages order its copies.
-    unsafe { Arc::new(segment).into_buffer(instance, ptr, len) }
+    unsafe { segment.into_buffer(instance, ptr, len) }
 }

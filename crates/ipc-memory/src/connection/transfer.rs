@@ -5,6 +5,7 @@ use device_cache::Buffer;
 use super::side::finish;
 use super::{Connection, Stage};
 use crate::error::{check_not_forked, require};
+use crate::pacing::Deadline;
 use crate::wire::Message;
 use crate::{ErrorKind, Result};
 
@@ -24,8 +25,8 @@ impl Connection {
         self.check_usable(message)?;
         let (deadline, inbox) =
             (self.deadline(), self.send.remote.as_mut().expect("the connection is ready"));
-        let copied =
-            inbox.copy_from(message).map_err(Into::into).and_then(|()| finish(inbox, deadline));
+        let copied = inbox.copy_from(message).map_err(Into::into);
+        let copied = copied.and_then(|()| finish_copy(inbox, deadline));
         copied.map_err(|error| self.fail(error))?;
         self.channel.send(Message::Sent { len: message.len() as u64 }, None);
         self.is_sent = true;
@@ -42,14 +43,14 @@ impl Connection {
         self.listen_until(|it| it.inbound.is_some())?;
         // Another thread may have begun a capture during the wait.
         self.check_usable(buffer)?;
-        let (len, inbox) = (
-            self.inbound.unwrap_or_default(),
-            self.receive.local.as_ref().expect("the connection is ready"),
-        );
+        let len = self.inbound.unwrap_or_default();
+        let inbox = self.inbox.clone().expect("the connection is ready");
+        let ptr = inbox.ptr;
         // SAFETY: the message lies in the inbox, whose stream this is, and the peer writes no other
         // before it is told.
-        buffer.copy_from(&unsafe { self.instance.wrap(inbox.ptr(), len, drop) }?)?;
-        finish(inbox, self.deadline())?;
+        let message = unsafe { inbox.into_buffer(&self.instance, ptr, len) }?;
+        buffer.copy_from(&message)?;
+        finish_copy(&message, self.deadline())?;
         self.inbound = None;
         self.channel.send(Message::Taken, None);
         Ok(len)
@@ -83,4 +84,11 @@ impl Connection {
         }
         Ok(())
     }
+}
+
+/// Another thread may have begun a capture at the last moment. The copy has then not run.
+fn finish_copy(inbox: &Buffer, deadline: Deadline) -> Result<()> {
+    let why = "another thread's capture of the stream has taken the copy";
+    require(!inbox.is_kept_by_graph(), ErrorKind::InvalidArgument(why))?;
+    finish(inbox, deadline)
 }

@@ -19,7 +19,7 @@ use crate::registry::{self, Name};
 use crate::segment::{Segment, granule};
 use crate::server::{Server, Signals, random_id};
 use crate::wire::Role;
-use crate::{Config, ErrorKind, Result, Returned, Ticket, lock};
+use crate::{Config, ErrorKind, Refused, Result, Ticket, lock};
 use books::Books;
 pub use shared::Shared;
 use tickets::{Issued, Tickets};
@@ -115,7 +115,7 @@ impl SharedPool {
     /// Makes a buffer of this pool read-only, so that tickets can be issued for it.
     ///
     /// It refuses any other buffer, and one that a graph keeps and so might write.
-    pub fn share(&self, buffer: Buffer) -> Result<Shared, Returned<Buffer>> {
+    pub fn share(&self, buffer: Buffer) -> Result<Shared, Refused<Buffer>> {
         match self.check_shareable(&buffer) {
             Ok(()) => Ok(Shared::new(self.core.clone(), buffer)),
             Err(error) => Err(error.returning(buffer)),
@@ -137,7 +137,11 @@ impl SharedPool {
     /// memory is free once consumers have unmapped them, which they do by themselves.
     pub fn trim(&self) -> Result<usize> {
         check_not_forked(&self.core.device)?;
-        let released = self.core.books().retire_idle();
+        self.core.device.poll_deferred();
+        let mut books = self.core.books();
+        books.free_finished();
+        let released = books.retire_idle();
+        drop(books);
         self.core.signals.waker.wake();
         Ok(released)
     }
@@ -202,7 +206,7 @@ impl Core {
         let least = size.next_multiple_of(granule);
         let mut wanted =
             self.config.segment_size.min(self.capacity()).next_multiple_of(granule).max(least);
-        let mut books = self.books();
+        let (mut books, mut has_polled) = (self.books(), false);
         loop {
             if let Some(ptr) = books.place(size) {
                 return Ok(ptr);
@@ -234,7 +238,12 @@ impl Core {
                     Ok(_) => continue,
                 }
             }
-            if books.retire_idle() > 0 {
+            if !std::mem::replace(&mut has_polled, true) {
+                // A graph that was dropped in flight may keep buffers, whose drops take the lock.
+                drop(books);
+                self.device.poll_deferred();
+                books = self.books();
+            } else if books.retire_idle() > 0 {
                 self.signals.waker.wake();
             } else if !books.expects_memory() {
                 return Err(ErrorKind::OutOfMemory.into());
@@ -242,6 +251,7 @@ impl Core {
                 return Err(ErrorKind::PeerGone.into());
             } else {
                 books = self.wait(books, deadline).or(Err(ErrorKind::OutOfMemory))?;
+                has_polled = false;
             }
         }
     }

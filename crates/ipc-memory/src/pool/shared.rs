@@ -10,7 +10,7 @@ use super::Core;
 use super::tickets::Issued;
 use crate::error::{check_not_forked, require};
 use crate::pacing::Deadline;
-use crate::{ErrorKind, Result, Returned, Ticket};
+use crate::{ErrorKind, Refused, Result, Ticket};
 
 /// A buffer of a [`SharedPool`](crate::SharedPool) that tickets can be issued for, and that its
 /// producer can still read.
@@ -62,7 +62,7 @@ impl Shared {
     /// Waits until no ticket holds it, for at most the pool's timeout, and makes it writable again.
     ///
     /// It fails with [`PeerGone`](ErrorKind::PeerGone) if a consumer has left without releasing it.
-    pub fn reclaim(self) -> Result<Buffer, Returned<Self>> {
+    pub fn reclaim(self) -> Result<Buffer, Refused<Self>> {
         match self.wait_for_consumers() {
             Ok(()) => Ok(self.buffer),
             Err(error) => Err(error.returning(self)),

@@ -15,8 +15,8 @@ use rustix::net::{
 };
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::Message;
 use super::message::MAX_LEN;
+use super::{Message, Role};
 use crate::error::failed_to;
 use crate::pacing::{Deadline, SPIN, wait_for};
 use crate::{ErrorKind, Result, lock};
@@ -34,6 +34,8 @@ pub(crate) struct Channel {
     pub uid: u32,
     /// Ready once the peer's process has ended. A child that it forked may keep its socket open.
     peer_process: Option<OwnedFd>,
+    /// It had ended before it could be watched.
+    was_dead: bool,
     own_process: u32,
     /// What the socket has had no room for.
     backlog: Mutex<VecDeque<(Vec<u8>, Option<OwnedFd>)>>,
@@ -57,10 +59,40 @@ impl Channel {
         {
             return Err(failed_to("identify the peer")(std::io::Error::last_os_error()));
         }
-        let peer_process =
-            Pid::from_raw(peer.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        let (own_process, backlog) = (std::process::id(), Mutex::default());
-        Ok(Self { socket, pid: peer.pid, uid: peer.uid, peer_process, own_process, backlog })
+        let opened = Pid::from_raw(peer.pid).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
+        let was_dead = matches!(opened, Some(Err(Errno::SRCH)));
+        let channel = Self {
+            socket,
+            pid: peer.pid,
+            uid: peer.uid,
+            peer_process: opened.and_then(Result::ok),
+            was_dead,
+            own_process: std::process::id(),
+            backlog: Mutex::default(),
+        };
+        if was_dead {
+            channel.hang_up();
+        }
+        Ok(channel)
+    }
+
+    /// Whether the peer's process is known to have ended. Never waits.
+    pub(super) fn is_peer_dead(&self) -> bool {
+        self.was_dead
+            || self.peer_process.as_ref().is_some_and(|process| {
+                let mut interests = [PollFd::new(process, PollFlags::IN)];
+                wait_for(&mut interests, Some(Duration::ZERO));
+                !interests[0].revents().is_empty()
+            })
+    }
+
+    /// Waits for the peer's greeting, and returns its id and the UUID of its device.
+    pub fn await_greeting(&self, role: Role, deadline: Deadline) -> Result<(u64, [u8; 16])> {
+        match self.receive_by(deadline)?.0 {
+            Message::Hello { role: theirs, id, device } if theirs == role => Ok((id, device)),
+            Message::Hello { .. } => Err(ErrorKind::WrongService.into()),
+            other => Err(other.out_of_place()),
+        }
     }
 
     /// Sends it now or, if the socket is full, in a later `flush`. A failure shows as a hang-up.

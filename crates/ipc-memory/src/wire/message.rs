@@ -72,7 +72,7 @@ on_the_wire! {
     Message {
         /// Never sent on our sockets.
         1 Ticket { ticket: Ticket },
-        /// The first message of both sides. A service gives an `id` that no other has.
+        /// The first message of both sides. A pool or a page server gives an `id` that no other has.
         2 Hello { role: Role, id: u64, device: [u8; 16] },
         /// With request zero, the service then hangs up.
         3 Refused { request: u64, reason: Refusal },

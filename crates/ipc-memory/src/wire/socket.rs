@@ -18,7 +18,10 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 128;
 
 /// A listening socket.
-pub(crate) struct Bound(OwnedFd);
+pub(crate) struct Bound {
+    socket: OwnedFd,
+    process: u32,
+}
 
 /// Removes a socket's file when dropped, in the process that made it.
 #[derive(Debug)]
@@ -58,9 +61,12 @@ impl Bound {
         // Set first, so that the file is never open to others.
         rustix::fs::fchmod(&socket, Mode::from(0o600))
             .map_err(failed_to("make a socket private"))?;
+        // A child that the dead process forked may still have the socket.
         let is_dead = || {
-            open(path)
-                .is_ok_and(|(probe, _)| net::connect(probe, &address) == Err(Errno::CONNREFUSED))
+            open(path).is_ok_and(|(probe, _)| match net::connect(&probe, &address) {
+                Ok(()) => Channel::new(probe).is_ok_and(|probe| probe.is_peer_dead()),
+                Err(error) => error == Errno::CONNREFUSED,
+            })
         };
         if identity_of_socket(path).is_some() && is_dead() {
             std::fs::remove_file(path).map_err(failed_to("remove a dead socket"))?;
@@ -80,12 +86,12 @@ impl Bound {
             rustix::fs::chmod(&file.path, Mode::from(mode))
                 .map_err(failed_to("set the socket's mode"))?;
         }
-        Ok((Self(socket), file))
+        Ok((Self { socket, process: file.process }, file))
     }
 
     /// The next peer that is waiting, of whichever user.
     pub fn accept(&self) -> Result<Option<Channel>> {
-        match net::accept_with(&self.0, FLAGS) {
+        match net::accept_with(&self.socket, FLAGS) {
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
             outcome => Channel::new(outcome.map_err(failed_to("accept a peer"))?).map(Some),
         }
@@ -94,7 +100,16 @@ impl Bound {
 
 impl AsFd for Bound {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Bound {
+    /// A forked child's copy would otherwise keep peers waiting for an answer.
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+        }
     }
 }
 
@@ -125,5 +140,6 @@ pub(crate) fn connect(path: &Path, config: &Config) -> Result<Channel> {
         }
     }
     let channel = Channel::new(socket)?;
+    require(!channel.is_peer_dead(), ErrorKind::NoService(path.into()))?;
     require(config.allows(channel.uid), ErrorKind::AccessDenied).map(|()| channel)
 }

@@ -238,3 +238,13 @@ fn one_process_cannot_take_every_place() {
     assert_eq!(ours.len(), 6);
     crate::peer::Peer::start(&rig).run("importer");
 }
+
+#[test]
+fn one_process_cannot_take_every_place_by_greeting_late() {
+    let rig = Rig::alone();
+    let _pool = rig.pool(Config::new().max_peers(8));
+    let sockets = [(); 8].map(|()| raw_socket(&rig.path("pool")));
+    pause();
+    sockets.iter().for_each(|it| _ = net::send(it, &hello(1, 1), SendFlags::NOSIGNAL));
+    assert_eq!(sockets.iter().filter(|it| next_kind(it) == Some(HELLO)).count(), 6);
+}

@@ -12,6 +12,7 @@ on_both_backends![
     an_abort_waits_for_nothing_and_unmaps_after_the_work,
     a_refused_or_late_call_can_be_repeated,
     a_send_to_a_peer_that_has_gone_fails,
+    a_send_whose_copy_is_late_ends_the_connection,
 ];
 
 const STAGES: [Stage; 5] =
@@ -166,4 +167,23 @@ fn a_capture_that_begins_during_a_receive_does_not_get_the_inbox() {
         assert!(matches!(refusal(receiving.join().unwrap()), ErrorKind::Cache(_)));
     });
     assert_eq!((receiver.receive(&mut received), ends(&received)), (Ok(KIB), [7; 2]));
+}
+
+fn a_send_whose_copy_is_late_ends_the_connection(rig: &Rig) {
+    let [mut sender, _receiver] = pair_at(rig, [Stage::Ready; 2], hasty()).unwrap();
+    let own = rig.instance();
+    let (message, gate) = (own.alloc(KIB).unwrap(), hold(&own));
+    assert_eq!(refusal(sender.send(&message)), ErrorKind::Timeout);
+    gate.open();
+    assert_eq!(refusal(sender.send(&message)), ErrorKind::Closed);
+}
+
+#[test]
+fn a_refused_bind_leaves_the_listener_no_connection() {
+    let (rig, config) = (Rig::alone(), Config::new());
+    let (path, own) = (rig.path("listener"), rig.instance());
+    let listener = Listener::bind(&path, config.clone()).unwrap();
+    assert!(matches!(refusal(Listener::bind(&path, config.clone())), ErrorKind::PathInUse(_)));
+    let _theirs = Connection::connect(&path, &own, config).unwrap();
+    assert_eq!(listener.accept(&own).unwrap().advance(), Ok(Stage::Greeted));
 }

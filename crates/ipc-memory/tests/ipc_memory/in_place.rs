@@ -24,7 +24,8 @@ fn pages_are_seen_in_order_and_stay_mapped_under_queued_work(rig: &Rig) {
         (handle.clone(), offset + 1)
     );
 
-    let pages = MappedPages::open(&rig.device, &handle, &config).unwrap();
+    let pages = MappedPages::open(&rig.device, &handle, config).unwrap();
+    assert!(pages.size() >= offset + buffer.len());
     let gate = hold(&own);
     let last = pages.ptr() + (offset + buffer.len() - 1) as u64;
     unsafe { own.stream().fill(last, 1, 2) }.unwrap();
@@ -38,7 +39,7 @@ fn pages_are_seen_in_order_and_stay_mapped_under_queued_work(rig: &Rig) {
 fn a_bad_stale_or_orphaned_handle_is_refused() {
     let (rig, config) = (Rig::alone(), Config::new());
     let ((cache, own), open) = (exportable(&rig).unwrap(), |it: &[u8]| {
-        refusal(MappedPages::open(&rig.device, it, &config))
+        refusal(MappedPages::open(&rig.device, it, config.clone()))
     });
     let server = PageServer::start(&rig.device, config.clone()).unwrap();
     let private = rig.instance().alloc(MIB).unwrap();
@@ -64,7 +65,21 @@ fn a_failing_call_loses_nothing() {
         let ((_cache, own), server) =
             (exportable(rig)?, PageServer::start(&rig.device, Config::new())?);
         let buffer = own.alloc(20 * MIB)?;
-        MappedPages::open(&rig.device, &server.share(buffer.ptr(), buffer.len())?.0, &Config::new())
+        MappedPages::open(&rig.device, &server.share(buffer.ptr(), buffer.len())?.0, Config::new())
             .map(drop)
     });
+}
+
+#[test]
+fn an_old_driver_unmaps_them_at_the_next_synchronisation() {
+    let rig = Rig::without_device_events("::");
+    let ((_cache, own), config) = (exportable(&rig).unwrap(), Config::new());
+    let (server, buffer) =
+        (PageServer::start(&rig.device, config.clone()), own.alloc(MIB).unwrap());
+    let (handle, _) = server.as_ref().unwrap().share(buffer.ptr(), MIB).unwrap();
+    let before = rig.device.resources().mappings;
+    drop(MappedPages::open(&rig.device, &handle, config).unwrap());
+    assert!(rig.device.resources().mappings > before);
+    rig.device.synchronize().unwrap();
+    assert_eq!(rig.device.resources().mappings, before);
 }

@@ -92,3 +92,17 @@ fn legacy_memory_is_freed_only_after_its_consumers_have_closed_it(rig: &Rig) {
     eventually(|| rig.device.resources().plain_allocations == 0);
     assert_eq!(consumer.ask("mapped"), "0");
 }
+
+#[test]
+fn an_old_driver_closes_and_frees_legacy_memory_too() {
+    let rig =
+        Rig::without_device_events("::legacy::an_old_driver_closes_and_frees_legacy_memory_too");
+    let (pool, own) = (rig.pool(Config::new().backing(Backing::Legacy)), rig.instance());
+    let mut consumer = Peer::start(&rig);
+    ["legacy", "importer"].into_iter().for_each(|command| consumer.run(command));
+    assert_eq!(consumer.ask(format!("open {}", ticket_for(&pool, &own, KIB, 1))), "1024 [1, 1]");
+    consumer.run("drop");
+    eventually(|| pool.trim().unwrap() > 0);
+    eventually(|| pool.stats().reserved_bytes == 0);
+    assert_eq!(consumer.ask("mapped"), "0");
+}

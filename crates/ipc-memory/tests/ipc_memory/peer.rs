@@ -73,6 +73,11 @@ impl Peer {
         assert_eq!(self.ask(line), "");
     }
 
+    /// Children that it has forked live for as long as the result.
+    pub fn kill_and_reap(mut self) -> Option<std::process::ChildStdin> {
+        self.child.stdin.take()
+    }
+
     pub fn pid(&self) -> i32 {
         self.child.id() as i32
     }

@@ -13,6 +13,7 @@ on_both_backends![
     a_dead_consumer_is_reported_and_its_memory_returns,
     a_death_is_seen_though_a_forked_child_keeps_the_socket,
     a_forked_child_gets_errors_and_harms_nothing,
+    a_forked_child_keeps_no_ended_service_listening,
 ];
 
 fn confined_siblings_share_without_privileges(rig: &Rig) {
@@ -138,4 +139,15 @@ fn a_forked_child_gets_errors_and_harms_nothing(rig: &Rig) {
     unsafe { libc::waitpid(child, &mut status, 0) };
     assert_eq!((status, ends(&importer.open(&second, &own).unwrap())), (0, [1; 2]));
     assert!(rig.path("pool").exists() && pool.stats().lost_peers == 0);
+}
+
+fn a_forked_child_keeps_no_ended_service_listening(rig: &Rig) {
+    let mut producer = Peer::start(rig);
+    producer.run("pool");
+    producer.run("fork");
+    let _input = producer.kill_and_reap();
+    let connect = ipc_memory::Importer::connect(rig.path("pool"), &rig.device, Config::new());
+    assert!(matches!(refusal(connect), ErrorKind::NoService(_)));
+    let _restarted = rig.pool(Config::new());
+    rig.importer(Config::new()).close().unwrap();
 }

@@ -60,6 +60,15 @@ impl Rig {
         Self::sim("::")
     }
 
+    /// As `sim`, like a driver before CUDA 12.5.
+    pub fn without_device_events(test: &'static str) -> Self {
+        Self::new(test, || {
+            let config = sim::Config::new().progress(Progress::Seeded(1)).device_events(false);
+            let simulator = Simulator::with_config(config);
+            (simulator.driver().device(0).unwrap(), Some(simulator))
+        })
+    }
+
     /// As `alone`, with work that finishes only when told to or waited for.
     pub fn with_manual_progress() -> Self {
         Self::new("::", || {

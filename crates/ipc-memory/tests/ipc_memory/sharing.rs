@@ -19,6 +19,7 @@ on_both_backends![
     what_an_aborted_consumer_could_see_is_never_reused,
     buffers_outlive_the_pool_and_the_importer,
     a_graph_keeps_an_imported_buffer_and_its_own_is_not_shared,
+    what_a_graph_dropped_in_flight_has_kept_comes_back_on_both_sides,
 ];
 
 fn a_ticket_opens_only_after_the_producers_work(rig: &Rig) {
@@ -48,7 +49,7 @@ fn memory_is_reused_only_after_every_consumers_work(rig: &Rig) {
     drop((first, second));
 
     let refused = shared.reclaim().unwrap_err();
-    assert_eq!(refused.kind(), &ErrorKind::Timeout);
+    assert_eq!(refused.error().kind(), &ErrorKind::Timeout);
     drop(refused.into_inner());
     pause();
     assert_ne!(marked(&pool, &own, MIB, 2).ptr(), ptr);
@@ -100,7 +101,7 @@ fn only_buffers_of_the_pool_can_be_shared(rig: &Rig) {
     for mut buffer in [own.alloc(KIB).unwrap(), other.alloc(&own, KIB).unwrap()] {
         mark(&mut buffer, 1).unwrap();
         let refused = pool.share(buffer).unwrap_err();
-        assert!(matches!(refused.kind(), ErrorKind::InvalidArgument(_)));
+        assert!(matches!(refused.error().kind(), ErrorKind::InvalidArgument(_)));
         assert_eq!(ends(&refused.into_inner()), [1; 2]);
     }
     let foreign = ticket_for(&other, &own, KIB, 1);
@@ -150,7 +151,7 @@ fn what_an_aborted_consumer_could_see_is_never_reused(rig: &Rig) {
     let imported = importer.open(&shared.ticket().unwrap(), &own).unwrap();
     importer.abort();
     let refused = shared.reclaim().unwrap_err();
-    assert_eq!((refused.kind(), pool.stats().lost_peers), (&ErrorKind::PeerGone, 1));
+    assert_eq!((refused.error().kind(), pool.stats().lost_peers), (&ErrorKind::PeerGone, 1));
     drop(refused);
     eventually(|| pool.stats().reserved_bytes == 0);
 
@@ -216,4 +217,23 @@ fn a_lost_consumers_unopened_tickets_are_reported_and_can_be_revoked(rig: &Rig) 
         refusal(rig.importer(Config::new()).open(&tickets[1], &own)),
         ErrorKind::StaleTicket
     );
+}
+
+fn what_a_graph_dropped_in_flight_has_kept_comes_back_on_both_sides(rig: &Rig) {
+    let (pool, own) = (rig.pool(Config::new().limit(2 * MIB)), rig.instance());
+    let run_and_drop = |work: Box<dyn FnOnce() + '_>| {
+        let capture = own.stream().begin_capture(gpu_sys::CaptureMode::ThreadLocal).unwrap();
+        work();
+        let (mut graph, gate) = (capture.end().unwrap().instantiate().unwrap(), hold(&own));
+        unsafe { graph.launch(own.stream()) }.unwrap();
+        drop((graph, gate));
+        own.stream().synchronize().unwrap();
+    };
+    let mut all = pool.alloc(&own, 2 * MIB).unwrap();
+    run_and_drop(Box::new(move || all.fill(1).unwrap()));
+
+    let (mut importer, mut copy) = (rig.importer(Config::new()), own.alloc(KIB).unwrap());
+    let imported = importer.open(&ticket_for(&pool, &own, KIB, 2), &own).unwrap();
+    run_and_drop(Box::new(|| copy.copy_from(&imported).map(|()| drop(imported)).unwrap()));
+    assert_eq!((importer.close(), ends(&copy)), (Ok(()), [2; 2]));
 }
