@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::thread;
 
 use crate::IdSet;
-use crate::kernel::run_on;
+use crate::kernel::{Kernel, Linux, run_on};
 
 /// How many threads can run at once on `cpus`, or anywhere if that is empty.
 pub(crate) fn capacity(cpus: &IdSet) -> usize {
@@ -17,8 +17,10 @@ pub(crate) fn capacity(cpus: &IdSet) -> usize {
 /// a shared queue until that is empty.
 pub(crate) fn run<T: Send>(threads: usize, cpus: &IdSet, work: impl Fn() -> T + Sync) -> Vec<T> {
     let placed_work = || {
+        // It starts with the caller's CPUs, which may have become fewer since `cpus` were chosen.
+        let cpus = cpus.intersection(&Linux.allowed_cpus().unwrap_or_default());
         if !cpus.is_empty() {
-            run_on(cpus);
+            run_on(&cpus);
         }
         work()
     };

@@ -11,7 +11,8 @@ use crate::buffer::check_same_len;
 use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, View, ViewMut};
 
 /// Makes its context current, as cudarc does before it asks a slice for its address.
-fn enter(stream: &Arc<CudaStream>) -> Result<Stream> {
+fn enter(stream: &Arc<CudaStream>, [from, to]: [usize; 2]) -> Result<Stream> {
+    check_same_len(from, to)?;
     let shared = share(stream)?;
     let bound = stream.context().bind_to_thread();
     bound.map_err(|error| ErrorKind::Cudarc(format!("cudarc failed: {:?}", error.0).into()))?;
@@ -24,8 +25,7 @@ fn writing<T, R>(
     (dst, len): (&mut impl DevicePtrMut<T>, usize),
     copy: impl FnOnce(&Stream, gpu_sys::DevicePtr) -> Result<R>,
 ) -> Result<R> {
-    check_same_len(len, dst.len())?;
-    let shared = enter(stream)?;
+    let shared = enter(stream, [len, dst.len()])?;
     let (ptr, _in_use) = dst.device_ptr_mut(stream);
     copy(&shared, ptr)
 }
@@ -36,8 +36,7 @@ fn reading<T, R>(
     (src, len): (&impl DevicePtr<T>, usize),
     copy: impl FnOnce(&Stream, gpu_sys::DevicePtr) -> Result<R>,
 ) -> Result<R> {
-    check_same_len(src.len(), len)?;
-    let shared = enter(stream)?;
+    let shared = enter(stream, [src.len(), len])?;
     let (ptr, _in_use) = src.device_ptr(stream);
     copy(&shared, ptr)
 }
@@ -88,24 +87,30 @@ impl<T: Pod> PinnedBuffer<T> {
 
 impl PinnedCache {
     /// As [`upload`](Self::upload), to a slice of the same length.
+    #[track_caller]
     pub fn upload_to<T: Pod>(
         &self,
         stream: &Arc<CudaStream>,
         src: &[T],
         dst: &mut impl DevicePtrMut<T>,
     ) -> Result<Completion> {
+        let (shared, (ptr, _in_use)) =
+            (enter(stream, [src.len(), dst.len()])?, dst.device_ptr_mut(stream));
         // SAFETY: as for `View::upload_to`.
-        writing(stream, (dst, src.len()), |stream, dst| unsafe { self.upload(stream, src, dst) })
+        unsafe { self.upload(&shared, src, ptr) }
     }
 
     /// As [`download`](Self::download), from a slice of the same length.
+    #[track_caller]
     pub fn download_from<T: Pod>(
         &self,
         stream: &Arc<CudaStream>,
         src: &impl DevicePtr<T>,
         dst: &mut [T],
     ) -> Result<()> {
+        let (shared, (ptr, _in_use)) =
+            (enter(stream, [src.len(), dst.len()])?, src.device_ptr(stream));
         // SAFETY: as for `View::upload_to`.
-        reading(stream, (src, dst.len()), |stream, src| unsafe { self.download(stream, src, dst) })
+        unsafe { self.download(&shared, ptr, dst) }
     }
 }

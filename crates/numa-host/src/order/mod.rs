@@ -3,6 +3,7 @@
 mod completion;
 mod fence;
 mod graph;
+mod host;
 mod usage;
 mod watcher;
 

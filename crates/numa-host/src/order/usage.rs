@@ -11,8 +11,6 @@ use crate::{ErrorKind, Result, lock};
 
 /// Beyond this many uses, a new one first drops those that have finished.
 const MAX_UNPOLLED: usize = 8;
-/// The driver reports a graph's end from a thread of its own, a moment after its destruction.
-const GRAPH_END_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {
@@ -152,7 +150,7 @@ impl Usage {
         }
     }
 
-    fn between_launches(&self, access: Access) -> MutexGuard<'_, Users> {
+    pub(super) fn between_launches(&self, access: Access) -> MutexGuard<'_, Users> {
         self.try_between_launches(access, Duration::MAX).expect("the wait has no end")
     }
 
@@ -237,51 +235,6 @@ impl Usage {
     /// Fences for the queued work that conflicts with `access`.
     pub fn fences(&self, access: Access, holder: Holder) -> Fences {
         self.users().conflicts(access, holder, None)
-    }
-
-    /// Refuses conflicting launches until `close_on_host`, and waits for conflicting work.
-    pub fn open_on_host(&self, access: Access) -> Result<()> {
-        self.outlast_graphs(|graph| graph.is_foreign && graph.access.conflicts_with(access))?;
-        let mut users = self.users();
-        // The borrow rules allow no conflicting guard, so any that is counted was forgotten.
-        users.host.retain(|guard| !guard.conflicts_with(access));
-        users.host.push(access);
-        drop(users);
-        drop(self.between_launches(access));
-        self.wait(access).inspect_err(|_| self.close_on_host())
-    }
-
-    /// Waits for all work, unless a graph may make more.
-    pub fn wait_until_over(&self) -> Result<()> {
-        self.wait(Access::Write)?;
-        self.outlast_graphs(|_| true)?;
-        self.wait(Access::Write)
-    }
-
-    fn wait(&self, access: Access) -> Result<()> {
-        let fences = self.fences(access, Holder::of(access));
-        fences.iter().try_for_each(|fence| fence.wait(Duration::MAX).map(drop))
-    }
-
-    /// An error if some graph that `is_in_the_way` is still alive.
-    fn outlast_graphs(&self, is_in_the_way: impl Fn(&GraphUse) -> bool) -> Result<()> {
-        let find =
-            || self.users().graphs.iter().find(|it| is_in_the_way(it)).map(|it| it.device.clone());
-        let mut first_seen = None;
-        while let Some(device) = find() {
-            let waited = first_seen.get_or_insert_with(Instant::now).elapsed();
-            device.poll_deferred();
-            if waited > GRAPH_END_DELAY && find().is_some() {
-                return Err(ErrorKind::HeldByGraph.into());
-            }
-            std::thread::sleep(waited / 8);
-        }
-        Ok(())
-    }
-
-    /// The open guards are one writer or only readers, so it does not matter which is counted off.
-    pub fn close_on_host(&self) {
-        self.users().host.pop();
     }
 
     /// Whether a buffer that has been dropped may be reused. Never waits.

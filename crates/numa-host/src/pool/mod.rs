@@ -2,6 +2,7 @@
 
 mod growth;
 mod shelf;
+mod shortage;
 mod store;
 mod trim;
 
@@ -12,8 +13,8 @@ use gpu_sys::{Origin, PinnedMemory};
 use crate::order::{Unfinished, Usage, Watcher};
 use crate::source::Source;
 use crate::{Config, Stats, lock};
-pub(crate) use growth::Patience;
 use shelf::{SLOTS, Shelf, Slot};
+pub(crate) use shortage::Patience;
 use store::Store;
 pub(crate) use store::{Block, Class};
 pub(crate) use trim::Closing;
