@@ -12,8 +12,8 @@ use crate::{Error, Snapshot, pytorch};
 pub const VERSION: u64 = 1;
 /// The longest file that is read. It has room for some ten million blocks.
 pub const MAX_FILE_BYTES: u64 = 2 << 30;
-
-const NAME: &str = "vramp-snapshot";
+/// What the JSON format has under the key `format`.
+pub const FORMAT_NAME: &str = "vramp-snapshot";
 
 /// The forms in which a snapshot is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Snapshot {
         }
         // The label comes first, since another version may have any other fields.
         let Label { format, version } = parse(&bytes)?;
-        match version.filter(|_| format.as_deref() == Some(NAME)) {
+        match version.filter(|_| format.as_deref() == Some(FORMAT_NAME)) {
             None => return Err(Error::NotASnapshot),
             Some(VERSION) => {}
             Some(other) => return Err(Error::UnknownVersion(other)),
@@ -95,7 +95,7 @@ impl Snapshot {
         let mut output = BufWriter::new(output);
         match format {
             Format::Json => {
-                let labelled = Labelled { format: NAME, version: VERSION, snapshot: self };
+                let labelled = Labelled { format: FORMAT_NAME, version: VERSION, snapshot: self };
                 serde_json::to_writer(&mut output, &labelled).map_err(std::io::Error::from)?;
                 writeln!(output)?;
             }

@@ -25,7 +25,7 @@ mod runs;
 mod text;
 
 pub use error::Error;
-pub use file::{Format, MAX_FILE_BYTES, VERSION};
+pub use file::{FORMAT_NAME, Format, MAX_FILE_BYTES, VERSION};
 pub use model::{
     Backing, BackingKind, Block, Device, Free, Pending, Pool, PoolKind, Refusal, Site, Snapshot,
     Stream,

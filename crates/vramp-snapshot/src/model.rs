@@ -76,12 +76,20 @@ pub enum PoolKind {
     /// A named pool.
     Named(String),
     /// A pool for graphs.
+    #[non_exhaustive]
     Private {
         /// The number of its `PoolId`.
         id: u64,
         /// The named pool that it was made from, or none for the cache itself.
         parent: Option<String>,
     },
+}
+
+impl PoolKind {
+    /// A [`Private`](Self::Private) pool.
+    pub fn private(id: u64, parent: Option<String>) -> Self {
+        Self::Private { id, parent }
+    }
 }
 
 /// One allocation of the driver.

@@ -4,11 +4,11 @@ use vramp_trace::{Contents, Op, Region};
 
 pub fn refused_or_consistent(bytes: &[u8]) {
     let mut reader = match Contents::read(bytes, None) {
-        Ok(Contents::Calls(reader)) => reader,
         Ok(Contents::Still(still)) => {
             checked_size(&still.regions);
             return;
         }
+        Ok(calls) => calls.into_reader().unwrap(),
         Err(error) => return assert!(!error.to_string().is_empty()),
     };
     let (mut slots, mut pools) = (Vec::new(), vec![true]);

@@ -37,6 +37,7 @@ impl fmt::Display for Format {
 
 /// What a file holds.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Contents<'a> {
     /// Calls, which can be replayed.
     Calls(Reader<'a>),
@@ -76,5 +77,5 @@ impl<'a> Contents<'a> {
 
 fn is_ours(document: &Document) -> bool {
     let format = document.dict(document.root, "").and_then(|root| root.text("format"));
-    format.is_ok_and(|format| &**format == "vramp-snapshot")
+    format.is_ok_and(|format| &**format == vramp_snapshot::FORMAT_NAME)
 }

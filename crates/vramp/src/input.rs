@@ -64,9 +64,9 @@ impl Input {
         let reader = match self.history.as_ref().and_then(Reader::restart) {
             Some(reader) => reader,
             None => match Contents::read(bar.wrap_read(self.rewound()?), self.args.device) {
-                Ok(Contents::Calls(reader)) => reader,
                 Ok(Contents::Still(still)) => return Ok(Opened::Still(still)),
-                Err(error) => return Err(Failure::File(path, error)),
+                calls => (calls.and_then(Contents::into_reader))
+                    .map_err(|error| Failure::File(path.clone(), error))?,
             },
         };
         if self.args.device.is_some() && reader.format() != Format::Torch {

@@ -27,9 +27,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn config(&self) -> Result<Config, Failure> {
-        // The variable may still be set from the run that was recorded.
-        let config = Config::from_env()?.record("").oom_snapshot("");
-        let config = config.apply(self.conf.as_deref().unwrap_or(""))?;
+        let config = config_from_env()?.apply(self.conf.as_deref().unwrap_or(""))?;
         Ok(self.limit.into_iter().fold(config, Config::limit).exact_peaks(true))
     }
 
@@ -45,6 +43,11 @@ impl Settings {
         let capacity = self.capacity.or(memory.and_then(|memory| memory.try_into().ok()));
         Gpu::open(backend, Simulation { lag: self.lag.unwrap_or(0), capacity })
     }
+}
+
+/// It writes no files, since the variable may still be set from a run that was recorded.
+pub fn config_from_env() -> Result<Config, Failure> {
+    Ok(Config::from_env()?.record("").oom_snapshot(""))
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {

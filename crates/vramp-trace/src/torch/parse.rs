@@ -155,6 +155,7 @@ impl<'a> Parser<'a> {
 
 fn read_frame(dict: Dict<'_>) -> Result<Frame, Cause> {
     Ok(Frame {
+        column: None,
         file: dict.text("filename")?.clone(),
         line: dict.number("line").ok().filter(|&line| line > 0),
         function: dict.text("name").ok().filter(|name| !name.is_empty()).cloned(),

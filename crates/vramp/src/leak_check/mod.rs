@@ -37,6 +37,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
+    let config = crate::settings::config_from_env()?;
     let gpu = Gpu::open(args.backend, Simulation::default())?;
     let folder = tempfile::tempdir().map_err(Failure::NoFolder)?;
     let mut summary = Summary::new(&gpu, args.cycles);
@@ -44,7 +45,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
         if args.subjects.is_empty() { Subject::value_variants() } else { &args.subjects };
     for &subject in subjects {
         let bar = crate::progress::bar(&subject.name(), Some(args.cycles.into()));
-        let cycle = || subject.cycle(&gpu.device, folder.path()).inspect(|()| bar.inc(1));
+        let cycle = || subject.cycle(&gpu.device, &config, folder.path()).inspect(|()| bar.inc(1));
         let report = LeakCheck::new().cycles(args.cycles as usize).run(&gpu.device, cycle);
         summary.add(
             subject.name(),

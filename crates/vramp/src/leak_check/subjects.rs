@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::ValueEnum;
-use device_cache::{DeviceCache, Instance};
+use device_cache::{Config, DeviceCache, Instance};
 use gpu_sys::Device;
 use graph_pool::GraphPool;
 use ipc_memory::{
@@ -37,8 +37,8 @@ impl Subject {
     }
 
     /// Sockets go in `folder`.
-    pub fn cycle(self, device: &Device, folder: &Path) -> Outcome {
-        let cache = DeviceCache::new(device)?;
+    pub fn cycle(self, device: &Device, config: &Config, folder: &Path) -> Outcome {
+        let cache = DeviceCache::with_config(device, config.clone())?;
         let own = cache.new_instance()?;
         match self {
             Self::Cache => pass_blocks(&own, &cache.new_instance()?),

@@ -43,7 +43,8 @@ impl Target {
             file.take(64).read_to_end(&mut head)?;
         }
         let is_named_a_page = self.0.extension().is_some_and(|it| it == "html" || it == "htm");
-        if !is_named_a_page && head.trim_ascii().first().is_some_and(|&first| first != b'<') {
+        let head = head.trim_ascii().to_ascii_lowercase();
+        if !(is_named_a_page || head.is_empty() || head.starts_with(b"<!doctype html")) {
             return Err(io::Error::other("it exists, and is no page"));
         }
         self.draft().map(drop)

@@ -1,11 +1,11 @@
 //! `vramp leak-check`, as a user runs it.
 
-use std::process::{Command, Output};
+use std::process::Output;
 
 use serde_json::Value;
 
 fn leak_check(args: &[&str]) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_vramp")).arg("leak-check").args(args).output().unwrap()
+    crate::command().arg("leak-check").args(args).output().unwrap()
 }
 
 #[test]
@@ -37,4 +37,13 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         assert_eq!(output.status.code(), Some(2));
         assert!(String::from_utf8(output.stderr).unwrap().contains(cause));
     }
+}
+
+#[test]
+fn a_recording_that_the_environment_asks_for_is_not_made() {
+    let folder = crate::Folder::new();
+    let conf = format!("record:{}", folder.path("trace.csv").display());
+    let args = ["leak-check", "cache", "--backend", "sim", "--cycles", "4"];
+    assert!(crate::command().env("VRAMP_CONF", conf).args(args).output().unwrap().status.success());
+    assert!(!folder.path("trace.csv").exists());
 }
