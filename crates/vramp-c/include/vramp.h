@@ -53,7 +53,7 @@ typedef enum vramp_action {
   VRAMP_ACTION_RELEASED = 4,
 } vramp_action;
 
-// What a part of a segment is doing.
+// What a part of a segment is doing. Later versions may add states.
 typedef enum vramp_block_state {
   // It is cached.
   VRAMP_BLOCK_STATE_IDLE = 0,
@@ -81,7 +81,7 @@ typedef struct vramp_pool_id {
   uint64_t second;
 } vramp_pool_id;
 
-// A live block.
+// A live block. Later versions may add fields at the end.
 typedef struct vramp_block {
   // The pointer that was returned.
   void *ptr;
@@ -97,7 +97,7 @@ typedef struct vramp_block {
   struct vramp_pool_id pool;
 } vramp_block;
 
-// One change to a device's memory.
+// One change to a device's memory. Later versions may add fields at the end.
 typedef struct vramp_event {
   // What has happened.
   enum vramp_action action;
@@ -121,7 +121,7 @@ typedef void (*vramp_observer)(const struct vramp_event *event);
 // free blocks.
 typedef void (*vramp_reclaimer)(int device);
 
-// A quantity that rises and falls.
+// A quantity that rises and falls. It will never gain a field.
 typedef struct vramp_counter {
   // Its value now.
   uint64_t current;
@@ -158,7 +158,7 @@ typedef void (*vramp_block_visitor)(void *data, void *ptr, size_t size);
 // the address that opening it gives.
 typedef void (*vramp_handle_visitor)(void *data, const uint8_t *handle, size_t len, size_t offset);
 
-// The memory of some blocks, over the cache and all pools.
+// The memory of some blocks, over the cache and all pools. It will never gain a field.
 typedef struct vramp_usage {
   // Live blocks.
   struct vramp_counter blocks;
@@ -190,7 +190,7 @@ typedef struct vramp_stats {
   uint64_t refusals;
 } vramp_stats;
 
-// A part of a segment.
+// A part of a segment. It will never gain a field, since it comes in arrays.
 typedef struct vramp_segment_block {
   // Its first address.
   void *ptr;
@@ -280,8 +280,9 @@ enum vramp_status vramp_record_stream(void *ptr,
                                       int device,
                                       CUstream stream);
 
-// Describes the live block that `ptr` points into. It is slow unless that is the block's start.
-enum vramp_status vramp_find(const void *ptr, struct vramp_block *block);
+// Describes the live block that `ptr` points into, in the caller's `size` bytes. It is slow unless
+// `ptr` is the block's start.
+enum vramp_status vramp_find(const void *ptr, struct vramp_block *block, size_t size);
 
 // Never reserves more than `bytes` on the device from now on, over the cache and all pools.
 // `SIZE_MAX` lifts that. A `limit` in the settings holds besides.

@@ -16,6 +16,8 @@ const MAX_SMALL: usize = 1 << 20;
 pub(crate) struct Books {
     blocks: FxHashMap<DevicePtr, Block>,
     pub registered: FxHashMap<RawStream, Registration>,
+    /// The holders of streams that could be neither unregistered nor registered again.
+    pub leaving: FxHashMap<RawStream, std::sync::Arc<()>>,
     /// The pool and the stream that each private pool serves.
     pub parts: FxHashMap<device_cache::graphs::PoolId, (PoolId, RawStream)>,
     pub stats: Stats,

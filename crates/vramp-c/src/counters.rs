@@ -1,6 +1,6 @@
 //! Statistics, as C sees them.
 
-/// A quantity that rises and falls.
+/// A quantity that rises and falls. It will never gain a field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Counter {
@@ -14,7 +14,7 @@ pub struct Counter {
     pub removed: u64,
 }
 
-/// The memory of some blocks, over the cache and all pools.
+/// The memory of some blocks, over the cache and all pools. It will never gain a field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Usage {

@@ -22,7 +22,7 @@ pub enum Action {
     Released = 4,
 }
 
-/// One change to a device's memory.
+/// One change to a device's memory. Later versions may add fields at the end.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[non_exhaustive]

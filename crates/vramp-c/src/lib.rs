@@ -1,7 +1,8 @@
-//! The vramp CUDA allocator as a C library. `include/vramp.h` is generated from the module `abi`.
+#![doc = include_str!("../README.md")]
 //!
-//! The process has one [`Memory`](memory::Memory) for each device that it has used. Nothing calls
-//! the cache, the driver or the user while it holds the lock on a device's books.
+//! `include/vramp.h` is generated from the module `abi`. The process has one
+//! [`Memory`](memory::Memory) for each device that it has used. Nothing allocates, frees, or calls the
+//! driver or the user while it holds the lock on a device's books.
 
 mod abi;
 mod books;

@@ -28,6 +28,8 @@ pub fn use_driver(driver: Driver) -> bool {
 }
 
 pub(crate) fn configure(text: &str) -> Result<()> {
+    // Before the lock, which another thread may have held at a fork.
+    opened().try_for_each(Memory::check_not_forked)?;
     let mut settings = lock(&SETTINGS);
     let joined = format!("{settings},{text}");
     drop(config_from(&joined)?);

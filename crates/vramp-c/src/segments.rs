@@ -13,9 +13,10 @@ use crate::memory::Memory;
 use crate::status::Result;
 use crate::{CUstream, PoolId, lock};
 
-/// What a part of a segment is doing.
+/// What a part of a segment is doing. Later versions may add states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
+#[non_exhaustive]
 pub enum BlockState {
     /// It is cached.
     Idle = 0,
@@ -25,7 +26,7 @@ pub enum BlockState {
     Pending = 2,
 }
 
-/// A part of a segment.
+/// A part of a segment. It will never gain a field, since it comes in arrays.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct SegmentBlock {

@@ -59,7 +59,7 @@ impl Memory {
 
 fn open(memory: &Memory, handle: &[u8]) -> Result<MappedPages> {
     use ipc_memory::ErrorKind::{NoService, StaleTicket};
-    MappedPages::open(memory.device(), handle, &Config::new()).map_err(|error| match error.kind() {
+    MappedPages::open(memory.device(), handle, Config::new()).map_err(|error| match error.kind() {
         NoService(_) => Status::Failed.because("the process that shared the memory has ended"),
         StaleTicket => Status::Failed.because("the shared memory has been freed and released"),
         _ => error.into(),

@@ -101,7 +101,7 @@ impl Memory {
         match self.registered(raw) {
             Some(_) => Ok(()),
             // SAFETY: passed on to the caller.
-            None => unsafe { self.register_with(raw, Arc::default()) },
+            None => unsafe { self.register_with(raw, self.take_leaving(raw).unwrap_or_default()) },
         }
     }
 
@@ -110,26 +110,34 @@ impl Memory {
     pub unsafe fn unregister(&self, raw: RawStream) -> Result<()> {
         let remove = |books: &mut crate::books::Books| books.registered.remove(&raw);
         let found = (raw != RawStream::DEFAULT).then(|| self.books.with(remove)).flatten();
-        let Some(Registration { instance, holders }) = found else { return Ok(()) };
+        let (instance, holders) = found.map(|it| (it.instance, it.holders)).unzip();
+        let Some(holders) = holders.or_else(|| self.take_leaving(raw)) else { return Ok(()) };
         self.outlast_pending(|_| true);
         drop(instance);
-        if Arc::strong_count(&holders) > 1 {
-            // Pools that were released, and graphs that have gone, may still hold it.
-            self.collect()?;
-        }
+        // Pools that were released, and graphs that have gone, may still hold it.
+        let collected = if Arc::strong_count(&holders) > 1 { self.collect() } else { Ok(()) };
         if Arc::strong_count(&holders) == 1 {
             return Ok(());
         }
         // SAFETY: it stays registered, so the caller keeps it alive.
         unsafe { self.register_with(raw, holders) }?;
+        collected?;
         Err(Status::InUse
             .because("the stream stays registered: a block, a pool or a capture uses it"))
     }
 
+    fn take_leaving(&self, raw: RawStream) -> Option<Arc<()>> {
+        self.books.with(|books| books.leaving.remove(&raw))
+    }
+
     unsafe fn register_with(&self, raw: RawStream, holders: Arc<()>) -> Result<()> {
         // SAFETY: the stream is not unregistered while anything holds that count.
-        let stream = unsafe { self.device().borrow_stream_from(raw, holders.clone()) }?;
-        let registration = Registration { instance: self.cache.instance(&stream)?, holders };
+        let stream = unsafe { self.device().borrow_stream_from(raw, holders.clone()) };
+        let instance = stream.map_err(Into::into).and_then(|stream| self.cache.instance(&stream));
+        if instance.is_err() && Arc::strong_count(&holders) > 1 {
+            self.books.with(|books| books.leaving.insert(raw, holders.clone()));
+        }
+        let registration = Registration { instance: instance?, holders };
         // Another thread may have been first. What is left over is dropped outside the lock.
         drop(self.books.with(|books| match books.registered.contains_key(&raw) {
             true => Some(registration),

@@ -87,7 +87,7 @@ static void caches_and_counts(void) {
   OK(vramp_register_stream(0, stream));
   char* ptr = vramp_malloc(1000, 0, stream);
   vramp_block block;
-  OK(vramp_find(ptr + 999, &block));
+  OK(vramp_find(ptr + 999, &block, sizeof block));
   CHECK(block.ptr == ptr && block.size == 1000 && block.capacity == 1024 && block.stream == stream);
   CHECK(vramp_delete(ptr + 1) == VRAMP_STATUS_UNKNOWN_POINTER &&
         usage().requested_bytes.current == 1000);

@@ -1,33 +1,42 @@
-//! Compiles and runs `program.c`.
+//! Compiles and runs `program.c`, and the README's example.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-/// Where cargo has put this test, and the library beside it.
-fn deps() -> PathBuf {
-    std::env::current_exe().unwrap().parent().unwrap().into()
-}
+const PROGRAM: &str = include_str!("program.c");
+const SIMULATED: &str = "../examples/libsimulated_runtime.so";
 
-fn run_linked_with(library: &Path, arguments: &[&str], variables: &[(&str, &str)]) {
+/// Returns what it prints. `library` is relative to the folder in which cargo has put this test.
+fn run(source: &str, library: &str, arguments: &[&str]) -> String {
+    let library = std::env::current_exe().unwrap().with_file_name(library);
     assert!(library.exists(), "{} is missing: run all of the crate's tests", library.display());
     let folder = tempfile::tempdir().unwrap();
-    let (program, source) = (folder.path().join("program"), env!("CARGO_MANIFEST_DIR"));
+    let [file, program] = ["program.c", "program"].map(|name| folder.path().join(name));
+    std::fs::write(&file, source).unwrap();
     let mut compile = Command::new("cc");
     compile.args(["-std=c11", "-D_DEFAULT_SOURCE", "-Wall", "-Wextra", "-Werror", "-pedantic"]);
-    compile.args([format!("-I{source}/include"), format!("{source}/tests/program.c")]);
-    assert!(
-        compile.arg(library).args(arguments).arg("-o").arg(&program).status().unwrap().success()
-    );
-    let status = Command::new(program).envs(variables.iter().copied()).status().unwrap();
-    assert!(status.success(), "{status}");
+    compile.arg("-I").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("include"));
+    compile.args([file, library]).args(arguments).arg("-o").arg(&program);
+    assert!(compile.status().unwrap().success());
+    let output = Command::new(program).env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}: {errors}", output.status);
+    String::from_utf8(output.stdout).unwrap()
 }
 
 #[test]
 fn a_c_program_gets_errors_where_there_is_no_gpu() {
-    run_linked_with(&deps().join("libvramp.so"), &["-DNO_GPU"], &[("CUDA_VISIBLE_DEVICES", "")]);
+    run(PROGRAM, "libvramp.so", &["-DNO_GPU"]);
 }
 
 #[test]
 fn a_c_program_uses_all_of_it_on_the_simulator() {
-    run_linked_with(&deps().join("../examples/libsimulated_runtime.so"), &[], &[]);
+    run(PROGRAM, SIMULATED, &[]);
+}
+
+#[test]
+fn the_example_in_the_readme_runs() {
+    let mut blocks = include_str!("../README.md").split("```");
+    let example = blocks.find_map(|it| it.strip_prefix("c\n")).unwrap();
+    assert_eq!(run(example, SIMULATED, &[]), "1048576 bytes at the peak\n");
 }

@@ -1,14 +1,15 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use super::{CUstream, address, put, raw, required, unknown};
+use super::{CUstream, address, raw, required, unknown, write_sized};
 use crate::process::{self, memory, opened, used_memory};
 use crate::status::{self, Result, guarded};
 use crate::{PoolId, Status};
 
-/// A live block.
+/// A live block. Later versions may add fields at the end.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
+#[non_exhaustive]
 pub struct Block {
     /// The pointer that was returned.
     pub ptr: *mut c_void,
@@ -135,11 +136,12 @@ pub unsafe extern "C" fn vramp_record_stream(
     })
 }
 
-/// Describes the live block that `ptr` points into. It is slow unless that is the block's start.
+/// Describes the live block that `ptr` points into, in the caller's `size` bytes. It is slow unless
+/// `ptr` is the block's start.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn vramp_find(ptr: *const c_void, block: *mut Block) -> Status {
-    // SAFETY: the caller passes a place for it.
-    guarded(|| unsafe { put(block, || find(ptr)) })
+pub unsafe extern "C" fn vramp_find(ptr: *const c_void, block: *mut Block, size: usize) -> Status {
+    // SAFETY: the caller has that many bytes.
+    guarded(|| unsafe { write_sized(find(ptr)?, block, size) })
 }
 
 pub(super) fn find(ptr: *const c_void) -> Result<Block> {

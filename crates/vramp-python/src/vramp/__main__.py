@@ -44,7 +44,7 @@ def _prepare(program: str, arguments: list[str]) -> None:
     if os.path.basename(program) in _LAUNCHERS:
         _refuse("the ranks would run without vramp: use torchrun [options] -m vramp script.py")
     try:
-        _library.configure()
+        _library.check_settings()
     except _library.InstallError as error:
         _refuse(str(error))
     sys.argv = [program, *arguments]

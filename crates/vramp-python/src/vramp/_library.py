@@ -50,9 +50,9 @@ def last_error() -> str:
     return bytes(load().vramp_last_error()).decode(errors="replace")
 
 
-def configure(settings: str = "") -> None:
-    """Adds settings, and checks `VRAMP_CONF`."""
-    if load().vramp_configure(settings.encode()) != 0:
+def check_settings() -> None:
+    """Raises if `VRAMP_CONF` is wrong."""
+    if load().vramp_configure(b"") != 0:
         raise InstallError(last_error())
 
 

@@ -25,7 +25,7 @@ def install() -> None:
     if os.environ.get("CUPY_GPU_MEMORY_LIMIT"):
         advice = "set a limit in VRAMP_CONF in its place"
         raise InstallError(f"vramp does not support CUPY_GPU_MEMORY_LIMIT: {advice}")
-    _library.configure()
+    _library.check_settings()
     from vramp._cupy_pool import Pool
 
     if not isinstance(cupy.get_default_memory_pool(), Pool):

@@ -62,7 +62,7 @@ def _install() -> ctypes.CDLL:
             raise InstallError(f"vramp does not support {switch}: {advice}")
     from vramp._shim import build
 
-    _library.configure()
+    _library.check_settings()
     path = build()
     try:
         shim = ctypes.CDLL(str(path))

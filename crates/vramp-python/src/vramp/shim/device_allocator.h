@@ -14,7 +14,7 @@ inline void report_block(void* ptr, int sign) {
   const auto* tracer = c10::impl::GPUTrace::get_trace();
   vramp_block block;
   if (C10_LIKELY(!tracer && !c10::memoryProfilingEnabled()) ||
-      vramp_find(ptr, &block) != VRAMP_STATUS_OK) {
+      vramp_find(ptr, &block, sizeof block) != VRAMP_STATUS_OK) {
     return;
   }
   auto address = reinterpret_cast<uintptr_t>(ptr);
@@ -105,7 +105,7 @@ class DeviceAllocator final : public PoolAllocator {
 
   void* getBaseAllocation(void* ptr, size_t* size) override {
     vramp_block block;
-    check(vramp_find(ptr, &block));
+    check(vramp_find(ptr, &block, sizeof block));
     if (size != nullptr) {
       *size = block.capacity;
     }
