@@ -8,9 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::figures::median;
-use crate::tables::print_table;
-use crate::targets::{Bound, print_verdicts};
+use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::sampling::median;
 
 const RUNS: usize = 3;
 const STREAMS: u64 = 4;
@@ -55,8 +54,7 @@ pub fn run() -> Result<()> {
         ("Ten times the rows: time", Bound::AtMost(12.0), ratio(|it| it.seconds)),
         ("Ten times the rows: CPU time", Bound::AtMost(12.0), ratio(|it| it.cpu_seconds)),
         ("Ten times the rows: memory", Bound::AtMost(1.5), ratio(|it| it.resident_mib)),
-    ]);
-    Ok(())
+    ])
 }
 
 /// Blocks of random sizes and lifetimes on several streams, some used across them. No id recurs.

@@ -7,20 +7,17 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use device_cache::{Config, DeviceCache};
-use gpu_sys::sim::Simulator;
-use gpu_sys::{Driver, Stream};
+use gpu_sys::Stream;
 
-use crate::figures::median;
-use crate::pairs::{ROUND, ROUNDS};
-use crate::tables::print_table;
-use crate::targets::{Bound, print_verdicts};
+use crate::Args;
+use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::sampling::{ROUND, ROUNDS, median};
 
 const BATCH: usize = 10_000;
 const LEAST_BYTES: [usize; 2] = [4 << 10, 2 << 20];
 
-pub fn run(is_simulated: bool) -> Result<()> {
-    let driver = if is_simulated { Simulator::new().driver() } else { Driver::cuda()? };
-    let (device, folder) = (&driver.device(0)?, tempfile::tempdir()?);
+pub fn run(args: &Args) -> Result<()> {
+    let (device, folder) = (&args.driver()?.device(0)?, tempfile::tempdir()?);
     let (stream, plain) = (&device.new_stream()?, DeviceCache::with_config(device, Config::new())?);
     let never = pairs_ns(&plain, stream)?;
     let path = folder.path().join("trace.csv");
@@ -36,12 +33,12 @@ pub fn run(is_simulated: bool) -> Result<()> {
     });
     let header = ["Recording", "4 to 32 KiB, ns", "2 to 16 MiB, ns"];
     print_table("Hot alloc + free", header.map(Into::into).into(), rows);
-    if !is_simulated {
+    if !args.simulated {
         let added = |to: [f64; 2]| Some((to[0] - never[0]).max(to[1] - never[1]));
         print_verdicts([
             ("ns that recording adds to a hot pair", Bound::AtMost(100.0), added(on)),
             ("ns that it adds to one in another cache", Bound::AtMost(2.0), added(off)),
-        ]);
+        ])?;
     }
     Ok(())
 }

@@ -42,3 +42,13 @@ fn a_simulated_run_of_the_recording_suite_writes_its_trace_and_judges_no_target(
     assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
     assert!(text.contains("| On |") && !text.contains("Targets"));
 }
+
+#[test]
+fn a_flag_that_a_suite_would_ignore_is_refused() {
+    for flags in [["--json", "unwritten.json"], ["--only", "vramp"], ["--", "trace.csv"]] {
+        let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
+        let output = bench.args(["--suite", "graphs"]).args(flags).output().unwrap();
+        let text = String::from_utf8(output.stderr).unwrap();
+        assert!(!output.status.success() && text.contains("suite"), "{text}");
+    }
+}

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, sys};
 use device_cache::{Buffer, DeviceCache, Instance};
 use graph_pool::{Graph, GraphPool};
 
-use crate::figures::median;
+use crate::sampling::median;
 
 /// Few enough that the launch queue never fills, which would hide the host's time.
 const LAUNCHES: u32 = 50;

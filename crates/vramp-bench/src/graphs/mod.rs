@@ -8,20 +8,17 @@ mod steps;
 
 use anyhow::Result;
 use device_cache::{Config, DeviceCache};
-use gpu_sys::Driver;
-use gpu_sys::sim::Simulator;
 
 use crate::allocator::Allocator;
-use crate::tables::print_table;
-use crate::targets::{Bound, print_verdicts};
-use crate::{Args, run_worker, shims};
+use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::process::run_worker;
+use crate::{Args, shims};
 use memory::Held;
 
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn run(args: &Args) -> Result<()> {
-    let driver = if args.simulated { Simulator::new().driver() } else { Driver::cuda()? };
-    let device = driver.device(0)?;
+    let device = args.driver()?.device(0)?;
     if let (Some(_), Some(json)) = (args.worker, &args.json) {
         let held = memory::measure(&device, args.shim.as_deref())?;
         return Ok(std::fs::write(json, serde_json::to_vec(&held)?)?);
@@ -71,8 +68,7 @@ pub fn run(args: &Args) -> Result<()> {
             Bound::AtMost(0.0),
             Some(differing as f64),
         ),
-    ]);
-    Ok(())
+    ])
 }
 
 /// Measures each allocator in a process of its own, and returns vramp's figures.

@@ -7,19 +7,18 @@ mod roles;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use gpu_sys::Device;
 use gpu_sys::sim::{self, Progress, Simulator};
-use gpu_sys::{Device, Driver};
 
 use crate::Args;
-use crate::tables::print_table;
-use crate::targets::{Bound, print_verdicts};
+use crate::markdown::{Bound, print_table, print_verdicts};
 pub use roles::Role;
 
 const TORCH: &str = include_str!("../../peers/torch_handoff.py");
 
 fn device(args: &Args) -> Result<Device> {
     let simulated = || Simulator::with_config(sim::Config::new().progress(Progress::Seeded(1)));
-    Ok(if args.simulated { simulated().driver() } else { Driver::cuda()? }.device(0)?)
+    Ok(if args.simulated { simulated().driver() } else { args.driver()? }.device(0)?)
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -62,7 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
                 Bound::AtMost(1.0),
                 Some(slowest_return),
             ),
-        ]);
+        ])?;
     }
     Ok(())
 }

@@ -3,14 +3,13 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use gpu_sys::{Device, Stream};
 use numa_host::PinnedCache;
 use serde::{Deserialize, Serialize};
 
 use super::subjects::Subject;
-use crate::figures::median;
-use crate::pairs::{ROUND, ROUNDS};
+use crate::sampling::{ROUND, ROUNDS, median, resident_bytes};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -88,12 +87,6 @@ pub fn held<S: Subject>(subject: &S, scale: usize) -> Result<Held> {
     blocks.into_iter().for_each(|block| subject.free(block));
     subject.trim()?;
     Ok(Held { ratio, ms: time * 1e3 })
-}
-
-fn resident_bytes() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
-    Ok(kib.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
 }
 
 /// Blocks of 1, 2, 4 and 8 times `least_bytes` in turn, `live` of them at a time.

@@ -9,13 +9,12 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use cudarc::driver::CudaContext;
 use gpu_sys::Driver;
-use gpu_sys::sim::Simulator;
 use numa_host::{Backing, Config, PinnedCache};
 use serde::Serialize;
 
-use crate::tables::print_table;
-use crate::targets::{Bound, print_verdicts};
-use crate::{Args, run_process, shims};
+use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::process::run_process;
+use crate::{Args, shims};
 use measure::{Figures, Speeds};
 use subjects::{Raw, Torch};
 
@@ -76,8 +75,8 @@ pub fn run(args: &Args) -> Result<()> {
             serde_json::to_vec(&pinner.measure(args.shim.as_deref())?)?,
         )?);
     }
+    let device = args.driver()?.device(0)?;
     if args.simulated {
-        let device = Simulator::new().driver().device(0)?;
         let held = measure::held(
             &PinnedCache::with_config(&device, Config::new().backing(Backing::Mapped))?,
             8,
@@ -85,8 +84,7 @@ pub fn run(args: &Args) -> Result<()> {
         println!("Device: {}\nResident / requested: {:.3}", device.name(), held.ratio);
         return Ok(());
     }
-    let driver = Driver::cuda().context("the benchmark needs a GPU; --simulated runs without")?;
-    let (cache, folder) = (PinnedCache::new(&driver.device(0)?)?, tempfile::tempdir()?);
+    let (cache, folder) = (PinnedCache::new(&device)?, tempfile::tempdir()?);
     println!(
         "Device: {}\nPlacement: {}\n\n{}",
         cache.device().name(),
@@ -113,10 +111,10 @@ pub fn run(args: &Args) -> Result<()> {
     let [by_driver, staged] = measure::pageable(&cache)?;
     let run = Run { measured, by_driver, staged };
     print(&run);
-    judge(&run);
-    args.json
-        .iter()
-        .try_for_each(|json| Ok(std::fs::write(json, serde_json::to_vec_pretty(&run)?)?))
+    if let Some(json) = &args.json {
+        std::fs::write(json, serde_json::to_vec_pretty(&run)?)?;
+    }
+    judge(&run)
 }
 
 fn print(run: &Run) {
@@ -152,7 +150,7 @@ fn print(run: &Run) {
     );
 }
 
-fn judge(run: &Run) {
+fn judge(run: &Run) -> Result<()> {
     let of = |pinner, figure: fn(&Figures) -> f64| {
         run.measured.iter().find(|(known, _)| *known == pinner).map(|(_, figures)| figure(figures))
     };
@@ -185,5 +183,5 @@ fn judge(run: &Run) {
             Bound::AtLeast(3.0),
             Some(run.staged.upload / run.by_driver.upload),
         ),
-    ]);
+    ])
 }

@@ -40,7 +40,7 @@ impl Subject for DriverPool {
     }
 
     fn free(&self, block: Self::Block, _bytes: usize, stream: usize) {
-        // SAFETY: the benchmark frees each block once, and queues no work on any.
+        // SAFETY: the benchmark frees each block once, on the only stream with work on it.
         unsafe { sys::cuMemFreeAsync(block, self.stream(stream)) };
     }
 }

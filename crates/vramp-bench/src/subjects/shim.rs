@@ -57,7 +57,7 @@ impl Subject for Shim {
     }
 
     fn free(&self, block: Self::Block, bytes: usize, stream: usize) {
-        // SAFETY: the benchmark frees each block once, and queues no work on any.
+        // SAFETY: the benchmark frees each block once, on the only stream with work on it.
         unsafe { (self.free)(block.get(), bytes, self.streams[stream].as_raw()) }
     }
 }

@@ -1,13 +1,9 @@
 //! The figures as Markdown tables.
 
+use super::figures::{Figures, Launches, Replayed, Run, Threaded, TraceFigures};
+use super::threads::THREADS;
 use crate::allocator::Allocator;
-use crate::figures::{Figures, Launches, Replayed, Run, Threaded, TraceFigures};
-use crate::threads::THREADS;
-
-pub fn print_table(title: &str, header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) {
-    println!("\n### {title}\n\n| {} |\n|{}", header.join(" | "), "---|".repeat(header.len()));
-    rows.into_iter().for_each(|row| println!("| {} |", row.join(" | ")));
-}
+use crate::markdown::print_table;
 
 pub fn print(run: &Run) {
     if let Some((_, first)) = run.measured.first() {

@@ -1,29 +1,22 @@
 //! All measurements of one allocator.
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
 use cudarc::driver::CudaContext;
 use device_cache::{Config, Reuse};
-use gpu_sys::sim::Simulator;
-use gpu_sys::{Driver, Stream};
+use gpu_sys::Stream;
 
+use super::figures::{Busy, Figures};
+use super::replay::{self, Trace};
+use super::{busy, launches, pairs, scale, threads};
+use crate::Args;
 use crate::allocator::Allocator;
-use crate::figures::{Busy, Figures};
-use crate::replay::{self, Trace};
 use crate::subjects::Subject;
 use crate::subjects::{driver_pool::DriverPool, ours::Ours, shim::Shim};
-use crate::{busy, launches, pairs, scale, threads};
 
-pub fn measure(
-    allocator: Allocator,
-    shim: Option<&Path>,
-    simulated: bool,
-    traces: &[Trace],
-) -> Result<Figures> {
-    let device = if simulated { Simulator::new().driver() } else { Driver::cuda()? }.device(0)?;
+pub fn measure(allocator: Allocator, args: &Args, traces: &[Trace]) -> Result<Figures> {
+    let (device, shim) = (args.driver()?.device(0)?, args.shim.as_deref());
     // Every thread has the context current, as in a program that launches kernels.
-    let context = (!simulated).then(|| CudaContext::new(0)).transpose()?;
+    let context = (!args.simulated).then(|| CudaContext::new(0)).transpose()?;
     let enter = || Ok(context.iter().try_for_each(|context| context.bind_to_thread())?);
     let stream_count = traces.iter().map(|trace| trace.streams).fold(threads::THREADS, usize::max);
     let streams: Vec<_> =

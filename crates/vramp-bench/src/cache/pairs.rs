@@ -1,15 +1,13 @@
 //! The cost of an allocation and its free, when the cache is hot.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 
-use crate::figures::median;
+use crate::sampling::{ROUND, ROUNDS, median};
 use crate::subjects::Subject;
 
-pub const ROUNDS: usize = 5;
-pub const ROUND: Duration = Duration::from_millis(50);
 const BATCH: u32 = 1000;
 
 /// Makes pairs of 1, 2, 4 and 8 times `least_bytes` for one round, and counts them.

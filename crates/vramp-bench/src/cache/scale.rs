@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use device_cache::{ALIGNMENT, Buffer, Config, DeviceCache, Instance};
 use gpu_sys::Device;
 
-use crate::figures::{Scale, median};
+use super::figures::Scale;
+use crate::sampling::{median, resident_bytes};
 
 const COUNTS: [usize; 2] = [1_000, 1_000_000];
 const REPLACEMENTS: usize = 1_000_000;
@@ -65,10 +66,4 @@ impl Population {
         };
         Ok(median((0..5).map(timed).collect::<Result<_>>()?))
     }
-}
-
-fn resident_bytes() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
 }

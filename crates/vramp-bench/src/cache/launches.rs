@@ -7,7 +7,8 @@ use anyhow::Result;
 use cudarc::driver::{CudaContext, LaunchArgs, LaunchConfig, PushKernelArg};
 use device_cache::{Buffer, Config, DeviceCache};
 
-use crate::figures::{Launches, median};
+use super::figures::Launches;
+use crate::sampling::median;
 
 const TOUCH: &str = "
 .version 6.0

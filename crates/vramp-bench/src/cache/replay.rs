@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use gpu_sys::Device;
 use vramp_trace::{Op, Reader};
 
-use crate::figures::{DriverCalls, Replayed, TraceFigures, median};
+use super::figures::{DriverCalls, Replayed, TraceFigures};
+use crate::sampling::median;
 use crate::subjects::Subject;
 
 const COLD_STARTS: usize = 3;

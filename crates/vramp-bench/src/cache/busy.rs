@@ -5,8 +5,9 @@
 use anyhow::Result;
 use gpu_sys::Stream;
 
-use crate::figures::{Busy, median};
-use crate::replay::{Trace, roomy_pool, smallest_pool};
+use super::figures::Busy;
+use super::replay::{Trace, roomy_pool, smallest_pool};
+use crate::sampling::median;
 use crate::subjects::Subject;
 
 const RUNS: usize = 5;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::allocator::Allocator;
+use crate::sampling::median;
 
 #[derive(Default, Serialize)]
 pub struct Run {
@@ -108,11 +109,6 @@ pub struct Scale {
     pub few_sizes_ns: [f64; 2],
     pub many_sizes_ns: [f64; 2],
     pub host_bytes_per_block: f64,
-}
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 pub fn geometric_mean(values: impl Iterator<Item = f64>) -> Option<f64> {

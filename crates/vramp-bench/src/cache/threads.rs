@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::figures::{Threaded, median};
-use crate::pairs::{ROUND, ROUNDS, round};
+use super::figures::Threaded;
+use super::pairs::round;
+use crate::sampling::{ROUND, ROUNDS, median};
 use crate::subjects::Subject;
 
 pub const THREADS: usize = 16;

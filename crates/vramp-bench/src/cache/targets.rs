@@ -1,40 +1,21 @@
-//! The project's targets, judged on one run.
+//! The cache's targets, judged on one run.
 
+use anyhow::Result;
+
+use super::figures::{Figures, Replayed, Run, Threaded, TraceFigures, geometric_mean};
 use crate::allocator::Allocator;
-use crate::figures::{Figures, Replayed, Run, Threaded, TraceFigures, geometric_mean};
-use crate::tables::print_table;
+use crate::markdown::{Bound, Target, print_verdicts};
 
 const MIB: f64 = (1 << 20) as f64;
 /// The bundled trace whose ten steps all have the same shapes.
 const FIXED_SHAPES: &str = "gpt2_fixed";
 
-pub enum Bound {
-    AtMost(f64),
-    AtLeast(f64),
-}
-
-/// A figure's name, its bound, and its value if it was measured.
-pub type Target = (&'static str, Bound, Option<f64>);
-
-pub fn print(run: &Run) {
-    let Some(ours) = run.of(Allocator::Vramp) else { return };
-    print_verdicts(targets(run, ours).into_iter().chain(stream_targets(run, ours)));
+pub fn judge(run: &Run) -> Result<()> {
+    let Some(ours) = run.of(Allocator::Vramp) else { return Ok(()) };
     if run.measured.len() < <Allocator as clap::ValueEnum>::value_variants().len() {
         println!("\nNot every peer ran, so the comparisons are incomplete.");
     }
-}
-
-pub fn print_verdicts(targets: impl IntoIterator<Item = Target>) {
-    let rows = targets.into_iter().map(|(name, bound, value)| {
-        let (target, met) = match bound {
-            Bound::AtMost(most) => (format!("at most {most}"), value.map(|it| it <= most)),
-            Bound::AtLeast(least) => (format!("at least {least}"), value.map(|it| it >= least)),
-        };
-        let verdict = met.map_or("not measured", |met| if met { "met" } else { "MISSED" });
-        let value = value.map_or(String::new(), |it| format!("{it:.3}"));
-        vec![name.into(), target, value, verdict.into()]
-    });
-    print_table("Targets", ["Figure", "Target", "Measured", ""].map(Into::into).into(), rows);
+    print_verdicts(targets(run, ours).into_iter().chain(stream_targets(run, ours)))
 }
 
 fn most_reserved(replayed: &Replayed) -> f64 {
