@@ -1,5 +1,7 @@
 //! One thread's share of a world on one device, and its choice of the next operation.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use graph_pool::{CaptureMode, GraphPool};
 
@@ -62,6 +64,10 @@ impl<'a> Actor<'a> {
                 Ok(())
             }
             976..978 => self.tidy(),
+            // Or a real GPU would mostly be idle, and early reuse would do no harm.
+            978..1000 => {
+                Ok(lane.stream().delay(Duration::from_micros(self.random.u64(100..2000)))?)
+            }
             _ => self.alloc_or_free(lane),
         }
     }

@@ -37,10 +37,13 @@ struct Args {
     /// Run on the real GPUs, where no call is made to fail
     #[arg(long)]
     cuda: bool,
+    /// Give every cache this strategy [default: a random one for each]
+    #[arg(long)]
+    strategy: Option<device_cache::Strategy>,
 }
 
 fn main() -> ExitCode {
-    let Args { seed, operations, seconds, cuda } = Args::parse();
+    let Args { seed, operations, seconds, cuda, strategy } = Args::parse();
     let driver = match cuda.then(gpu_sys::Driver::cuda).transpose() {
         Ok(driver) => driver,
         Err(error) => {
@@ -53,12 +56,14 @@ fn main() -> ExitCode {
     let mut total = Tally::default();
     for seed in (0..).map(|world| first.wrapping_add(world)) {
         let (driver, (sender, receiver)) = (driver.clone(), mpsc::channel());
-        std::thread::spawn(move || sender.send(world::run(seed, driver)));
+        std::thread::spawn(move || sender.send(world::run(seed, driver, strategy)));
         match receiver.recv_timeout(HANG) {
             Ok(tally) => total += tally,
             Err(error) => {
                 let what = if error == RecvTimeoutError::Timeout { "hangs" } else { "failed" };
-                eprintln!("seed {seed} {what}: repeat it with --seed {seed} --operations 1");
+                let strategy = strategy.map(|it| format!(" --strategy {it}")).unwrap_or_default();
+                let flags = format!("{}{strategy}", if cuda { " --cuda" } else { "" });
+                eprintln!("seed {seed} {what}: repeat it with --seed {seed} --operations 1{flags}");
                 return ExitCode::FAILURE;
             }
         }
@@ -71,5 +76,11 @@ fn main() -> ExitCode {
         }
     }
     print!("{total}");
+    // A simulated world may be one of little but failures. Of two worlds, one shares memory.
+    let lacks_hand_offs = total.hand_offs == 0 && (total.worlds > 1 || first % 2 == 1);
+    if cuda && (total.checks == 0 || total.launches == 0 || lacks_hand_offs) {
+        eprintln!("error: a kind of operation never succeeded, so the run shows nothing of it");
+        return ExitCode::FAILURE;
+    }
     ExitCode::SUCCESS
 }

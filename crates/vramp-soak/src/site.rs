@@ -66,12 +66,17 @@ impl Counters {
 
 impl Site {
     /// With a `folder`, it serves its memory on sockets there.
-    pub fn new(counters: &Counters, folder: Option<&Path>, random: &mut Rng) -> Result<Self> {
+    pub fn new(
+        counters: &Counters,
+        folder: Option<&Path>,
+        strategy: Option<Strategy>,
+        random: &mut Rng,
+    ) -> Result<Self> {
         let device = counters.1.device();
         // With both an old driver and hidden waits, only a trim sees that shared memory is idle.
-        let may_hide_waits = folder.is_none() || device.record_event().is_ok();
+        let may_hide_waits = folder.is_none() || device.has_device_events();
         let has_hidden_waits = random.u8(..6) == 0 && may_hide_waits;
-        let mut config = || cache_config(random).hidden_waits(has_hidden_waits);
+        let mut config = || cache_config(random, strategy).hidden_waits(has_hidden_waits);
         let cache = DeviceCache::with_config(device, config())?;
         let named = cache.create_pool("named", config())?;
         let backing = pick(random, &[Backing::Mapped, Backing::Driver]);
@@ -141,10 +146,11 @@ pub fn pick<T: Clone>(random: &mut Rng, from: &[T]) -> T {
     from[random.usize(..from.len())].clone()
 }
 
-fn cache_config(random: &mut Rng) -> Config {
+fn cache_config(random: &mut Rng, strategy: Option<Strategy>) -> Config {
     use Strategy::{Binned, Direct, DriverPool, Paged, Segments};
+    let drawn = pick(random, &[Paged, Paged, Paged, Paged, Segments, Binned, DriverPool, Direct]);
     Config::new()
-        .strategy(pick(random, &[Paged, Paged, Paged, Paged, Segments, Binned, DriverPool, Direct]))
+        .strategy(strategy.unwrap_or(drawn))
         .reuse(pick(random, &[Reuse::Finished, Reuse::Finished, Reuse::Wait, Reuse::Never]))
         .limit(pick(random, &[192 * MIB, 512 * MIB, 4096 * MIB]))
         .poison(random.u8(..8) == 0)

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use device_cache::Strategy;
 use fastrand::Rng;
 use gpu_sys::sim::{self, Fault, Progress, Simulator};
 use gpu_sys::{CaptureMode, Device, Driver, ErrorKind};
@@ -29,23 +30,26 @@ struct Plan<'a> {
 ///
 /// An even seed repeats exactly. An odd one starts the threads that share memory, and every second
 /// of those lets all threads run at once, so it repeats only the program and not its timing.
-pub fn run(seed: u64, driver: Option<Driver>) -> Tally {
+pub fn run(seed: u64, driver: Option<Driver>, strategy: Option<Strategy>) -> Tally {
     let random = &mut Rng::with_seed(seed);
+    // Drawn on a GPU too, so that a seed gives the same settings there.
+    let (capacity, device_events) = (pick(random, &[768 * MIB, 16384 * MIB]), random.u8(..8) > 0);
+    let (is_faulty, is_lost) = (random.bool(), random.u8(..8) == 0);
     let simulator = driver.is_none().then(|| {
         let config = sim::Config::new().devices(2).progress(Progress::Seeded(seed));
-        let capacity = pick(random, &[768 * MIB, 16384 * MIB]);
-        Simulator::with_config(config.capacity(capacity).device_events(random.u8(..8) > 0))
+        Simulator::with_config(config.capacity(capacity).device_events(device_events))
     });
     let driver = driver.or(simulator.as_ref().map(Simulator::driver)).expect("there is one");
     let open = |ordinal| driver.device(ordinal).expect("the device opens");
     let devices: Vec<_> = (0..driver.device_count().min(2)).map(open).collect();
     let counters = Vec::from_iter(devices.iter().map(|it| Counters::new(it).expect("set-up")));
     let folder = (seed % 2 == 1).then(|| tempfile::tempdir().expect("a folder for sockets"));
-    let site = |it| Site::new(it, folder.as_ref().map(|it| it.path()), random).expect("set-up");
+    let site =
+        |it| Site::new(it, folder.as_ref().map(|it| it.path()), strategy, random).expect("set-up");
     let sites: Vec<_> = counters.iter().map(site).collect();
 
-    let faulty = simulator.as_ref().filter(|_| random.bool());
-    let is_lost = faulty.is_some() && random.u8(..8) == 0;
+    let faulty = simulator.as_ref().filter(|_| is_faulty);
+    let is_lost = faulty.is_some() && is_lost;
     let mut tally = play(&sites, Plan { is_parallel: seed % 4 == 3, faulty }, is_lost, random);
     drop(sites);
     // A lost device runs nothing, so its memory is let go under queued work.
