@@ -18,13 +18,3 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
-
-  # Started by hand, since it needs a runner of one's own and must not run strangers' code.
-  gpu:
-    if: github.event_name == 'workflow_dispatch'
-    runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 30
-    steps:
-      - uses: actions/checkout@v4
-      - run: nvidia-smi
-      - run: cargo xtask ci

@@ -20,7 +20,10 @@ const ROOT: &str = "another_user_gets_in";
 const BROWSER: &str = "browser::";
 const PICKLE: &str = "python_reads_the_pickle";
 
-pub fn run(shell: &Shell) -> Result<()> {
+pub fn run(shell: &Shell, require_gpu: bool) -> Result<()> {
+    if require_gpu {
+        Need::Gpu.check(shell)?;
+    }
     // First, or the builds beside the tests would hold it up.
     cmd!(shell, "cargo test {ALL...} --no-run").run()?;
     let tests = tests(shell).into_iter().chain(gpu_tests(shell)?).collect();
@@ -88,6 +91,7 @@ fn builds(shell: &Shell) -> Vec<Row> {
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("ruff and mypy", python::lint(shell)).needs(&[Need::PythonLinters]),
+        row("the benchmarks' chart", [cmd!(shell, "cargo xtask chart --check")]),
         row("the crates alone", [cmd!(shell, "cargo xtask alone")]),
         row("loom", [loom.env("RUSTFLAGS", "--cfg vramp_loom")]),
         row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)),

@@ -3,6 +3,7 @@
 mod alone;
 mod api;
 mod asan;
+mod chart;
 mod ci;
 mod matrix;
 mod needs;
@@ -27,7 +28,11 @@ const UNOPTIMISED: [&str; 2] = ["--config", "profile.dev.opt-level=0"];
 #[derive(Parser)]
 enum Task {
     /// Run every check; those that need what this machine lacks are listed as skipped
-    Ci,
+    Ci {
+        /// Fail if there is no GPU, rather than skip its rows
+        #[arg(long)]
+        require_gpu: bool,
+    },
     /// Boot machines with 2 and 8 NUMA nodes under qemu, and check where pages go
     Numa {
         /// Only unpack qemu, a kernel and busybox from Debian's archive into the target folder
@@ -41,6 +46,12 @@ enum Task {
         /// Write the snapshot instead
         #[arg(long)]
         bless: bool,
+    },
+    /// Draw the chart of docs/benchmarks.md from its tables
+    Chart {
+        /// Fail if it is stale, and write nothing
+        #[arg(long)]
+        check: bool,
     },
     /// Run random programs over all crates; `-- --help` lists the flags
     Soak {
@@ -62,7 +73,7 @@ fn main() -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
     match task {
-        Task::Ci => ci::run(&shell),
+        Task::Ci { require_gpu } => ci::run(&shell, require_gpu),
         Task::Numa { fetch: true } => numa::Tools::fetch(&shell),
         Task::Numa { fetch: false } => numa::run(&shell),
         Task::Soak { flags } => {
@@ -70,6 +81,7 @@ fn main() -> Result<()> {
         }
         Task::Alone => alone::run(&shell),
         Task::Api { bless } => api::run(&shell, bless),
+        Task::Chart { check } => chart::run(&shell, check),
         Task::Asan => asan::run(&shell),
         Task::Pack { folder } => pack::run(&shell, &folder),
     }

@@ -39,7 +39,11 @@ for part; do
     leaks) check bin/vramp leak-check --backend cuda --cycles 200 ;;
     soak)
         check bin/vramp-soak --cuda --seconds 180
-        check compute-sanitizer --error-exitcode 1 --report-api-errors no bin/vramp-soak --cuda --seed 1 --operations 1
+        # Only `direct` lets it see an overrun, and only `paged` maps pages.
+        for strategy in direct paged; do
+            check compute-sanitizer --error-exitcode 1 --report-api-errors no \
+                bin/vramp-soak --cuda --seed 2 --operations 1 --strategy "$strategy"
+        done
         ;;
     c) install_wheel; check run_c_program ;;
     python) install_wheel; check python3 -m pytest -q python ;;
