@@ -38,5 +38,9 @@ fn a_c_program_uses_all_of_it_on_the_simulator() {
 fn the_example_in_the_readme_runs() {
     let mut blocks = include_str!("../README.md").split("```");
     let example = blocks.find_map(|it| it.strip_prefix("c\n")).unwrap();
-    assert_eq!(run(example, SIMULATED, &[]), "1048576 bytes at the peak\n");
+    // The simulator takes the driver's place at the first call of its runtime.
+    let start = "int cudaGetDeviceCount(int*);
+        __attribute__((constructor)) static void start(void) { int n; cudaGetDeviceCount(&n); }";
+    let output = run(&format!("{example}{start}\n"), SIMULATED, &[]);
+    assert_eq!(output, "1048576 bytes at the peak\n");
 }

@@ -53,7 +53,7 @@ impl SimDevice {
             _ => Ok(machine.queues.end_of_device(self.ordinal)),
         })?;
         self.wait_for(&end, Duration::MAX)?;
-        lock(&self.machine).queues.forget_destroyed();
+        lock(&self.machine).queues.forget_finished();
         Ok(())
     }
 

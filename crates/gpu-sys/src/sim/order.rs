@@ -30,6 +30,10 @@ impl Clock {
         other.points().for_each(|point| self.include(point));
     }
 
+    pub fn forget_covered_by(&mut self, other: &Clock) {
+        self.0.retain(|&stream, &mut count| !other.covers(Point { stream, count }));
+    }
+
     pub fn points(&self) -> impl Iterator<Item = Point> {
         self.0.iter().map(|(&stream, &count)| Point { stream, count })
     }

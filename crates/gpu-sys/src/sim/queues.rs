@@ -71,6 +71,8 @@ pub(super) struct Queues {
     pub contents: Contents,
     /// By stream id. Device `n`'s default stream has id `n`. An absent stream has finished.
     queues: BTreeMap<u64, Queue>,
+    /// The clocks of each device's streams, joined.
+    device_ends: Vec<Clock>,
     busy: BTreeSet<u64>,
     next_id: u64,
     streams: Handles<u64>,
@@ -90,6 +92,7 @@ impl Queues {
         Self {
             contents: Contents::default(),
             queues: (0..devices).map(default_stream).collect(),
+            device_ends: vec![Clock::default(); devices],
             busy: BTreeSet::new(),
             next_id: devices as u64,
             streams: Handles::new(),
@@ -158,12 +161,7 @@ impl Queues {
 
     /// The end of every stream of a device.
     pub fn end_of_device(&self, device: usize) -> Mark {
-        let mut end = Mark::default();
-        self.queues
-            .values()
-            .filter(|queue| queue.device == device)
-            .for_each(|it| end.join(&it.clock));
-        end
+        self.device_ends[device].clone()
     }
 
     /// The point that the next piece of work on `stream` will reach.
@@ -188,11 +186,13 @@ impl Queues {
         let queue = self.queue(stream);
         queue.clock.include(point);
         queue.work.push_back((ticks, work));
+        self.device_end_of(stream).include(point);
         self.busy.insert(stream);
     }
 
     pub fn push_wait(&mut self, stream: u64, mark: &Mark) {
         self.queue(stream).clock.join(mark);
+        self.device_end_of(stream).join(mark);
         for point in mark.points() {
             if !self.is_reached(point) {
                 self.push(stream, Work::Wait(point));
@@ -224,9 +224,15 @@ impl Queues {
     }
 
     /// Drops destroyed streams that the host knows to be finished.
-    pub fn forget_destroyed(&mut self) {
-        let seen = |queue: &Queue| queue.clock.points().all(|point| self.host.covers(point));
-        self.queues.retain(|_, queue| !(queue.destroyed && seen(queue)));
+    ///
+    /// What the host has seen is ordered before all later work, so the clocks let go of it too.
+    /// Otherwise each would name every stream that ever was.
+    pub fn forget_finished(&mut self) {
+        self.device_ends.iter_mut().for_each(|end| end.forget_covered_by(&self.host));
+        self.queues.retain(|_, queue| {
+            queue.clock.forget_covered_by(&self.host);
+            !queue.destroyed || queue.clock.points().next().is_some()
+        });
     }
 
     pub fn tick(&mut self) {
@@ -317,6 +323,10 @@ impl Queues {
             self.busy.remove(&stream);
         }
         true
+    }
+
+    fn device_end_of(&mut self, stream: u64) -> &mut Clock {
+        &mut self.device_ends[self.queues[&stream].device]
     }
 
     fn queue(&mut self, stream: u64) -> &mut Queue {

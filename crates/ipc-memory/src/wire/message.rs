@@ -160,8 +160,6 @@ impl From<Error> for Refusal {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     /// A frame with a right header and checksum, which random bytes would never have.
@@ -190,18 +188,20 @@ mod tests {
         assert_eq!(kinds, 17);
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { cases: 100_000, failure_persistence: None, ..Default::default() })]
-
-        #[test]
-        fn the_decoder_takes_any_bytes(
-            kind in 0..19_u16,
-            fields in prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..140),
-        ) {
+    #[test]
+    fn the_decoder_takes_any_bytes() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..100_000 {
+            let (kind, len) = (random.u16(..19), random.usize(..140));
+            // Small values pass the checks of flags and counts, and so reach the later fields.
+            let byte = |_| if random.bool() { random.u8(..4) } else { random.u8(..) };
+            let fields = Vec::from_iter((0..len).map(byte));
             for frame in [framed(kind, &fields), fields] {
                 match Message::decode(&frame) {
-                    Ok(message) => prop_assert_eq!(message.encode(), frame),
-                    Err(error) => prop_assert!(matches!(error.kind(), ErrorKind::Malformed(_))),
+                    Ok(message) => assert_eq!(message.encode(), frame),
+                    Err(error) => {
+                        assert!(matches!(error.kind(), ErrorKind::Malformed(_)), "{frame:?}");
+                    }
                 }
             }
         }
