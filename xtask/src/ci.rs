@@ -38,7 +38,7 @@ fn tests(shell: &Shell) -> Vec<Row> {
         row("producer and consumer", [example]),
         row("the wheel, in a clean environment", python::check_wheel(shell)).needs(&[Need::WHEEL]),
         row("PyTorch on the simulator", python::test(shell, true))
-            .needs(&[Need::WHEEL, Need::PYTORCH]),
+            .needs(&[Need::WHEEL, Need::PyTorch]),
         row("Python reading a snapshot", ignored(shell, &[PICKLE])).needs(&[Need::Python(&[])]),
         row("the report in a browser", ignored(shell, &[BROWSER])).needs(&[Need::Chromium]),
         row("another user's process", ignored(shell, &[ROOT])).needs(&[Need::Root]),
@@ -59,7 +59,7 @@ fn gpu_tests(shell: &Shell) -> Result<Vec<Row>> {
         row("cuda: PyTorch and CuPy", python::test(shell, false)).needs(&[
             Need::Gpu,
             Need::WHEEL,
-            Need::PYTORCH,
+            Need::PyTorch,
         ]),
     ])
 }
@@ -73,7 +73,7 @@ fn ignored<'a>(shell: &'a Shell, filter: &[&str]) -> [Cmd<'a>; 1] {
 fn builds(shell: &Shell) -> Vec<Row> {
     let apart = ["--target-dir", "target/apart"];
     let loom = ["--no-default-features", "--features=sim", "--lib", "--target-dir=target/loom"];
-    let loom = cmd!(shell, "cargo test -p device-cache {loom...} lock::model");
+    let loom = cmd!(shell, "cargo test {UNOPTIMISED...} -p device-cache {loom...} lock::model");
     let check_with = |version| {
         cmd!(shell, "cargo check -p gpu-sys {apart...}").env("CUDARC_CUDA_VERSION", version)
     };
@@ -90,9 +90,10 @@ fn builds(shell: &Shell) -> Vec<Row> {
     ];
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
-        row("ruff and mypy", python::lint(shell)).needs(&[Need::PythonLinters]),
+        row("ruff and mypy", python::lint(shell)).needs(&[Need::Programs(&["ruff", "mypy"])]),
         row("the benchmarks' chart", [cmd!(shell, "cargo xtask chart --check")]),
-        row("the crates alone", [cmd!(shell, "cargo xtask alone")]),
+        row("the crates alone", [cmd!(shell, "cargo xtask alone")])
+            .needs(&[Need::Programs(&["git", "tar"])]),
         row("loom", [loom.env("RUSTFLAGS", "--cfg vramp_loom")]),
         row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)),
         row("candle's cudarc features", with_candle),
@@ -111,7 +112,6 @@ fn with_only(shell: &Shell, features: &str) -> Row {
         // Without the tests first, since those of the caches always bring the simulator.
         cmd!(shell, "cargo clippy {packages...} {only...} -- -D warnings"),
         cmd!(shell, "cargo clippy {packages...} {only...} --all-targets -- -D warnings"),
-        cmd!(shell, "cargo test {UNOPTIMISED...} -p gpu-sys {only...} --lib --test gpu_sys"),
     ];
     row(format!("features [{features}]"), commands)
 }

@@ -72,6 +72,8 @@ fn main() -> Result<()> {
     let task = Task::parse();
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
+    // The tasks look for what cargo has built in there.
+    shell.set_var("CARGO_TARGET_DIR", shell.current_dir().join("target"));
     match task {
         Task::Ci { require_gpu } => ci::run(&shell, require_gpu),
         Task::Numa { fetch: true } => numa::Tools::fetch(&shell),

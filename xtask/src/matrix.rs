@@ -1,6 +1,8 @@
 //! Running rows of checks, and reporting them.
 
+use std::iter::from_fn;
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -34,7 +36,8 @@ impl Row {
     }
 }
 
-/// Tests leave processors idle, so the `builds` run beside them at a low priority.
+/// Tests leave processors idle, so the `builds` run beside them at a low priority, and two at a
+/// time once the tests are over.
 pub fn run(shell: &Shell, mut tests: Vec<Row>, mut builds: Vec<Row>) -> Result<()> {
     let mut skipped = Vec::new();
     for rows in [&mut tests, &mut builds] {
@@ -43,13 +46,18 @@ pub fn run(shell: &Shell, mut tests: Vec<Row>, mut builds: Vec<Row>) -> Result<(
             lack.map(|why| skipped.push(format!("skipped  {} ({why})", row.name))).is_none()
         });
     }
-    let beside = std::thread::spawn(|| {
-        // It is this thread's alone, and its children's.
-        let _ = rustix::process::nice(19);
-        builds.into_iter().map(|row| row.run(execute_quietly)).collect::<Vec<_>>()
+    let builds = Mutex::new(builds.into_iter());
+    let next_build = || builds.lock().expect("taking a row does not panic").next();
+    let build = || Vec::from_iter(from_fn(next_build).map(|row| row.run(execute_quietly)));
+    let outcomes = std::thread::scope(|scope| {
+        let beside = scope.spawn(|| {
+            // It is this thread's alone, and its children's.
+            let _ = rustix::process::nice(19);
+            build()
+        });
+        let tests = Vec::from_iter(tests.into_iter().map(|row| row.run(execute)));
+        [tests, build(), beside.join().expect("running a row does not panic")].concat()
     });
-    let mut outcomes: Vec<_> = tests.into_iter().map(|row| row.run(execute)).collect();
-    outcomes.extend(beside.join().expect("running a row does not panic"));
     println!();
     outcomes.iter().map(|(line, _)| line).chain(&skipped).for_each(|line| println!("{line}"));
     let failed = outcomes.iter().filter(|(_, has_failed)| *has_failed).count();

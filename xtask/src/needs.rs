@@ -4,6 +4,12 @@ use anyhow::{Result, ensure};
 use cudarc::driver::CudaContext;
 use xshell::{Shell, cmd};
 
+/// Reads torch's file of versions, since importing all of torch takes seconds.
+const TORCH_VERSION: &str = "import importlib.util, runpy
+folder = importlib.util.find_spec('torch').submodule_search_locations[0]
+found = runpy.run_path(folder + '/version.py')
+print(found['__version__'], found['cuda'])";
+
 #[derive(Clone, Copy)]
 pub enum Need {
     Gpu,
@@ -14,14 +20,16 @@ pub enum Need {
     Hwloc,
     /// Python with these modules.
     Python(&'static [&'static str]),
-    PythonLinters,
+    /// These on the `PATH`. Each must know `--version`.
+    Programs(&'static [&'static str]),
+    /// The release that the shim is written for, with CUDA's headers, and a compiler.
+    PyTorch,
     Qemu,
     Root,
 }
 
 impl Need {
     pub const WHEEL: Self = Self::Python(&["pip", "ensurepip", "hatchling"]);
-    pub const PYTORCH: Self = Self::Python(&["torch", "pytest"]);
 
     /// The error says what is missing.
     pub fn check(self, shell: &Shell) -> Result<()> {
@@ -43,10 +51,18 @@ impl Need {
                     ensure!(run(find).is_ok(), "python3 lacks the module {module}");
                 }
             }
-            Self::PythonLinters => {
-                let runs =
-                    |name| cmd!(shell, "{name} --version").quiet().ignore_stdout().run().is_ok();
-                ensure!(runs("ruff") && runs("mypy"), "ruff or mypy is not on the PATH");
+            Self::Programs(names) => {
+                for name in names {
+                    let version = cmd!(shell, "{name} --version").quiet().ignore_stdout().run();
+                    ensure!(version.is_ok(), "{name} is not on the PATH");
+                }
+            }
+            Self::PyTorch => {
+                Self::Python(&["torch", "pytest"]).check(shell)?;
+                Self::Programs(&["c++"]).check(shell)?;
+                let version = cmd!(shell, "python3 -c {TORCH_VERSION}").quiet().read()?;
+                let is_supported = version.starts_with("2.11.") && version.contains(" 13.");
+                ensure!(is_supported, "torch and its CUDA are {version}, not 2.11 and 13");
             }
             Self::Chromium => {
                 let program = shell.var("CHROMIUM").unwrap_or("chromium".into());
