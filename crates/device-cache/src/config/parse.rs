@@ -31,7 +31,7 @@ const KEYS: [(&str, Setter); 18] = [
     ("hidden_waits", |config, text| choice(&SWITCHES, text).map(|it| config.hidden_waits = it)),
     ("max_pending", |config, text| percent(text).map(|it| config.max_pending = it)),
     ("exportable", |config, text| choice(&SWITCHES, text).map(|it| config.exportable = it)),
-    ("limit", |config, text| size(text).map(|it| config.limit = Some(it))),
+    ("limit", |config, text| bound(text).map(|it| config.limit = it)),
     ("headroom", |config, text| size(text).map(|it| config.headroom = it)),
     ("max_wait_ms", |config, text| {
         number(text).map(|it| config.max_wait = Duration::from_millis(it))
@@ -41,11 +41,11 @@ const KEYS: [(&str, Setter); 18] = [
     ("poison", |config, text| choice(&SWITCHES, text).map(|it| config.poison = it)),
     ("record", |config, text| path(text).map(|it| config.record = it)),
     ("oom_snapshot", |config, text| path(text).map(|it| config.oom_snapshot = it)),
-    ("max_split_size", |config, text| size(text).map(|it| config.max_split_size = Some(it))),
+    ("max_split_size", |config, text| bound(text).map(|it| config.max_split_size = it)),
     ("min_bin", |config, text| size(text).map(|it| config.min_bin = it)),
     ("bin_growth", |config, text| number(text).map(|it| config.bin_growth = it)),
-    ("max_bin", |config, text| size(text).map(|it| config.max_bin = it)),
-    ("max_cached", |config, text| size(text).map(|it| config.max_cached = Some(it))),
+    ("max_bin", |config, text| bound(text).map(|it| config.max_bin = it.unwrap_or(usize::MAX))),
+    ("max_cached", |config, text| bound(text).map(|it| config.max_cached = it)),
 ];
 
 /// A setting that is unknown or has a bad value.
@@ -154,6 +154,13 @@ fn size(text: &str) -> Result<usize, String> {
     let size = text.parse::<ByteSize>().ok().filter(|size| size.0 < u64::MAX);
     size.and_then(|size| size.0.try_into().ok())
         .ok_or_else(|| "a size such as 16GiB or 512MiB".into())
+}
+
+fn bound(text: &str) -> Result<Option<usize>, String> {
+    match text.eq_ignore_ascii_case("none") {
+        true => Ok(None),
+        false => size(text).map(Some).map_err(|valid| valid + ", or none"),
+    }
 }
 
 fn path(text: &str) -> Result<Option<PathBuf>, String> {

@@ -31,6 +31,14 @@ fn text_sets_what_code_would() {
 }
 
 #[test]
+fn none_lifts_each_bound() {
+    let keys = ["limit", "max_split_size", "max_bin", "max_cached"];
+    let all = |value| keys.map(|key| format!("{key}:{value}")).join(",");
+    let lifted = Config::new().apply(&all("1GiB")).unwrap().apply(&all("None")).unwrap();
+    assert_eq!(format!("{lifted:?}"), format!("{:?}", Config::new()));
+}
+
+#[test]
 fn a_bad_setting_is_named_with_the_valid_ones() {
     let texts = [
         "limt:1GiB",
