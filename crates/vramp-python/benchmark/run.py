@@ -36,6 +36,7 @@ class Worker:
 
     def __init__(self, allocator: str, task: str) -> None:
         self.allocator, self.task = allocator, task
+        self.arguments: tuple[object, ...] = ()
         variables = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]}
         command = [sys.executable, str(Path(__file__).with_name("worker.py")), allocator, task]
         self.process = subprocess.Popen(
@@ -46,6 +47,7 @@ class Worker:
 
     def begin(self, *arguments: object) -> "Worker":
         """Starts the measurement."""
+        self.arguments = arguments
         print(json.dumps(arguments), file=self.process.stdin, flush=True)
         return self
 
@@ -53,7 +55,7 @@ class Worker:
         """Its result, or `None` if it failed. Its memory is free by then."""
         result = json.loads(self.answers.readline() or "null")
         self.process.wait()
-        print(self.allocator, self.task, result, file=sys.stderr, flush=True)
+        print(self.allocator, self.task, *self.arguments, result, file=sys.stderr, flush=True)
         return result
 
 
@@ -168,10 +170,10 @@ def main() -> int:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--rounds", type=int, default=2, help="processes for each allocator and job"
+        "--rounds", type=int, default=1, help="processes for each allocator and job"
     )
     parser.add_argument(
-        "--passes", type=int, default=3, help="timed passes in each, after one more"
+        "--passes", type=int, default=2, help="timed passes in each, after one more"
     )
     parser.add_argument("--cap-gib", type=int, default=40, help="for the largest batch")
     options = parser.parse_args()

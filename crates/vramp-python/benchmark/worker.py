@@ -5,6 +5,7 @@ import gc
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,10 @@ import vramp
 from vramp import _library, _shim
 
 Result = dict[str, Any]
+
+SECONDS_FOR_A_TASK = 300
+# cuBLAS and cuDNN allocate for themselves, and have errors of their own.
+SIGNS_OF_A_FULL_DEVICE = ["out of memory", "ALLOC", "CUDNN_STATUS_INTERNAL_ERROR"]
 
 
 def run_pass(job: jobs.Job, steps: int) -> tuple[float, list[torch.Tensor]]:
@@ -36,6 +41,9 @@ def measure(name: str, passes: int) -> Result:
     """The peaks over a warm-up and the timed passes."""
     job = getattr(jobs, name)()
     at_rest = torch.cuda.memory_allocated()
+    # A full collection over these imports takes as long as a step.
+    gc.collect()
+    gc.freeze()
     first, *seconds = [run_pass(job, job.steps)[0] for _ in range(1 + passes)]
     stats, (free, total) = torch.cuda.memory_stats(), torch.cuda.mem_get_info()
     return {
@@ -64,21 +72,30 @@ def digest(name: str) -> Result:
 
 def largest_batch(cap: int, most: int) -> Result:
     """The largest batch that fine-tuning completes when the driver has only `cap` bytes to give."""
+    # Kernels are loaded at their first use, into memory that should not count against the cap.
+    completes(1)
+    empty_cache()
     ballast = ctypes.c_size_t(torch.cuda.mem_get_info()[0] - cap)
     if ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ballast) != 0:
         raise MemoryError("the device has less memory than the cap")
     return {"batch": next(filter(completes, range(most, 0, -1)), 0)}
 
 
-def completes(batch: int) -> bool:
-    """Starts from an empty cache."""
+def empty_cache() -> None:
+    """Also of what only a cycle of references holds."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def completes(batch: int) -> bool:
+    """Starts from an empty cache."""
+    empty_cache()
     try:
         job = jobs.lora_checkpointed(batch)
         run_pass(job, job.steps)
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "ALLOC" not in str(error):
+        is_full = any(sign in str(error) for sign in SIGNS_OF_A_FULL_DEVICE)
+        if not (is_full or isinstance(error, torch.OutOfMemoryError)):
             raise
         return False
     return True
@@ -106,6 +123,7 @@ def main() -> None:
     os.dup2(2, 1)
     print("{}", file=answers, flush=True)
     if line := sys.stdin.readline():
+        signal.alarm(SECONDS_FOR_A_TASK)
         torch.manual_seed(0)
         print(json.dumps(globals()[task](*json.loads(line))), file=answers, flush=True)
     # The next measurement waits for this process's memory, and not for Python's tidying.
