@@ -1,4 +1,4 @@
-//! The rows of our own traces. `docs/replay.md` and `docs/recording.md` give the two versions.
+//! The rows of our own traces. `docs/trace-format.md` gives the two versions.
 
 use super::Table;
 use super::row::Column;
