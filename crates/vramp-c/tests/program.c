@@ -62,6 +62,7 @@ int cudaGraphLaunch(void*, CUstream);
 int cudaGraphDestroy(void*);
 int cudaGraphExecDestroy(void*);
 __attribute__((weak)) uint64_t simulated_hazards(void);
+__attribute__((weak)) uint64_t simulated_failures(bool are_on);
 
 static CUstream new_stream(void) {
   CUstream stream;
@@ -102,6 +103,19 @@ static void caches_and_counts(void) {
   uint64_t older_struct[5] = {9, 9, 9, 9, 9};
   OK(vramp_get_stats(0, (vramp_stats*)older_struct, sizeof(vramp_counter)));
   CHECK(older_struct[0] == 0 && older_struct[2] == 2 && older_struct[4] == 9);
+}
+
+// Or the caller would destroy a stream that a block still needs.
+static void a_failed_unregistration_forgets_no_block(void) {
+  CUstream stream = new_stream();
+  OK(vramp_register_stream(0, stream));
+  void* ptr = vramp_malloc(1000, 0, stream);
+  simulated_failures(true);
+  CHECK(vramp_unregister_stream(0, stream) != VRAMP_STATUS_OK && simulated_failures(false) > 0);
+  CHECK(vramp_unregister_stream(0, stream) == VRAMP_STATUS_IN_USE);
+  OK(vramp_delete(ptr));
+  OK(vramp_unregister_stream(0, stream));
+  OK(cudaStreamDestroy(stream));
 }
 
 static void keeps_to_a_limit(void) {
@@ -223,6 +237,9 @@ int main(void) {
   OK(cudaGetDeviceCount(&devices));
   refuses_bad_input();
   caches_and_counts();
+  if (simulated_failures) {
+    a_failed_unregistration_forgets_no_block();
+  }
   keeps_to_a_limit();
   takes_any_stream_handle();
   captures(1);

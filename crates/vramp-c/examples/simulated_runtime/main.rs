@@ -15,7 +15,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use gpu_sys::sim::{Config, Progress, Simulator};
+use gpu_sys::sim::{Config, Fault, Progress, Simulator};
 use gpu_sys::{Device, ErrorKind};
 
 const DEVICES: usize = 2;
@@ -74,4 +74,14 @@ use export;
 extern "C" fn simulated_hazards() -> u64 {
     SIMULATOR.hazards().iter().for_each(|hazard| eprintln!("{hazard}"));
     SIMULATOR.hazard_count()
+}
+
+/// Makes every driver call fail from now on, or ends that and gives the number that failed.
+#[unsafe(no_mangle)]
+extern "C" fn simulated_failures(are_on: bool) -> u64 {
+    let failed = SIMULATOR.clear_faults();
+    if are_on {
+        SIMULATOR.inject(Fault::after(0).lasting());
+    }
+    failed
 }
