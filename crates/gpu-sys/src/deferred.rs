@@ -51,7 +51,8 @@ impl Device {
     }
 
     /// Waits for all work on the device, then makes the queued releases. While a capture is open it
-    /// fails with [`ErrorKind::CaptureOpen`].
+    /// fails with [`ErrorKind::CaptureOpen`]. What another thread is trying to release at that moment
+    /// may stay queued.
     pub fn synchronize(&self) -> Result<()> {
         self.release_after(|| self.wait_until_idle().map(|()| true)).map(drop)
     }

@@ -231,13 +231,13 @@ impl<S: Service> Loop<S> {
         }
     }
 
-    /// Peers that have not greeted give way, the oldest first. The last quarter of the places is kept
-    /// for processes that have none, so that no one process can take them all.
+    /// The oldest peer that has not greeted gives way, if that makes room. The last quarter of the places
+    /// is kept for processes that have none, so that no one process can take them all.
     fn make_room_for(&mut self, process: i32) -> bool {
         let has_one = self.peers.values().any(|it| process != 0 && it.channel.pid == process);
         let most = self.config.max_peers - if has_one { self.config.max_peers / 4 } else { 0 };
         let silent = self.peers.iter().find(|(_, peer)| peer.greeting.is_some());
-        if let Some((&id, _)) = silent.filter(|_| self.peers.len() >= most) {
+        if let Some((&id, _)) = silent.filter(|_| self.peers.len() == most) {
             self.dismiss(id, Some(Refusal::Busy));
         }
         self.peers.len() < most

@@ -173,7 +173,7 @@ def main() -> int:
         "--rounds", type=int, default=1, help="processes for each allocator and job"
     )
     parser.add_argument(
-        "--passes", type=int, default=2, help="timed passes in each, after one more"
+        "--passes", type=int, default=6, help="timed passes in each, after one more"
     )
     parser.add_argument("--cap-gib", type=int, default=40, help="for the largest batch")
     options = parser.parse_args()

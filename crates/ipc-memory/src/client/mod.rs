@@ -5,7 +5,7 @@ mod link;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use device_cache::{Buffer, Instance};
 use gpu_sys::{Device, DevicePtr};
@@ -17,10 +17,14 @@ use crate::wire::{self, Channel, Message, Role};
 use crate::{Config, ErrorKind, Result, lock};
 use link::{Leaving, Link};
 
+/// How often requests look for buffers that dropped graphs kept. A look can cost as much as a hand-off.
+const POLL_EVERY: Duration = Duration::from_millis(100);
+
 pub(crate) struct Client {
     link: Arc<Link>,
     thread: Option<JoinHandle<Result<()>>>,
     requests: u64,
+    last_poll: Instant,
     /// What the service said of itself.
     pub service_id: u64,
     pub service_device: [u8; 16],
@@ -52,7 +56,14 @@ impl Client {
         let link = Arc::new(Link::new(channel, device, config.timeout)?);
         let theirs = link.clone();
         let thread = Some(spawn("vramp-return", move || theirs.run())?);
-        Ok(Self { link, thread, requests: 0, service_id, service_device })
+        Ok(Self {
+            link,
+            thread,
+            requests: 0,
+            last_poll: Instant::now(),
+            service_id,
+            service_device,
+        })
     }
 
     pub fn device(&self) -> &Device {
@@ -89,7 +100,10 @@ impl Client {
 
     /// Releases now what the thread would release next.
     pub fn release_finished(&self) {
+        self.device().poll_deferred();
         self.link.let_go();
+        // The thread may have seen nothing to wait for while this one had it all.
+        self.link.waker.wake();
     }
 
     pub fn hang_up(&self) {
@@ -102,7 +116,10 @@ impl Client {
         request: impl FnOnce(u64) -> Message,
     ) -> Result<(Grant<'_>, u64, Export)> {
         self.check()?;
-        self.device().poll_deferred();
+        if self.last_poll.elapsed() >= POLL_EVERY {
+            self.device().poll_deferred();
+            self.last_poll = Instant::now();
+        }
         self.requests += 1;
         let (link, number) = (&self.link, self.requests);
         let (_reading, deadline) = (lock(&link.reading), Deadline::after(link.timeout));

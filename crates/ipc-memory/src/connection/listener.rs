@@ -28,7 +28,8 @@ impl Listener {
 
     /// Waits for the next peer of an allowed user, for at most the timeout.
     ///
-    /// It returns before the peer has said anything, so a silent one holds up no other.
+    /// It returns before the peer has said anything, so a silent one holds up no other. If the peer
+    /// leaves meanwhile, the set-up gives [`PeerGone`](crate::ErrorKind::PeerGone): accept again.
     pub fn accept(&self, instance: &Instance) -> Result<Connection> {
         check_not_forked(instance.stream().device())?;
         let deadline = Deadline::after(self.config.timeout);

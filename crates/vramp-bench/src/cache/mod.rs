@@ -59,6 +59,7 @@ pub fn run(mut args: Args) -> Result<()> {
     if let Some(json) = &args.json {
         std::fs::write(json, serde_json::to_vec_pretty(&run)?)?;
     }
+    let verdict = if args.simulated { Ok(()) } else { targets::judge(&run) };
     ensure!(run.failed.is_empty(), "an allocator failed");
-    if args.simulated { Ok(()) } else { targets::judge(&run) }
+    verdict
 }
