@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gpu_sys::{OpenCapture, Origin, RawStream, Stream};
+use gpu_sys::{Mark, OpenCapture, Origin, RawStream, Stream};
 
 use crate::error::check_not_forked;
 use crate::holding::Holding;
@@ -128,7 +128,8 @@ impl Instance {
     /// Makes later work on this stream wait for what `other` has queued so far. The host does not wait.
     ///
     /// Unlike [`Stream::wait_stream`], the cache knows of this wait. What `other` has freed, or has
-    /// [last used](Buffer::record_last_use), before it can then be reused here at no further cost.
+    /// [last used](Buffer::record_last_use), before it can then be reused here at no further cost,
+    /// unless the cache has [`hidden_waits`](crate::Config::hidden_waits).
     ///
     /// If `other` is being captured, this stream joins that capture. A stream that is in one cannot
     /// wait for a stream outside it.
@@ -136,10 +137,16 @@ impl Instance {
         self.lease().check_not_forked()?;
         let (stream, graphs) = (self.stream(), &other.lease().pool.family.graphs);
         match (stream.capture_id()?, other.stream().capture()?) {
-            // Its timeline's events are on the whole device, which may wait for this very stream.
-            (None, None) if other.timeline().covers_device => {
-                Ok(stream.wait_stream(other.stream())?)
+            // A stream that it synchronises with is being captured.
+            (None, None) if stream.as_raw() == RawStream::DEFAULT && stream.is_capturing()? => {
+                Err(ErrorKind::Unordered.into())
             }
+            // Its timeline's events are on the whole device, which may wait for this very stream.
+            (None, None) if other.timeline().covers_device => match other.stream().mark()? {
+                Mark::Finished => Ok(()),
+                Mark::Pending(event) => Ok(stream.wait_event(&event)?),
+                _ => Err(ErrorKind::Unordered.into()),
+            },
             (None, None) => self.wait_until(&Moment::now(other.timeline())),
             (None, Some(_)) if stream.as_raw() == RawStream::DEFAULT => {
                 Err(CaptureError::DefaultStream.into())

@@ -140,6 +140,7 @@ impl Device {
     /// # Safety
     /// `raw` must be live for as long as `kind` lets it be used.
     unsafe fn wrap_stream(&self, raw: RawStream, kind: Kind) -> Result<Stream> {
+        let raw = if raw.is_legacy_default() { RawStream::DEFAULT } else { raw };
         let kind = match raw {
             RawStream::PER_THREAD_DEFAULT => Kind::OfThread(std::thread::current().id()),
             _ => kind,

@@ -76,7 +76,9 @@ impl Site {
         // With both an old driver and hidden waits, only a trim sees that shared memory is idle.
         let may_hide_waits = folder.is_none() || device.has_device_events();
         let has_hidden_waits = random.u8(..6) == 0 && may_hide_waits;
-        let mut config = || cache_config(random, strategy).hidden_waits(has_hidden_waits);
+        let may_queue_at_free = !has_hidden_waits || device.has_device_events();
+        let mut config =
+            || cache_config(random, strategy, may_queue_at_free).hidden_waits(has_hidden_waits);
         let cache = DeviceCache::with_config(device, config())?;
         let named = cache.create_pool("named", config())?;
         let backing = pick(random, &[Backing::Mapped, Backing::Driver]);
@@ -146,14 +148,17 @@ pub fn pick<T: Clone>(random: &mut Rng, from: &[T]) -> T {
     from[random.usize(..from.len())].clone()
 }
 
-fn cache_config(random: &mut Rng, strategy: Option<Strategy>) -> Config {
+/// Poison and `driver-pool` queue work at a free.
+fn cache_config(random: &mut Rng, strategy: Option<Strategy>, may_queue_at_free: bool) -> Config {
     use Strategy::{Binned, Direct, DriverPool, Paged, Segments};
     let drawn = pick(random, &[Paged, Paged, Paged, Paged, Segments, Binned, DriverPool, Direct]);
+    let strategy = strategy.unwrap_or(drawn);
     Config::new()
-        .strategy(strategy.unwrap_or(drawn))
+        .strategy(if may_queue_at_free || strategy != DriverPool { strategy } else { Paged })
         .reuse(pick(random, &[Reuse::Finished, Reuse::Finished, Reuse::Wait, Reuse::Never]))
         .limit(pick(random, &[192 * MIB, 512 * MIB, 4096 * MIB]))
-        .poison(random.u8(..8) == 0)
+        .poison(random.u8(..8) == 0 && may_queue_at_free)
+        .max_pending(pick(random, &[None, None, Some(40)]))
         .track(random.u8(..8) == 0)
         .max_wait(Duration::from_millis(200))
 }

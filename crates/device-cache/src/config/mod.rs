@@ -125,8 +125,11 @@ impl Config {
 
     /// For programs that free a block which another stream still uses, and only then make its own
     /// stream wait for that one. Memory then changes stream or is unmapped only after all work that
-    /// the whole device had been given by the free. Every graph capture must be announced, and
-    /// while one is open, or before CUDA 12.5, waits between instances fail as `Unordered`.
+    /// the whole device had been given by the free. That holds after a known wait too.
+    ///
+    /// Every graph capture must be announced. While one is open, or before CUDA 12.5,
+    /// [`Buffer::free_on`](crate::Buffer::free_on) cannot wait for other streams. Those drivers
+    /// also refuse it together with [`poison`](Self::poison) or [`Strategy::DriverPool`].
     pub fn hidden_waits(self, hidden_waits: bool) -> Self {
         Self { hidden_waits, ..self }
     }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use gpu_sys::Device;
 
 use super::{Config, Reuse, Strategy, unless_empty};
 
@@ -103,7 +104,18 @@ impl Config {
         self.validate().map(|()| self)
     }
 
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+    /// Poison and the driver's free must follow all work that may use a block, which with hidden
+    /// waits takes an event on the whole device.
+    pub(crate) fn validate_for(&self, device: &Device) -> Result<(), ConfigError> {
+        let queues_work = self.poison || self.strategy == Strategy::DriverPool;
+        if self.hidden_waits && queues_work && !device.has_device_events() {
+            let valid = "false, with `poison` or `driver-pool` on a driver before CUDA 12.5";
+            return Err(ConfigError::bad_value("hidden_waits", true, valid));
+        }
+        self.validate()
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
         let at_least = |key, value: usize, least: usize, valid| match value >= least {
             true => Ok(()),
             false => Err(ConfigError::bad_value(key, value, valid)),

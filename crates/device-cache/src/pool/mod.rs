@@ -148,7 +148,7 @@ impl Pool {
         mut config: Config,
         named: Option<(&str, &Pool)>,
     ) -> Result<Arc<Self>> {
-        config.validate()?;
+        config.validate_for(device)?;
         check_not_forked(device.origin())?;
         device.poll_deferred();
         let wants_pages = config.strategy == Strategy::Paged;

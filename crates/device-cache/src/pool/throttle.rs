@@ -9,6 +9,7 @@ use super::{Miss, Patience, Pool, State};
 use crate::backing::Attempt;
 use crate::holding::Holding;
 use crate::request::{Class, MIB};
+use crate::shard::Shard;
 use crate::timeline::Moment;
 
 /// So little is never worth a wait.
@@ -31,7 +32,8 @@ impl Pool {
             if state.store.reserved() + miss.request.size <= ceiling {
                 break;
             }
-            let busy = state.busy_elsewhere(miss);
+            let mut busy = state.busy_elsewhere(miss);
+            busy.extend(state.donors(miss.shard()).chain([miss.shard()]).filter_map(lingering_in));
             if busy.iter().map(|(_, bytes)| bytes).sum::<u64>() < miss.request.size
                 || self.device.frees_are_held_off()
             {
@@ -71,7 +73,7 @@ impl State {
     /// For each other stream, the bytes of its large ranges that are not known to be usable, and
     /// when all of them will be.
     fn busy_elsewhere(&self, miss: &Miss<'_>) -> Vec<(Moment, u64)> {
-        let busy_in = |donor: &crate::shard::Shard| {
+        let busy_in = |donor: &Shard| {
             let safe = miss.shard().timeline.followed(&donor.timeline);
             let (stamp, bytes) = donor.state.with(|state| {
                 let busy = state.heaps[Class::Large].free_ranges(0).filter(|it| it.stamp > safe);
@@ -83,4 +85,13 @@ impl State {
         };
         self.donors(miss.shard()).filter_map(busy_in).collect()
     }
+}
+
+/// The bytes of a shard's large blocks that wait for other streams, and the oldest of those waits.
+fn lingering_in(shard: &Shard) -> Option<(Moment, u64)> {
+    shard.state.with(|state| {
+        let large = || state.lingering.iter().filter(|it| it.class == Class::Large);
+        let oldest = large().flat_map(|it| &it.until).find(|it| !shard.timeline.follows(it))?;
+        Some((oldest.clone(), large().map(|it| it.size).sum()))
+    })
 }

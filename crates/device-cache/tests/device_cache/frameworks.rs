@@ -4,8 +4,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use device_cache::graphs::PrivatePool;
-use device_cache::{Buffer, Config, Reservation, Strategy, Watcher};
-use gpu_sys::sim;
+use device_cache::{
+    Buffer, CaptureError, Config, DeviceCache, Error, ErrorKind, Reservation, Strategy, Watcher,
+};
+use gpu_sys::{CaptureMode, RawStream, sim};
 
 use crate::rig::*;
 
@@ -14,6 +16,8 @@ on_both_backends![
     with_hidden_waits_a_shortage_ties_no_stream_to_the_others,
     pending_memory_is_waited_for_beyond_its_share,
     a_wait_for_pending_memory_is_given_up,
+    blocks_that_wait_for_other_streams_count_as_pending,
+    no_wait_with_the_default_stream_breaks_a_capture,
 ];
 
 fn with_hidden_waits_memory_outlasts_the_work_of_every_stream(rig: &Rig) {
@@ -63,6 +67,64 @@ fn a_wait_for_pending_memory_is_given_up(rig: &Rig) {
     drop(filled(&a, 2 * GIB, 1));
     drop(b.alloc(2 * GIB).unwrap());
     assert!(gate.is_holding() && cache.stats().reserved_bytes == 4 * GIB);
+}
+
+fn blocks_that_wait_for_other_streams_count_as_pending(rig: &Rig) {
+    for is_poisoned in [false, true] {
+        let config = Config::new().max_pending(Some(40)).hidden_waits(is_poisoned);
+        let (cache, [owner, user]) = rig.cache(config.poison(is_poisoned));
+        let gate = hold(&user);
+        let mut buffer = owner.alloc(GIB).unwrap();
+        if !is_poisoned {
+            buffer.record_use(&user).unwrap();
+        }
+        drop(buffer);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(50));
+                gate.open();
+                rig.device.synchronize().unwrap();
+            });
+            drop(owner.alloc(GIB).unwrap());
+        });
+        assert_eq!(cache.stats().peak_reserved_bytes, GIB);
+    }
+}
+
+fn no_wait_with_the_default_stream_breaks_a_capture(rig: &Rig) {
+    for hidden_waits in [false, true] {
+        let (cache, [other]) = rig.cache(Config::new().hidden_waits(hidden_waits));
+        let (default, gate) = (cache.default_instance().unwrap(), hold(&other));
+        let blocking = rig.device.per_thread_stream().unwrap();
+        let capture = blocking.begin_capture(CaptureMode::Relaxed).unwrap();
+        for waited in [default.wait_for(&other), other.wait_for(&default)] {
+            assert!(matches!(waited.map_err(Error::into_kind), Err(ErrorKind::Unordered)));
+        }
+        capture.end().unwrap();
+        gate.open();
+    }
+}
+
+#[test]
+fn the_default_stream_joins_no_capture_under_its_other_handle() {
+    let rig = Rig::sim();
+    let (cache, [captured]) = rig.cache(Config::new());
+    let legacy = RawStream::from_ptr(std::ptr::without_provenance_mut(1));
+    let default = cache.instance(&unsafe { rig.device.foreign_stream(legacy) }.unwrap()).unwrap();
+    let capture = captured.stream().begin_capture(CaptureMode::Relaxed).unwrap();
+    let refusal = default.wait_for(&captured).unwrap_err().into_kind();
+    assert!(matches!(refusal, ErrorKind::Capture(CaptureError::DefaultStream)));
+    capture.end().unwrap();
+}
+
+#[test]
+fn an_old_driver_refuses_hidden_waits_where_a_free_queues_work() {
+    let rig = Rig::sim_with(sim::Config::new().device_events(false));
+    for config in [Config::new().poison(true), Config::new().strategy(Strategy::DriverPool)] {
+        let made = DeviceCache::with_config(&rig.device, config.hidden_waits(true));
+        let refusal = made.unwrap_err().into_kind();
+        assert!(matches!(refusal, ErrorKind::Config(it) if it.key() == "hidden_waits"));
+    }
 }
 
 #[test]
