@@ -254,7 +254,7 @@ fn a_second_connection_that_is_refused_leaves_the_first() {
     let rig = Rig::sim("::bad_input::a_second_connection_that_is_refused_leaves_the_first");
     let _pool = rig.pool(Config::new().max_peers(4));
     let mut others = [(); 3].map(|()| crate::peer::Peer::start(&rig));
-    others.iter_mut().for_each(|it| _ = it.run("importer"));
+    others.iter_mut().for_each(|it| it.run("importer"));
     let sockets = [(); 2].map(|()| raw_socket(&rig.path("pool")));
     assert_eq!(next_kind(&sockets[1]), Some(REFUSED));
     net::send(&sockets[0], &hello(1, 1), SendFlags::NOSIGNAL).unwrap();
