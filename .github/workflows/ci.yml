@@ -14,7 +14,7 @@ jobs:
     runs-on: ubuntu-latest
     # `.ci/run` takes qemu and a guest kernel from Debian.
     container: rust:1-bookworm
-    timeout-minutes: 20
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
-      - run: .ci/run
+      - run: .ci/run --full

@@ -18,16 +18,20 @@ const CUBLAS: &str = "work_in_cublas";
 const HOPPER: &str = "an_early_started_kernel";
 const ROOT: &str = "another_user_gets_in";
 const BROWSER: &str = "browser::";
+const MILLION: &str = "browser::a_million";
 const PICKLE: &str = "python_reads_the_pickle";
 
-pub fn run(shell: &Shell, require_gpu: bool) -> Result<()> {
+/// The loom model that takes longer than all others together.
+const THREE_THREADS: &str = "lock::model::a_third_thread";
+
+pub fn run(shell: &Shell, require_gpu: bool, is_quick: bool) -> Result<()> {
     if require_gpu {
         Need::Gpu.check(shell)?;
     }
     // First, or the builds beside the tests would hold it up.
     cmd!(shell, "cargo test {ALL...} --no-run").run()?;
     let tests = tests(shell).into_iter().chain(gpu_tests(shell)?).collect();
-    matrix::run(shell, tests, builds(shell))
+    matrix::run(shell, tests, builds(shell, is_quick), is_quick)
 }
 
 fn tests(shell: &Shell) -> Vec<Row> {
@@ -40,7 +44,11 @@ fn tests(shell: &Shell) -> Vec<Row> {
         row("PyTorch on the simulator", python::test(shell, true))
             .needs(&[Need::WHEEL, Need::PyTorch]),
         row("Python reading a snapshot", ignored(shell, &[PICKLE])).needs(&[Need::Python(&[])]),
-        row("the report in a browser", ignored(shell, &[BROWSER])).needs(&[Need::Chromium]),
+        row("the report in a browser", ignored(shell, &[BROWSER, "--skip", MILLION]))
+            .needs(&[Need::Chromium]),
+        row("a million calls in a browser", ignored(shell, &[MILLION]))
+            .needs(&[Need::Chromium])
+            .slow(),
         row("another user's process", ignored(shell, &[ROOT])).needs(&[Need::Root]),
         row("placement on 2 and 8 nodes", [cmd!(shell, "cargo xtask numa")]).needs(&[Need::Qemu]),
     ]
@@ -70,10 +78,15 @@ fn ignored<'a>(shell: &'a Shell, filter: &[&str]) -> [Cmd<'a>; 1] {
 }
 
 /// Those with a folder of their own come first, since they leave cargo's lock to the tests.
-fn builds(shell: &Shell) -> Vec<Row> {
+fn builds(shell: &Shell, is_quick: bool) -> Vec<Row> {
     let apart = ["--target-dir", "target/apart"];
     let loom = ["--no-default-features", "--features=sim", "--lib", "--target-dir=target/loom"];
-    let loom = cmd!(shell, "cargo test {UNOPTIMISED...} -p device-cache {loom...} lock::model");
+    let loom = |filter: &[&str]| {
+        cmd!(shell, "cargo test {UNOPTIMISED...} -p device-cache {loom...} -- {filter...}")
+            .env("RUSTFLAGS", "--cfg vramp_loom")
+    };
+    let quick = is_quick.then_some("--quick");
+    let alone = if is_quick { "the crates alone, as packages only" } else { "the crates alone" };
     let check_with = |version| {
         cmd!(shell, "cargo check -p gpu-sys {apart...}").env("CUDARC_CUDA_VERSION", version)
     };
@@ -92,10 +105,11 @@ fn builds(shell: &Shell) -> Vec<Row> {
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("ruff and mypy", python::lint(shell)).needs(&[Need::Programs(&["ruff", "mypy"])]),
         row("the benchmarks' chart", [cmd!(shell, "cargo xtask chart --check")]),
-        row("the crates alone", [cmd!(shell, "cargo xtask alone")])
+        row(alone, [cmd!(shell, "cargo xtask alone {quick...}")])
             .needs(&[Need::Programs(&["git", "tar"])]),
-        row("loom", [loom.env("RUSTFLAGS", "--cfg vramp_loom")]),
-        row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)),
+        row("loom, two threads", [loom(&["lock::model", "--skip", THREE_THREADS])]),
+        row("loom, three threads", [loom(&[THREE_THREADS])]).slow(),
+        row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)).slow(),
         row("candle's cudarc features", with_candle),
         row("clippy", [cmd!(shell, "cargo clippy {ALL...} --all-targets -- -D warnings")]),
         row("docs and the public API", [cmd!(shell, "cargo xtask api")]),
@@ -113,5 +127,5 @@ fn with_only(shell: &Shell, features: &str) -> Row {
         cmd!(shell, "cargo clippy {packages...} {only...} -- -D warnings"),
         cmd!(shell, "cargo clippy {packages...} {only...} --all-targets -- -D warnings"),
     ];
-    row(format!("features [{features}]"), commands)
+    row(format!("features [{features}]"), commands).slow()
 }

@@ -32,6 +32,9 @@ enum Task {
         /// Fail if there is no GPU, rather than skip its rows
         #[arg(long)]
         require_gpu: bool,
+        /// Skip the slowest rows
+        #[arg(long)]
+        quick: bool,
     },
     /// Boot machines with 2 and 8 NUMA nodes under qemu, and check where pages go
     Numa {
@@ -40,7 +43,11 @@ enum Task {
         fetch: bool,
     },
     /// Use the crates from outside the checkout, as packages and through a git URL
-    Alone,
+    Alone {
+        /// Only as packages with both features, and without installing the command
+        #[arg(long)]
+        quick: bool,
+    },
     /// Compare the public API with its snapshot in the folder `api`
     Api {
         /// Write the snapshot instead
@@ -75,13 +82,13 @@ fn main() -> Result<()> {
     // The tasks look for what cargo has built in there.
     shell.set_var("CARGO_TARGET_DIR", shell.current_dir().join("target"));
     match task {
-        Task::Ci { require_gpu } => ci::run(&shell, require_gpu),
+        Task::Ci { require_gpu, quick } => ci::run(&shell, require_gpu, quick),
         Task::Numa { fetch: true } => numa::Tools::fetch(&shell),
         Task::Numa { fetch: false } => numa::run(&shell),
         Task::Soak { flags } => {
             Ok(cmd!(shell, "cargo run --release -p vramp-soak -- {flags...}").run()?)
         }
-        Task::Alone => alone::run(&shell),
+        Task::Alone { quick } => alone::run(&shell, quick),
         Task::Api { bless } => api::run(&shell, bless),
         Task::Chart { check } => chart::run(&shell, check),
         Task::Asan => asan::run(&shell),

@@ -14,18 +14,31 @@ pub struct Row {
     name: String,
     commands: Vec<Command>,
     needs: &'static [Need],
+    is_slow: bool,
 }
 
 /// A line of the report, and whether it is of a failure.
 type Outcome = (String, bool);
 
 pub fn row<'a>(name: impl Into<String>, commands: impl IntoIterator<Item = Cmd<'a>>) -> Row {
-    Row { name: name.into(), commands: commands.into_iter().map(Into::into).collect(), needs: &[] }
+    let commands = commands.into_iter().map(Into::into).collect();
+    Row { name: name.into(), commands, needs: &[], is_slow: false }
 }
 
 impl Row {
     pub fn needs(self, needs: &'static [Need]) -> Self {
         Self { needs, ..self }
+    }
+
+    /// Leaves it out of a quick run.
+    pub fn slow(self) -> Self {
+        Self { is_slow: true, ..self }
+    }
+
+    /// The error says why it is skipped.
+    fn check_is_due(&self, shell: &Shell, is_quick: bool) -> Result<()> {
+        ensure!(!(is_quick && self.is_slow), "too slow for --quick");
+        self.needs.iter().try_for_each(|need| need.check(shell))
     }
 
     fn run(mut self, execute: fn(&mut Command) -> bool) -> Outcome {
@@ -38,11 +51,11 @@ impl Row {
 
 /// Tests leave processors idle, so the `builds` run beside them at a low priority, and two at a
 /// time once the tests are over.
-pub fn run(shell: &Shell, mut tests: Vec<Row>, mut builds: Vec<Row>) -> Result<()> {
+pub fn run(shell: &Shell, mut tests: Vec<Row>, mut builds: Vec<Row>, is_quick: bool) -> Result<()> {
     let mut skipped = Vec::new();
     for rows in [&mut tests, &mut builds] {
         rows.retain(|row| {
-            let lack = row.needs.iter().try_for_each(|need| need.check(shell)).err();
+            let lack = row.check_is_due(shell, is_quick).err();
             lack.map(|why| skipped.push(format!("skipped  {} ({why})", row.name))).is_none()
         });
     }

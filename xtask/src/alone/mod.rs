@@ -10,6 +10,7 @@ use xshell::{Cmd, Shell, cmd};
 use crate::LIBRARIES;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const FEATURES: [&[&str]; 3] = [&["cuda", "sim"], &["sim"], &["cuda"]];
 const REAL: &str = "gpu_sys::Driver::cuda()?";
 const SIMULATED: &str = "gpu_sys::sim::Simulator::with_config(
     gpu_sys::sim::Config::new().progress(gpu_sys::sim::Progress::Lag(0))).driver()";
@@ -23,7 +24,7 @@ struct Source {
     install: Vec<String>,
 }
 
-pub fn run(checkout: &Shell) -> Result<()> {
+pub fn run(checkout: &Shell, is_quick: bool) -> Result<()> {
     let (root, outside) = (checkout.current_dir(), checkout.create_temp_dir()?);
     let packages = pack(checkout, &outside.path().join("packages"))?;
     let repository = commit(checkout, &outside.path().join("repository"))?;
@@ -34,9 +35,12 @@ pub fn run(checkout: &Shell) -> Result<()> {
     for (name, source) in [("from-packages", packages), ("from-git", repository)] {
         shell.change_dir(shell.create_dir(outside.path().join(name))?);
         create_projects(&shell, &root, &source)?;
-        run_examples(&shell)?;
+        run_examples(&shell, if is_quick { &FEATURES[..1] } else { &FEATURES })?;
         if name == "from-packages" {
             refusals::check(&shell)?;
+        }
+        if is_quick {
+            break;
         }
         let (install, trace) = (&source.install, root.join("samples/rmm_log.csv"));
         cargo(&shell, "install").args(["--debug", "--root=."]).args(install).run()?;
@@ -116,8 +120,8 @@ fn create_project(shell: &Shell, source: &Source, name: &str, libraries: &[&str]
     Ok(shell.write_file(format!("uses-{name}/Cargo.toml"), manifest)?)
 }
 
-fn run_examples(shell: &Shell) -> Result<()> {
-    for features in [&["sim"][..], &["cuda"], &["cuda", "sim"]] {
+fn run_examples(shell: &Shell, feature_sets: &[&[&str]]) -> Result<()> {
+    for features in feature_sets {
         for library in LIBRARIES {
             let backend = features[features.len() - 1];
             let features = features.iter().map(|it| format!("--features={library}/{it}"));

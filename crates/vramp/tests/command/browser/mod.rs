@@ -2,6 +2,8 @@
 
 mod chromium;
 
+use std::path::{Path, PathBuf};
+
 use serde_json::json;
 
 use crate::report::{HOSTILE, long_trace, snapshot_of_ours};
@@ -92,21 +94,20 @@ fn text_from_a_file_stays_text() {
     browser.assert_quiet();
 }
 
+fn check_page(browser: &mut Chromium, page: &Path, expected: &str) {
+    browser.open(page);
+    let text = browser.text("main");
+    assert!(text.contains(expected), "{text}");
+    assert!(!["NaN", "undefined", "null", "Infinity"].iter().any(|it| text.contains(it)), "{text}");
+    assert!(page.metadata().unwrap().len() < 9 << 20);
+    browser.assert_quiet();
+}
+
 #[test]
 #[ignore = "needs Chromium"]
 fn files_with_little_or_much_in_them_make_sound_pages() {
     let (folder, mut browser) = (Folder::new(), Chromium::start());
-    let mut check = |page: std::path::PathBuf, expected: &str| {
-        browser.open(&page);
-        let text = browser.text("main");
-        assert!(text.contains(expected), "{text}");
-        assert!(
-            !["NaN", "undefined", "null", "Infinity"].iter().any(|it| text.contains(it)),
-            "{text}"
-        );
-        assert!(page.metadata().unwrap().len() < 9 << 20);
-        browser.assert_quiet();
-    };
+    let mut check = |page: PathBuf, expected| check_page(&mut browser, &page, expected);
     let sample = |name| repository(&format!("samples/{name}"));
     check(folder.report(&sample("no_history.pickle"), ""), "81.17 MiB");
     check(folder.report(&sample("graph_and_oom.pickle"), ""), "1.00 TiB was refused");
@@ -114,5 +115,13 @@ fn files_with_little_or_much_in_them_make_sound_pages() {
     check(folder.report(&folder.trace(""), ""), "0 calls");
     check(folder.report(&folder.trace("alloc,0,0,0"), ""), "1 call on 1 stream");
     check(folder.report(&folder.file("empty.json", r#"{"segments": []}"#), ""), "0 blocks");
-    check(folder.report(&long_trace(&folder, 1_000_000, 1000), ""), "999,003 calls");
+    check(folder.report(&long_trace(&folder, 20_000, 1000), ""), "19,003 calls");
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_million_calls_make_a_sound_page() {
+    let folder = Folder::new();
+    let page = folder.report(&long_trace(&folder, 1_000_000, 1000), "");
+    check_page(&mut Chromium::start(), &page, "999,003 calls");
 }
