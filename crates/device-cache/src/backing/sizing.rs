@@ -10,13 +10,15 @@ pub(crate) const GRANULE: u64 = 2 * MIB;
 /// An unsplit segment serves a request that is at most this much shorter.
 pub(crate) const UNSPLIT_SLACK: u64 = 20 * MIB;
 
-const MIN_PAGE: u64 = 16 * MIB;
-const MAX_PAGE: u64 = 64 * MIB;
+const MIN_PAGE: u64 = 12 * MIB;
+const MAX_PAGE: u64 = 128 * MIB;
 /// A pool is about this many pages across. A driver call costs the same for any page, and the
 /// waste at the ends of holes then stays a fixed share of the pool.
 const PAGES_PER_POOL: u64 = 128;
 /// A long request gets longer pages, up to this share of it: they will be joined in long runs.
-const PAGES_PER_REQUEST: u64 = 16;
+const PAGES_PER_REQUEST: u64 = 24;
+/// From this size on, a request gets a page that ends with it, which its free leaves wholly idle.
+const OWN_PAGE: u64 = 8 * MIB;
 
 /// The longest page that a pool of `reserved` bytes, `capacity` at most, makes for a request.
 pub(crate) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
@@ -28,16 +30,15 @@ pub(crate) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
         .min(capacity / PAGES_PER_POOL)
 }
 
-/// The least that large blocks grow by. A request of some size gets a page that ends with it, which
-/// its free then leaves wholly idle.
+/// The least that large blocks grow by.
 pub(crate) fn growth_step(page_len: u64, request: u64) -> u64 {
-    if request >= MIN_PAGE / 2 { page_len.min(request) } else { page_len }
+    if request >= OWN_PAGE { page_len.min(request) } else { page_len }
 }
 
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their
 /// layout drifts a little in a loop, and should not need a page many steps in.
 pub(crate) fn small_step(reserved: u64) -> u64 {
-    (reserved / 4).clamp(GRANULE, MIN_PAGE)
+    (reserved / 8).clamp(GRANULE, MIN_PAGE)
 }
 
 /// Up to this many reserved bytes, a pool grows rather than stitch holes. One that has moved each

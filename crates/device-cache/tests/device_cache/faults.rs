@@ -21,7 +21,7 @@ fn a_half_failed_growth_is_rolled_back_and_can_be_retried() {
             assert_holds(&filled(&a, 200 * MIB, 1), 1);
             true
         };
-        assert_eq!((0..).take_while(fails_at).count(), 13, "200 MiB is 13 pages");
+        assert_eq!((0..).take_while(fails_at).count(), 17, "200 MiB is 17 pages");
     }
 }
 
