@@ -17,6 +17,9 @@ pub(crate) const FINISHED: u64 = 0;
 /// Beyond this many, the newest event is replaced, so a stuck stream does not pile them up.
 const MAX_MARKS: usize = 16;
 
+/// [`Stream::mark`] where the program has asked for an order, and else [`Stream::mark_in_passing`].
+type Marker = fn(&Stream) -> Result<Mark>;
+
 #[derive(Debug)]
 pub(crate) struct Timeline {
     clock: AtomicU64,
@@ -110,9 +113,12 @@ impl Timeline {
         let mut state = lock(&self.state);
         state.openings -= 1;
         if state.openings == 0 {
-            state.unmarked = self.mark(&mut state) != Ok(true);
-            let is_needed = state.unmarked;
-            state.stream.take_if(|stream| !(is_needed && stream.may_be_kept()));
+            let can_retry = state.stream.as_ref().is_some_and(Stream::may_be_kept);
+            let marker = if can_retry { Stream::mark_in_passing } else { Stream::mark };
+            state.unmarked = self.mark(&mut state, marker) != Ok(true);
+            if !(state.unmarked && can_retry) {
+                state.stream = None;
+            }
         }
     }
 
@@ -127,7 +133,7 @@ impl Timeline {
     /// Whether `stamp` has finished. If not, a later call will see when it has. Never waits.
     pub fn poll(&self, stamp: u64) -> Result<bool> {
         if self.finished() < stamp {
-            self.mark_covering(stamp)?;
+            self.mark_covering(stamp, Stream::mark_in_passing)?;
         }
         Ok(self.finished() >= stamp)
     }
@@ -135,7 +141,7 @@ impl Timeline {
     /// Waits for the work queued so far, for at most `timeout`, and says whether it finished.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let stamp = self.now();
-        let covering = self.mark_covering(stamp)?;
+        let covering = self.mark_covering(stamp, Stream::mark_in_passing)?;
         let is_covered = covering.is_some() || self.finished() >= stamp;
         // A stream under capture has only the marks from before that.
         if let Some((stamp, event)) = covering.or_else(|| lock(&self.state).marks.back().cloned())
@@ -152,7 +158,7 @@ impl Timeline {
 
     /// Makes `other` wait for `stamp` on the GPU. Returns the highest stamp now ordered before it.
     pub fn order_before(&self, other: &Stream, stamp: u64) -> Result<u64> {
-        match self.mark_covering(stamp)? {
+        match self.mark_covering(stamp, Stream::mark)? {
             Some((stamp, event)) => other.wait_event(&event).map(|()| stamp),
             None => Ok(self.finished()),
         }
@@ -188,7 +194,7 @@ impl Timeline {
     }
 
     /// The earliest pending mark that covers `stamp`, recorded now if there is none.
-    fn mark_covering(&self, stamp: u64) -> Result<Option<(u64, Arc<Event>)>> {
+    fn mark_covering(&self, stamp: u64, marker: Marker) -> Result<Option<(u64, Arc<Event>)>> {
         let mut state = lock(&self.state);
         while let Some((marked, event)) = state.marks.front()
             && event.is_done()?
@@ -201,7 +207,7 @@ impl Timeline {
         }
         if state.marks.back().is_none_or(|&(marked, _)| marked < stamp)
             && (!state.unmarked || state.stream.is_some())
-            && self.mark(&mut state)?
+            && self.mark(&mut state, marker)?
             && state.openings == 0
         {
             (state.unmarked, state.stream) = (false, None);
@@ -211,9 +217,9 @@ impl Timeline {
 
     /// Advances the clock, and leaves a mark for the stamps behind it unless they have finished.
     /// Says whether the stream allowed that.
-    fn mark(&self, state: &mut State) -> Result<bool> {
+    fn mark(&self, state: &mut State, marker: Marker) -> Result<bool> {
         let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
-        let mark = |it: &Stream| if self.covers_device { self.device.mark() } else { it.mark() };
+        let mark = |it: &Stream| if self.covers_device { self.device.mark() } else { marker(it) };
         match (state.stream.as_ref().map(mark).transpose()?, state.marks.back_mut()) {
             (Some(Mark::Pending(event)), _) => {
                 state.marks.truncate(MAX_MARKS - 1);

@@ -77,6 +77,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Sets which captures restrict the calling thread, and returns the last setting.
     fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
     unsafe fn capture_status(&self, stream: RawStream) -> Result<CaptureStatus>;
+    /// Unlike the status, this may be asked while other code ends the stream's capture.
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: passed on to the caller.
+        Ok(unsafe { self.capture_status(stream) }? != CaptureStatus::Absent)
+    }
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()>;
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
     /// Drops `kept` after the stream's graph, its executables and their launches. A failure never does.

@@ -62,7 +62,7 @@ impl Stream {
     ///
     /// Another stream joins by waiting for this one, and must be waited for before the end.
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<Capture> {
-        let mut notice = Some(self.announce_capture()?);
+        let mut notice = Some(self.give_notice(true)?);
         // Held meanwhile, so that no thread takes the capture for other code's.
         let mut own = lock(self.device().own_captures());
         let (id, unended) = match self.begin(mode, &mut notice) {
@@ -98,7 +98,9 @@ impl Stream {
 
     /// The id of its [capture](Self::capture).
     pub fn capture_id(&self) -> Result<Option<CaptureId>> {
-        match self.capture_status()? {
+        let Ok(raw) = self.handle() else { return Ok(None) };
+        // SAFETY: `self` keeps the stream alive.
+        match unsafe { self.device().strict_backend()?.capture_status(raw) }? {
             CaptureStatus::Absent | CaptureStatus::Blocked => Ok(None),
             CaptureStatus::Active(id) => Ok(Some(CaptureId(id))),
             CaptureStatus::Broken => Err(Error::broken_capture()),
@@ -108,7 +110,9 @@ impl Stream {
     /// Whether it is in reach and being captured, or is the default stream while a stream that
     /// synchronises with it is. Any other query would break that capture.
     pub fn is_capturing(&self) -> Result<bool> {
-        Ok(self.capture_status()? != CaptureStatus::Absent)
+        let Ok(raw) = self.handle() else { return Ok(false) };
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device().strict_backend()?.is_capturing(raw) }
     }
 
     /// An error if it [is being captured](Self::is_capturing).
@@ -119,12 +123,6 @@ impl Stream {
             }
             false => Ok(()),
         }
-    }
-
-    fn capture_status(&self) -> Result<CaptureStatus> {
-        let Ok(raw) = self.handle() else { return Ok(CaptureStatus::Absent) };
-        // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().strict_backend()?.capture_status(raw) }
     }
 
     fn begin(

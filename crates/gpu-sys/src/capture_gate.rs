@@ -7,7 +7,7 @@ use std::thread::ThreadId;
 use std::time::Duration;
 
 use crate::backend::poll_for;
-use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, lock};
+use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, StreamId, lock};
 
 /// Says that a graph capture is open on a device, or about to be.
 ///
@@ -18,8 +18,16 @@ use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, lock};
 #[must_use = "the capture is protected only while the notice lives"]
 pub struct CaptureNotice {
     device: Device,
-    thread: ThreadId,
+    announced: Announced,
     is_blocking: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Announced {
+    thread: ThreadId,
+    stream: StreamId,
+    /// Whether this crate begins and ends the capture.
+    is_own: bool,
 }
 
 /// While it lives, no capture is announced on its device. Keep it for a few calls only.
@@ -33,8 +41,7 @@ pub(crate) struct CaptureGate {
     /// Those for streams that synchronise with the default stream, which is then out of bounds.
     blocking: AtomicUsize,
     holds: AtomicUsize,
-    /// The thread that gave each notice.
-    threads: Mutex<Vec<ThreadId>>,
+    announced: Mutex<Vec<Announced>>,
 }
 
 impl CaptureGate {
@@ -52,13 +59,28 @@ impl CaptureGate {
     pub fn blocks_default_stream(&self) -> bool {
         self.blocking.load(SeqCst) > 0
     }
+
+    /// Whether other code, on another thread, may end a capture at any moment.
+    pub fn may_end_unseen(&self) -> bool {
+        if self.is_open() {
+            return false;
+        }
+        let (all, here) = (lock(&self.announced), std::thread::current().id());
+        let is_own = |stream| all.iter().any(|it| it.is_own && it.stream == stream);
+        all.iter().any(|it| it.thread != here && !is_own(it.stream))
+    }
 }
 
 impl Stream {
-    /// Announces a capture that other code will begin on this stream. Keep the notice until it ends.
+    /// Announces a capture that other code will begin and end on this stream and this thread. Keep
+    /// the notice until it ends.
     ///
     /// This waits for any [`CaptureHold`], and so for another thread's wait for the whole device.
     pub fn announce_capture(&self) -> Result<CaptureNotice> {
+        self.give_notice(false)
+    }
+
+    pub(crate) fn give_notice(&self, is_own: bool) -> Result<CaptureNotice> {
         let (device, raw) = (self.device(), self.handle()?);
         if raw.is_legacy_default() {
             let message = "the legacy default stream cannot be captured: use another stream";
@@ -71,11 +93,12 @@ impl Stream {
             || !self.is_owned() && (self.is_capturing()? || ask()?);
         let _admission = device.origin().admit()?;
         let (gate, thread) = (device.capture_gate(), std::thread::current().id());
-        lock(&gate.threads).push(thread);
+        let announced = Announced { thread, stream: self.id(), is_own };
+        lock(&gate.announced).push(announced);
         gate.blocking.fetch_add(is_blocking.into(), SeqCst);
         gate.notices.fetch_add(1, SeqCst);
         crate::process::count_capture();
-        let notice = CaptureNotice { device: device.clone(), thread, is_blocking };
+        let notice = CaptureNotice { device: device.clone(), announced, is_blocking };
         poll_for(Duration::MAX, || Ok(gate.holds.load(SeqCst) == 0))?;
         Ok(notice)
     }
@@ -98,9 +121,9 @@ impl Device {
     /// Waits for at most `timeout` until no capture is open, and says whether none is. It does not
     /// wait if this thread opened one of them.
     pub fn captures_end_within(&self, timeout: Duration) -> bool {
-        let gate = self.capture_gate();
+        let (gate, here) = (self.capture_gate(), std::thread::current().id());
         !self.origin().is_forked()
-            && !lock(&gate.threads).contains(&std::thread::current().id())
+            && lock(&gate.announced).iter().all(|it| it.thread != here)
             && poll_for(timeout, || Ok(gate.is_open())) == Ok(true)
     }
 }
@@ -120,11 +143,11 @@ impl Drop for CaptureNotice {
         crate::process::uncount_capture();
         gate.notices.fetch_sub(1, SeqCst);
         gate.blocking.fetch_sub(self.is_blocking.into(), SeqCst);
-        let mut threads = lock(&gate.threads);
-        if let Some(index) = threads.iter().position(|&thread| thread == self.thread) {
-            threads.swap_remove(index);
+        let mut all = lock(&gate.announced);
+        if let Some(index) = all.iter().position(|&it| it == self.announced) {
+            all.swap_remove(index);
         }
-        drop(threads);
+        drop(all);
         self.device.drop_unretained();
     }
 }

@@ -115,7 +115,7 @@ impl Deferred for InFlight {
             return end.is_done() == Ok(true);
         }
         let Some(stream) = self.stream.take() else { return false };
-        match stream.mark() {
+        match stream.mark_in_passing() {
             Ok(Mark::Finished) => return true,
             Ok(Mark::Pending(end)) => self.end = Some(end),
             Ok(Mark::Unknown) | Err(_) => self.stream = stream.may_be_kept().then_some(stream),

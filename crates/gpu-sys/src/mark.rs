@@ -29,6 +29,7 @@ impl Stream {
     ///
     /// Unlike [`is_idle`](Self::is_idle) and [`record_event`](Self::record_event), this is safe
     /// for a stream that another thread may begin to capture, or fork into a capture, at any time.
+    /// If other code may do so, use [`mark_in_passing`](Self::mark_in_passing).
     pub fn mark(&self) -> Result<Mark> {
         let gate = self.device().capture_gate();
         let _hold = gate.hold();
@@ -42,6 +43,17 @@ impl Stream {
             false => self.mark_beside_capture(),
         };
         unknown_if_refused(outcome)
+    }
+
+    /// As [`mark`](Self::mark), for a stream that the caller knows nothing about.
+    ///
+    /// It is unknown while another thread has announced a capture that other code ends. The stream
+    /// might join that, and the driver can crash if the end meets a call on the stream.
+    pub fn mark_in_passing(&self) -> Result<Mark> {
+        let gate = self.device().capture_gate();
+        let _hold = gate.hold();
+        let is_at_risk = !self.device().origin().is_forked() && gate.may_end_unseen();
+        if is_at_risk { Ok(Mark::Unknown) } else { self.mark() }
     }
 
     /// The stream may join a capture at any moment. A query would then break that, whereas an

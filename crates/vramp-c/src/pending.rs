@@ -71,7 +71,7 @@ impl Wait {
         }
         let is_over = match event {
             Some(event) => event.is_done() == Ok(true),
-            None => match stream.mark() {
+            None => match stream.mark_in_passing() {
                 Ok(Mark::Finished) => true,
                 Ok(Mark::Pending(mark)) => event.replace(mark).is_some(),
                 _ => false,

@@ -15,12 +15,14 @@ use cudarc::driver::sys;
 
 use super::context::Context;
 use super::graphs::{self, cu_exec, cu_graph, cu_mode};
+use super::in_progress::{InProgress, Subject};
 use super::kernels::Kernels;
 use super::latches;
 use super::load::RECORD_CONTEXT_EVENT;
 use super::pool::{self, cu_pool};
 use super::sharing;
 use super::status::{check, is_ready};
+use super::transfers;
 use crate::backend::{
     Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
     poll_for,
@@ -42,6 +44,7 @@ pub(super) struct CudaDevice {
     context: Context,
     properties: Properties,
     kernels: Kernels,
+    in_progress: InProgress,
 }
 
 impl CudaDevice {
@@ -65,7 +68,25 @@ impl CudaDevice {
             host_numa_id: host_numa_id(device),
             has_device_events: RECORD_CONTEXT_EVENT.get().is_some(),
         };
-        Ok(Self { device, context, properties, kernels: Kernels::default() })
+        let (kernels, in_progress) = Default::default();
+        Ok(Self { device, context, properties, kernels, in_progress })
+    }
+
+    /// For calls that name an event, or ask about a stream.
+    fn briefly<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.in_progress.during(Subject::Unknown, call)
+    }
+
+    /// For calls that give a stream work, or wait for it.
+    fn on<T>(&self, stream: RawStream, call: impl FnOnce(sys::CUstream) -> T) -> T {
+        // Only this thread can make its default stream part of a capture, or ask whether it is.
+        let subject = match stream {
+            RawStream::PER_THREAD_DEFAULT if unsafe { self.is_capturing(stream) } == Ok(true) => {
+                Subject::Unknown
+            }
+            _ => Subject::Stream(stream),
+        };
+        self.in_progress.during(subject, || call(cu_stream(stream)))
     }
 }
 
@@ -156,8 +177,8 @@ impl Backend for CudaDevice {
     unsafe fn release(&self, handle: Handle) -> Result<()> {
         self.context.call(handle.release_call(), || unsafe {
             match handle {
-                Handle::Stream(stream) => sys::cuStreamDestroy_v2(cu_stream(stream)),
-                Handle::Event(event) => sys::cuEventDestroy_v2(cu_event(event)),
+                Handle::Stream(raw) => self.briefly(|| sys::cuStreamDestroy_v2(cu_stream(raw))),
+                Handle::Event(event) => self.briefly(|| sys::cuEventDestroy_v2(cu_event(event))),
                 Handle::Graph(graph) => sys::cuGraphDestroy(cu_graph(graph)),
                 Handle::GraphExec(exec) => sys::cuGraphExecDestroy(cu_exec(exec)),
                 Handle::Pool(pool) => sys::cuMemPoolDestroy(cu_pool(pool)),
@@ -186,39 +207,42 @@ impl Backend for CudaDevice {
             require(is_ours, "the stream is not of this device's primary context")?;
         }
         // Asking for the id would break a capture.
-        if unsafe { self.capture_status(raw) }? != CaptureStatus::Absent {
-            return Ok(None);
-        }
-        self.context.fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) }).map(Some)
+        self.briefly(|| match unsafe { self.is_capturing(raw) }? {
+            true => Ok(None),
+            false => self
+                .context
+                .fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) })
+                .map(Some),
+        })
     }
 
     unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
         let get = |flags| unsafe { sys::cuStreamGetFlags(cu_stream(stream), flags) };
-        let flags = self.context.fetch(Call::IdentifyStream, 0, get)?;
+        let flags = self.briefly(|| self.context.fetch(Call::IdentifyStream, 0, get))?;
         Ok(flags & sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
-        let query = || unsafe { sys::cuStreamQuery(cu_stream(stream)) };
+        let query = || self.briefly(|| unsafe { sys::cuStreamQuery(cu_stream(stream)) });
         is_ready(Call::QueryStream, self.context.enter(Call::QueryStream, query)?)
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
-        let wait = || unsafe { sys::cuStreamSynchronize(cu_stream(stream)) };
+        let wait = || self.on(stream, |stream| unsafe { sys::cuStreamSynchronize(stream) });
         self.context.call(Call::SynchronizeStream, wait)
     }
 
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
-        unsafe { latches::hold(&self.context, cu_stream(stream), latch) }
+        self.on(stream, |stream| unsafe { latches::hold(&self.context, stream, latch) })
     }
 
     unsafe fn delay_stream(&self, stream: RawStream, time: Duration) -> Result<()> {
-        unsafe { self.kernels.delay(&self.context, cu_stream(stream), time) }
+        self.on(stream, |stream| unsafe { self.kernels.delay(&self.context, stream, time) })
     }
 
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let wait = || unsafe { sys::cuStreamWaitEvent(cu_stream(stream), cu_event(event), 0) };
-        self.context.call(Call::WaitOnStream, wait)
+        self.briefly(|| self.context.call(Call::WaitOnStream, wait))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -229,19 +253,19 @@ impl Backend for CudaDevice {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let record = || unsafe { sys::cuEventRecord(cu_event(event), cu_stream(stream)) };
-        self.context.call(Call::RecordEvent, record)
+        self.briefly(|| self.context.call(Call::RecordEvent, record))
     }
 
     unsafe fn record_device_event(&self, event: RawEvent) -> Result<()> {
         let record = RECORD_CONTEXT_EVENT.get().ok_or_else(|| {
             Error::in_call(Call::RecordEvent, ErrorKind::NotSupported, "it needs CUDA 12.5")
         })?;
-        self.context
-            .call(Call::RecordEvent, || unsafe { record(self.context.as_raw(), cu_event(event)) })
+        let record = || unsafe { record(self.context.as_raw(), cu_event(event)) };
+        self.context.call(Call::RecordEvent, record)
     }
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
-        let query = || unsafe { sys::cuEventQuery(cu_event(event)) };
+        let query = || self.briefly(|| unsafe { sys::cuEventQuery(cu_event(event)) });
         is_ready(Call::QueryEvent, self.context.enter(Call::QueryEvent, query)?)
     }
 
@@ -254,16 +278,29 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn capture_status(&self, stream: RawStream) -> Result<CaptureStatus> {
-        unsafe { graphs::status(&self.context, cu_stream(stream)) }.map(|(status, _)| status)
+        // The usual answer needs no lock.
+        if !unsafe { self.is_capturing(stream) }? {
+            return Ok(CaptureStatus::Absent);
+        }
+        Ok(self.briefly(|| unsafe { graphs::status(&self.context, cu_stream(stream)) })?.0)
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        unsafe { graphs::is_capturing(&self.context, cu_stream(stream)) }
     }
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
         let begin = || unsafe { sys::cuStreamBeginCapture_v2(cu_stream(stream), cu_mode(mode)) };
-        self.context.call(Call::BeginCapture, begin)
+        self.in_progress.apart(|_| false, || self.context.call(Call::BeginCapture, begin))
     }
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let is_captured = |other| {
+            other != RawStream::PER_THREAD_DEFAULT
+                && unsafe { self.is_capturing(other) } == Ok(true)
+        };
         let end = |graph| unsafe { sys::cuStreamEndCapture(cu_stream(stream), graph) };
+        let end = |graph| self.in_progress.apart(is_captured, || end(graph));
         Ok(self.context.fetch(Call::EndCapture, null_mut(), end)?.expose_provenance() as RawGraph)
     }
 
@@ -273,7 +310,7 @@ impl Backend for CudaDevice {
         capture: u64,
         kept: ManuallyDrop<DroppedLater>,
     ) -> Result<()> {
-        unsafe { graphs::give(&self.context, cu_stream(stream), capture, kept) }
+        self.briefly(|| unsafe { graphs::give(&self.context, cu_stream(stream), capture, kept) })
     }
 
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec> {
@@ -364,13 +401,13 @@ impl Backend for CudaDevice {
         len: usize,
     ) -> Result<DevicePtr> {
         self.context.fetch(Call::AllocFromPool, 0, |ptr| unsafe {
-            sys::cuMemAllocFromPoolAsync(ptr, len, cu_pool(pool), cu_stream(stream))
+            self.on(stream, |stream| sys::cuMemAllocFromPoolAsync(ptr, len, cu_pool(pool), stream))
         })
     }
 
     unsafe fn free_to_pool(&self, ptr: DevicePtr, stream: RawStream) -> Result<()> {
-        self.context
-            .call(Call::FreeToPool, || unsafe { sys::cuMemFreeAsync(ptr, cu_stream(stream)) })
+        let free = || self.on(stream, |stream| unsafe { sys::cuMemFreeAsync(ptr, stream) });
+        self.context.call(Call::FreeToPool, free)
     }
 
     unsafe fn pool_reserved(&self, pool: RawPool) -> Result<(usize, usize)> {
@@ -385,32 +422,8 @@ impl Backend for CudaDevice {
         self.context.call(Call::TrimPool, || unsafe { sys::cuMemPoolTrimTo(cu_pool(pool), 0) })
     }
 
-    unsafe fn transfer(&self, raw: RawStream, transfer: Transfer) -> Result<()> {
-        let (context, stream) = (&self.context, cu_stream(raw));
-        match transfer {
-            Transfer::FillBytes { dst, len, value } => context
-                .call(Call::Fill, || unsafe { sys::cuMemsetD8Async(dst, value, len, stream) }),
-            Transfer::FillWords { dst, words, value } => context
-                .call(Call::Fill, || unsafe { sys::cuMemsetD32Async(dst, value, words, stream) }),
-            Transfer::Copy { dst, src, len } => context
-                .call(Call::Copy, || unsafe { sys::cuMemcpyDtoDAsync_v2(dst, src, len, stream) }),
-            Transfer::UploadPinned { dst, src, len } => context.call(Call::Copy, || unsafe {
-                sys::cuMemcpyHtoDAsync_v2(dst, src.cast(), len, stream)
-            }),
-            Transfer::DownloadPinned { dst, src, len } => context.call(Call::Copy, || unsafe {
-                sys::cuMemcpyDtoHAsync_v2(dst.cast(), src, len, stream)
-            }),
-            Transfer::Upload { dst, src, len } => unsafe {
-                self.transfer(raw, Transfer::UploadPinned { dst, src, len })?;
-                self.synchronize_stream(raw)
-            },
-            Transfer::Download { dst, src, len } => unsafe {
-                self.transfer(raw, Transfer::DownloadPinned { dst, src, len })?;
-                self.synchronize_stream(raw)
-            },
-            Transfer::CountUnequal { src, words, value, counter } => unsafe {
-                self.kernels.count_unequal(context, stream, (src, words, value, counter))
-            },
-        }
+    unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()> {
+        let (context, kernels) = (&self.context, &self.kernels);
+        self.on(stream, |stream| unsafe { transfers::queue(context, kernels, stream, transfer) })
     }
 }

@@ -41,6 +41,19 @@ pub(super) fn exchange_mode(mode: CaptureMode) -> CaptureMode {
     }
 }
 
+/// # Safety
+/// The stream must be live.
+pub(super) unsafe fn is_capturing(context: &Context, stream: sys::CUstream) -> Result<bool> {
+    let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = none;
+    // SAFETY: passed on to the caller.
+    let query = || unsafe { sys::cuStreamIsCapturing(stream, &mut status) };
+    match context.enter(Call::QueryCapture, query)? {
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+        outcome => check(Call::QueryCapture, outcome).map(|()| status != none),
+    }
+}
+
 /// The status, and the graph under construction if the capture is active.
 ///
 /// # Safety

@@ -3,12 +3,14 @@
 mod backend;
 mod context;
 mod graphs;
+mod in_progress;
 mod kernels;
 mod latches;
 mod load;
 mod pool;
 mod sharing;
 mod status;
+mod transfers;
 
 use std::sync::OnceLock;
 

@@ -19,6 +19,8 @@ contract![
     calls_on_the_whole_device_are_refused_during_a_capture,
     a_capture_waits_for_a_hold,
     marks_never_touch_a_capture,
+    marks_in_passing_keep_away_from_a_capture_that_may_end_unseen,
+    captures_end_safely_beside_another_threads_calls_on_their_streams,
     a_stream_borrowed_during_its_capture_gets_an_id_of_its_own,
     launches_of_one_executable_are_ordered,
     what_is_retained_outlives_the_last_launch,
@@ -169,6 +171,47 @@ fn marks_never_touch_a_capture(_: &Driver, device: &Device) {
     });
     // A thread's default stream synchronises with the legacy one.
     captured(&own, || assert!(is_unknown(&default) && default.is_capturing().unwrap()));
+}
+
+fn marks_in_passing_keep_away_from_a_capture_that_may_end_unseen(_: &Driver, device: &Device) {
+    let [main, other] = streams(device);
+    let is_known = |mark: Result<Mark>| !matches!(mark.unwrap(), Mark::Unknown);
+    let here = || [other.mark_in_passing(), other.mark()].map(is_known);
+    let elsewhere = || std::thread::scope(|scope| scope.spawn(here).join().unwrap());
+    let notice = main.announce_capture().unwrap();
+    assert_eq!([here(), elsewhere()], [[true, true], [false, true]]);
+    captured(&main, || assert_eq!(elsewhere(), [true, true]));
+    drop(notice);
+    assert_eq!(elsewhere(), [true, true]);
+}
+
+/// Without a lock of ours, the driver crashes within a few hundred rounds.
+fn captures_end_safely_beside_another_threads_calls_on_their_streams(_: &Driver, device: &Device) {
+    let (streams, memory) = (streams::<2>(device), device.alloc(4).unwrap());
+    let [main, side] = &streams;
+    let capture_often = || {
+        for _ in 0..3000 {
+            let capture = main.begin_capture(CaptureMode::ThreadLocal).unwrap();
+            side.wait_stream(main).and(main.wait_stream(side)).unwrap();
+            capture.end().unwrap();
+        }
+    };
+    let calls: [&dyn Fn(&Stream) -> Result<()>; 4] = [
+        &|stream| stream.mark().map(drop),
+        &|stream| stream.capture().map(drop),
+        &|stream| stream.record_event().map(drop),
+        // On a forked stream, it could come too late to be joined.
+        &|_| unsafe { main.fill(memory.ptr(), 4, 1) },
+    ];
+    for call in calls {
+        std::thread::scope(|scope| {
+            let capturer = scope.spawn(capture_often);
+            while !capturer.is_finished() {
+                streams.iter().try_for_each(call).unwrap();
+            }
+        });
+    }
+    device.synchronize().unwrap();
 }
 
 fn a_stream_borrowed_during_its_capture_gets_an_id_of_its_own(_: &Driver, device: &Device) {

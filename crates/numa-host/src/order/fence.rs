@@ -60,7 +60,7 @@ impl Fence {
 
     /// Makes later work on `stream` wait for it.
     pub fn order_before(&self, stream: &Stream) -> Result<()> {
-        self.event()?.map_or(Ok(()), |event| Ok(stream.wait_event(&event)?))
+        self.event(Stream::mark)?.map_or(Ok(()), |event| Ok(stream.wait_event(&event)?))
     }
 
     pub fn is_known_done(&self) -> bool {
@@ -68,7 +68,8 @@ impl Fence {
     }
 
     fn ask(&self, is_done: impl FnOnce(&Event) -> gpu_sys::Result<bool>) -> Result<bool> {
-        let is_done = self.event()?.map_or(Ok(true), |event| is_done(&event))?;
+        let is_done =
+            self.event(Stream::mark_in_passing)?.map_or(Ok(true), |event| is_done(&event))?;
         if is_done {
             *lock(&self.state) = State::Finished;
         }
@@ -76,10 +77,10 @@ impl Fence {
     }
 
     /// `None` once finished.
-    fn event(&self) -> Result<Option<Arc<Event>>> {
+    fn event(&self, mark: fn(&Stream) -> gpu_sys::Result<Mark>) -> Result<Option<Arc<Event>>> {
         let mut state = lock(&self.state);
         if let State::Unmarked(Some(stream)) = &*state {
-            match stream.mark()? {
+            match mark(stream)? {
                 Mark::Finished => *state = State::Finished,
                 Mark::Pending(event) => *state = State::Marked(Arc::new(event)),
                 _ => {}
