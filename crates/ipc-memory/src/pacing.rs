@@ -59,11 +59,16 @@ pub(crate) fn has_ended(fence: &Fence) -> bool {
 }
 
 /// Waits until one of the descriptors is ready, or for at most `timeout`. It may return early.
-pub(crate) fn wait_for(interests: &mut [PollFd<'_>], timeout: Option<Duration>) {
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    if rustix::event::poll(interests, timeout.as_ref()).is_err() {
-        std::thread::yield_now();
+///
+/// Says whether the kernel answered. If not, any of them may be ready.
+pub(crate) fn wait_for(interests: &mut [PollFd<'_>], timeout: Option<Duration>) -> bool {
+    const PAUSE: Duration = Duration::from_millis(1);
+    let limit = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    let outcome = rustix::event::poll(interests, limit.as_ref());
+    if outcome.is_err_and(|error| error != rustix::io::Errno::INTR) {
+        std::thread::sleep(timeout.map_or(PAUSE, |it| it.min(PAUSE)));
     }
+    outcome.is_ok()
 }
 
 /// Ends a thread's sleep. It costs a system call only once for each time that it is armed.

@@ -183,13 +183,15 @@ impl<S: Service> Loop<S> {
         interests
             .extend(socket.map(|socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN)));
         interests.extend(waker);
-        wait_for(&mut interests, timeout);
+        let is_blind = !wait_for(&mut interests, timeout);
 
         let has_event = interests.iter().any(|interest| !interest.revents().is_empty());
         let has_newcomer =
-            socket.is_some() && !interests[2 * self.peers.len()].revents().is_empty();
+            socket.is_some() && (is_blind || !interests[2 * self.peers.len()].revents().is_empty());
         let is_due = |(_, peer): &(&PeerId, &Peer), interests| {
-            peer.channel.note(interests) || peer.greeting.is_some_and(|it| it.left().is_err())
+            peer.channel.note(interests)
+                || is_blind && peer.channel.flush()
+                || peer.greeting.is_some_and(|it| it.left().is_err())
         };
         let due: Vec<_> = self
             .peers

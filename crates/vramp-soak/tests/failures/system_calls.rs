@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use libc::c_long;
 
 /// The calls by which vramp gets something or talks to a peer, each with an error that it can give.
-const CALLS: [(c_long, i32); 20] = [
+const CALLS: [(c_long, i32); 24] = [
     (libc::SYS_accept4, libc::EMFILE),
     (libc::SYS_bind, libc::EACCES),
     (libc::SYS_clone3, libc::EAGAIN),
@@ -15,15 +15,19 @@ const CALLS: [(c_long, i32); 20] = [
     (libc::SYS_fchmod, libc::EPERM),
     (libc::SYS_fchmodat, libc::EPERM),
     (libc::SYS_get_mempolicy, libc::EPERM),
+    (libc::SYS_getrandom, libc::ENOSYS),
     (libc::SYS_getsockopt, libc::ENOBUFS),
     (libc::SYS_listen, libc::EADDRINUSE),
     (libc::SYS_madvise, libc::ENOMEM),
     (libc::SYS_mbind, libc::EPERM),
     (libc::SYS_memfd_create, libc::EMFILE),
     (libc::SYS_mmap, libc::ENOMEM),
+    (libc::SYS_move_pages, libc::EPERM),
     (libc::SYS_openat, libc::EMFILE),
     (libc::SYS_pidfd_open, libc::EMFILE),
+    (libc::SYS_ppoll, libc::ENOMEM),
     (libc::SYS_recvmsg, libc::ENOMEM),
+    (libc::SYS_sched_setaffinity, libc::EPERM),
     (libc::SYS_sendmsg, libc::ENOBUFS),
     (libc::SYS_socket, libc::EMFILE),
     (libc::SYS_write, libc::ENOSPC),
@@ -62,6 +66,10 @@ fn may_fail(call: &libc::seccomp_data) -> bool {
         // Rust's runtime aborts if it gets no small mapping, and the heap's are its own affair.
         libc::SYS_mmap => (2 << 20..32 << 20).contains(&call.args[1]),
         libc::SYS_write => call.args[0] > 2 && call.args[2] != 8, // Neither a message nor a wake-up.
+        // Rust's own, for hash tables, would fall back on a file that it never closes.
+        libc::SYS_getrandom => call.args[2] == 0,
+        // Those with a timeout come in any number.
+        libc::SYS_ppoll => call.args[2] == 0,
         _ => true,
     }
 }
