@@ -13,12 +13,17 @@ const SKIPPED: [&str; 3] = [
 ];
 
 pub fn run(shell: &Shell) -> Result<()> {
-    let packages = LIBRARIES.into_iter().chain(["vramp-soak"]).map(|it| format!("--package={it}"));
+    let packages = LIBRARIES.into_iter().chain(["vramp-c", "vramp-soak"]);
+    let packages = &Vec::from_iter(packages.map(|it| format!("--package={it}")));
     let host = cmd!(shell, "rustc --print host-tuple").read()?;
     let build = ["--locked", "--target", &host, "--target-dir=target/asan", PORTABLE_FEATURES];
-    let test = cmd!(shell, "cargo test {packages...} {build...} --tests --no-fail-fast --");
     // The stable toolchain ships the sanitizer, and hides only its flag.
-    let test = test.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", "-Zsanitizer=address");
+    shell.set_var("RUSTC_BOOTSTRAP", "1");
+    shell.set_var("RUSTFLAGS", "-Zsanitizer=address");
+    // The C programs link an example, and bring the sanitizer's runtime.
+    cmd!(shell, "cargo build {packages...} {build...} --examples").run()?;
+    let test = cmd!(shell, "cargo test {packages...} {build...} --tests --no-fail-fast --");
+    let test = test.env("CFLAGS", "-fsanitize=address");
     // Many tests forget things, or exit with them, on purpose. The simulator's ledger finds leaks.
     let test = test.env("ASAN_OPTIONS", "detect_leaks=0").arg("--exact");
     Ok(test.args(SKIPPED.into_iter().flat_map(|name| ["--skip", name])).run()?)

@@ -62,7 +62,8 @@ int cudaGraphLaunch(void*, CUstream);
 int cudaGraphDestroy(void*);
 int cudaGraphExecDestroy(void*);
 __attribute__((weak)) uint64_t simulated_hazards(void);
-__attribute__((weak)) uint64_t simulated_failures(bool are_on);
+__attribute__((weak)) void simulated_failure(uint64_t passing, bool is_lasting);
+__attribute__((weak)) uint64_t simulated_end_of_failures(void);
 
 static CUstream new_stream(void) {
   CUstream stream;
@@ -110,8 +111,8 @@ static void a_failed_unregistration_forgets_no_block(void) {
   CUstream stream = new_stream();
   OK(vramp_register_stream(0, stream));
   void* ptr = vramp_malloc(1000, 0, stream);
-  simulated_failures(true);
-  CHECK(vramp_unregister_stream(0, stream) != VRAMP_STATUS_OK && simulated_failures(false) > 0);
+  simulated_failure(0, true);
+  CHECK(vramp_unregister_stream(0, stream) != VRAMP_STATUS_OK && simulated_end_of_failures() > 0);
   CHECK(vramp_unregister_stream(0, stream) == VRAMP_STATUS_IN_USE);
   OK(vramp_delete(ptr));
   OK(vramp_unregister_stream(0, stream));
@@ -237,7 +238,7 @@ int main(void) {
   OK(cudaGetDeviceCount(&devices));
   refuses_bad_input();
   caches_and_counts();
-  if (simulated_failures) {
+  if (simulated_failure) {
     a_failed_unregistration_forgets_no_block();
   }
   keeps_to_a_limit();

@@ -1,4 +1,4 @@
-//! Compiles and runs `program.c`, and the README's example.
+//! Compiles and runs `program.c`, `failures.c` and the README's example.
 
 use std::path::Path;
 use std::process::Command;
@@ -15,6 +15,7 @@ fn run(source: &str, library: &str, arguments: &[&str]) -> String {
     std::fs::write(&file, source).unwrap();
     let mut compile = Command::new("cc");
     compile.args(["-std=c11", "-D_DEFAULT_SOURCE", "-Wall", "-Wextra", "-Werror", "-pedantic"]);
+    compile.args(std::env::var("CFLAGS").unwrap_or_default().split_whitespace());
     compile.arg("-I").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("include"));
     compile.args([file, library]).args(arguments).arg("-o").arg(&program);
     assert!(compile.status().unwrap().success());
@@ -32,6 +33,12 @@ fn a_c_program_gets_errors_where_there_is_no_gpu() {
 #[test]
 fn a_c_program_uses_all_of_it_on_the_simulator() {
     run(PROGRAM, SIMULATED, &[]);
+}
+
+#[test]
+fn each_flow_ends_well_whichever_driver_call_fails() {
+    let trials = run(include_str!("failures.c"), SIMULATED, &[]);
+    assert!(trials.parse::<u32>().unwrap() > 100, "{trials}");
 }
 
 #[test]

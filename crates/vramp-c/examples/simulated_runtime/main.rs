@@ -76,12 +76,15 @@ extern "C" fn simulated_hazards() -> u64 {
     SIMULATOR.hazard_count()
 }
 
-/// Makes every driver call fail from now on, or ends that and gives the number that failed.
+/// Lets so many driver calls pass, and fails the next one or all later ones.
 #[unsafe(no_mangle)]
-extern "C" fn simulated_failures(are_on: bool) -> u64 {
-    let failed = SIMULATOR.clear_faults();
-    if are_on {
-        SIMULATOR.inject(Fault::after(0).lasting());
-    }
-    failed
+extern "C" fn simulated_failure(passing: u64, is_lasting: bool) {
+    let fault = Fault::after(passing);
+    SIMULATOR.inject(if is_lasting { fault.lasting() } else { fault });
+}
+
+/// Gives the number of calls that failed.
+#[unsafe(no_mangle)]
+extern "C" fn simulated_end_of_failures() -> u64 {
+    SIMULATOR.clear_faults()
 }
