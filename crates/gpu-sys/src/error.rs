@@ -52,61 +52,111 @@ pub enum ErrorKind {
     Other,
 }
 
-/// A kind of driver call.
+/// A kind of driver call, with the main CUDA function behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the names follow the methods that make the calls")]
 pub enum Call {
+    /// `cuDevicePrimaryCtxRetain`.
     OpenDevice,
+    /// `cuMemGetInfo`.
     MemoryInfo,
+    /// Asking whether the device is current, or idle.
     QueryDevice,
+    /// `cuCtxSynchronize`.
     SynchronizeDevice,
+    /// `cuStreamCreate`.
     CreateStream,
+    /// `cuStreamDestroy`.
     DestroyStream,
+    /// `cuStreamGetId`.
     IdentifyStream,
+    /// `cuStreamQuery`.
     QueryStream,
+    /// `cuStreamIsCapturing`.
     QueryCapture,
+    /// `cuStreamSynchronize`.
     SynchronizeStream,
+    /// Holding a stream back, or delaying it.
     HoldStream,
+    /// `cuStreamWaitEvent`.
     WaitOnStream,
+    /// `cuEventCreate`.
     CreateEvent,
+    /// `cuEventDestroy`.
     DestroyEvent,
+    /// `cuEventRecord`.
     RecordEvent,
+    /// `cuEventQuery`.
     QueryEvent,
+    /// A wait for an event.
     SynchronizeEvent,
+    /// `cuStreamBeginCapture`.
     BeginCapture,
+    /// `cuStreamEndCapture`.
     EndCapture,
+    /// `cuGraphRetainUserObject`.
     RetainInGraph,
+    /// `cuGraphDestroy`.
     DestroyGraph,
+    /// `cuGraphInstantiate`.
     Instantiate,
+    /// `cuGraphLaunch`.
     Launch,
+    /// `cuGraphExecDestroy`.
     DestroyGraphExec,
+    /// `cuMemAlloc`.
     Alloc,
+    /// `cuMemFree`.
     Free,
+    /// `cuMemAddressReserve`.
     ReserveAddresses,
+    /// `cuMemAddressFree`.
     FreeAddresses,
+    /// `cuMemCreate`.
     CreatePage,
+    /// `cuMemRelease`.
     ReleasePage,
+    /// `cuMemMap`.
     Map,
+    /// `cuMemSetAccess`.
     SetAccess,
+    /// `cuMemUnmap`.
     Unmap,
+    /// `cuMemExportToShareableHandle`.
     ExportPage,
+    /// `cuMemImportFromShareableHandle`.
     ImportPage,
+    /// `cuIpcGetMemHandle`.
     ExportLegacy,
+    /// `cuIpcOpenMemHandle`.
     OpenLegacy,
+    /// `cuIpcCloseMemHandle`.
     CloseLegacy,
+    /// `cuMemHostAlloc`.
     AllocPinned,
+    /// `cuMemFreeHost`.
     FreePinned,
+    /// `cuMemHostRegister`.
     Register,
+    /// `cuMemHostUnregister`.
     Unregister,
+    /// `cuMemPoolCreate`.
     CreatePool,
+    /// `cuMemPoolDestroy`.
     DestroyPool,
+    /// `cuMemPoolGetAttribute`.
     QueryPool,
+    /// `cuMemPoolTrimTo`.
     TrimPool,
+    /// `cuMemAllocFromPoolAsync`.
     AllocFromPool,
+    /// `cuMemFreeAsync`.
     FreeToPool,
+    /// Filling device memory.
     Fill,
+    /// A copy to, from or within the device.
     Copy,
+    /// The kernel that counts unequal words.
     Compare,
 }
 

@@ -1,6 +1,6 @@
 //! Prints the topology, pins a buffer near the GPU, says where it is, and uploads it.
 //!
-//! Usage: `pinned_upload [cuda|sim]`. With no argument it uses a GPU if there is one.
+//! Usage: `pinned_upload [--backend cuda|sim]`. With no argument it uses a GPU if there is one.
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -19,11 +19,11 @@ fn main() -> ExitCode {
             println!("Using the simulator: {error}");
             Ok(Simulator::new().driver())
         }),
-        ["cuda"] => Driver::cuda(),
-        ["sim"] => Ok(Simulator::new().driver()),
-        _ => {
-            eprintln!("usage: pinned_upload [cuda|sim]");
-            return ExitCode::from(2);
+        ["--backend", "cuda"] => Driver::cuda(),
+        ["--backend", "sim"] => Ok(Simulator::new().driver()),
+        ref other => {
+            eprintln!("usage: pinned_upload [--backend cuda|sim]");
+            return ExitCode::from(if other == ["--help"] { 0 } else { 2 });
         }
     };
     let outcome = driver.map_err(Into::into).and_then(|driver| run(&driver));

@@ -64,6 +64,11 @@ fn main() -> ExitCode {
                 let strategy = strategy.map(|it| format!(" --strategy {it}")).unwrap_or_default();
                 let flags = format!("{}{strategy}", if cuda { " --cuda" } else { "" });
                 eprintln!("seed {seed} {what}: repeat it with --seed {seed} --operations 1{flags}");
+                if cuda || seed % 2 == 1 {
+                    eprintln!(
+                        "that repeats its program but not its timing, so it may take many tries"
+                    );
+                }
                 return ExitCode::FAILURE;
             }
         }

@@ -64,92 +64,176 @@ impl fmt::Display for Place {
 /// What is wrong with a file.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Cause {
+    /// Reading failed.
     #[error("cannot read: {0}")]
     Io(std::io::Error),
+    /// It holds nothing.
     #[error("the file is empty")]
     Empty,
+    /// It ends early, as the text says.
     #[error("the file is cut off: {0}")]
     CutOff(&'static str),
+    /// It is a kind of file that is not read, such as a spreadsheet.
     #[error("this is {0}")]
     OtherFormat(&'static str),
+    /// No known header is near its start.
     #[error(
         "not a trace, an RMM log or a snapshot: the first {LAST_HEADER_LINE} lines have no header \
          op,id,bytes,stream or Action,Pointer,Size,Stream"
     )]
     NoHeader,
+    /// The header lacks this column.
     #[error("the header has no column `{0}`")]
     MissingColumn(&'static str),
+    /// The header has this column twice.
     #[error("the header has two columns named `{0}`")]
     RepeatedColumn(&'static str),
+    /// A later row is a header too.
     #[error("the header is repeated; if two files were joined, read each by itself")]
     RepeatedHeader,
+    /// A row is longer than the header.
     #[error("the row has {found} fields, but the header has {expected}")]
     #[non_exhaustive]
-    TooManyFields { found: usize, expected: usize },
+    TooManyFields {
+        /// What the row has.
+        found: usize,
+        /// What the header has.
+        expected: usize,
+    },
+    /// A size has a thousands separator that splits its field.
     #[error("a comma seems to cut the size in two; write it in plain digits")]
     CutSize,
+    /// A quoted field has no end.
     #[error("a quote is never closed")]
     OpenQuote,
+    /// A row names no known operation.
     #[error("unknown `{column}` {text:?}: expected {expected}")]
     #[non_exhaustive]
-    UnknownOp { column: &'static str, text: String, expected: &'static str },
+    UnknownOp {
+        /// The field's column.
+        column: &'static str,
+        /// What the field holds.
+        text: String,
+        /// What would be right.
+        expected: &'static str,
+    },
+    /// This field is needed, and empty.
     #[error("`{0}` is missing")]
     MissingField(&'static str),
+    /// This field has no meaning in its row, and is not empty.
     #[error("`{0}` must be empty for this op")]
     UnexpectedField(&'static str),
+    /// A field is no whole number.
     #[error("`{column}` is {text:?}: expected a whole number below 2^64, in plain digits")]
     #[non_exhaustive]
-    BadNumber { column: &'static str, text: String },
+    BadNumber {
+        /// The field's column.
+        column: &'static str,
+        /// What the field holds.
+        text: String,
+    },
+    /// A number was rounded, as spreadsheets do.
     #[error(
         "`{column}` is {text:?}, which may have lost digits; use the original file, or format the \
          column as a whole number before saving"
     )]
     #[non_exhaustive]
-    LostDigits { column: &'static str, text: String },
+    LostDigits {
+        /// The field's column.
+        column: &'static str,
+        /// What the field holds.
+        text: String,
+    },
+    /// A field is no address.
     #[error("`{column}` is {text:?}: expected an address such as 0x7f00")]
     #[non_exhaustive]
-    BadAddress { column: &'static str, text: String },
+    BadAddress {
+        /// The field's column.
+        column: &'static str,
+        /// What the field holds.
+        text: String,
+    },
+    /// An id is allocated twice.
     #[error("block {} is still live, from {since}", Handle(*id))]
     #[non_exhaustive]
-    AlreadyLive { id: u64, since: Place },
+    AlreadyLive {
+        /// The block's id.
+        id: u64,
+        /// Where it was allocated.
+        since: Place,
+    },
+    /// This id names no live block.
     #[error("block {} is not live: it was never allocated, or is freed already", Handle(*.0))]
     NotLive(u64),
+    /// A row disagrees with its block's allocation.
     #[error("the {what} is {found}, but the allocation at {since} has {expected}")]
     #[non_exhaustive]
-    Mismatch { what: &'static str, found: u64, expected: u64, since: Place },
+    Mismatch {
+        /// What differs.
+        what: &'static str,
+        /// What the row has.
+        found: u64,
+        /// What the allocation has.
+        expected: u64,
+        /// Where it was allocated.
+        since: Place,
+    },
+    /// The trace is of a later release.
     #[error("the trace has version {0}, but this release reads only 1 and 2")]
     UnknownVersion(u64),
+    /// This id names no open pool.
     #[error("pool {0} is not open: it was never declared, or is closed already")]
     NoSuchPool(u64),
+    /// The rows come in an order that no program could have made.
     #[error("{0}")]
     OutOfOrder(&'static str),
+    /// The pickle is damaged.
     #[error("damaged pickle: {0}")]
     BadPickle(&'static str),
+    /// The pickle has this opcode, which would build an object or run code.
     #[error(
         "the pickle is not plain data (opcode {0:#04x}); a snapshot has only dicts, lists, \
          strings and numbers, and nothing else is loaded"
     )]
     NotPlainData(u8),
+    /// The JSON is damaged.
     #[error("bad JSON: {0}")]
     BadJson(String),
+    /// One of vramp's own snapshots cannot be opened.
     #[error(transparent)]
     Snapshot(vramp_snapshot::Error),
+    /// The data is sound, but is something else.
     #[error("not a memory snapshot: expected a dict with `segments`")]
     NotASnapshot,
+    /// A snapshot's value has another type than it should.
     #[error("`{key}` is not {expected}")]
     #[non_exhaustive]
-    WrongType { key: &'static str, expected: &'static str },
+    WrongType {
+        /// The value's key.
+        key: &'static str,
+        /// What would be right.
+        expected: &'static str,
+    },
+    /// Two parts of a snapshot disagree.
     #[error("the snapshot contradicts itself: {0}")]
     Contradiction(&'static str),
+    /// The snapshot has no calls. The text says how to get some.
     #[error("the snapshot has no history, so it can be drawn but not replayed; {0}")]
     NoHistory(&'static str),
+    /// The snapshot covers these devices, and none was chosen.
     #[error("the snapshot covers the devices {0:?}; choose one")]
     SeveralDevices(Vec<u64>),
+    /// The chosen device is not in the snapshot.
     #[error("the snapshot has nothing on device {wanted}, only on {present:?}")]
     #[non_exhaustive]
-    NoSuchDevice { wanted: u64, present: Vec<u64> },
+    NoSuchDevice {
+        /// The one chosen.
+        wanted: u64,
+        /// Those that it has.
+        present: Vec<u64>,
+    },
+    /// The file passes a limit.
     #[error("beyond a limit: {0}")]
     Beyond(Limit),
 }
@@ -157,32 +241,43 @@ pub enum Cause {
 /// A limit that a file has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Limit {
+    /// On different streams.
     #[error("more than {MAX_STREAMS} streams")]
     Streams,
+    /// On pools that are open at once.
     #[error("more than {MAX_POOLS} pools are open at once")]
     Pools,
+    /// On blocks that are live at once.
     #[error("more than {MAX_LIVE_BLOCKS} blocks are live at once")]
     LiveBlocks,
+    /// On the sum of their sizes.
     #[error("the live blocks add up to 2^64 bytes or more")]
     LiveBytes,
+    /// On a row's bytes.
     #[error("the row is longer than {MAX_ROW_BYTES} bytes")]
     RowLength,
+    /// On blank rows in a run.
     #[error("more than {MAX_BLANK_RUN} blank rows follow each other")]
     BlankRows,
+    /// On the bytes of a trace or a log.
     #[error("more than {} GiB of text", MAX_TABLE_BYTES >> 30)]
     TableSize,
+    /// On the bytes of a snapshot.
     #[error("the snapshot is longer than {} GiB", MAX_SNAPSHOT_BYTES >> 30)]
     SnapshotSize,
+    /// On how far a gzip unpacks.
     #[error(
         "the file is over {MAX_EXPANSION} times as long as its gzip; unpack it first if you trust it"
     )]
     Expansion,
+    /// On the depth of a snapshot's values.
     #[error("values are nested more than {MAX_NESTING} deep")]
     Nesting,
+    /// On their number.
     #[error("the snapshot has more than {MAX_VALUES} values")]
     Values,
+    /// On how often a pickle refers to the same data.
     #[error("the snapshot refers to the same data over and over")]
     Repetition,
 }

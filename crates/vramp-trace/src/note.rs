@@ -5,24 +5,33 @@ use std::fmt;
 /// Something to know when judging figures that come from a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Note {
+    /// The recording stops before its program's end.
     Unfinished,
+    /// The rows do not give the peak that the recorder saw.
     #[non_exhaustive]
     OtherPeak {
+        /// That peak, in bytes.
         recorded: u64,
     },
+    /// Blocks were live before the history's first entry.
     #[non_exhaustive]
     LateStart {
+        /// How many blocks.
         blocks: usize,
+        /// Their total size.
         bytes: u64,
     },
+    /// PyTorch put off some frees for streams that the snapshot does not name.
     #[non_exhaustive]
     HeldForOtherStreams {
+        /// How many blocks.
         blocks: usize,
     },
+    /// The history ends with other blocks than the segments show.
     #[non_exhaustive]
     NotInSegments {
+        /// How many blocks.
         blocks: usize,
     },
 }

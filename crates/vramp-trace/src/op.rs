@@ -7,44 +7,103 @@
 /// cache itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Op {
     /// Allocate `bytes` from `pool` on `stream`, whose work then writes them.
     #[non_exhaustive]
-    Alloc { slot: usize, bytes: u64, stream: usize, pool: usize },
+    Alloc {
+        /// The block.
+        slot: usize,
+        /// The size asked for.
+        bytes: u64,
+        /// The calling stream.
+        stream: usize,
+        /// The pool.
+        pool: usize,
+    },
     /// Free a block in the order of the stream `on`. `bytes` and `stream` are those of its
     /// allocation. Only an RMM log frees on another stream.
     #[non_exhaustive]
-    Free { slot: usize, bytes: u64, stream: usize, on: usize },
+    Free {
+        /// The block.
+        slot: usize,
+        /// The size asked for.
+        bytes: u64,
+        /// The block's stream.
+        stream: usize,
+        /// The freeing stream.
+        on: usize,
+    },
     /// `stream` waits for the block's own stream, then reads the block. Unless this `is_last`, it
     /// may go on doing so.
     #[non_exhaustive]
-    Use { slot: usize, stream: usize, is_last: bool },
+    Use {
+        /// The block.
+        slot: usize,
+        /// The calling stream.
+        stream: usize,
+        /// Whether this is that stream's last use of it.
+        is_last: bool,
+    },
     /// The host waits until `stream` is idle.
     #[non_exhaustive]
-    Sync { stream: usize },
+    Sync {
+        /// The calling stream.
+        stream: usize,
+    },
     /// `stream` waits for what the stream `on` has queued.
     #[non_exhaustive]
-    Wait { stream: usize, on: usize },
+    Wait {
+        /// The calling stream.
+        stream: usize,
+        /// The stream waited for.
+        on: usize,
+    },
     /// The recorded program was refused `bytes`. They count in no peak.
     #[non_exhaustive]
-    Refused { bytes: u64, stream: usize },
+    Refused {
+        /// The size asked for.
+        bytes: u64,
+        /// The calling stream.
+        stream: usize,
+    },
     /// Return a pool's idle memory to the driver.
     #[non_exhaustive]
-    Trim { pool: usize },
+    Trim {
+        /// The pool.
+        pool: usize,
+    },
     /// Make a pool with memory of its own.
     #[non_exhaustive]
-    OpenPool { pool: usize },
+    OpenPool {
+        /// The pool.
+        pool: usize,
+    },
     /// Make a pool for graphs from the pool `parent`.
     #[non_exhaustive]
-    OpenGraphPool { pool: usize, parent: usize },
+    OpenGraphPool {
+        /// The pool.
+        pool: usize,
+        /// The pool whose limit it shares.
+        parent: usize,
+    },
     /// Begin to capture `stream` into a pool for graphs.
     #[non_exhaustive]
-    BeginCapture { pool: usize, stream: usize },
+    BeginCapture {
+        /// The pool.
+        pool: usize,
+        /// The calling stream.
+        stream: usize,
+    },
     /// End that capture.
     #[non_exhaustive]
-    EndCapture { pool: usize },
+    EndCapture {
+        /// The pool.
+        pool: usize,
+    },
     /// Drop a pool that has no blocks, with its graphs.
     #[non_exhaustive]
-    ClosePool { pool: usize },
+    ClosePool {
+        /// The pool.
+        pool: usize,
+    },
 }

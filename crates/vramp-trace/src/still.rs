@@ -37,7 +37,10 @@ pub struct Refusal {
 impl From<Still> for Error {
     fn from(still: Still) -> Self {
         Cause::NoHistory(match still.format {
-            Format::Torch => "call torch.cuda.memory._record_memory_history() before the job",
+            Format::Torch => {
+                "call torch.cuda.memory._record_memory_history() before the job, or record a \
+                 trace with VRAMP_CONF=record:PATH"
+            }
             _ => "record a trace with VRAMP_CONF=record:PATH",
         })
         .into()

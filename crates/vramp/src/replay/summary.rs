@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use device_cache::Strategy;
 use vramp_trace::Reader;
 
 use crate::gpu::{Backend, Gpu};
@@ -41,6 +42,9 @@ impl Summary {
         if outcome.refusals > 0 {
             let advice = gpu.simulator.as_ref().map_or("", |_| "; see --capacity and --limit");
             notes.push(format!("the peaks leave out the requests that were refused{advice}"));
+        }
+        if gpu.simulator.is_some() && outcome.strategy == Strategy::DriverPool {
+            notes.push("only a real driver can say what driver-pool reserves".into());
         }
         Self {
             backend: gpu.backend(),

@@ -82,8 +82,10 @@ fn a_recorded_program_replays_to_its_own_peak_under_every_strategy() {
             let ran =
                 vramp("replay", &trace, &format!("--lag 25 --verify --json --strategy {strategy}"));
             let json = ran.json();
-            let found = (ran.code, &json["peak_requested_bytes"], &json["notes"]);
-            assert_eq!(found, (0, &peak.into(), &serde_json::json!([])), "seed {seed}: {json}");
+            let notes = json["notes"].as_array().unwrap().len();
+            let expected = (0, &peak.into(), usize::from(strategy == "driver-pool"));
+            let found = (ran.code, &json["peak_requested_bytes"], notes);
+            assert_eq!(found, expected, "seed {seed}: {json}");
         }
     }
 }

@@ -120,6 +120,7 @@ fn every_strategy_and_way_of_reuse_replays_four_streams_cleanly() {
                 "{}",
                 ran.stdout
             );
+            assert_eq!(ran.stdout.contains("only a real driver"), strategy == "driver-pool");
         }
     }
 }
