@@ -31,7 +31,7 @@ pub fn run(shell: &Shell, require_gpu: bool, is_quick: bool) -> Result<()> {
     // First, or the builds beside the tests would hold it up.
     cmd!(shell, "cargo test {ALL...} --no-run").run()?;
     let tests = tests(shell).into_iter().chain(gpu_tests(shell)?).collect();
-    matrix::run(shell, tests, builds(shell, is_quick), is_quick)
+    matrix::run(shell, tests, builds(shell), is_quick)
 }
 
 fn tests(shell: &Shell) -> Vec<Row> {
@@ -78,15 +78,13 @@ fn ignored<'a>(shell: &'a Shell, filter: &[&str]) -> [Cmd<'a>; 1] {
 }
 
 /// Those with a folder of their own come first, since they leave cargo's lock to the tests.
-fn builds(shell: &Shell, is_quick: bool) -> Vec<Row> {
+fn builds(shell: &Shell) -> Vec<Row> {
     let apart = ["--target-dir", "target/apart"];
     let loom = ["--no-default-features", "--features=sim", "--lib", "--target-dir=target/loom"];
     let loom = |filter: &[&str]| {
         cmd!(shell, "cargo test {UNOPTIMISED...} -p device-cache {loom...} -- {filter...}")
             .env("RUSTFLAGS", "--cfg vramp_loom")
     };
-    let quick = is_quick.then_some("--quick");
-    let alone = if is_quick { "the crates alone, as packages only" } else { "the crates alone" };
     let check_with = |version| {
         cmd!(shell, "cargo check -p gpu-sys {apart...}").env("CUDARC_CUDA_VERSION", version)
     };
@@ -105,7 +103,7 @@ fn builds(shell: &Shell, is_quick: bool) -> Vec<Row> {
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
         row("ruff and mypy", python::lint(shell)).needs(&[Need::Programs(&["ruff", "mypy"])]),
         row("the benchmarks' chart", [cmd!(shell, "cargo xtask chart --check")]),
-        row(alone, [cmd!(shell, "cargo xtask alone {quick...}")])
+        row("the crates alone", [cmd!(shell, "cargo xtask alone")])
             .needs(&[Need::Programs(&["git", "tar"])]),
         row("loom, two threads", [loom(&["lock::model", "--skip", THREE_THREADS])]),
         row("loom, three threads", [loom(&[THREE_THREADS])]).slow(),

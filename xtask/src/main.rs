@@ -43,11 +43,7 @@ enum Task {
         fetch: bool,
     },
     /// Use the crates from outside the checkout, as packages and through a git URL
-    Alone {
-        /// Only as packages with both features, and without installing the command
-        #[arg(long)]
-        quick: bool,
-    },
+    Alone,
     /// Compare the public API with its snapshot in the folder `api`
     Api {
         /// Write the snapshot instead
@@ -88,7 +84,7 @@ fn main() -> Result<()> {
         Task::Soak { flags } => {
             Ok(cmd!(shell, "cargo run --release -p vramp-soak -- {flags...}").run()?)
         }
-        Task::Alone { quick } => alone::run(&shell, quick),
+        Task::Alone => alone::run(&shell),
         Task::Api { bless } => api::run(&shell, bless),
         Task::Chart { check } => chart::run(&shell, check),
         Task::Asan => asan::run(&shell),

@@ -24,7 +24,7 @@ struct Source {
     install: Vec<String>,
 }
 
-pub fn run(checkout: &Shell, is_quick: bool) -> Result<()> {
+pub fn run(checkout: &Shell) -> Result<()> {
     let (root, outside) = (checkout.current_dir(), checkout.create_temp_dir()?);
     let packages = pack(checkout, &outside.path().join("packages"))?;
     let repository = commit(checkout, &outside.path().join("repository"))?;
@@ -35,12 +35,9 @@ pub fn run(checkout: &Shell, is_quick: bool) -> Result<()> {
     for (name, source) in [("from-packages", packages), ("from-git", repository)] {
         shell.change_dir(shell.create_dir(outside.path().join(name))?);
         create_projects(&shell, &root, &source)?;
-        run_examples(&shell, if is_quick { &FEATURES[..1] } else { &FEATURES })?;
+        run_examples(&shell)?;
         if name == "from-packages" {
             refusals::check(&shell)?;
-        }
-        if is_quick {
-            break;
         }
         let (install, trace) = (&source.install, root.join("samples/rmm_log.csv"));
         cargo(&shell, "install").args(["--debug", "--root=."]).args(install).run()?;
@@ -120,8 +117,8 @@ fn create_project(shell: &Shell, source: &Source, name: &str, libraries: &[&str]
     Ok(shell.write_file(format!("uses-{name}/Cargo.toml"), manifest)?)
 }
 
-fn run_examples(shell: &Shell, feature_sets: &[&[&str]]) -> Result<()> {
-    for features in feature_sets {
+fn run_examples(shell: &Shell) -> Result<()> {
+    for features in FEATURES {
         for library in LIBRARIES {
             let backend = features[features.len() - 1];
             let features = features.iter().map(|it| format!("--features={library}/{it}"));
