@@ -3,7 +3,7 @@
 import pytest
 import torch
 import vramp
-from rig import MIB, empty, limit_to, overlap, stall
+from rig import MIB, empty, finish, limit_to, overlap, stall, start
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
@@ -65,3 +65,10 @@ def test_a_capture_that_nobody_announced_keeps_its_scratch(cupy):
         bystander = cupy.zeros_like(source)
         graph.launch()
         assert (output.get() == expected).all() and not bystander.get().any()
+
+
+def test_what_is_unsupported_raises(cupy):
+    with pytest.raises(NotImplementedError):
+        cupy.get_default_memory_pool().n_free_blocks()
+    installs = start("-c", "import vramp; vramp.cupy.install()", CUPY_GPU_MEMORY_LIMIT="50%")
+    assert "does not support CUPY_GPU_MEMORY_LIMIT" in finish(installs, status=1)[1]

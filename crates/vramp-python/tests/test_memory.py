@@ -79,8 +79,8 @@ def test_what_is_unsupported_raises_or_warns():
         torch.cuda.MemPool(no_split=True)
     with pytest.raises(NotImplementedError, match="allocator of its own"):
         torch.cuda.MemPool(torch._C._cuda_customAllocator(1, 1))
-    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:64")
-    with pytest.warns(UserWarning, match="no effect under vramp: max_split_size_mb"):
+    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:64, expandable_segments: False")
+    with pytest.warns(UserWarning, match="no effect under vramp: max_split_size_mb, expandable"):
         empty(300 * MIB)
     torch._C._accelerator_setAllocatorSettings("")
 

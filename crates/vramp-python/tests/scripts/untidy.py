@@ -1,6 +1,8 @@
-"""Fails a capture, and exits with tensors, pools and a thread alive. It prints its peak."""
+"""Fails captures, and exits with tensors, pools and a thread alive. It prints its peak."""
 
+import contextlib
 import threading
+import time
 
 import torch
 
@@ -9,6 +11,17 @@ MIB = 1 << 20
 
 def empty(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def fail_a_capture():
+    with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+        empty(100 * MIB).zero_()
+        side.synchronize()
+
+
+def memory_returns():
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() - reserved < 100 * MIB
 
 
 def churn():
@@ -32,13 +45,14 @@ with torch.cuda.use_mem_pool(pool):
 
 torch.cuda.empty_cache()
 reserved = torch.cuda.memory_reserved()
-try:
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
-        empty(100 * MIB).zero_()
-        side.synchronize()
-except RuntimeError:
-    torch.cuda.empty_cache()
-assert torch.cuda.max_memory_reserved() >= 100 * MIB > torch.cuda.memory_reserved() - reserved
+fail_a_capture()
+assert memory_returns() and torch.cuda.max_memory_reserved() >= 100 * MIB
+
+capturer = threading.Thread(target=fail_a_capture)
+capturer.start()
+capturer.join()
+# Python's join returns before the thread has run its C++ destructors.
+assert any(memory_returns() or time.sleep(0.01) for _ in range(500))
 
 threading.Thread(target=churn, daemon=True).start()
 print(torch.cuda.memory_stats()["requested_bytes.all.peak"])

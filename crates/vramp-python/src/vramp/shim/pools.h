@@ -110,14 +110,14 @@ class PoolAllocator : public CUDAAllocator {
 
   // When a capture fails, PyTorch neither ends its routing nor releases its pool. Only the thread
   // that began it can tell that from the moments before a capture begins and after it ends.
-  void end_abandoned_captures() {
+  static void end_abandoned_captures() {
     for (size_t index = captures > 0 ? own_captures_.size() : 0; index-- > 0;) {
       Capture capture = own_captures_[index];
       if (!is_capturing(capture.stream)) {
         own_captures_.erase(own_captures_.begin() + index);
         captures--;
         if (vramp_pool_end(capture.device, pool_id(capture.id)) == VRAMP_STATUS_OK) {
-          releasePool(capture.device, capture.id);
+          warn_unless_ok(vramp_pool_release(capture.device, pool_id(capture.id)));
         }
       }
     }
@@ -128,6 +128,17 @@ class PoolAllocator : public CUDAAllocator {
     DeviceIndex device;
     MempoolId_t id;
     cudaStream_t stream;
+  };
+
+  // A route that outlived its thread would keep other threads' memory from being reused for good.
+  struct OwnCaptures : std::vector<Capture> {
+    ~OwnCaptures() {
+      try {
+        end_abandoned_captures();
+      } catch (const std::exception&) {
+        // The runtime has gone, so the process is ending.
+      }
+    }
   };
 
   struct Checkpoint : AllocatorState {
@@ -156,7 +167,7 @@ class PoolAllocator : public CUDAAllocator {
     return blocks;
   }
 
-  static inline thread_local std::vector<Capture> own_captures_;
+  static inline thread_local OwnCaptures own_captures_;
 };
 
 }  // namespace vramp

@@ -1,7 +1,9 @@
 // PYTORCH_ALLOC_CONF: the keys that still mean something, and a warning for the others.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <mutex>
 
 #include "common.h"
@@ -63,7 +65,10 @@ class Settings {
     double fraction = 1;
   };
 
-  static void warn_of_idle_keys(const std::string& text) {
+  static void warn_of_idle_keys(std::string text) {
+    // PyTorch's parser skips white space.
+    auto is_space = [](unsigned char letter) { return std::isspace(letter); };
+    text.erase(std::remove_if(text.begin(), text.end(), is_space), text.end());
     std::string idle;
     for (const char* key :
          {"backend", "large_segment_size_mb", "max_split_size_mb", "max_non_split_rounding_mb",
