@@ -17,7 +17,7 @@ pub(crate) const FINISHED: u64 = 0;
 /// Beyond this many, the newest event is replaced, so a stuck stream does not pile them up.
 const MAX_MARKS: usize = 16;
 
-/// [`Stream::mark`] where the program has asked for an order, and else [`Stream::mark_in_passing`].
+/// [`Stream::mark`] where the program has named the stream, and else [`Stream::mark_in_passing`].
 type Marker = fn(&Stream) -> Result<Mark>;
 
 #[derive(Debug)]
@@ -113,12 +113,9 @@ impl Timeline {
         let mut state = lock(&self.state);
         state.openings -= 1;
         if state.openings == 0 {
-            let can_retry = state.stream.as_ref().is_some_and(Stream::may_be_kept);
-            let marker = if can_retry { Stream::mark_in_passing } else { Stream::mark };
-            state.unmarked = self.mark(&mut state, marker) != Ok(true);
-            if !(state.unmarked && can_retry) {
-                state.stream = None;
-            }
+            state.unmarked = self.mark(&mut state, Stream::mark) != Ok(true);
+            let is_needed = state.unmarked;
+            state.stream.take_if(|stream| !(is_needed && stream.may_be_kept()));
         }
     }
 
@@ -136,6 +133,11 @@ impl Timeline {
             self.mark_covering(stamp, Stream::mark_in_passing)?;
         }
         Ok(self.finished() >= stamp)
+    }
+
+    /// Marks the work queued so far, for a caller that is about to capture the stream.
+    pub fn mark_now(&self) -> Result<()> {
+        self.mark_covering(self.now(), Stream::mark).map(drop)
     }
 
     /// Waits for the work queued so far, for at most `timeout`, and says whether it finished.

@@ -62,7 +62,7 @@ impl Stream {
     ///
     /// Another stream joins by waiting for this one, and must be waited for before the end.
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<Capture> {
-        let mut notice = Some(self.give_notice(true)?);
+        let mut notice = Some(self.announce_own_capture()?);
         // Held meanwhile, so that no thread takes the capture for other code's.
         let mut own = lock(self.device().own_captures());
         let (id, unended) = match self.begin(mode, &mut notice) {
@@ -223,6 +223,11 @@ impl OpenCapture {
     /// Its identity, the same on all its streams.
     pub fn id(&self) -> CaptureId {
         self.id
+    }
+
+    /// The stream that was asked for it.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     /// Whether other code began it, and so will launch its graph without telling any [`Attachment`].

@@ -7,7 +7,7 @@ use std::thread::ThreadId;
 use std::time::Duration;
 
 use crate::backend::poll_for;
-use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, StreamId, lock};
+use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, lock};
 
 /// Says that a graph capture is open on a device, or about to be.
 ///
@@ -25,7 +25,6 @@ pub struct CaptureNotice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Announced {
     thread: ThreadId,
-    stream: StreamId,
     /// Whether this crate begins and ends the capture.
     is_own: bool,
 }
@@ -65,9 +64,8 @@ impl CaptureGate {
         if self.is_open() {
             return false;
         }
-        let (all, here) = (lock(&self.announced), std::thread::current().id());
-        let is_own = |stream| all.iter().any(|it| it.is_own && it.stream == stream);
-        all.iter().any(|it| it.thread != here && !is_own(it.stream))
+        let here = std::thread::current().id();
+        lock(&self.announced).iter().any(|it| it.thread != here && !it.is_own)
     }
 }
 
@@ -80,7 +78,13 @@ impl Stream {
         self.give_notice(false)
     }
 
-    pub(crate) fn give_notice(&self, is_own: bool) -> Result<CaptureNotice> {
+    /// As [`announce_capture`](Self::announce_capture), for a capture that
+    /// [`begin_capture`](Self::begin_capture) will begin.
+    pub fn announce_own_capture(&self) -> Result<CaptureNotice> {
+        self.give_notice(true)
+    }
+
+    fn give_notice(&self, is_own: bool) -> Result<CaptureNotice> {
         let (device, raw) = (self.device(), self.handle()?);
         if raw.is_legacy_default() {
             let message = "the legacy default stream cannot be captured: use another stream";
@@ -93,7 +97,7 @@ impl Stream {
             || !self.is_owned() && (self.is_capturing()? || ask()?);
         let _admission = device.origin().admit()?;
         let (gate, thread) = (device.capture_gate(), std::thread::current().id());
-        let announced = Announced { thread, stream: self.id(), is_own };
+        let announced = Announced { thread, is_own };
         lock(&gate.announced).push(announced);
         gate.blocking.fetch_add(is_blocking.into(), SeqCst);
         gate.notices.fetch_add(1, SeqCst);

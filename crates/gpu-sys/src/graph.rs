@@ -115,7 +115,9 @@ impl Deferred for InFlight {
             return end.is_done() == Ok(true);
         }
         let Some(stream) = self.stream.take() else { return false };
-        match stream.mark_in_passing() {
+        // One that may not be kept gets no second try.
+        let mark = if stream.may_be_kept() { Stream::mark_in_passing } else { Stream::mark };
+        match mark(&stream) {
             Ok(Mark::Finished) => return true,
             Ok(Mark::Pending(end)) => self.end = Some(end),
             Ok(Mark::Unknown) | Err(_) => self.stream = stream.may_be_kept().then_some(stream),

@@ -18,7 +18,7 @@ impl GraphPool {
     /// Announces that other code, such as cudarc's `begin_capture`, is about to capture the stream
     /// of `instance`.
     pub fn announce(&self, instance: &Instance) -> Result<Announcement> {
-        self.0.open_route(instance).map(Announcement)
+        self.0.open_route(instance, gpu_sys::Stream::announce_capture).map(Announcement)
     }
 }
 

@@ -26,7 +26,7 @@ impl GraphPool {
 
     /// As [`capture`](Self::capture), in any mode.
     pub fn capture_in_mode(&self, instance: &Instance, mode: CaptureMode) -> Result<Capture> {
-        let route = self.0.open_route(instance)?;
+        let route = self.0.open_route(instance, gpu_sys::Stream::announce_own_capture)?;
         let open = Some((instance.stream().begin_capture(mode)?, route));
         let capture = Capture { open, pool: self.clone() };
         capture.open().1.capture()?;

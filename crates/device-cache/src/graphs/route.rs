@@ -97,7 +97,10 @@ impl DeviceGraphs {
         if let Some((_, session)) = bound.find(|(known, _)| *known == id) {
             return Ok(session.upgrade());
         }
-        for entry in routes.iter_mut() {
+        // Other code may be ending another stream's capture, so those are asked last.
+        let mut entries: Vec<_> = routes.iter_mut().collect();
+        entries.sort_by_key(|entry| entry.origin.id() != capture.stream().id());
+        for entry in entries {
             match entry.origin.capture_id() {
                 Ok(found) if found == Some(id) => {}
                 Err(error) if error.kind() != gpu_sys::ErrorKind::CaptureBroken => {
@@ -138,7 +141,11 @@ impl PrivatePool {
     ///
     /// A pool serves one capture at a time, and a stream has one route.
     #[doc(hidden)]
-    pub fn open_route(&self, origin: &Instance) -> Result<Route> {
+    pub fn open_route(
+        &self,
+        origin: &Instance,
+        announce: fn(&Stream) -> gpu_sys::Result<CaptureNotice>,
+    ) -> Result<Route> {
         let (arena, stream) = (self.arena(), origin.stream());
         let family = &arena.parent.family;
         origin.lease().check_not_forked()?;
@@ -148,8 +155,8 @@ impl PrivatePool {
         stream.device().poll_deferred();
         stream.refuse_capture()?;
         family.mark_freed_memory();
-        let _ = origin.timeline().poll(origin.timeline().now());
-        let notice = stream.announce_capture()?;
+        let _ = origin.timeline().mark_now();
+        let notice = announce(stream)?;
 
         let (_turn, mut routes) = (family.graphs.turns.shared(), lock(&family.graphs.routes));
         if routes.iter().any(|entry| entry.origin.id() == stream.id()) {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpu_sys::{
     Attachment, CaptureMode, Device, Driver, ErrorKind, GraphExec, Mark, Result, Stream,
@@ -180,9 +180,9 @@ fn marks_in_passing_keep_away_from_a_capture_that_may_end_unseen(_: &Driver, dev
     let elsewhere = || std::thread::scope(|scope| scope.spawn(here).join().unwrap());
     let notice = main.announce_capture().unwrap();
     assert_eq!([here(), elsewhere()], [[true, true], [false, true]]);
-    captured(&main, || assert_eq!(elsewhere(), [true, true]));
     drop(notice);
-    assert_eq!(elsewhere(), [true, true]);
+    let _notice = main.announce_own_capture().unwrap();
+    captured(&main, || assert_eq!(elsewhere(), [true, true]));
 }
 
 /// Without a lock of ours, the driver crashes within a few hundred rounds.
@@ -190,7 +190,8 @@ fn captures_end_safely_beside_another_threads_calls_on_their_streams(_: &Driver,
     let (streams, memory) = (streams::<2>(device), device.alloc(4).unwrap());
     let [main, side] = &streams;
     let capture_often = || {
-        for _ in 0..3000 {
+        let start = Instant::now();
+        for _ in (0..5000).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
             let capture = main.begin_capture(CaptureMode::ThreadLocal).unwrap();
             side.wait_stream(main).and(main.wait_stream(side)).unwrap();
             capture.end().unwrap();
@@ -208,6 +209,7 @@ fn captures_end_safely_beside_another_threads_calls_on_their_streams(_: &Driver,
             let capturer = scope.spawn(capture_often);
             while !capturer.is_finished() {
                 streams.iter().try_for_each(call).unwrap();
+                std::thread::yield_now();
             }
         });
     }

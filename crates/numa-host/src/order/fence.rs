@@ -10,6 +10,7 @@ use gpu_sys::{Deferred, Event, Mark, Stream, StreamId};
 use crate::{ErrorKind, Result, lock};
 
 pub(crate) type Fences = Vec<Arc<Fence>>;
+type Marker = fn(&Stream) -> gpu_sys::Result<Mark>;
 
 #[derive(Debug)]
 pub(crate) struct Fence {
@@ -31,8 +32,18 @@ impl Fence {
     /// The present end of `stream`, or `None` if that has been reached. This cannot fail, because
     /// the work is queued already.
     pub fn at_end_of(stream: &Stream) -> Option<Arc<Self>> {
+        Self::marked_by(Stream::mark, stream)
+    }
+
+    /// The same for a stream that the caller has not named, and which another thread may capture.
+    pub fn in_passing(stream: &Stream) -> Option<Arc<Self>> {
+        let mark = if stream.may_be_kept() { Stream::mark_in_passing } else { Stream::mark };
+        Self::marked_by(mark, stream)
+    }
+
+    fn marked_by(mark: Marker, stream: &Stream) -> Option<Arc<Self>> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
-        let state = match stream.mark() {
+        let state = match mark(stream) {
             Ok(Mark::Finished) => return None,
             Ok(Mark::Pending(event)) => State::Marked(Arc::new(event)),
             _ => State::Unmarked(stream.may_be_kept().then(|| stream.clone())),
@@ -48,14 +59,14 @@ impl Fence {
 
     /// Never waits.
     pub fn is_done(&self) -> Result<bool> {
-        match self.ask(Event::is_done) {
+        match self.ask(Stream::mark_in_passing, Event::is_done) {
             Err(error) if error.kind() == &ErrorKind::Unordered => Ok(false),
             outcome => outcome,
         }
     }
 
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
-        self.ask(|event| event.wait_timeout(timeout))
+        self.ask(Stream::mark, |event| event.wait_timeout(timeout))
     }
 
     /// Makes later work on `stream` wait for it.
@@ -67,9 +78,12 @@ impl Fence {
         matches!(*lock(&self.state), State::Finished)
     }
 
-    fn ask(&self, is_done: impl FnOnce(&Event) -> gpu_sys::Result<bool>) -> Result<bool> {
-        let is_done =
-            self.event(Stream::mark_in_passing)?.map_or(Ok(true), |event| is_done(&event))?;
+    fn ask(
+        &self,
+        mark: Marker,
+        is_done: impl FnOnce(&Event) -> gpu_sys::Result<bool>,
+    ) -> Result<bool> {
+        let is_done = self.event(mark)?.map_or(Ok(true), |event| is_done(&event))?;
         if is_done {
             *lock(&self.state) = State::Finished;
         }
@@ -77,7 +91,7 @@ impl Fence {
     }
 
     /// `None` once finished.
-    fn event(&self, mark: fn(&Stream) -> gpu_sys::Result<Mark>) -> Result<Option<Arc<Event>>> {
+    fn event(&self, mark: Marker) -> Result<Option<Arc<Event>>> {
         let mut state = lock(&self.state);
         if let State::Unmarked(Some(stream)) = &*state {
             match mark(stream)? {
@@ -116,7 +130,7 @@ impl Unfinished {
         if self.0.get(&fence.stream).is_some_and(|&earliest| earliest < fence.serial) {
             return false;
         }
-        let outcome = fence.ask(Event::is_done);
+        let outcome = fence.ask(Stream::mark_in_passing, Event::is_done);
         if outcome == Ok(false) {
             self.0.insert(fence.stream, fence.serial);
         }

@@ -83,7 +83,7 @@ impl Users {
                 End::Fenced(fence) => ((!fence.is_known_done()).then(|| fence.clone()), true),
                 // While its work may be yet to come, a fence cannot stand in for an open use.
                 End::Open(stream) => (
-                    Fence::at_end_of(stream),
+                    Fence::in_passing(stream),
                     holder == Holder::Sole || (holder, *earlier) == (Holder::Shared, Access::Write),
                 ),
             };
