@@ -52,7 +52,7 @@ def test_what_a_setting_rules_out_raises(tmp_path):
     late_backend = "os.environ['PYTORCH_ALLOC_CONF'] = 'backend:native'"
     cases = [
         ("strategy:driver-pool", "", "does not offer the strategy"),
-        ("strategy:segments", "torch.ones(8).cuda().untyped_storage()._share_cuda_()", "paged"),
+        ("strategy:segments", "torch.ones(8).cuda().untyped_storage()._share_cuda_()", "pages"),
         ("", late_backend, "backend"),
     ]
     for setting, step, cause in cases:

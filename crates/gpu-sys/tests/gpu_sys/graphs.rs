@@ -197,7 +197,8 @@ fn captures_end_safely_beside_another_threads_calls_on_their_streams(_: &Driver,
             capture.end().unwrap();
         }
     };
-    let calls: [&dyn Fn(&Stream) -> Result<()>; 4] = [
+    type Call<'a> = &'a dyn Fn(&Stream) -> Result<()>;
+    let calls: [Call<'_>; 4] = [
         &|stream| stream.mark().map(drop),
         &|stream| stream.capture().map(drop),
         &|stream| stream.record_event().map(drop),
