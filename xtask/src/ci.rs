@@ -108,7 +108,7 @@ fn builds(shell: &Shell) -> Vec<Row> {
         row("loom, two threads", [loom(&["lock::model", "--skip", THREE_THREADS])]),
         row("loom, three threads", [loom(&[THREE_THREADS])]).slow(),
         row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)).slow(),
-        row("candle's cudarc features", with_candle),
+        row("candle's cudarc features", with_candle).slow(),
         row("clippy", [cmd!(shell, "cargo clippy {ALL...} --all-targets -- -D warnings")]),
         row("docs and the public API", [cmd!(shell, "cargo xtask api")]),
         row("feature hwloc", with_hwloc).needs(&[Need::Hwloc]),
