@@ -44,6 +44,18 @@ impl Bins {
         self.latest
     }
 
+    /// Puts `id` in the place of the latest range, which is no longer free.
+    #[inline(always)]
+    pub fn replace_latest(&mut self, id: BlockId) {
+        self.latest = id;
+    }
+
+    /// Whether the rows of these two lengths, and all between, list nothing. Neither is zero.
+    #[inline(always)]
+    pub fn rows_are_empty(&self, shortest: u64, longest: u64) -> bool {
+        self.filled_rows & (!0 << shortest.ilog2()) & !(!1 << longest.ilog2()) == 0
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Nodes, id: BlockId) {
         let id = std::mem::replace(&mut self.latest, id);

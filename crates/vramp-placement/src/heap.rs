@@ -100,8 +100,7 @@ impl Heap {
     ///
     /// It may overlook a range that is under 1/32 longer than `len`.
     pub fn alloc(&mut self, len: u64) -> Option<Block> {
-        let id = self.find(len, PROBES)?;
-        Some(self.take_front(id, len))
+        self.cut_from_latest(len).or_else(|| self.search_and_take(len))
     }
 
     /// Takes `len` addresses that start at a multiple of `align`, from the range that
@@ -135,8 +134,11 @@ impl Heap {
     ///
     /// # Panics
     /// If the block is not in use, or `stamp` is one of the three highest values.
+    #[inline(always)]
     pub fn free(&mut self, id: BlockId, stamp: u64) {
-        self.free_stamped(id, stamp, u64::MAX);
+        if !self.return_to_latest(id, stamp) {
+            self.free_and_merge(id, stamp);
+        }
     }
 
     /// Frees a block that was claimed or cut from `origin`, with the stamps that it had there.
@@ -200,6 +202,17 @@ impl Heap {
             self.put_back(back, origin);
         }
         id
+    }
+
+    #[inline(never)]
+    pub(crate) fn search_and_take(&mut self, len: u64) -> Option<Block> {
+        let id = self.find(len, PROBES)?;
+        Some(self.take_front(id, len))
+    }
+
+    #[inline(never)]
+    pub(crate) fn free_and_merge(&mut self, id: BlockId, stamp: u64) {
+        self.free_stamped(id, stamp, u64::MAX);
     }
 
     fn describe(&self, id: BlockId) -> FreeRange {
@@ -281,7 +294,7 @@ impl Heap {
 
     /// Shortens `id` to `keep`, and makes a node with `stamp` for the remainder.
     #[inline(always)]
-    fn cut(&mut self, id: BlockId, keep: u64, stamp: u64) -> BlockId {
+    pub(crate) fn cut(&mut self, id: BlockId, keep: u64, stamp: u64) -> BlockId {
         let Node { start, len, stamped_end, above, .. } = self.nodes[id];
         let rest = self.nodes.add(Node {
             stamped_end,

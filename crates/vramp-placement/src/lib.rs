@@ -24,6 +24,7 @@ mod bins;
 mod check;
 mod heap;
 mod nodes;
+mod shortcuts;
 mod spans;
 
 pub use check::Corruption;

@@ -68,8 +68,13 @@ impl Nodes {
     }
 
     #[inline(always)]
+    pub fn has_spare(&self) -> bool {
+        self.first_spare != NIL
+    }
+
+    #[inline(always)]
     pub fn add(&mut self, node: Node) -> BlockId {
-        if self.first_spare == NIL {
+        if !self.has_spare() {
             self.add_spare();
         }
         let id = self.first_spare;
