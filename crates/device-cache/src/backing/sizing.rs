@@ -24,9 +24,11 @@ const OWN_PAGE: u64 = 8 * MIB;
 pub(crate) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
     // Short blocks leave short holes, which would hold no long page.
     let for_pool = (reserved / PAGES_PER_POOL).min((2 * request).max(2 * MIN_PAGE));
+    // The pages of a pool's start are mapped again in every view that spans them.
+    let shortest = (request / 2).clamp(MIN_PAGE, 2 * MIN_PAGE);
     for_pool
         .max(request / PAGES_PER_REQUEST)
-        .clamp(MIN_PAGE, MAX_PAGE)
+        .clamp(shortest, MAX_PAGE)
         .min(capacity / PAGES_PER_POOL)
 }
 
@@ -45,7 +47,7 @@ pub(crate) fn small_step(reserved: u64) -> u64 {
 /// of its `pages` several times over has a layout that does not settle, and gets more slack.
 pub(crate) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 {
     let is_restless = pages_moved > 512 + 2 * pages;
-    demand + if is_restless { demand / 64 + 96 * MIB } else { demand / 100 + 16 * MIB }
+    demand + if is_restless { demand / 64 + 96 * MIB } else { demand / 200 + 16 * MIB }
 }
 
 /// The length of a private pool's pages, and the least that it grows by, when it holds `bytes`.

@@ -1,6 +1,6 @@
 //! Every driver call fails in turn, and nothing is lost.
 
-use device_cache::{Config, DeviceCache, Error, ErrorKind, Instance};
+use device_cache::{Config, DeviceCache, Error, ErrorKind, Instance, Strategy};
 use gpu_sys::sim::Fault;
 use gpu_sys::{Call, ErrorKind as DriverError};
 
@@ -21,7 +21,7 @@ fn a_half_failed_growth_is_rolled_back_and_can_be_retried() {
             assert_holds(&filled(&a, 200 * MIB, 1), 1);
             true
         };
-        assert_eq!((0..).take_while(fails_at).count(), 17, "200 MiB is 17 pages");
+        assert_eq!((0..).take_while(fails_at).count(), 9, "200 MiB is 9 pages");
     }
 }
 
@@ -39,7 +39,8 @@ fn busy_life(cache: &DeviceCache, a: &Instance, b: Instance) {
         checked(buffer.fill(1));
         Some(buffer)
     };
-    let [first, _second, third, _small] = [8 * MIB, 8 * MIB, 8 * MIB, 100].map(|len| write(a, len));
+    let [first, _second, third, _fourth, _small] =
+        [8 * MIB, 8 * MIB, 8 * MIB, 2 * MIB, 100].map(|len| write(a, len));
     drop((first, third));
     if let Some(mut joined) = write(a, 14 * MIB) {
         joined.record_use(&b).unwrap();
@@ -65,6 +66,7 @@ fn any_call_may_fail_once_or_for_good() {
                 rig.simulator().inject(if lasting { fault.lasting() } else { fault });
                 busy_life(&cache, &a, b);
                 let fired = rig.simulator().clear_faults() > 0;
+                assert!(fired || strategy != Strategy::Paged || cache.stats().pages_moved > 0);
 
                 cache.trim().unwrap();
                 let (ledger, stats) = (rig.simulator().ledger(), cache.stats());

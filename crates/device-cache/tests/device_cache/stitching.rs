@@ -87,18 +87,18 @@ fn a_stitched_buffer_is_aligned_as_asked() {
 fn a_page_at_both_ends_of_a_view_is_not_handed_out_twice() {
     let rig = Rig::sim();
     let (cache, [a]) = rig.cache(Config::new());
-    drop(a.alloc(192 * MIB).unwrap());
-    // The pages are 12 MiB, so the survivor leaves a hole on either side within one of them.
-    let [before, survivor, after, _rest] = [28, 4, 28, 132].map(|mib| filled(&a, mib * MIB, 1));
+    drop(a.alloc(384 * MIB).unwrap());
+    // The pages are 24 MiB, so the survivor leaves a hole on either side within one of them.
+    let [before, survivor, after, _rest] = [56, 8, 56, 264].map(|mib| filled(&a, mib * MIB, 1));
     drop((before, after));
-    drop(filled(&a, 56 * MIB, 2));
+    drop(filled(&a, 112 * MIB, 2));
     assert_eq!(cache.stats().pages_moved, 6);
     drop(survivor);
-    // The view spans 72 MiB, but only 60 are behind it.
-    let mut longer = filled(&a, 72 * MIB, 3);
+    // The view spans 144 MiB, but only 120 are behind it.
+    let mut longer = filled(&a, 144 * MIB, 3);
     longer.upload(0, &[4]).unwrap();
     let mut byte = [0];
-    longer.download(60 * MIB, &mut byte).unwrap();
+    longer.download(120 * MIB, &mut byte).unwrap();
     assert_eq!(byte, [3]);
     cache.check_invariants().unwrap();
 }
