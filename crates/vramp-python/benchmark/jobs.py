@@ -33,6 +33,7 @@ class Job:
     model: nn.Module
     steps: int
     step: Callable[[Random], Tensor]
+    optimizer: torch.optim.Optimizer | None = None
 
 
 def _build(make: Callable[[], Any], dtype: torch.dtype = torch.bfloat16) -> Any:
@@ -72,7 +73,7 @@ def _training(model: Any, steps: int, loss: Callable[[Random], Tensor], mixed: b
         optimizer.zero_grad()
         return value.detach()
 
-    return Job(model.train(), steps, step)
+    return Job(model.train(), steps, step, optimizer)
 
 
 def _language(model: Any, steps: int, batch: int, lengths: range, mixed: bool = False) -> Job:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import median
+from statistics import quantiles
 from typing import Any
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -22,6 +22,7 @@ SETTINGS = {
     "torch-expandable": "expandable_segments:True",
     "torch-async": "backend:cudaMallocAsync",
 }
+NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "VRAMP_CONF", "VRAMP_INSTALL"]
 LORA, LORA_BATCH, FOUR_STREAMS = "lora_checkpointed", 4, "two_models_four_streams"
 JOBS = ["gnn_sampled", "gpt2_fixed", "llama_varlen", "llm_generate", LORA, "moe_train"]
 JOBS += ["resnet_multiscale", FOUR_STREAMS]
@@ -37,7 +38,8 @@ class Worker:
     def __init__(self, allocator: str, task: str) -> None:
         self.allocator, self.task = allocator, task
         self.arguments: tuple[object, ...] = ()
-        variables = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]}
+        variables = {name: it for name, it in os.environ.items() if name not in NOT_INHERITED}
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
         command = [sys.executable, str(Path(__file__).with_name("worker.py")), allocator, task]
         self.process = subprocess.Popen(
             command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -83,32 +85,34 @@ def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> N
 def run_jobs(crew: Crew, options: argparse.Namespace, round: int, results: dict[str, Runs]) -> None:
     """Each job under each allocator, with another of them first each time."""
     allocators = list(SETTINGS)
-    for turn, job in enumerate(options.jobs, round):
+    for job in options.jobs:
         runs = results.setdefault(job, {allocator: [] for allocator in allocators})
-        first = turn % len(allocators)
+        first = (JOBS.index(job) + round) % len(allocators)
         for allocator in allocators[first:] + allocators[:first]:
             run = crew[allocator, "measure"].pop().begin(job, options.passes).finish()
             runs[allocator] += filter(None, [run])
 
 
-def report_jobs(results: dict[str, Runs]) -> list[Target]:
+def report_jobs(results: dict[str, Runs], rounds: int) -> list[Target]:
     """Prints memory and time."""
     targets, memory, in_use, times, firsts = [], [], [], [], []
     for job, runs in results.items():
-        if not all(runs.values()):
+        if any(len(it) < rounds for it in runs.values()):
             targets.append((f"{job} runs under every allocator", "yes", "no", False))
             continue
-        requested = runs[OURS][0]["requested"]
+        requested = runs[DEFAULT][0]["requested"]
         reserved = {name: max(run["reserved"] for run in it) for name, it in runs.items()}
         steps = {name: [s * 1e3 for run in it for s in run["seconds"]] for name, it in runs.items()}
         ratios = [f"{it / requested:.3f}" for it in reserved.values()]
         memory.append([job, f"{requested / MIB:.0f}", *ratios])
         in_use.append([job, *(f"{it[0]['in_use'] / MIB:.0f}" for it in runs.values())])
         firsts.append([job, *(f"{it[0]['first'] * 1e3:.1f}" for it in runs.values())])
-        spreads = [f"{median(it):.2f} ± {(max(it) - min(it)) / 2:.2f}" for it in steps.values()]
+        # Quartiles, so that one slow pass of a peer excuses nothing.
+        quartiles = {name: quantiles(it, method="inclusive") for name, it in steps.items()}
+        spreads = [f"{mid:.2f} ± {(high - low) / 2:.2f}" for low, mid, high in quartiles.values()]
         times.append([job, *spreads])
 
-        ours, our_steps = reserved.pop(OURS), steps.pop(OURS)
+        ours, (our_low, our_mid, _) = reserved.pop(OURS), quartiles.pop(OURS)
         if job == FOUR_STREAMS:
             share = ours / min(reserved.values())
             targets.append((f"{job}: reserved / the best peer's", "< 1", f"{share:.3f}", share < 1))
@@ -116,11 +120,11 @@ def report_jobs(results: dict[str, Runs]) -> list[Target]:
             excess = (ours - 1.02 * requested) / MIB
             figure = f"{job}: MiB beyond 1.02 x requested"
             targets.append((figure, "at most 192", f"{excess:.0f}", excess <= 192))
-        best = min(steps.values(), key=median)
-        slower = (median(our_steps) / median(best) - 1) * 100
-        is_met = slower <= 1 or min(our_steps) <= max(best)
+        _, best_mid, best_high = min(quartiles.values(), key=lambda it: it[1])
+        slower = (our_mid / best_mid - 1) * 100
+        is_met = slower <= 1 or our_low <= best_high
         figure = f"{job}: % slower than the best peer"
-        targets.append((figure, "at most 1, or ranges overlap", f"{slower:.1f}", is_met))
+        targets.append((figure, "at most 1, or quartiles overlap", f"{slower:.1f}", is_met))
     table("Peak reserved / peak requested", ["Job", "Requested, MiB", *SETTINGS], memory)
     table("Device memory in use at the end, MiB", ["Job", *SETTINGS], in_use)
     table("Step time, ms", ["Job", *SETTINGS], times)
@@ -178,6 +182,8 @@ def main() -> int:
     parser.add_argument("--cap-gib", type=int, default=40, help="for the largest batch")
     options = parser.parse_args()
 
+    if min(options.rounds, options.passes) < 1 or options.rounds * options.passes < 2:
+        parser.error("a spread needs at least two timed passes")
     if "batch" in options.parts and not ("jobs" in options.parts and LORA in options.jobs):
         parser.error(f"the part batch needs the part jobs, with {LORA}")
     needs = {
@@ -195,9 +201,9 @@ def main() -> int:
     if "jobs" in options.parts:
         for round in range(options.rounds):
             run_jobs(start(needs["jobs"]) if round else crew, options, round, results)
-        targets += report_jobs(results)
-    if "batch" in options.parts and results[LORA][OURS]:
-        targets += find_batches(crew, results[LORA][OURS][0], options.cap_gib * GIB)
+        targets += report_jobs(results, options.rounds)
+    if "batch" in options.parts and results[LORA][DEFAULT]:
+        targets += find_batches(crew, results[LORA][DEFAULT][0], options.cap_gib * GIB)
     rows = ([*row, "met" if is_met else "MISSED"] for *row, is_met in targets)
     table("Targets", ["Figure", "Target", "Measured", ""], rows)
     return int(not all(is_met for *_, is_met in targets))

@@ -22,6 +22,7 @@ from vramp import _library, _shim
 Result = dict[str, Any]
 
 SECONDS_FOR_A_TASK = 300
+BACKENDS = {"vramp": "vramp", "torch-async": "cudaMallocAsync"}
 # cuBLAS and cuDNN allocate for themselves, and have errors of their own.
 SIGNS_OF_A_FULL_DEVICE = ["out of memory", "ALLOC", "CUDNN_STATUS_INTERNAL_ERROR"]
 
@@ -57,17 +58,20 @@ def measure(name: str, passes: int) -> Result:
 
 
 def digest(name: str) -> Result:
-    """A hash of the results of a third of the steps, and of the weights after them."""
+    """A hash of the results of a third of the steps, then of the weights and the optimizer's state."""
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     job = getattr(jobs, name)()
     _, results = run_pass(job, job.steps // 3)
-    sums = [it.detach().flatten().view(torch.int16).sum() for it in job.model.parameters()]
     if not all(result.isfinite().item() for result in results):
         raise ArithmeticError("a result is not finite")
-    return {
-        "digest": hashlib.sha256(repr([it.item() for it in results + sums]).encode()).hexdigest()
-    }
+    # Most updates round away in a 16-bit weight, but the optimizer's averages show every gradient.
+    states = job.optimizer.state.values() if job.optimizer else []
+    averages = [it for state in states for it in state.values()]
+    hasher = hashlib.sha256()
+    for tensor in [*results, *job.model.state_dict().values(), *averages]:
+        hasher.update(tensor.detach().flatten().view(torch.uint8).cpu().numpy())
+    return {"digest": hasher.hexdigest()}
 
 
 def largest_batch(cap: int, most: int) -> Result:
@@ -119,6 +123,8 @@ def main() -> None:
     allocator, task = sys.argv[1:]
     if allocator == "vramp":
         vramp.torch.install()
+    if (backend := torch.cuda.get_allocator_backend()) != BACKENDS.get(allocator, "native"):
+        sys.exit(f"the allocator is {backend}, not {allocator}")
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     print("{}", file=answers, flush=True)
