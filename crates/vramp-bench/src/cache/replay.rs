@@ -11,7 +11,7 @@ use super::figures::{DriverCalls, Replayed, TraceFigures};
 use crate::sampling::median;
 use crate::subjects::Subject;
 
-const COLD_STARTS: usize = 3;
+const COLD_STARTS: usize = 5;
 const LATER_PASSES: usize = 5;
 const POOL_STEP: usize = 2 << 20;
 
@@ -96,17 +96,27 @@ impl Trace {
 pub fn measure(
     subject: &mut impl Subject,
     device: &Device,
-    trace: &Trace,
+    traces: &[Trace],
     fixed_size: bool,
-) -> Result<TraceFigures> {
-    let Trace { name, streams, peak_requested, .. } = trace;
-    let replayed = replay(subject, device, trace, fixed_size)?;
-    Ok(TraceFigures {
-        name: name.clone(),
-        streams: *streams,
-        peak_requested: *peak_requested,
-        replayed,
-    })
+) -> Result<Vec<TraceFigures>> {
+    // The traces take turns, so that a slow spell of the host meets one start of each.
+    let mut first_passes = vec![Vec::new(); traces.len()];
+    for _ in 0..COLD_STARTS {
+        for (trace, times) in traces.iter().zip(&mut first_passes) {
+            subject.reset(roomy_pool(device))?;
+            times.push(trace.pass(subject, device, |_, _, _| ())?);
+        }
+    }
+    let figures = |(trace, times): (&Trace, Vec<Option<Duration>>)| {
+        let ms = times.into_iter().map(|time| Some(time?.as_secs_f64() * 1e3));
+        let replayed = match ms.collect() {
+            Some(ms) => replay(subject, device, trace, fixed_size, median(ms))?,
+            None => None,
+        };
+        let Trace { ref name, streams, peak_requested, .. } = *trace;
+        Ok(TraceFigures { name: name.clone(), streams, peak_requested, replayed })
+    };
+    traces.iter().zip(first_passes).map(figures).collect()
 }
 
 fn replay(
@@ -114,6 +124,7 @@ fn replay(
     device: &Device,
     trace: &Trace,
     fixed_size: bool,
+    first_pass_ms: f64,
 ) -> Result<Option<Replayed>> {
     let free = || device.memory_info().map(|info| info.free);
     let roomy_pool = roomy_pool(device);
@@ -138,24 +149,19 @@ fn replay(
         })
         .transpose()?;
 
-    let (mut first_passes, mut later_passes_ns, mut totals) = (vec![], vec![], vec![]);
-    for pass in 0..COLD_STARTS + LATER_PASSES {
-        if pass < COLD_STARTS {
-            subject.reset(roomy_pool)?;
-            totals = vec![0];
-        }
+    subject.reset(roomy_pool)?;
+    let (mut later_passes_ns, mut totals) = (vec![], vec![0]);
+    for pass in 0..=LATER_PASSES {
         let Some(time) = trace.pass(subject, device, |_, _, _| ())? else { return Ok(None) };
         totals.extend(subject.driver_calls());
-        if pass < COLD_STARTS {
-            first_passes.push(time.as_secs_f64() * 1e3);
-        } else {
+        if pass > 0 {
             later_passes_ns.push(time.as_nanos() as f64 / trace.rows.len() as f64);
         }
     }
     Ok(Some(Replayed {
         peak_reserved: smallest_pool.unwrap_or(free_before - least_free?),
         final_reserved: smallest_pool.unwrap_or(free_before.saturating_sub(free()?)),
-        first_pass_ms: median(first_passes),
+        first_pass_ms,
         later_passes_ns,
         driver_calls: calls.map(|_| DriverCalls {
             per_pass: totals.windows(2).map(|pair| pair[1] - pair[0]).collect(),

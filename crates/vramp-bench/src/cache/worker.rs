@@ -49,8 +49,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     fn run(&self, mut subject: impl Subject) -> Result<Figures> {
         let device = self.streams[0].device();
-        let replay = |trace| replay::measure(&mut subject, device, trace, self.fixed_size);
-        let traces = self.traces.iter().map(replay).collect::<Result<_>>()?;
+        let traces = replay::measure(&mut subject, device, self.traces, self.fixed_size)?;
         let busy = self.busy(&mut subject)?;
         subject.reset((8 << 30).min(device.total_memory() / 2))?;
         Ok(Figures {
