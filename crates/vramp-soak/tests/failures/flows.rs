@@ -28,9 +28,20 @@ pub const FLOWS: [(&str, Flow); 7] = [
     ("connect", connect),
 ];
 
-fn cache(device: &Device, config: Config) -> device_cache::Result<(DeviceCache, Instance)> {
-    let cache = DeviceCache::with_config(device, config.max_wait(PATIENCE))?;
-    cache.new_instance().map(|instance| (cache, instance))
+/// A cache whose invariants are checked however its flow ends.
+struct Checked(DeviceCache);
+
+impl Drop for Checked {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.0.check_invariants().unwrap();
+        }
+    }
+}
+
+fn cache(device: &Device, config: Config) -> device_cache::Result<(Checked, Instance)> {
+    let cache = Checked(DeviceCache::with_config(device, config.max_wait(PATIENCE))?);
+    cache.0.new_instance().map(|instance| (cache, instance))
 }
 
 fn sharing() -> ipc_memory::Config {
@@ -50,29 +61,27 @@ fn check(buffer: &Buffer) -> Outcome {
 }
 
 fn use_the_cache(device: &Device, folder: &Path) -> Outcome {
-    let (cache, own) = cache(device, Config::new().limit(32 * MIB).record(folder.join("trace")))?;
-    let run = || -> Outcome {
-        let third = || sevens(own.alloc(8 * MIB)?);
-        let [_, _between, _] = [third()?, third()?, third()?];
-        let (joined, other) = (sevens(own.alloc(14 * MIB)?)?, cache.new_instance()?);
-        let mut copy = other.alloc(MIB)?;
-        copy.copy_from(&sevens(own.alloc(MIB)?)?)?;
-        check(&joined)?;
-        joined.free_on(&other)?;
-        cache.trim()?;
-        cache.snapshot()?.save(folder.join("snapshot"))?;
-        cache.flush_recording()?;
-        check(&copy)
-    };
-    let outcome = run();
-    cache.check_invariants().unwrap();
-    outcome
+    let config = Config::new().limit(28 * MIB).record(folder.join("trace"));
+    let (Checked(cache), own) = &cache(device, config)?;
+    let third = || sevens(own.alloc(8 * MIB)?);
+    let [_, _between, _] = [third()?, third()?, third()?];
+    let (joined, other) = (sevens(own.alloc(14 * MIB)?)?, cache.new_instance()?);
+    let mut copy = other.alloc(MIB)?;
+    copy.copy_from(&sevens(own.alloc(MIB)?)?)?;
+    check(&joined)?;
+    joined.free_on(&other)?;
+    cache.trim()?;
+    cache.snapshot()?.save(folder.join("snapshot"))?;
+    cache.flush_recording()?;
+    check(&copy)?;
+    // An error is accepted only from a run in which a call failed.
+    if cache.stats().pages_moved > 0 { Ok(()) } else { Err("no page was moved".into()) }
 }
 
 fn capture(device: &Device, _: &Path) -> Outcome {
-    let (cache, own) = cache(device, Config::new())?;
+    let (Checked(cache), own) = &cache(device, Config::new())?;
     let (input, launcher) = (sevens(own.alloc(MIB)?)?, cache.new_instance()?);
-    let capture = GraphPool::new(&cache)?.capture(&own)?;
+    let capture = GraphPool::new(cache)?.capture(own)?;
     let mut output = own.alloc(MIB)?;
     output.copy_from(&input)?;
     capture.finish()?.launch(&launcher)?;
@@ -82,7 +91,8 @@ fn capture(device: &Device, _: &Path) -> Outcome {
 fn pin(device: &Device, _: &Path) -> Outcome {
     let config = numa_host::Config::new().placement(Placement::Interleaved).max_wait(PATIENCE);
     let pinned = PinnedCache::with_config(device, config.staging_threads(2))?;
-    let buffer = cache(device, Config::new())?.1.alloc(64)?;
+    let (_checked, own) = cache(device, Config::new())?;
+    let buffer = own.alloc(64)?;
     let (large, mut registered) = (pinned.alloc::<u8>(9 * MIB)?, pinned.register(vec![0_u8; 64])?);
     // SAFETY: the buffer has that length, and this is its stream.
     unsafe {
@@ -97,7 +107,7 @@ fn pin(device: &Device, _: &Path) -> Outcome {
 }
 
 fn share(device: &Device, folder: &Path, backing: Backing) -> Outcome {
-    let (own, path) = (cache(device, Config::new())?.1, folder.join("socket"));
+    let ((_checked, own), path) = (cache(device, Config::new())?, folder.join("socket"));
     let pool = SharedPool::bind(&path, device, sharing().backing(backing))?;
     let shared = pool.share(sevens(pool.alloc(&own, MIB)?)?).map_err(ipc_memory::Error::from)?;
     let mut importer = Importer::connect(&path, device, sharing().backing(backing))?;
@@ -106,13 +116,13 @@ fn share(device: &Device, folder: &Path, backing: Backing) -> Outcome {
 }
 
 fn allocate_remotely(device: &Device, folder: &Path) -> Outcome {
-    let (own, path) = (cache(device, Config::new())?.1, folder.join("socket"));
+    let ((_checked, own), path) = (cache(device, Config::new())?, folder.join("socket"));
     let _service = AllocationService::bind(&path, device, sharing())?;
     check(&sevens(AllocationClient::connect(&path, device, sharing())?.alloc(&own, MIB)?)?)
 }
 
 fn connect(device: &Device, folder: &Path) -> Outcome {
-    let (own, path) = (cache(device, Config::new())?.1, folder.join("socket"));
+    let ((_checked, own), path) = (cache(device, Config::new())?, folder.join("socket"));
     let listener = Listener::bind(&path, sharing())?;
     let (mut left, mut right) =
         (Connection::connect(&path, &own, sharing())?, listener.accept(&own)?);
