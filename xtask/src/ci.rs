@@ -26,7 +26,8 @@ const THREE_THREADS: &str = "lock::model::a_third_thread";
 
 pub fn run(shell: &Shell, require_gpu: bool, is_quick: bool) -> Result<()> {
     if require_gpu {
-        Need::Gpu.check(shell)?;
+        let needs = [Need::Gpu, Need::WHEEL, Need::PyTorch, Need::Python(&["cupy"])];
+        needs.iter().try_for_each(|need| need.check(shell))?;
     }
     // First, or the builds beside the tests would hold it up.
     cmd!(shell, "cargo test {ALL...} --no-run").run()?;
@@ -109,6 +110,7 @@ fn builds(shell: &Shell) -> Vec<Row> {
         row("loom, three threads", [loom(&[THREE_THREADS])]).slow(),
         row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)).slow(),
         row("candle's cudarc features", with_candle).slow(),
+        row("pip install of the folder", python::check_folder(shell)).needs(&[Need::WHEEL]).slow(),
         row("clippy", [cmd!(shell, "cargo clippy {ALL...} --all-targets -- -D warnings")]),
         row("docs and the public API", [cmd!(shell, "cargo xtask api")]),
         row("feature hwloc", with_hwloc).needs(&[Need::Hwloc]),

@@ -29,7 +29,7 @@ const UNOPTIMISED: [&str; 2] = ["--config", "profile.dev.opt-level=0"];
 enum Task {
     /// Run every check; those that need what this machine lacks are listed as skipped
     Ci {
-        /// Fail if there is no GPU, rather than skip its rows
+        /// Fail without a GPU, PyTorch or CuPy, rather than skip their rows
         #[arg(long)]
         require_gpu: bool,
         /// Skip the slowest rows

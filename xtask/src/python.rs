@@ -32,12 +32,24 @@ pub fn lint(shell: &Shell) -> Vec<Cmd<'_>> {
 
 /// Builds the wheel from the tests' own build, and tries it where nothing else is installed.
 pub fn check_wheel(shell: &Shell) -> Vec<Cmd<'_>> {
-    let clean = "target/clean";
-    vec![
+    let mut commands = vec![
         cmd!(shell, "cargo build --locked --workspace {PORTABLE_FEATURES} --lib --bins --examples"),
         build_wheel(shell, "target/debug", Path::new(WHEELS)),
+    ];
+    let wheel = ["--no-index", "--find-links", WHEELS, "vramp"];
+    commands.extend(try_alone(shell, "target/clean", &wheel));
+    commands
+}
+
+/// Installs the package as the README says, so that pip runs cargo.
+pub fn check_folder(shell: &Shell) -> [Cmd<'_>; 4] {
+    try_alone(shell, "target/clean-folder", &[&format!("./{PACKAGE}")])
+}
+
+fn try_alone<'a>(shell: &'a Shell, clean: &str, what: &[&str]) -> [Cmd<'a>; 4] {
+    [
         cmd!(shell, "python3 -m venv --clear {clean}"),
-        cmd!(shell, "{clean}/bin/pip install -q --no-index --find-links {WHEELS} vramp"),
+        cmd!(shell, "{clean}/bin/pip install -q {what...}").env_remove("VRAMP_PREBUILT"),
         cmd!(shell, "{clean}/bin/vramp doctor"),
         cmd!(shell, "{clean}/bin/python {PACKAGE}/tests/scripts/alone.py"),
     ]
