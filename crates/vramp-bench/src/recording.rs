@@ -11,33 +11,48 @@ use gpu_sys::Stream;
 
 use crate::Args;
 use crate::markdown::{Bound, print_table, print_verdicts};
-use crate::sampling::{ROUND, ROUNDS, median};
+use crate::sampling::{ROUND, median};
 
 const BATCH: usize = 10_000;
+const ROUNDS: usize = 21;
 const LEAST_BYTES: [usize; 2] = [4 << 10, 2 << 20];
 
 pub fn run(args: &Args) -> Result<()> {
-    let (device, folder) = (&args.driver()?.device(0)?, tempfile::tempdir()?);
+    let device = &args.driver()?.device(0)?;
     let (stream, plain) = (&device.new_stream()?, DeviceCache::with_config(device, Config::new())?);
-    let never = pairs_ns(&plain, stream)?;
-    let path = folder.path().join("trace.csv");
-    let recording = DeviceCache::with_config(device, Config::new().record(&path))?;
-    let (off, on) = (pairs_ns(&plain, stream)?, pairs_ns(&recording, stream)?);
-    let rows = 2 * recording.stats().allocations;
-    ensure!(path.metadata()?.len() > 16 * rows, "the trace lacks rows");
+    // The cases take turns, so that a drift in the machine's speed falls on all alike.
+    let round = |_| {
+        let (alone, folder) = (pairs_ns(&plain, stream)?, tempfile::tempdir()?);
+        let path = folder.path().join("trace.csv");
+        let recording = DeviceCache::with_config(device, Config::new().record(&path))?;
+        let (beside, on) = (pairs_ns(&plain, stream)?, pairs_ns(&recording, stream)?);
+        let rows = 2 * recording.stats().allocations;
+        ensure!(path.metadata()?.len() > 16 * rows, "the trace lacks rows");
+        Ok([alone, beside, on])
+    };
+    let rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
+    let medians = |case: usize| {
+        [0, 1].map(|size| median(rounds.iter().map(|round| round[case][size]).collect()))
+    };
+    let [alone, beside, on] = [0, 1, 2].map(medians);
 
     println!("Device: {}", device.name());
-    let cases = [("Never on", never), ("Off, on in another cache", off), ("On", on)];
+    let cases = [("Off", alone), ("Off, on in another cache", beside), ("On", on)];
     let rows = cases.map(|(case, [small, large])| {
         vec![case.into(), format!("{small:.1}"), format!("{large:.1}")]
     });
     let header = ["Recording", "4 to 32 KiB, ns", "2 to 16 MiB, ns"];
     print_table("Hot alloc + free", header.map(Into::into).into(), rows);
     if !args.simulated {
-        let added = |to: [f64; 2]| Some((to[0] - never[0]).max(to[1] - never[1]));
+        let added = |case: usize| {
+            let in_each_round = |size: usize| {
+                median(rounds.iter().map(|round| round[case][size] - round[0][size]).collect())
+            };
+            Some(in_each_round(0).max(in_each_round(1)))
+        };
         print_verdicts([
-            ("ns that recording adds to a hot pair", Bound::AtMost(100.0), added(on)),
-            ("ns that it adds to one in another cache", Bound::AtMost(2.0), added(off)),
+            ("ns that recording adds to a hot pair", Bound::AtMost(100.0), added(2)),
+            ("ns that it adds to one in another cache", Bound::AtMost(2.0), added(1)),
         ])?;
     }
     Ok(())
@@ -57,9 +72,10 @@ fn pairs_ns(cache: &DeviceCache, stream: &Stream) -> Result<[f64; 2]> {
         cache.flush_recording()?;
         Ok(start.elapsed().as_nanos() as f64 / pairs as f64)
     };
-    let [small, large] = LEAST_BYTES.map(|least_bytes| {
-        round(least_bytes)?;
-        (0..ROUNDS).map(|_| round(least_bytes)).collect::<Result<_>>().map(median)
+    let [small, large] = LEAST_BYTES.map(|least_bytes| -> Result<f64> {
+        // The first maps the memory.
+        drop(instance.alloc(least_bytes << 3)?);
+        round(least_bytes)
     });
     Ok([small?, large?])
 }
