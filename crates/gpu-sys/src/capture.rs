@@ -5,7 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use crate::backend::CaptureStatus;
 use crate::kept::Kept;
-use crate::{Attachment, CaptureNotice, Deferred, Error, ErrorKind, Graph, Result, Stream, lock};
+use crate::{
+    Attachment, CaptureNotice, Deferred, Error, ErrorKind, Graph, Result, Stream, lock,
+    unless_it_panics,
+};
 
 /// Whose calls the driver refuses during a capture, if they might wait for the GPU. Such a call
 /// also breaks the capture. This crate's own calls are exempt.
@@ -247,7 +250,9 @@ impl OpenCapture {
     /// As [`retain`](Self::retain), for a value that is told of launches, and whose drop is safe
     /// during a capture.
     pub fn attach(&self, attachment: Arc<dyn Attachment>) -> Result<()> {
-        self.keep(|kept| kept.attach(attachment))
+        // Not under the lock, since it runs other code.
+        let is_watcher = unless_it_panics(|| attachment.watches_launches()).unwrap_or(true);
+        self.keep(|kept| kept.attach(attachment, is_watcher))
     }
 
     fn keep(&self, add: impl FnOnce(&mut Kept)) -> Result<()> {

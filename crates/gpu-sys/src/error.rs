@@ -5,8 +5,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed call.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[error("{}", .0.message)]
+pub struct Error(Box<Failure>);
+
+/// Boxed, so that a success returns in a register.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Failure {
     kind: ErrorKind,
     call: Option<Call>,
     message: Box<str>,
@@ -173,12 +177,12 @@ const BROKEN_CAPTURE: &str =
 impl Error {
     /// Why the call failed.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The driver call that failed, unless the error arose before any.
     pub fn call(&self) -> Option<Call> {
-        self.call
+        self.0.call
     }
 
     /// The error with which an [`Attachment`](crate::Attachment) refuses a launch.
@@ -186,8 +190,10 @@ impl Error {
         Self::new(ErrorKind::LaunchRefused, format!("the graph cannot be launched: {reason}"))
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
-        Self { kind, call: None, message: message.into() }
+        Self(Box::new(Failure { kind, call: None, message: message.into() }))
     }
 
     pub(crate) fn in_call(call: Call, kind: ErrorKind, cause: impl std::fmt::Display) -> Self {
@@ -200,7 +206,7 @@ impl Error {
         };
         let separator = if advice.is_empty() { "" } else { "; " };
         let message = format!("driver call {call:?} failed: {cause}{separator}{advice}");
-        Self { call: Some(call), ..Self::new(kind, message) }
+        Self(Box::new(Failure { kind, call: Some(call), message: message.into() }))
     }
 
     pub(crate) fn broken_capture() -> Self {
@@ -208,6 +214,7 @@ impl Error {
     }
 }
 
+#[inline]
 pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::new(ErrorKind::InvalidArgument, otherwise)) }
 }

@@ -87,7 +87,7 @@ impl GraphExec {
         // SAFETY: both handles are borrowed from their owners, and the rest is the caller's.
         let launch = || unsafe { backend.launch(self.raw, raw) };
         let Some(kept) = &self.kept else { return launch() };
-        kept.around_launch(stream, launch)?;
+        if kept.has_watchers() { kept.around_launch(stream, launch) } else { launch() }?;
         if self.last_stream.as_ref().is_none_or(|last| last.id() != stream.id()) {
             self.last_stream = Some(stream.clone());
         }

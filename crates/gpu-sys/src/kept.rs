@@ -9,6 +9,11 @@ use crate::{Deferred, Device, Error, Result, Stream, lock, unless_it_panics};
 ///
 /// Its drop must be safe during a capture, and must not wait for the GPU.
 pub trait Attachment: Send + Sync {
+    /// Asked once. If not, the calls below are never made, and launches take a little less time.
+    fn watches_launches(&self) -> bool {
+        true
+    }
+
     /// Called before the graph is launched on `stream`. An error or a panic refuses the launch.
     fn before_launch(&self, stream: &Stream) -> Result<()> {
         let _ = stream;
@@ -26,6 +31,8 @@ pub(crate) struct Kept {
     device: Device,
     /// The lock only makes them `Sync`.
     values: Mutex<Vec<Box<dyn Send>>>,
+    /// Those of the attachments that are told of launches.
+    watchers: Vec<Arc<dyn Attachment>>,
     attachments: Vec<Arc<dyn Attachment>>,
 }
 
@@ -37,14 +44,16 @@ pub(crate) type Unretained = Mutex<Vec<Box<dyn Send>>>;
 
 impl Kept {
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), values: Mutex::default(), attachments: Vec::new() }
+        let (values, watchers, attachments) = Default::default();
+        Self { device: device.clone(), values, watchers, attachments }
     }
 
     pub fn retain(&mut self, value: Box<dyn Send>) {
         lock(&self.values).push(value);
     }
 
-    pub fn attach(&mut self, attachment: Arc<dyn Attachment>) {
+    pub fn attach(&mut self, attachment: Arc<dyn Attachment>, is_watcher: bool) {
+        self.watchers.extend(is_watcher.then(|| attachment.clone()));
         self.attachments.push(attachment);
     }
 
@@ -53,6 +62,11 @@ impl Kept {
     }
 
     #[inline]
+    pub fn has_watchers(&self) -> bool {
+        !self.watchers.is_empty()
+    }
+
+    #[inline(never)]
     pub fn around_launch(
         &self,
         stream: &Stream,
@@ -65,8 +79,8 @@ impl Kept {
                 .unwrap_or_else(panicked)
                 .map(|()| told += 1)
         };
-        let outcome = self.attachments.iter().try_for_each(tell).and_then(|()| launch());
-        for attachment in &self.attachments[..told] {
+        let outcome = self.watchers.iter().try_for_each(tell).and_then(|()| launch());
+        for attachment in &self.watchers[..told] {
             unless_it_panics(|| attachment.after_launch(stream, outcome.is_ok()));
         }
         outcome

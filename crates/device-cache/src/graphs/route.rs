@@ -56,7 +56,11 @@ pub(super) struct Session {
     pub holds: Mutex<Vec<Arc<Hold>>>,
 }
 
-impl Attachment for Session {}
+impl Attachment for Session {
+    fn watches_launches(&self) -> bool {
+        false
+    }
+}
 
 /// While it lives, a capture that begins on its stream allocates from its pool, on every stream
 /// that joins. It also [announces](Stream::announce_capture) that capture.

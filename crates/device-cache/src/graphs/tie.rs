@@ -38,7 +38,11 @@ pub(super) struct Hold {
     _follower: Option<Arc<Follower>>,
 }
 
-impl Attachment for Hold {}
+impl Attachment for Hold {
+    fn watches_launches(&self) -> bool {
+        false
+    }
+}
 
 impl Tie {
     pub fn new(own: &Stream) -> Arc<Self> {

@@ -24,6 +24,7 @@ impl Context {
         Ok(Self(context))
     }
 
+    #[inline]
     pub fn current(call: Call) -> Result<sys::CUcontext> {
         let mut current = null_mut();
         // SAFETY: `current` outlives the call.
@@ -39,6 +40,7 @@ impl Context {
     }
 
     /// Runs `body` with this context current, then restores the caller's.
+    #[inline]
     pub fn enter<T>(&self, call: Call, body: impl FnOnce() -> T) -> Result<T> {
         let mut current = Self::current(call)?;
         if self.is(current) {
@@ -54,6 +56,7 @@ impl Context {
     }
 
     /// Makes one driver call in this context.
+    #[inline]
     pub fn call(&self, call: Call, body: impl FnOnce() -> sys::CUresult) -> Result<()> {
         check(call, self.enter(call, body)?)
     }

@@ -4,9 +4,14 @@ use cudarc::driver::sys::CUresult;
 
 use crate::{Call, Error, ErrorKind, Result};
 
+#[inline]
 pub(super) fn check(call: Call, status: CUresult) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(call, status)) }
+}
+
+#[cold]
+fn failure(call: Call, status: CUresult) -> Error {
     let kind = match status {
-        CUresult::CUDA_SUCCESS => return Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
         CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE => ErrorKind::NoDevice,
         CUresult::CUDA_ERROR_NOT_SUPPORTED | CUresult::CUDA_ERROR_NOT_PERMITTED => {
@@ -37,7 +42,7 @@ pub(super) fn check(call: Call, status: CUresult) -> Result<()> {
         | CUresult::CUDA_ERROR_CAPTURED_EVENT => ErrorKind::CaptureBroken,
         _ => ErrorKind::Other,
     };
-    Err(Error::in_call(call, kind, format_args!("{status:?}")))
+    Error::in_call(call, kind, format_args!("{status:?}"))
 }
 
 /// The answer of a query, where "not ready" is no failure.

@@ -273,11 +273,16 @@ fn retained_values_are_not_dropped_during_a_capture(_: &Driver, device: &Device)
 
 #[derive(Default)]
 struct Told {
+    looks_away: bool,
     refuses: AtomicBool,
     launches: Mutex<Vec<bool>>,
 }
 
 impl Attachment for Told {
+    fn watches_launches(&self) -> bool {
+        !self.looks_away
+    }
+
     fn before_launch(&self, _: &Stream) -> Result<()> {
         match self.refuses.load(Relaxed) {
             true => Err(gpu_sys::Error::launch_refused("the test says so")),
@@ -291,17 +296,20 @@ impl Attachment for Told {
 }
 
 fn an_attachment_is_told_of_launches_and_can_refuse_them(_: &Driver, device: &Device) {
-    let ([main], told) = (streams(device), [(); 2].map(|()| Arc::new(Told::default())));
+    let [main] = streams(device);
+    let told =
+        [true, false, false].map(|looks_away| Arc::new(Told { looks_away, ..Told::default() }));
     let mut exec = captured(&main, || {
         let capture = main.capture().unwrap().unwrap();
         assert!(!capture.is_foreign());
         told.iter().for_each(|told| capture.attach(told.clone()).unwrap());
     });
     unsafe { exec.launch(&main) }.unwrap();
-    told[1].refuses.store(true, Relaxed);
+    told[2].refuses.store(true, Relaxed);
     assert_eq!(kind(unsafe { exec.launch(&main) }), ErrorKind::LaunchRefused);
     let launches = told.each_ref().map(|told| told.launches.lock().unwrap().clone());
-    assert_eq!(launches, [vec![true, false], vec![true]]);
+    assert_eq!(launches, [vec![], vec![true, false], vec![true]]);
+    assert_eq!(Arc::strong_count(&told[0]), 2, "the graph keeps it all the same");
 }
 
 #[cfg(feature = "sim")]
