@@ -9,7 +9,7 @@ use crate::{Deferred, Device, Error, Result, Stream, lock, unless_it_panics};
 ///
 /// Its drop must be safe during a capture, and must not wait for the GPU.
 pub trait Attachment: Send + Sync {
-    /// Asked once. If not, the calls below are never made, and launches take a little less time.
+    /// Whether to make the two calls below, which take a little of each launch. It is asked once.
     fn watches_launches(&self) -> bool {
         true
     }

@@ -99,24 +99,34 @@ pub fn measure(
     traces: &[Trace],
     fixed_size: bool,
 ) -> Result<Vec<TraceFigures>> {
-    // The traces take turns, so that a slow spell of the host meets one start of each.
-    let mut first_passes = vec![Vec::new(); traces.len()];
-    for _ in 0..COLD_STARTS {
-        for (trace, times) in traces.iter().zip(&mut first_passes) {
-            subject.reset(roomy_pool(device))?;
-            times.push(trace.pass(subject, device, |_, _, _| ())?);
-        }
-    }
-    let figures = |(trace, times): (&Trace, Vec<Option<Duration>>)| {
-        let ms = times.into_iter().map(|time| Some(time?.as_secs_f64() * 1e3));
-        let replayed = match ms.collect() {
-            Some(ms) => replay(subject, device, trace, fixed_size, median(ms))?,
+    let mut figures = Vec::new();
+    for (trace, first_pass_ms) in traces.iter().zip(first_passes_ms(subject, device, traces)?) {
+        let replayed = match first_pass_ms {
+            Some(ms) => replay(subject, device, trace, fixed_size, ms)?,
             None => None,
         };
         let Trace { ref name, streams, peak_requested, .. } = *trace;
-        Ok(TraceFigures { name: name.clone(), streams, peak_requested, replayed })
-    };
-    traces.iter().zip(first_passes).map(figures).collect()
+        figures.push(TraceFigures { name: name.clone(), streams, peak_requested, replayed });
+    }
+    Ok(figures)
+}
+
+/// Each trace's median cold start, or `None` if one ran out of memory.
+fn first_passes_ms(
+    subject: &mut impl Subject,
+    device: &Device,
+    traces: &[Trace],
+) -> Result<Vec<Option<f64>>> {
+    // The traces take turns, so that a slow spell of the host meets one start of each.
+    let mut starts = vec![Vec::new(); traces.len()];
+    for _ in 0..COLD_STARTS {
+        for (trace, times) in traces.iter().zip(&mut starts) {
+            subject.reset(roomy_pool(device))?;
+            let time = trace.pass(subject, device, |_, _, _| ())?;
+            times.push(time.map(|time| time.as_secs_f64() * 1e3));
+        }
+    }
+    Ok(starts.into_iter().map(|times| Option::from_iter(times).map(median)).collect())
 }
 
 fn replay(
