@@ -3,6 +3,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <dlfcn.h>
 #include <vramp.h>
 
 namespace vramp {
@@ -59,6 +60,15 @@ inline cudaStream_t handle_of(CUDAStream stream) {
     last = handle;
   }
   return handle;
+}
+
+// The driver is looked up, since the shim must also build where there is none to link.
+inline bool thread_has_context() {
+  using GetContext = int (*)(void**);
+  static void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  static auto get = driver ? GetContext(dlsym(driver, "cuCtxGetCurrent")) : nullptr;
+  void* context = nullptr;
+  return get != nullptr && get(&context) == 0 && context != nullptr;
 }
 
 inline bool is_capturing(cudaStream_t stream) {
