@@ -48,6 +48,7 @@ pub(crate) enum CaptureStatus {
 pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> Properties;
     fn is_current(&self) -> Result<bool>;
+    fn has_foreign_context(&self) -> bool;
     fn memory_info(&self) -> Result<MemoryInfo>;
     /// False where the driver cannot tell.
     fn is_idle(&self) -> Result<bool>;

@@ -133,6 +133,14 @@ impl Device {
         self.backend()?.is_current()
     }
 
+    /// Whether this thread's context is a separate one on this device, as `cuCtxCreate` makes.
+    ///
+    /// Other code's default streams are then that context's, and no event or wait of this device
+    /// covers their work. A green context is part of the primary one, and so is not foreign.
+    pub fn has_foreign_context(&self) -> bool {
+        self.strict_backend().is_ok_and(|backend| backend.has_foreign_context())
+    }
+
     /// The process that opened it.
     #[inline]
     pub fn origin(&self) -> Origin {

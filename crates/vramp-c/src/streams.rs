@@ -63,6 +63,13 @@ impl Memory {
         self.books.with(|books| books.registered.get(&raw).map(copy))
     }
 
+    /// Whether the caller means by `raw` a default stream whose work the cache cannot see.
+    #[inline(always)]
+    pub fn is_foreign_default(&self, raw: RawStream) -> bool {
+        matches!(raw, RawStream::DEFAULT | RawStream::PER_THREAD_DEFAULT)
+            && self.device().has_foreign_context()
+    }
+
     fn registered(&self, raw: RawStream) -> Option<Instance> {
         self.books.with(|books| Some(books.registered.get(&raw)?.instance.clone()))
     }
@@ -70,6 +77,10 @@ impl Memory {
     /// # Safety
     /// `raw` must be live until the lane is dropped.
     pub unsafe fn lane(&self, raw: RawStream) -> Result<Lane> {
+        if self.is_foreign_default(raw) {
+            let message = "this thread's default stream is not of the device's primary context";
+            return Err(Status::InvalidArgument.because(message));
+        }
         if let Some(instance) = self.registered(raw) {
             return Ok(Lane::Registered(instance));
         }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
-use super::context::Context;
+use super::context::{Context, is_separate_on};
 use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::in_progress::{InProgress, Subject};
 use super::kernels::Kernels;
@@ -145,6 +145,12 @@ impl Backend for CudaDevice {
 
     fn is_current(&self) -> Result<bool> {
         Ok(self.context.is(Context::current(Call::QueryDevice)?))
+    }
+
+    fn has_foreign_context(&self) -> bool {
+        Context::current(Call::QueryDevice).is_ok_and(|current| {
+            !current.is_null() && !self.context.is(current) && is_separate_on(self.device)
+        })
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {

@@ -114,6 +114,11 @@ impl Backend for SimDevice {
         Ok(false)
     }
 
+    fn has_foreign_context(&self) -> bool {
+        lock(&self.machine).foreign_contexts.get(&std::thread::current().id())
+            == Some(&self.ordinal)
+    }
+
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.call(Call::MemoryInfo, |machine| {
             let free = machine.memory.free_bytes(self.ordinal);

@@ -1,5 +1,8 @@
 //! The whole simulated machine, and the checks that span its parts.
 
+use std::collections::HashMap;
+use std::thread::ThreadId;
+
 use super::captures::Captures;
 use super::contents::Pieces;
 use super::faults::Faults;
@@ -20,6 +23,8 @@ pub(super) struct Machine {
     pub config: Config,
     pub captures: Captures,
     pub faults: Faults,
+    /// The device of each thread's foreign context.
+    pub foreign_contexts: HashMap<ThreadId, usize>,
     pub graphs: Graphs,
     pub hazards: Hazards,
     pub memory: Memory,
@@ -36,6 +41,7 @@ impl Machine {
         Self {
             captures: Captures::default(),
             faults: Faults::default(),
+            foreign_contexts: HashMap::new(),
             graphs: Graphs::new(),
             hazards: Hazards::default(),
             memory: Memory::new(config.devices, config.capacity),

@@ -109,6 +109,15 @@ impl Simulator {
         stream.begin_foreign_capture(mode)
     }
 
+    /// Gives this thread a [foreign context](crate::Device::has_foreign_context) on a device, or
+    /// takes it away. No work is simulated in it.
+    pub fn set_foreign_context(&self, ordinal: Option<usize>) {
+        let (contexts, thread) =
+            (&mut self.machine().foreign_contexts, std::thread::current().id());
+        contexts.remove(&thread);
+        contexts.extend(ordinal.map(|ordinal| (thread, ordinal)));
+    }
+
     /// The first thousand hazards.
     pub fn hazards(&self) -> Vec<Hazard> {
         self.machine().hazards.first().to_vec()

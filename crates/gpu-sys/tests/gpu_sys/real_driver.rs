@@ -32,12 +32,15 @@ fn the_callers_context_is_left_as_it_was() {
     std::thread::scope(|scope| {
         scope.spawn(|| {
             use_device();
-            assert!(current_context().is_null());
+            assert!(current_context().is_null() && !device.has_foreign_context());
+            cudarc::driver::CudaContext::new(0).unwrap().bind_to_thread().unwrap();
+            assert!(!device.has_foreign_context());
 
             let other = cudarc::driver::CudaContext::new_non_primary(0, 0).unwrap();
             other.bind_to_thread().unwrap();
             use_device();
             assert_eq!(current_context(), other.cu_ctx());
+            assert!(device.has_foreign_context());
             let foreign = other.new_stream().unwrap();
             let raw = gpu_sys::RawStream::from_ptr(foreign.cu_stream().cast());
             let refusal = unsafe { device.borrow_stream(raw) }.unwrap_err();

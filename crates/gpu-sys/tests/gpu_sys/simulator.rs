@@ -196,3 +196,15 @@ fn handles_of_other_devices_and_drivers_are_refused() {
     let range = device.reserve_addresses(PAGE).unwrap();
     assert!(range.map(range.start(), &sibling.create_page(PAGE).unwrap()).is_err());
 }
+
+#[test]
+fn a_foreign_context_is_one_threads_on_one_device() {
+    let simulator = Simulator::with_config(Config::new().devices(2));
+    let devices = [0, 1].map(|ordinal| simulator.driver().device(ordinal).unwrap());
+    let foreign = || devices.each_ref().map(Device::has_foreign_context);
+    simulator.set_foreign_context(Some(1));
+    assert_eq!(foreign(), [false, true]);
+    assert_eq!(std::thread::scope(|scope| scope.spawn(foreign).join().unwrap()), [false; 2]);
+    simulator.set_foreign_context(None);
+    assert_eq!(foreign(), [false; 2]);
+}

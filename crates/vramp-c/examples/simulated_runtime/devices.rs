@@ -1,5 +1,6 @@
 //! Devices, and the calls that have nothing to do.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 
 use crate::{CURRENT_DEVICE, DEVICES, SIMULATOR, device, export};
@@ -9,14 +10,31 @@ const PROPERTIES_LEN: usize = 1008;
 const TOTAL_MEMORY_AT: usize = 288;
 const CAPABILITY_AT: usize = 360;
 
+const PRIMARY_CONTEXT: usize = 1;
+const CREATED_CONTEXT: usize = 2;
+
+thread_local!(static CONTEXT: Cell<usize> = const { Cell::new(0) });
+
+fn enter(context: usize, ordinal: usize) {
+    CONTEXT.set(context);
+    CURRENT_DEVICE.set(ordinal);
+    SIMULATOR.set_foreign_context((context == CREATED_CONTEXT).then_some(ordinal));
+}
+
 export! {
+    fn cuCtxGetCurrent(context: *mut usize) { *context = CONTEXT.get() }
+    fn cuCtxCreate_v2(context: *mut usize, _: u32, ordinal: c_int) {
+        *context = CREATED_CONTEXT;
+        enter(CREATED_CONTEXT, ordinal as usize)
+    }
+    fn cuCtxDestroy_v2(_: usize) { enter(PRIMARY_CONTEXT, CURRENT_DEVICE.get()) }
     fn cudaGetDeviceCount(count: *mut c_int) { *count = SIMULATOR.driver().device_count() as c_int }
     fn cudaGetDevice(ordinal: *mut c_int) { *ordinal = CURRENT_DEVICE.get() as c_int }
     fn cudaSetDevice(ordinal: c_int) {
         if ordinal as usize >= DEVICES {
             return Ok(101);
         }
-        CURRENT_DEVICE.set(ordinal as usize)
+        enter(PRIMARY_CONTEXT, ordinal as usize)
     }
     fn cudaGetDeviceProperties(properties: *mut u8, ordinal: c_int) {
         // Every other limit is 32, so that nothing divides by zero.
