@@ -133,10 +133,10 @@ impl Device {
         self.backend()?.is_current()
     }
 
-    /// Whether this thread's context is a separate one on this device, as `cuCtxCreate` makes.
+    /// Whether this thread's context is on this device and not its primary one: a green context, or
+    /// one from `cuCtxCreate`.
     ///
-    /// Other code's default streams are then that context's, and no event or wait of this device
-    /// covers their work. A green context is part of the primary one, and so is not foreign.
+    /// Other code's default streams are then that context's, and not those of this device.
     pub fn has_foreign_context(&self) -> bool {
         self.strict_backend().is_ok_and(|backend| backend.has_foreign_context())
     }

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from rig import MIB, empty, filled, overlap, scribble, stall, values
+from rig import MIB, empty, scribble, values
 from vramp import _library
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -72,14 +72,16 @@ def test_a_threads_first_tensor_makes_the_primary_context_current():
 
 
 @pytest.mark.parametrize("call", [on_a_new_thread, lambda function: function()])
-def test_the_default_stream_of_a_separate_context_is_refused(call):
+@pytest.mark.parametrize("kind", ["separate", pytest.param("green", marks=pytest.mark.gpu)])
+def test_the_default_stream_of_another_context_is_refused(request, kind, call):
+    green = request.getfixturevalue("green") if kind == "green" else None
     tensor, pinned = empty(SIZE), empty(MIB, "cpu").pin_memory()
     library, allocated = _library.load(), torch.cuda.memory_allocated()
     # A block that is at hand must not be given out either.
     empty(SIZE)
 
     def attempt():
-        with separate_context():
+        with inside(green) if green else separate_context():
             for use in [lambda: empty(SIZE), lambda: tensor.record_stream(default)]:
                 pytest.raises(RuntimeError, use).match("primary context")
             for handle in map(ctypes.c_void_p, DEFAULT_STREAMS):
@@ -91,34 +93,6 @@ def test_the_default_stream_of_a_separate_context_is_refused(call):
     call(attempt)
     assert torch.cuda.memory_allocated() == allocated
     assert values(scribble(empty(SIZE))) == {255}
-
-
-@pytest.mark.gpu
-def test_a_threads_first_tensor_leaves_a_green_context_current(green):
-    def allocate():
-        with inside(green):
-            return contexts_around_a_tensor()
-
-    before, after = on_a_new_thread(allocate)
-    assert before == after != current_context()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("taker", ["another stream", "empty_cache"])
-def test_a_block_freed_in_a_green_context_outlasts_its_work(green, taker):
-    side, copy = torch.cuda.Stream(), empty(SIZE)
-    with inside(green):
-        source = filled(SIZE, 1)
-        stall()
-        copy.copy_(source)
-        ptr = source.data_ptr()
-        del source
-        if taker == "empty_cache":
-            torch.cuda.empty_cache()
-        else:
-            with torch.cuda.stream(side):
-                assert not overlap(scribble(empty(SIZE)), ptr, SIZE)
-    assert values(copy) == {1}
 
 
 @pytest.mark.gpu

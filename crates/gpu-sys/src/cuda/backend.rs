@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
-use super::context::{Context, is_separate_on};
+use super::context::Context;
 use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::in_progress::{InProgress, Subject};
 use super::kernels::Kernels;
@@ -148,9 +148,11 @@ impl Backend for CudaDevice {
     }
 
     fn has_foreign_context(&self) -> bool {
-        Context::current(Call::QueryDevice).is_ok_and(|current| {
-            !current.is_null() && !self.context.is(current) && is_separate_on(self.device)
-        })
+        let is_other = |current: sys::CUcontext| !current.is_null() && !self.context.is(current);
+        let mut owner = self.device;
+        Context::current(Call::QueryDevice).is_ok_and(is_other)
+            && (unsafe { sys::cuCtxGetDevice(&mut owner) }.result().is_err()
+                || owner == self.device)
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {

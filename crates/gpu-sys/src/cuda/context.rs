@@ -4,7 +4,6 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::load::GET_GREEN_CONTEXT;
 use super::status::check;
 use crate::{Call, Result};
 
@@ -72,19 +71,4 @@ impl Context {
         self.call(call, || body(&mut value))?;
         Ok(value)
     }
-}
-
-/// Whether the current context, which is not the primary one of `device`, is on that device and not
-/// green. A query that fails counts as a yes.
-#[cold]
-pub(super) fn is_separate_on(device: sys::CUdevice) -> bool {
-    let (mut current, mut green) = (device, null_mut());
-    // SAFETY: `current` outlives the call.
-    let is_known = unsafe { sys::cuCtxGetDevice(&mut current) }.result().is_ok();
-    if is_known && current != device {
-        return false;
-    }
-    // SAFETY: the null stream is the current context's, and `green` outlives the call.
-    let outcome = GET_GREEN_CONTEXT.get().map(|get| unsafe { get(null_mut(), &mut green) });
-    outcome != Some(sys::CUresult::CUDA_SUCCESS) || green.is_null()
 }

@@ -1,6 +1,5 @@
 //! Finding the driver before cudarc does, since cudarc panics on a missing library or symbol.
 
-use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys;
@@ -17,11 +16,6 @@ type RecordContextEvent = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> 
 
 /// `cuCtxRecordEvent`, which drivers and bindings before CUDA 12.5 lack.
 pub(super) static RECORD_CONTEXT_EVENT: OnceLock<RecordContextEvent> = OnceLock::new();
-
-type GetGreenContext = unsafe extern "C" fn(sys::CUstream, *mut *mut c_void) -> sys::CUresult;
-
-/// `cuStreamGetGreenCtx`. Drivers before CUDA 12.4 lack it, and have no green contexts.
-pub(super) static GET_GREEN_CONTEXT: OnceLock<GetGreenContext> = OnceLock::new();
 
 type GetCaptureInfo = unsafe extern "C" fn(
     sys::CUstream,
@@ -48,10 +42,6 @@ pub(super) fn start_driver() -> Result<usize> {
     // SAFETY: this is the function's signature, and the library is never unloaded.
     if let Ok(function) = unsafe { library.get::<RecordContextEvent>("cuCtxRecordEvent") } {
         RECORD_CONTEXT_EVENT.get_or_init(|| *function);
-    }
-    // SAFETY: as above.
-    if let Ok(function) = unsafe { library.get::<GetGreenContext>("cuStreamGetGreenCtx") } {
-        GET_GREEN_CONTEXT.get_or_init(|| *function);
     }
     // SAFETY: as above.
     let function = unsafe { library.get::<GetCaptureInfo>("cuStreamGetCaptureInfo_v2") }

@@ -280,7 +280,7 @@ class DeviceAllocator final : public PoolAllocator {
     thread_local DeviceIndex last_device = -1;
     if (device != last_device) {
       // Code that calls the driver itself counts on a first tensor to have made the context
-      // current. But forcing that would replace a green context.
+      // current. But forcing that would silently replace another one.
       C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/!thread_has_context()));
       settings_.apply(device);
       last_device = device;
