@@ -90,15 +90,20 @@ impl Memory {
     #[inline(always)]
     pub unsafe fn alloc(&self, asked: usize, stream: RawStream) -> Result<DevicePtr> {
         let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
-        let is_plain = !self.is_recorded && !self.is_foreign_default(stream);
         // SAFETY: passed on to the caller.
         let failure = match unsafe { self.peek_registered(stream) } {
-            Some(instance) if is_plain && self.routes.are_closed() => match instance.alloc(len) {
-                Ok(buffer) => {
-                    return Ok(self.add(Block::new(buffer, asked, stream, PoolId::CACHE)));
+            Some(instance)
+                if self.routes.are_closed()
+                    && !self.is_recorded
+                    && !self.is_foreign_default(stream) =>
+            {
+                match instance.alloc(len) {
+                    Ok(buffer) => {
+                        return Ok(self.add(Block::new(buffer, asked, stream, PoolId::CACHE)));
+                    }
+                    Err(error) => Some(error.into()),
                 }
-                Err(error) => Some(error.into()),
-            },
+            }
             _ => None,
         };
         // SAFETY: as above.
