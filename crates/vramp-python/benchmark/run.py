@@ -137,14 +137,20 @@ def compare_pairs(crew: Crew) -> list[Target]:
     under_ours, under_default = (crew[it, "pairs"].pop().begin().finish() for it in BOTH)
     if not (under_ours and under_default):
         return [("The raw pairs run", "yes", "no", False)]
-    times = {
-        "`vramp_malloc` + `vramp_free`": under_ours["c"],
-        "PyTorch's raw pair, under vramp": under_ours["torch"],
-        "PyTorch's raw pair": under_default["torch"],
-    }
-    table("Raw alloc + free", ["Case", "ns"], ([name, f"{ns:.0f}"] for name, ns in times.items()))
-    factor = under_default["torch"] / under_ours["c"]
-    return [("The C pair, times faster than PyTorch's", "at least 5", f"{factor:.1f}", factor >= 5)]
+    streams = {"created": "a created stream", "default": "the default stream"}
+    cases = [
+        ("`vramp_malloc` + `vramp_free`", under_ours, "c"),
+        ("PyTorch's raw pair, under vramp", under_ours, "torch"),
+        ("PyTorch's raw pair", under_default, "torch"),
+    ]
+    rows = ([name, *(f"{times[it][way]:.0f}" for it in streams)] for name, times, way in cases)
+    table("Raw alloc + free, ns", ["Case", *(f"On {it}" for it in streams.values())], rows)
+    targets = []
+    for key, stream in streams.items():
+        factor = under_default[key]["torch"] / under_ours[key]["c"]
+        figure = f"The C pair on {stream}, times faster than PyTorch's"
+        targets.append((figure, "at least 5", f"{factor:.1f}", factor >= 5))
+    return targets
 
 
 def compare_digests(crew: Crew, jobs: list[str]) -> list[Target]:

@@ -113,9 +113,13 @@ def pairs() -> Result:
         subprocess.run([*_shim.command_for(source), "-o", built], check=True)
         library = ctypes.CDLL(built)
     library.time_pair.restype = ctypes.c_double
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.empty(1, device="cuda")
-        return {"torch": library.time_pair(False), "c": library.time_pair(True)}
+    times = {}
+    streams = {"created": torch.cuda.Stream(), "default": torch.cuda.default_stream()}
+    for name, stream in streams.items():
+        with torch.cuda.stream(stream):
+            torch.empty(1, device="cuda")
+            times[name] = {"torch": library.time_pair(False), "c": library.time_pair(True)}
+    return times
 
 
 def main() -> None:
