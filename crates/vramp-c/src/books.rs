@@ -7,6 +7,7 @@ use gpu_sys::{DevicePtr, RawStream};
 use rustc_hash::FxHashMap;
 
 use crate::pending::User;
+use crate::slots::Slots;
 use crate::streams::Registration;
 use crate::{Action, Event, PoolId, Stats};
 
@@ -14,7 +15,7 @@ const MAX_SMALL: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Books {
-    blocks: FxHashMap<DevicePtr, Block>,
+    blocks: Slots<Block>,
     pub registered: FxHashMap<RawStream, Registration>,
     /// The holders of streams that could be neither unregistered nor registered again.
     pub leaving: FxHashMap<RawStream, std::sync::Arc<()>>,
@@ -89,7 +90,7 @@ impl Books {
     /// A block with users stays active until it is [recycled](Self::recycle).
     #[inline(always)]
     pub fn remove(&mut self, ptr: DevicePtr) -> Option<Block> {
-        let block = self.blocks.remove(&ptr)?;
+        let block = self.blocks.remove(ptr)?;
         let (is_small, len, size) = block.sizes();
         self.stats.change(is_small, |usage| {
             usage.blocks.remove(1);
@@ -112,13 +113,13 @@ impl Books {
     }
 
     pub fn at(&mut self, ptr: DevicePtr) -> Option<&mut Block> {
-        self.blocks.get_mut(&ptr)
+        self.blocks.get_mut(ptr)
     }
 
     /// The block that `ptr` points into. Unless it is the base, this looks at every block.
     pub fn around(&self, ptr: DevicePtr) -> Option<&Block> {
         let holds = |it: &&Block| ptr.wrapping_sub(it.buffer.ptr()) < it.len as u64;
-        self.blocks.get(&ptr).or_else(|| self.blocks().find(holds))
+        self.blocks.get(ptr).or_else(|| self.blocks().find(holds))
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {

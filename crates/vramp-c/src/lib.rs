@@ -17,6 +17,7 @@ mod process;
 mod routes;
 mod segments;
 mod sharing;
+mod slots;
 mod status;
 mod streams;
 

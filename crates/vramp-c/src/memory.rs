@@ -135,7 +135,10 @@ impl Memory {
     pub fn add(&self, block: Block) -> DevicePtr {
         let ptr = block.buffer.ptr();
         events::tell(|| block.event(Action::Allocated, self.ordinal));
-        self.books.with(|books| books.add(block));
+        self.books.with(
+            #[inline(always)]
+            |books| books.add(block),
+        );
         ptr
     }
 
@@ -145,7 +148,11 @@ impl Memory {
         if self.is_forked() {
             return true;
         }
-        let Some(block) = self.books.with(|books| books.remove(ptr)) else { return false };
+        let removed = self.books.with(
+            #[inline(always)]
+            |books| books.remove(ptr),
+        );
+        let Some(block) = removed else { return false };
         events::tell(|| block.event(Action::Freed, self.ordinal));
         if block.has_users() {
             self.put_off(block);

@@ -58,9 +58,12 @@ impl Memory {
     /// The stream must not be unregistered while the result is in use.
     #[inline(always)]
     pub unsafe fn peek_registered(&self, raw: RawStream) -> Option<ManuallyDrop<Instance>> {
-        // SAFETY: the registration keeps what the copy points to, and the copy is never dropped.
-        let copy = |it: &Registration| ManuallyDrop::new(unsafe { std::ptr::read(&it.instance) });
-        self.books.with(|books| books.registered.get(&raw).map(copy))
+        // SAFETY: `self` or the registration keeps what the copy points to, and it is never dropped.
+        let copy = |instance: &Instance| ManuallyDrop::new(unsafe { std::ptr::read(instance) });
+        if raw == RawStream::DEFAULT {
+            return Some(copy(&self.default_instance));
+        }
+        self.books.with(|books| Some(copy(&books.registered.get(&raw)?.instance)))
     }
 
     /// Whether the caller means by `raw` a default stream whose work the cache cannot see.
