@@ -14,7 +14,7 @@ use crate::pools::Pools;
 use crate::routes::Routes;
 use crate::sharing::Imports;
 use crate::status::{Failure, Result};
-use crate::streams::{Lane, Strangers};
+use crate::streams::{Lane, Registration, Strangers};
 use crate::{Action, Event, PoolId, Stats, Status, events, process};
 
 /// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
@@ -50,13 +50,17 @@ impl Memory {
             return Err(Status::Unsupported.because(message));
         }
         let (strangers, pending, pools, routes, pinned, page_server, imports) = Default::default();
-        let memory = Self {
+        let default_instance = cache.default_instance()?;
+        // A second borrow of the stream would count as another one, if a capture blocked it just now.
+        let mut books = Books::default();
+        books.registered.insert(RawStream::DEFAULT, Registration::for_good(&default_instance));
+        Ok(Self {
             ordinal,
             origin: device.origin(),
             is_recorded: cache.recording_path().is_some(),
-            default_instance: cache.default_instance()?,
             cache,
-            books: BiasedLock::new(Books::default()),
+            default_instance,
+            books: BiasedLock::new(books),
             strangers,
             pending,
             pools,
@@ -64,9 +68,7 @@ impl Memory {
             pinned,
             page_server,
             imports,
-        };
-        // SAFETY: the default stream is never destroyed.
-        unsafe { memory.register(RawStream::DEFAULT) }.map(|()| memory)
+        })
     }
 
     pub fn device(&self) -> &Device {

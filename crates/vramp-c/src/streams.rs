@@ -21,6 +21,13 @@ pub(crate) struct Registration {
     holders: Arc<()>,
 }
 
+impl Registration {
+    /// For a stream that is never unregistered, so that its holders need no count.
+    pub fn for_good(instance: &Instance) -> Self {
+        Self { instance: instance.clone(), holders: Arc::default() }
+    }
+}
+
 /// The instances of unregistered streams, the latest used first. None of them names its stream.
 #[derive(Default)]
 pub(crate) struct Strangers(Mutex<VecDeque<Instance>>);

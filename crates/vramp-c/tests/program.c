@@ -84,6 +84,26 @@ static char byte_at(const void* ptr, CUstream stream) {
   return byte;
 }
 
+// The driver does not identify the default stream while a stream that blocks it is captured.
+static void opens_the_device_during_a_capture(void) {
+  CUstream per_thread = (CUstream)2;
+  void* graph;
+  OK(cudaStreamBeginCapture(per_thread, 0));
+  OK(vramp_set_limit(0, SIZE_MAX));
+  OK(cudaStreamEndCapture(per_thread, &graph));
+  OK(cudaGraphDestroy(graph));
+
+  // Recording a block's own stream must not hold it back, however far that stream is behind.
+  for (int round = 0; round < 100; round++) {
+    void* ptr = vramp_malloc(1000, 0, NULL);
+    OK(cudaMemsetAsync(ptr, round, 1000, NULL));
+    OK(vramp_record_stream(ptr, 0, NULL));
+    OK(vramp_delete(ptr));
+    CHECK(usage().active_blocks.current == 0);
+  }
+  OK(vramp_reset_totals(0));
+}
+
 static void caches_and_counts(void) {
   CUstream stream = new_stream();
   OK(vramp_register_stream(0, stream));
@@ -237,6 +257,7 @@ int main(void) {
   int devices;
   OK(cudaGetDeviceCount(&devices));
   refuses_bad_input();
+  opens_the_device_during_a_capture();
   caches_and_counts();
   if (simulated_failure) {
     a_failed_unregistration_forgets_no_block();
