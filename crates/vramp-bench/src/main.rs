@@ -8,6 +8,7 @@ mod graphs;
 mod ipc;
 mod long_traces;
 mod markdown;
+mod output;
 mod pinned;
 mod process;
 mod recording;
@@ -93,12 +94,13 @@ impl Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     args.refuse_unused()?;
-    match args.suite {
+    let verdict = match args.suite {
         Suite::Cache => cache::run(args),
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
         Suite::Ipc => ipc::run(&args),
         Suite::Recording => recording::run(&args),
         Suite::LongTraces => long_traces::run(),
-    }
+    };
+    output::finish().and(verdict)
 }

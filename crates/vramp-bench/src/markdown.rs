@@ -2,6 +2,8 @@
 
 use anyhow::{Result, ensure};
 
+use crate::output::print_line;
+
 pub enum Bound {
     AtMost(f64),
     AtLeast(f64),
@@ -11,8 +13,12 @@ pub enum Bound {
 pub type Target = (&'static str, Bound, Option<f64>);
 
 pub fn print_table(title: &str, header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) {
-    println!("\n### {title}\n\n| {} |\n|{}", header.join(" | "), "---|".repeat(header.len()));
-    rows.into_iter().for_each(|row| println!("| {} |", row.join(" | ")));
+    print_line(format!(
+        "\n### {title}\n\n| {} |\n|{}",
+        header.join(" | "),
+        "---|".repeat(header.len())
+    ));
+    rows.into_iter().for_each(|row| print_line(format!("| {} |", row.join(" | "))));
 }
 
 /// Fails if one is missed.

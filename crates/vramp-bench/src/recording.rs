@@ -11,6 +11,7 @@ use gpu_sys::Stream;
 
 use crate::Args;
 use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::output::print_line;
 use crate::sampling::{ROUND, median};
 
 const BATCH: usize = 10_000;
@@ -33,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
         ensure!(path.metadata()?.len() > 16 * rows, "the trace lacks rows");
     }
 
-    println!("Device: {}", device.name());
+    print_line(format!("Device: {}", device.name()));
     let cases = [("Off", &alone), ("Off, on in another cache", &beside), ("On", &on)];
     let rows = cases.map(|(case, rounds)| {
         let [small, large] = medians(rounds);

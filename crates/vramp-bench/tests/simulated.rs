@@ -52,3 +52,21 @@ fn a_flag_that_a_suite_would_ignore_is_refused() {
         assert!(!output.status.success() && text.contains("suite"), "{text}");
     }
 }
+
+#[test]
+fn a_reader_that_has_gone_is_no_failure_and_a_full_disk_is_one_that_keeps_the_figures() {
+    let (_, closed) = std::io::pipe().unwrap();
+    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+    for (stdout, status) in [(std::process::Stdio::from(closed), 0), (full.into(), 1)] {
+        let folder = tempfile::tempdir().unwrap();
+        let (trace, json) = (folder.path().join("one.csv"), folder.path().join("figures.json"));
+        std::fs::write(&trace, "op,id,bytes,stream\nalloc,0,512,0\nfree,0,512,0\n").unwrap();
+        let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
+        bench.args(["--simulated", "--json"]).args([&json, &trace]);
+        let output = bench.stdout(stdout).output().unwrap();
+        let text = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(status), "{text}");
+        assert_eq!(text.contains("cannot print"), status == 1, "{text}");
+        assert!(std::fs::read_to_string(json).unwrap().contains("Simulated GPU"));
+    }
+}

@@ -10,6 +10,7 @@ mod site;
 mod tally;
 mod world;
 
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -52,7 +53,9 @@ fn main() -> ExitCode {
         }
     };
     let (first, start) = (seed.unwrap_or_else(|| fastrand::u32(..).into()), Instant::now());
-    println!("first seed {first}");
+    if let Err(status) = print(format!("first seed {first}\n")) {
+        return status;
+    }
     let mut total = Tally::default();
     for seed in (0..).map(|world| first.wrapping_add(world)) {
         let (driver, (sender, receiver)) = (driver.clone(), mpsc::channel());
@@ -80,7 +83,9 @@ fn main() -> ExitCode {
             break;
         }
     }
-    print!("{total}");
+    if let Err(status) = print(total.to_string()) {
+        return status;
+    }
     // A simulated world may be one of little but failures. Of two worlds, one shares memory.
     let lacks_hand_offs = total.hand_offs == 0 && (total.worlds > 1 || first % 2 == 1);
     if cuda && (total.checks == 0 || total.launches == 0 || lacks_hand_offs) {
@@ -88,4 +93,15 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
+}
+
+/// A reader that has gone is no failure.
+fn print(text: String) -> Result<(), ExitCode> {
+    match write!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            eprintln!("error: cannot print: {error}");
+            Err(ExitCode::from(2))
+        }
+        _ => Ok(()),
+    }
 }

@@ -31,3 +31,16 @@ fn an_even_seed_repeats_call_for_call() {
         assert_eq!(first, second);
     }
 }
+
+#[test]
+fn a_reader_that_has_gone_is_no_failure_and_a_full_disk_is_one() {
+    let (_, closed) = std::io::pipe().unwrap();
+    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+    for (stdout, status) in [(std::process::Stdio::from(closed), 0), (full.into(), 2)] {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-soak"));
+        let output = command.args(["--seed=0", "--operations=1"]).stdout(stdout).output().unwrap();
+        let text = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(status), "{text}");
+        assert_eq!(text.contains("cannot print"), status == 2, "{text}");
+    }
+}

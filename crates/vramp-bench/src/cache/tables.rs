@@ -4,10 +4,11 @@ use super::figures::{Figures, Launches, Replayed, Run, Threaded, TraceFigures};
 use super::threads::THREADS;
 use crate::allocator::Allocator;
 use crate::markdown::print_table;
+use crate::output::print_line;
 
 pub fn print(run: &Run) {
     if let Some((_, first)) = run.measured.first() {
-        println!("Device: {}", first.device);
+        print_line(format!("Device: {}", first.device));
         let by_trace = |title, cell| print_by_trace(run, first, title, cell);
         by_trace("Peak reserved / peak requested", |trace, it| ratio(it.peak_reserved, trace));
         by_trace("Later passes, ns per operation", |_, it| format!("{:.0}", it.later_ns()));
@@ -16,9 +17,13 @@ pub fn print(run: &Run) {
         print_busy(run);
     }
     run.of(Allocator::Vramp).into_iter().for_each(print_ours);
-    println!();
-    run.skipped.iter().for_each(|(allocator, why)| println!("{allocator}: skipped, {why}"));
-    run.failed.iter().for_each(|(allocator, why)| println!("{allocator}: FAILED, {why}"));
+    print_line("");
+    run.skipped
+        .iter()
+        .for_each(|(allocator, why)| print_line(format!("{allocator}: skipped, {why}")));
+    run.failed
+        .iter()
+        .for_each(|(allocator, why)| print_line(format!("{allocator}: FAILED, {why}")));
 }
 
 fn ratio(reserved: usize, trace: &TraceFigures) -> String {

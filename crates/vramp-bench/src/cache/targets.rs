@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::figures::{Figures, Replayed, Run, Threaded, TraceFigures, geometric_mean};
 use crate::allocator::Allocator;
 use crate::markdown::{Bound, Target, print_verdicts};
+use crate::output::print_line;
 
 const MIB: f64 = (1 << 20) as f64;
 /// The bundled trace whose ten steps all have the same shapes.
@@ -13,7 +14,7 @@ const FIXED_SHAPES: &str = "gpt2_fixed";
 pub fn judge(run: &Run) -> Result<()> {
     let Some(ours) = run.of(Allocator::Vramp) else { return Ok(()) };
     if run.measured.len() < <Allocator as clap::ValueEnum>::value_variants().len() {
-        println!("\nNot every peer ran, so the comparisons are incomplete.");
+        print_line("\nNot every peer ran, so the comparisons are incomplete.");
     }
     print_verdicts(targets(run, ours).into_iter().chain(stream_targets(run, ours)))
 }

@@ -11,6 +11,7 @@ use device_cache::{Config, DeviceCache};
 
 use crate::allocator::Allocator;
 use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::output::print_line;
 use crate::process::run_worker;
 use crate::{Args, shims};
 use memory::Held;
@@ -23,7 +24,7 @@ pub fn run(args: &Args) -> Result<()> {
         let held = memory::measure(&device, args.shim.as_deref())?;
         return Ok(std::fs::write(json, serde_json::to_vec(&held)?)?);
     }
-    println!("Device: {}", device.name());
+    print_line(format!("Device: {}", device.name()));
     let ours = print_memory(args)?;
     if args.simulated {
         return Ok(());
@@ -80,7 +81,9 @@ fn print_memory(args: &Args) -> Result<Vec<Held>> {
         match shim {
             Ok(shim) => columns
                 .push((allocator, run_worker(args, allocator, shim.as_deref(), folder.path())?)),
-            Err(shims::Unbuilt::NotInstalled(why)) => println!("{allocator}: skipped, {why}"),
+            Err(shims::Unbuilt::NotInstalled(why)) => {
+                print_line(format!("{allocator}: skipped, {why}"))
+            }
             Err(shims::Unbuilt::Failed(error)) => return Err(error),
         }
     }

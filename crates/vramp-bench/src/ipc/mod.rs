@@ -12,6 +12,7 @@ use gpu_sys::sim::{self, Progress, Simulator};
 
 use crate::Args;
 use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::output::print_line;
 pub use roles::Role;
 
 const TORCH: &str = include_str!("../../peers/torch_handoff.py");
@@ -26,7 +27,7 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(role) = args.ipc_role {
         return role.play(&device);
     }
-    println!("Device: {}", device.name());
+    print_line(format!("Device: {}", device.name()));
     let ours = hand_offs::measure(args, &device, if args.simulated { 2_000 } else { 100_000 })?;
     let kills = if args.simulated { 1000 } else { 20 };
     let slowest_return = kills::slowest_return(args, &device, kills)?.as_secs_f64();

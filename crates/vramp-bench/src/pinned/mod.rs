@@ -13,6 +13,7 @@ use numa_host::{Backing, Config, PinnedCache};
 use serde::Serialize;
 
 use crate::markdown::{Bound, print_table, print_verdicts};
+use crate::output::print_line;
 use crate::process::run_process;
 use crate::{Args, shims};
 use measure::{Figures, Speeds};
@@ -81,21 +82,21 @@ pub fn run(args: &Args) -> Result<()> {
             &PinnedCache::with_config(&device, Config::new().backing(Backing::Mapped))?,
             8,
         )?;
-        println!("Device: {}\nResident / requested: {:.3}", device.name(), held.ratio);
+        print_line(format!("Device: {}\nResident / requested: {:.3}", device.name(), held.ratio));
         return Ok(());
     }
     let (cache, folder) = (PinnedCache::new(&device)?, tempfile::tempdir()?);
-    println!(
+    print_line(format!(
         "Device: {}\nPlacement: {}\n\n{}",
         cache.device().name(),
         cache.binding(),
         cache.host().topology()
-    );
+    ));
     let shim = match shims::build_torch_pinned(folder.path()) {
         Ok(shim) => Some(shim),
         Err(shims::Unbuilt::Failed(error)) => return Err(error),
         Err(shims::Unbuilt::NotInstalled(why)) => {
-            println!("\ntorch: skipped, {why}");
+            print_line(format!("\ntorch: skipped, {why}"));
             None
         }
     };
