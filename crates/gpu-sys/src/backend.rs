@@ -59,6 +59,8 @@ pub(crate) trait Backend: Send + Sync {
     fn create_stream(&self) -> Result<RawStream>;
     /// Refuses a stream of another device. A stream under capture has no id to give.
     unsafe fn stream_id(&self, stream: RawStream) -> Result<Option<u64>>;
+    /// A number that no other stream gets, and that can be asked for during a capture.
+    unsafe fn stream_tag(&self, stream: RawStream) -> Result<Option<u64>>;
     /// Whether it synchronises with the default stream. Asking breaks its capture.
     unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool>;
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;

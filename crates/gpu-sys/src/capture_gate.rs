@@ -34,9 +34,20 @@ struct Announced {
 #[must_use = "captures are held off only while the guard lives"]
 pub struct CaptureHold<'a>(&'a CaptureGate);
 
+/// While it lives, other code may capture graphs on its device at any time without announcing them.
+///
+/// `cuCtxRecordEvent` and `cuCtxSynchronize` would break such a capture, so this crate calls neither.
+/// The device then has [no device events](Device::has_device_events), and every wait for it is
+/// made by [`Device::wait_for_queued_work`], which has no timeout.
+#[derive(Debug)]
+#[must_use = "unannounced captures are protected only while it lives"]
+pub struct HiddenCaptures(Device);
+
 #[derive(Debug, Default)]
 pub(crate) struct CaptureGate {
     notices: AtomicUsize,
+    /// How many [`HiddenCaptures`] are alive.
+    hidden: AtomicUsize,
     /// Those for streams that synchronise with the default stream, which is then out of bounds.
     blocking: AtomicUsize,
     holds: AtomicUsize,
@@ -115,6 +126,18 @@ impl Device {
         !self.capture_gate().is_open()
     }
 
+    /// Protects the captures that other code does not announce, at some cost.
+    pub fn expect_hidden_captures(&self) -> HiddenCaptures {
+        self.capture_gate().hidden.fetch_add(1, SeqCst);
+        HiddenCaptures(self.clone())
+    }
+
+    /// Whether a [`HiddenCaptures`] is alive.
+    #[inline]
+    pub fn expects_hidden_captures(&self) -> bool {
+        self.capture_gate().hidden.load(SeqCst) > 0
+    }
+
     /// Holds off captures, or fails with [`ErrorKind::CaptureOpen`] if one is open. Never waits.
     pub fn hold_off_captures(&self) -> Result<CaptureHold<'_>> {
         let hold = self.capture_gate().hold();
@@ -129,6 +152,12 @@ impl Device {
         !self.origin().is_forked()
             && lock(&gate.announced).iter().all(|it| it.thread != here)
             && poll_for(timeout, || Ok(gate.is_open())) == Ok(true)
+    }
+}
+
+impl Drop for HiddenCaptures {
+    fn drop(&mut self) {
+        self.0.capture_gate().hidden.fetch_sub(1, SeqCst);
     }
 }
 

@@ -58,7 +58,7 @@ impl Device {
     }
 
     /// As [`synchronize`](Self::synchronize), but returns false after `timeout`, and at once while
-    /// a capture is open. Drivers before CUDA 12.5 have no such wait, and get the unbounded one.
+    /// a capture is open. Without [device events](Self::has_device_events) the wait has no bound.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
         let finished = self.release_after(|| match self.record_event() {
@@ -68,12 +68,6 @@ impl Device {
             event => event?.wait_timeout(timeout.saturating_sub(start.elapsed())),
         });
         finished.or_else(|it| if it.kind() == ErrorKind::CaptureOpen { Ok(false) } else { Err(it) })
-    }
-
-    pub(crate) fn wait_until_idle(&self) -> Result<()> {
-        let backend = self.backend()?;
-        let _hold = self.hold_off_captures()?;
-        self.see_idle(|| backend.synchronize().map(|()| true)).map(drop)
     }
 
     fn release_after(&self, wait: impl Fn() -> Result<bool>) -> Result<bool> {

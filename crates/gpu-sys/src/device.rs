@@ -11,6 +11,7 @@ use crate::disorder::Disorder;
 use crate::free_guard::Frees;
 use crate::kept::Unretained;
 use crate::process::Admission;
+use crate::wait::Waits;
 use crate::{CaptureMode, Deferred, Origin, Resources, Result, lock};
 
 /// One GPU. Clones are cheap, and work on any thread without changing its current context.
@@ -23,6 +24,7 @@ struct Inner {
     ordinal: usize,
     frees: Frees,
     disorder: Disorder,
+    waits: Waits,
     capture_gate: CaptureGate,
     own_captures: OwnCaptures,
     unretained: Unretained,
@@ -59,6 +61,7 @@ impl Device {
             ordinal,
             frees,
             disorder: Disorder::default(),
+            waits: Waits::default(),
             capture_gate,
             own_captures,
             unretained,
@@ -105,10 +108,11 @@ impl Device {
         self.0.properties.host_numa_id
     }
 
-    /// Whether an event can follow the work of all streams, as from CUDA 12.5 on. Without that,
-    /// only [`synchronize`](Self::synchronize) shows that the device is idle.
+    /// Whether an event can follow the work of all streams, as from CUDA 12.5 on unless
+    /// [hidden captures](crate::HiddenCaptures) are expected. Without that, only a wait such as
+    /// [`synchronize`](Self::synchronize) shows that the device is idle.
     pub fn has_device_events(&self) -> bool {
-        self.0.properties.has_device_events
+        self.0.properties.has_device_events && !self.expects_hidden_captures()
     }
 
     /// Asks the driver how much memory is free.
@@ -121,11 +125,14 @@ impl Device {
         if self.origin().is_forked() { Resources::default() } else { *lock(&self.0.resources) }
     }
 
-    /// Whether all work on the device has finished. Never waits. It is always false on drivers
-    /// before CUDA 12.5 and during a capture, and breaks a capture that was not announced.
+    /// Whether all work on the device has finished. Never waits. It is always false without
+    /// [device events](Self::has_device_events) and during a capture, and breaks a capture that was not announced.
     pub fn is_idle(&self) -> Result<bool> {
         let backend = self.backend()?;
-        self.hold_off_captures().map_or(Ok(false), |_hold| backend.is_idle())
+        match self.hold_off_captures() {
+            Ok(_hold) if self.has_device_events() => backend.is_idle(),
+            _ => Ok(false),
+        }
     }
 
     /// Whether other code has made its primary context current on this thread.
@@ -169,6 +176,10 @@ impl Device {
     #[inline(always)]
     pub(crate) fn disorder(&self) -> &Disorder {
         &self.0.disorder
+    }
+
+    pub(crate) fn waits(&self) -> &Waits {
+        &self.0.waits
     }
 
     pub(crate) fn unretained(&self) -> &Unretained {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::backend::RawEvent;
 use crate::error::require;
 use crate::owned::{Handle, Owned};
-use crate::{Device, Result, Stream};
+use crate::{Device, Error, ErrorKind, Result, Stream};
 
 /// A point in a stream's work. It outlives that stream, and reads as done until recorded.
 #[derive(Debug)]
@@ -21,8 +21,8 @@ impl Device {
         Ok(Event { raw, owned: Owned::new(self, Handle::Event(raw), None) })
     }
 
-    /// A new event that follows the work of all streams, dead ones too. It needs CUDA 12.5, is
-    /// refused while a capture is open on the device, and breaks one that was not announced.
+    /// A new event that follows the work of all streams, dead ones too. It needs
+    /// [device events](Self::has_device_events), is refused while a capture is open on the device, and breaks one that was not announced.
     pub fn record_event(&self) -> Result<Event> {
         let event = self.new_event()?;
         event.record_on_device().map(|()| event)
@@ -58,6 +58,10 @@ impl Event {
 
     fn record_on_device(&self) -> Result<()> {
         let (backend, _hold) = (self.device().backend()?, self.device().hold_off_captures()?);
+        if self.device().expects_hidden_captures() {
+            let message = "an event on the whole device would break an unannounced capture";
+            return Err(Error::new(ErrorKind::NotSupported, message));
+        }
         // SAFETY: `self` owns the handle.
         unsafe { backend.record_device_event(self.raw) }
     }

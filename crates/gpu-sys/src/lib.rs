@@ -65,9 +65,10 @@ mod process;
 pub mod sim;
 mod stream;
 mod transfer;
+mod wait;
 
 pub use capture::{Capture, CaptureId, CaptureMode, OpenCapture};
-pub use capture_gate::{CaptureHold, CaptureNotice};
+pub use capture_gate::{CaptureHold, CaptureNotice, HiddenCaptures};
 pub use deferred::Deferred;
 pub use device::{Device, MemoryInfo};
 pub use directory::{MappedPage, PageId};
@@ -86,7 +87,7 @@ pub use owned::Resources;
 pub use pinned::{HostCaching, PinnedMemory};
 pub use plain::PlainMemory;
 pub use process::Origin;
-pub use stream::{RawStream, Stream, StreamId};
+pub use stream::{RawStream, Stream, StreamId, StreamTag};
 
 /// An address on a device, as CUDA's `CUdeviceptr`.
 pub type DevicePtr = u64;

@@ -20,6 +20,8 @@ pub enum Mark {
 #[derive(Debug)]
 pub struct DeviceEnd {
     device: Device,
+    /// The number of the first wait for the device that covers the work.
+    wait: u64,
     /// `None` within once the work is known to have finished.
     mark: OnceLock<Option<Event>>,
 }
@@ -37,7 +39,7 @@ impl Stream {
         if is_blocked || self.is_capturing()? {
             return Ok(Mark::Unknown);
         }
-        let outcome = match gate.is_open() {
+        let outcome = match gate.is_open() && !self.device().expects_hidden_captures() {
             true if self.is_idle()? => return Ok(Mark::Finished),
             true => self.record_event().map(Mark::Pending),
             false => self.mark_beside_capture(),
@@ -76,9 +78,12 @@ impl Stream {
 impl Device {
     /// Marks the present end of all streams, dead ones too. Never waits.
     ///
-    /// It is unknown during an announced capture and before CUDA 12.5, and breaks a capture that was
-    /// not announced.
+    /// It is unknown during an announced capture and without [device events](Self::has_device_events),
+    /// and breaks a capture that was not announced.
     pub fn mark(&self) -> Result<Mark> {
+        if !self.has_device_events() {
+            return Ok(Mark::Unknown);
+        }
         let mark =
             |event: Event| Ok(if event.is_done()? { Mark::Finished } else { Mark::Pending(event) });
         unknown_if_refused(
@@ -88,14 +93,16 @@ impl Device {
 
     /// As [`mark`](Self::mark), but a mark that is unknown now is made by a later question.
     pub fn present_end(&self) -> DeviceEnd {
-        let end = DeviceEnd { device: self.clone(), mark: OnceLock::new() };
+        let end =
+            DeviceEnd { device: self.clone(), wait: self.waits().next(), mark: OnceLock::new() };
         end.has_passed();
         end
     }
 }
 
 impl DeviceEnd {
-    /// Whether that work can touch no memory any more. Never waits. Before CUDA 12.5 it is never known.
+    /// Whether that work can touch no memory any more. Never waits. Without
+    /// [device events](Device::has_device_events) it is known only once some thread has waited for the device.
     pub fn has_passed(&self) -> bool {
         let ask = || match self.mark.get() {
             Some(event) => event.as_ref().map_or(Ok(true), Event::is_done),
@@ -105,7 +112,8 @@ impl DeviceEnd {
                 Mark::Unknown => false,
             }),
         };
-        ask().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
+        self.device.waits().has_finished(self.wait)
+            || ask().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
     }
 }
 

@@ -40,6 +40,10 @@ impl RawStream {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StreamId(pub(crate) u64);
 
+/// Tells a driver's streams apart during a capture, when the driver gives no [`StreamId`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamTag(u64);
+
 impl StreamId {
     /// One that the driver will never give.
     fn made_up() -> Self {
@@ -169,6 +173,15 @@ impl Stream {
     #[inline]
     pub fn id(&self) -> StreamId {
         self.0.id
+    }
+
+    /// An identity that is the same for every borrow of the stream, also one made during a capture.
+    ///
+    /// It is kept in the stream's L2 access policy window, which stays off. So it is `None` while
+    /// other code has set such a window, and changes once that is reset.
+    pub fn tag(&self) -> Result<Option<StreamTag>> {
+        // SAFETY: `self` keeps the stream alive.
+        Ok(unsafe { self.device().backend()?.stream_tag(self.handle()?) }?.map(StreamTag))
     }
 
     /// The driver's handle, for launching kernels. It is valid while the stream is in reach.

@@ -14,14 +14,15 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::functions::cu;
 use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::in_progress::{InProgress, Subject};
 use super::kernels::Kernels;
 use super::latches;
-use super::load::RECORD_CONTEXT_EVENT;
 use super::pool::{self, cu_pool};
 use super::sharing;
 use super::status::{check, is_ready};
+use super::stream_tags;
 use super::transfers;
 use crate::backend::{
     Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
@@ -51,13 +52,13 @@ impl CudaDevice {
     pub fn open(ordinal: usize) -> Result<Self> {
         let open = |status| check(Call::OpenDevice, status);
         let (mut device, mut name) = (0, [0u8; 256]);
-        open(unsafe { sys::cuDeviceGet(&mut device, ordinal as c_int) })?;
-        open(unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) })?;
+        open(unsafe { (cu().cuDeviceGet)(&mut device, ordinal as c_int) })?;
+        open(unsafe { (cu().cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device) })?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
         let mut total_memory = 0;
-        open(unsafe { sys::cuDeviceTotalMem_v2(&mut total_memory, device) })?;
+        open(unsafe { (cu().cuDeviceTotalMem_v2)(&mut total_memory, device) })?;
         let mut uuid = [0_u8; 16];
-        open(unsafe { sys::cuDeviceGetUuid_v2((&raw mut uuid).cast(), device) })?;
+        open(unsafe { (cu().cuDeviceGetUuid_v2)((&raw mut uuid).cast(), device) })?;
         let context = Context::retain(device)?;
         let properties = Properties {
             name,
@@ -66,7 +67,7 @@ impl CudaDevice {
             page_granularity: granularity(device),
             pci_bus_id: pci_bus_id(device),
             host_numa_id: host_numa_id(device),
-            has_device_events: RECORD_CONTEXT_EVENT.get().is_some(),
+            has_device_events: cu().cuCtxRecordEvent.is_some(),
         };
         let (kernels, in_progress) = Default::default();
         Ok(Self { device, context, properties, kernels, in_progress })
@@ -96,21 +97,21 @@ fn granularity(device: sys::CUdevice) -> Option<usize> {
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     let (mut supported, mut size) = (0, 0);
     // A failing call leaves its zero in place, which reads as "not supported".
-    unsafe { sys::cuDeviceGetAttribute(&mut supported, attribute, device) };
-    unsafe { sys::cuMemGetAllocationGranularity(&mut size, &page_properties(device), minimum) };
+    unsafe { (cu().cuDeviceGetAttribute)(&mut supported, attribute, device) };
+    unsafe { (cu().cuMemGetAllocationGranularity)(&mut size, &page_properties(device), minimum) };
     (supported != 0 && size > 0).then_some(size)
 }
 
 fn pci_bus_id(device: sys::CUdevice) -> Option<String> {
     let mut text = [0u8; 32];
-    unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device) }.result().ok()?;
+    unsafe { (cu().cuDeviceGetPCIBusId)(text.as_mut_ptr().cast(), 31, device) }.result().ok()?;
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
 }
 
 fn host_numa_id(device: sys::CUdevice) -> Option<u32> {
     // A failing call leaves this in place, and a host without NUMA gives the same.
     let (attribute, mut node) = (sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, -1);
-    unsafe { sys::cuDeviceGetAttribute(&mut node, attribute, device) };
+    unsafe { (cu().cuDeviceGetAttribute)(&mut node, attribute, device) };
     node.try_into().ok()
 }
 
@@ -151,19 +152,19 @@ impl Backend for CudaDevice {
         let is_other = |current: sys::CUcontext| !current.is_null() && !self.context.is(current);
         let mut owner = self.device;
         Context::current(Call::QueryDevice).is_ok_and(is_other)
-            && (unsafe { sys::cuCtxGetDevice(&mut owner) }.result().is_err()
+            && (unsafe { (cu().cuCtxGetDevice)(&mut owner) }.result().is_err()
                 || owner == self.device)
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
         self.context
-            .call(Call::MemoryInfo, || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+            .call(Call::MemoryInfo, || unsafe { (cu().cuMemGetInfo_v2)(&mut free, &mut total) })?;
         Ok(MemoryInfo { free, total })
     }
 
     fn is_idle(&self) -> Result<bool> {
-        if RECORD_CONTEXT_EVENT.get().is_none() {
+        if cu().cuCtxRecordEvent.is_none() {
             return Ok(false);
         }
         let (event, start) = (self.create_event()?, Instant::now());
@@ -179,38 +180,38 @@ impl Backend for CudaDevice {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.context.call(Call::SynchronizeDevice, || unsafe { sys::cuCtxSynchronize() })
+        self.context.call(Call::SynchronizeDevice, || unsafe { (cu().cuCtxSynchronize)() })
     }
 
     unsafe fn release(&self, handle: Handle) -> Result<()> {
         self.context.call(handle.release_call(), || unsafe {
             match handle {
-                Handle::Stream(raw) => self.briefly(|| sys::cuStreamDestroy_v2(cu_stream(raw))),
-                Handle::Event(event) => self.briefly(|| sys::cuEventDestroy_v2(cu_event(event))),
-                Handle::Graph(graph) => sys::cuGraphDestroy(cu_graph(graph)),
-                Handle::GraphExec(exec) => sys::cuGraphExecDestroy(cu_exec(exec)),
-                Handle::Pool(pool) => sys::cuMemPoolDestroy(cu_pool(pool)),
-                Handle::Plain(ptr) | Handle::PoolMemory(ptr) => sys::cuMemFree_v2(ptr),
-                Handle::Addresses { start, len } => sys::cuMemAddressFree(start, len),
-                Handle::Page(page) => sys::cuMemRelease(page),
-                Handle::Mapping { start, len } => sys::cuMemUnmap(start, len),
-                Handle::Opened(ptr) => sys::cuIpcCloseMemHandle(ptr),
-                Handle::Pinned(address) => sys::cuMemFreeHost(address as _),
-                Handle::Registration(address) => sys::cuMemHostUnregister(address as _),
+                Handle::Stream(raw) => self.briefly(|| (cu().cuStreamDestroy_v2)(cu_stream(raw))),
+                Handle::Event(event) => self.briefly(|| (cu().cuEventDestroy_v2)(cu_event(event))),
+                Handle::Graph(graph) => (cu().cuGraphDestroy)(cu_graph(graph)),
+                Handle::GraphExec(exec) => (cu().cuGraphExecDestroy)(cu_exec(exec)),
+                Handle::Pool(pool) => (cu().cuMemPoolDestroy)(cu_pool(pool)),
+                Handle::Plain(ptr) | Handle::PoolMemory(ptr) => (cu().cuMemFree_v2)(ptr),
+                Handle::Addresses { start, len } => (cu().cuMemAddressFree)(start, len),
+                Handle::Page(page) => (cu().cuMemRelease)(page),
+                Handle::Mapping { start, len } => (cu().cuMemUnmap)(start, len),
+                Handle::Opened(ptr) => (cu().cuIpcCloseMemHandle)(ptr),
+                Handle::Pinned(address) => (cu().cuMemFreeHost)(address as _),
+                Handle::Registration(address) => (cu().cuMemHostUnregister)(address as _),
             }
         })
     }
 
     fn create_stream(&self) -> Result<RawStream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let create = |stream| unsafe { sys::cuStreamCreate(stream, flags) };
+        let create = |stream| unsafe { (cu().cuStreamCreate)(stream, flags) };
         Ok(RawStream::from_ptr(self.context.fetch(Call::CreateStream, null_mut(), create)?.cast()))
     }
 
     unsafe fn stream_id(&self, raw: RawStream) -> Result<Option<u64>> {
         let (call, stream) = (Call::IdentifyStream, cu_stream(raw));
         if raw != RawStream::DEFAULT {
-            let get = |context| unsafe { sys::cuStreamGetCtx(stream, context) };
+            let get = |context| unsafe { (cu().cuStreamGetCtx)(stream, context) };
             let is_ours = self.context.is(self.context.fetch(call, null_mut(), get)?);
             require(is_ours, "the stream is not of this device's primary context")?;
         }
@@ -219,24 +220,28 @@ impl Backend for CudaDevice {
             true => Ok(None),
             false => self
                 .context
-                .fetch(call, 0, |id| unsafe { sys::cuStreamGetId(stream, id) })
+                .fetch(call, 0, |id| unsafe { (cu().cuStreamGetId)(stream, id) })
                 .map(Some),
         })
     }
 
+    unsafe fn stream_tag(&self, stream: RawStream) -> Result<Option<u64>> {
+        self.briefly(|| unsafe { stream_tags::tag_of(&self.context, cu_stream(stream)) })
+    }
+
     unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
-        let get = |flags| unsafe { sys::cuStreamGetFlags(cu_stream(stream), flags) };
+        let get = |flags| unsafe { (cu().cuStreamGetFlags)(cu_stream(stream), flags) };
         let flags = self.briefly(|| self.context.fetch(Call::IdentifyStream, 0, get))?;
         Ok(flags & sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
-        let query = || self.briefly(|| unsafe { sys::cuStreamQuery(cu_stream(stream)) });
+        let query = || self.briefly(|| unsafe { (cu().cuStreamQuery)(cu_stream(stream)) });
         is_ready(Call::QueryStream, self.context.enter(Call::QueryStream, query)?)
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
-        let wait = || self.on(stream, |stream| unsafe { sys::cuStreamSynchronize(stream) });
+        let wait = || self.on(stream, |stream| unsafe { (cu().cuStreamSynchronize)(stream) });
         self.context.call(Call::SynchronizeStream, wait)
     }
 
@@ -249,23 +254,23 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        let wait = || unsafe { sys::cuStreamWaitEvent(cu_stream(stream), cu_event(event), 0) };
+        let wait = || unsafe { (cu().cuStreamWaitEvent)(cu_stream(stream), cu_event(event), 0) };
         self.briefly(|| self.context.call(Call::WaitOnStream, wait))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        let create = |event| unsafe { sys::cuEventCreate(event, flags) };
+        let create = |event| unsafe { (cu().cuEventCreate)(event, flags) };
         Ok(self.context.fetch(Call::CreateEvent, null_mut(), create)?.expose_provenance() as u64)
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        let record = || unsafe { sys::cuEventRecord(cu_event(event), cu_stream(stream)) };
+        let record = || unsafe { (cu().cuEventRecord)(cu_event(event), cu_stream(stream)) };
         self.briefly(|| self.context.call(Call::RecordEvent, record))
     }
 
     unsafe fn record_device_event(&self, event: RawEvent) -> Result<()> {
-        let record = RECORD_CONTEXT_EVENT.get().ok_or_else(|| {
+        let record = cu().cuCtxRecordEvent.ok_or_else(|| {
             Error::in_call(Call::RecordEvent, ErrorKind::NotSupported, "it needs CUDA 12.5")
         })?;
         let record = || unsafe { record(self.context.as_raw(), cu_event(event)) };
@@ -273,7 +278,7 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
-        let query = || self.briefly(|| unsafe { sys::cuEventQuery(cu_event(event)) });
+        let query = || self.briefly(|| unsafe { (cu().cuEventQuery)(cu_event(event)) });
         is_ready(Call::QueryEvent, self.context.enter(Call::QueryEvent, query)?)
     }
 
@@ -298,7 +303,7 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
-        let begin = || unsafe { sys::cuStreamBeginCapture_v2(cu_stream(stream), cu_mode(mode)) };
+        let begin = || unsafe { (cu().cuStreamBeginCapture_v2)(cu_stream(stream), cu_mode(mode)) };
         self.in_progress.apart(|_| false, || self.context.call(Call::BeginCapture, begin))
     }
 
@@ -307,7 +312,7 @@ impl Backend for CudaDevice {
             other != RawStream::PER_THREAD_DEFAULT
                 && unsafe { self.is_capturing(other) } == Ok(true)
         };
-        let end = |graph| unsafe { sys::cuStreamEndCapture(cu_stream(stream), graph) };
+        let end = |graph| unsafe { (cu().cuStreamEndCapture)(cu_stream(stream), graph) };
         let end = |graph| self.in_progress.apart(is_captured, || end(graph));
         Ok(self.context.fetch(Call::EndCapture, null_mut(), end)?.expose_provenance() as RawGraph)
     }
@@ -326,16 +331,16 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()> {
-        let launch = || unsafe { sys::cuGraphLaunch(cu_exec(exec), cu_stream(stream)) };
+        let launch = || unsafe { (cu().cuGraphLaunch)(cu_exec(exec), cu_stream(stream)) };
         self.context.call(Call::Launch, launch)
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
-        self.context.fetch(Call::Alloc, 0, |ptr| unsafe { sys::cuMemAlloc_v2(ptr, len) })
+        self.context.fetch(Call::Alloc, 0, |ptr| unsafe { (cu().cuMemAlloc_v2)(ptr, len) })
     }
 
     fn reserve_addresses(&self, len: usize) -> Result<DevicePtr> {
-        let reserve = |start| unsafe { sys::cuMemAddressReserve(start, len, 0, 0, 0) };
+        let reserve = |start| unsafe { (cu().cuMemAddressReserve)(start, len, 0, 0, 0) };
         self.context.fetch(Call::ReserveAddresses, 0, reserve)
     }
 
@@ -344,12 +349,12 @@ impl Backend for CudaDevice {
         if is_exportable {
             properties.requestedHandleTypes = sharing::DESCRIPTOR;
         }
-        let create = |page| unsafe { sys::cuMemCreate(page, len, &properties, 0) };
+        let create = |page| unsafe { (cu().cuMemCreate)(page, len, &properties, 0) };
         self.context.fetch(Call::CreatePage, 0, create)
     }
 
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
-        self.context.call(Call::Map, || unsafe { sys::cuMemMap(start, len, 0, page, 0) })
+        self.context.call(Call::Map, || unsafe { (cu().cuMemMap)(start, len, 0, page, 0) })
     }
 
     unsafe fn set_access(&self, start: DevicePtr, len: usize, accessor: usize) -> Result<()> {
@@ -358,7 +363,7 @@ impl Backend for CudaDevice {
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
         self.context
-            .call(Call::SetAccess, || unsafe { sys::cuMemSetAccess(start, len, &access, 1) })
+            .call(Call::SetAccess, || unsafe { (cu().cuMemSetAccess)(start, len, &access, 1) })
     }
 
     unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd> {
@@ -388,13 +393,13 @@ impl Backend for CudaDevice {
                 sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_WRITECOMBINED
             }
         };
-        let alloc = |ptr| unsafe { sys::cuMemHostAlloc(ptr, len, flags) };
+        let alloc = |ptr| unsafe { (cu().cuMemHostAlloc)(ptr, len, flags) };
         Ok(self.context.fetch(Call::AllocPinned, null_mut(), alloc)?.expose_provenance())
     }
 
     unsafe fn register_host(&self, address: usize, len: usize) -> Result<()> {
         self.context.call(Call::Register, || unsafe {
-            sys::cuMemHostRegister_v2(address as _, len, sys::CU_MEMHOSTREGISTER_PORTABLE)
+            (cu().cuMemHostRegister_v2)(address as _, len, sys::CU_MEMHOSTREGISTER_PORTABLE)
         })
     }
 
@@ -409,12 +414,14 @@ impl Backend for CudaDevice {
         len: usize,
     ) -> Result<DevicePtr> {
         self.context.fetch(Call::AllocFromPool, 0, |ptr| unsafe {
-            self.on(stream, |stream| sys::cuMemAllocFromPoolAsync(ptr, len, cu_pool(pool), stream))
+            self.on(stream, |stream| {
+                (cu().cuMemAllocFromPoolAsync)(ptr, len, cu_pool(pool), stream)
+            })
         })
     }
 
     unsafe fn free_to_pool(&self, ptr: DevicePtr, stream: RawStream) -> Result<()> {
-        let free = || self.on(stream, |stream| unsafe { sys::cuMemFreeAsync(ptr, stream) });
+        let free = || self.on(stream, |stream| unsafe { (cu().cuMemFreeAsync)(ptr, stream) });
         self.context.call(Call::FreeToPool, free)
     }
 
@@ -427,7 +434,7 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn trim_pool(&self, pool: RawPool) -> Result<()> {
-        self.context.call(Call::TrimPool, || unsafe { sys::cuMemPoolTrimTo(cu_pool(pool), 0) })
+        self.context.call(Call::TrimPool, || unsafe { (cu().cuMemPoolTrimTo)(cu_pool(pool), 0) })
     }
 
     unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()> {

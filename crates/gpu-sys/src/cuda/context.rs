@@ -4,6 +4,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
+use super::functions::cu;
 use super::status::check;
 use crate::{Call, Result};
 
@@ -20,7 +21,7 @@ impl Context {
     pub fn retain(device: sys::CUdevice) -> Result<Self> {
         let mut context = null_mut();
         // SAFETY: `context` outlives the call.
-        check(Call::OpenDevice, unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
+        check(Call::OpenDevice, unsafe { (cu().cuDevicePrimaryCtxRetain)(&mut context, device) })?;
         Ok(Self(context))
     }
 
@@ -28,7 +29,7 @@ impl Context {
     pub fn current(call: Call) -> Result<sys::CUcontext> {
         let mut current = null_mut();
         // SAFETY: `current` outlives the call.
-        check(call, unsafe { sys::cuCtxGetCurrent(&mut current) }).map(|()| current)
+        check(call, unsafe { (cu().cuCtxGetCurrent)(&mut current) }).map(|()| current)
     }
 
     pub fn as_raw(&self) -> sys::CUcontext {
@@ -47,11 +48,11 @@ impl Context {
             return Ok(body());
         }
         // SAFETY: the context is retained for good.
-        check(call, unsafe { sys::cuCtxPushCurrent_v2(self.0) })?;
+        check(call, unsafe { (cu().cuCtxPushCurrent_v2)(self.0) })?;
         let result = body();
         // A failure here is not reported: the caller would lose what `body` acquired.
         // SAFETY: this pops what was pushed above.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut current) };
+        unsafe { (cu().cuCtxPopCurrent_v2)(&mut current) };
         Ok(result)
     }
 

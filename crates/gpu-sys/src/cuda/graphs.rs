@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode as Mode};
 
 use super::context::Context;
-use super::load::GET_CAPTURE_INFO;
+use super::functions::cu;
 use super::status::check;
 use crate::backend::{CaptureStatus, RawExec, RawGraph};
 use crate::kept::DroppedLater;
@@ -33,7 +33,7 @@ pub(super) fn cu_mode(mode: CaptureMode) -> Mode {
 pub(super) fn exchange_mode(mode: CaptureMode) -> CaptureMode {
     let mut mode = cu_mode(mode);
     // SAFETY: the call only swaps `mode` with the thread's, and needs no context.
-    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    unsafe { (cu().cuThreadExchangeStreamCaptureMode)(&mut mode) };
     match mode {
         Mode::CU_STREAM_CAPTURE_MODE_GLOBAL => CaptureMode::Global,
         Mode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL => CaptureMode::ThreadLocal,
@@ -47,7 +47,7 @@ pub(super) unsafe fn is_capturing(context: &Context, stream: sys::CUstream) -> R
     let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let mut status = none;
     // SAFETY: passed on to the caller.
-    let query = || unsafe { sys::cuStreamIsCapturing(stream, &mut status) };
+    let query = || unsafe { (cu().cuStreamIsCapturing)(stream, &mut status) };
     match context.enter(Call::QueryCapture, query)? {
         CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
         outcome => check(Call::QueryCapture, outcome).map(|()| status != none),
@@ -63,7 +63,7 @@ pub(super) unsafe fn status(
     stream: sys::CUstream,
 ) -> Result<(CaptureStatus, sys::CUgraph)> {
     use sys::CUstreamCaptureStatus::*;
-    let get = GET_CAPTURE_INFO.get().expect("the driver does not start without it");
+    let get = cu().cuStreamGetCaptureInfo_v2;
     let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
     // SAFETY: the pointers outlive the call, and the last two may be null.
     let query = || unsafe { get(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut()) };
@@ -104,11 +104,11 @@ pub(super) unsafe fn give(
     let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
     // SAFETY: the object takes over the box.
     let create =
-        |object| unsafe { sys::cuUserObjectCreate(object, kept, Some(destroy), 1, no_sync) };
+        |object| unsafe { (cu().cuUserObjectCreate)(object, kept, Some(destroy), 1, no_sync) };
     let object = context.fetch(Call::RetainInGraph, null_mut(), create)?;
     // SAFETY: the graph of an open capture is live, and takes over the object.
     context.call(Call::RetainInGraph, || unsafe {
-        sys::cuGraphRetainUserObject(graph, object, 1, moved)
+        (cu().cuGraphRetainUserObject)(graph, object, 1, moved)
     })
 }
 
@@ -119,6 +119,6 @@ pub(super) unsafe fn instantiate(context: &Context, graph: RawGraph) -> Result<R
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = lock(&ONE_AT_A_TIME);
     // SAFETY: passed on to the caller.
-    let make = |exec| unsafe { sys::cuGraphInstantiateWithFlags(exec, cu_graph(graph), 0) };
+    let make = |exec| unsafe { (cu().cuGraphInstantiateWithFlags)(exec, cu_graph(graph), 0) };
     Ok(context.fetch(Call::Instantiate, null_mut(), make)?.expose_provenance() as RawExec)
 }

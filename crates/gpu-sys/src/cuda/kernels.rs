@@ -8,6 +8,7 @@ use std::time::Duration;
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::functions::cu;
 use crate::{Call, DevicePtr, Result, lock};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -47,7 +48,19 @@ impl Kernels {
         let list = parameters.as_mut_ptr();
         // SAFETY: the parameters match the kernel's, and the caller vouches for the memory.
         context.call(Call::Compare, || unsafe {
-            sys::cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, list, null_mut())
+            (cu().cuLaunchKernel)(
+                function,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                stream,
+                list,
+                null_mut(),
+            )
         })
     }
 
@@ -63,7 +76,7 @@ impl Kernels {
         let mut parameter: *mut c_void = (&raw mut nanoseconds).cast();
         // SAFETY: the parameter matches the kernel's.
         context.call(Call::HoldStream, || unsafe {
-            sys::cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, stream, &mut parameter, null_mut())
+            (cu().cuLaunchKernel)(function, 1, 1, 1, 1, 1, 1, 0, stream, &mut parameter, null_mut())
         })
     }
 
@@ -75,12 +88,12 @@ impl Kernels {
         }
         // SAFETY: the text ends with a zero byte.
         let module = context.fetch(Call::Compare, null_mut(), |module| unsafe {
-            sys::cuModuleLoadData(module, PTX.as_ptr().cast())
+            (cu().cuModuleLoadData)(module, PTX.as_ptr().cast())
         })?;
         let get = |name: &CStr| {
             // SAFETY: the module was just loaded.
             context.fetch(Call::Compare, null_mut(), |function| unsafe {
-                sys::cuModuleGetFunction(function, module, name.as_ptr())
+                (cu().cuModuleGetFunction)(function, module, name.as_ptr())
             })
         };
         Ok(*loaded

@@ -11,6 +11,7 @@ use std::time::Duration;
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::functions::cu;
 use crate::backend::poll_for;
 use crate::gate::Latch;
 use crate::{Call, Result, lock};
@@ -29,7 +30,7 @@ pub(super) unsafe fn hold(
     lock(&QUEUED).insert(number, latch);
     let data = std::ptr::without_provenance_mut(number);
     // SAFETY: passed on to the caller.
-    let launch = || unsafe { sys::cuLaunchHostFunc(stream, Some(wait), data) };
+    let launch = || unsafe { (cu().cuLaunchHostFunc)(stream, Some(wait), data) };
     context.call(Call::HoldStream, launch).inspect_err(|_| drop(lock(&QUEUED).remove(&number)))
 }
 

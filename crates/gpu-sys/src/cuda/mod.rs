@@ -2,6 +2,7 @@
 
 mod backend;
 mod context;
+mod functions;
 mod graphs;
 mod in_progress;
 mod kernels;
@@ -10,6 +11,7 @@ mod load;
 mod pool;
 mod sharing;
 mod status;
+mod stream_tags;
 mod transfers;
 
 use std::sync::OnceLock;
@@ -29,5 +31,10 @@ impl Driver {
             Ok(Driver::new("cuda", Origin::here(true), device_count, Box::new(open)))
         };
         DRIVER.get_or_init(start).clone()
+    }
+
+    /// The newest CUDA that the installed driver supports, as in 12050 for 12.5.
+    pub fn cuda_version() -> Result<i32> {
+        load::version()
     }
 }

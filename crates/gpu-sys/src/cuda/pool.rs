@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::context::Context;
+use super::functions::cu;
 use crate::backend::RawPool;
 use crate::{Call, PoolSharing, Result};
 
@@ -26,7 +27,7 @@ pub(super) fn create(
         ..unsafe { std::mem::zeroed() }
     };
     // SAFETY: the pointers outlive the call.
-    let create = |pool| unsafe { sys::cuMemPoolCreate(pool, &properties) };
+    let create = |pool| unsafe { (cu().cuMemPoolCreate)(pool, &properties) };
     let pool = context.fetch(Call::CreatePool, null_mut(), create)?.expose_provenance() as RawPool;
     let when_finished = i32::from(sharing != PoolSharing::WhenOrdered);
     let freely = i32::from(sharing == PoolSharing::Freely);
@@ -46,7 +47,7 @@ pub(super) fn create(
                 freely,
             ))
             .inspect_err(|_| {
-                drop(context.call(Call::DestroyPool, || sys::cuMemPoolDestroy(cu_pool(pool))))
+                drop(context.call(Call::DestroyPool, || (cu().cuMemPoolDestroy)(cu_pool(pool))))
             })?;
     }
     Ok(pool)
@@ -58,7 +59,7 @@ pub(super) unsafe fn reserved(context: &Context, pool: RawPool) -> Result<(usize
     let get = |attribute| {
         // SAFETY: both attributes are a `u64`.
         context.fetch(Call::QueryPool, 0_u64, |value| unsafe {
-            sys::cuMemPoolGetAttribute(cu_pool(pool), attribute, value.cast())
+            (cu().cuMemPoolGetAttribute)(cu_pool(pool), attribute, value.cast())
         })
     };
     let now = get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
@@ -82,6 +83,6 @@ unsafe fn set<T>(
 ) -> Result<()> {
     // SAFETY: passed on to the caller.
     context.call(Call::QueryPool, || unsafe {
-        sys::cuMemPoolSetAttribute(cu_pool(pool), attribute, (&raw mut value).cast())
+        (cu().cuMemPoolSetAttribute)(cu_pool(pool), attribute, (&raw mut value).cast())
     })
 }

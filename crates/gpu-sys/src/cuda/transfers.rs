@@ -3,6 +3,7 @@
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::functions::cu;
 use super::kernels::Kernels;
 use crate::backend::Transfer;
 use crate::{Call, Result};
@@ -18,21 +19,22 @@ pub(super) unsafe fn queue(
     // SAFETY: passed on to the caller.
     unsafe {
         let upload = |dst, src: *const u8, len| {
-            context.call(Call::Copy, || sys::cuMemcpyHtoDAsync_v2(dst, src.cast(), len, stream))
+            context.call(Call::Copy, || (cu().cuMemcpyHtoDAsync_v2)(dst, src.cast(), len, stream))
         };
         let download = |dst: *mut u8, src, len| {
-            context.call(Call::Copy, || sys::cuMemcpyDtoHAsync_v2(dst.cast(), src, len, stream))
+            context.call(Call::Copy, || (cu().cuMemcpyDtoHAsync_v2)(dst.cast(), src, len, stream))
         };
-        let wait = |()| context.call(Call::SynchronizeStream, || sys::cuStreamSynchronize(stream));
+        let wait =
+            |()| context.call(Call::SynchronizeStream, || (cu().cuStreamSynchronize)(stream));
         match transfer {
             Transfer::FillBytes { dst, len, value } => {
-                context.call(Call::Fill, || sys::cuMemsetD8Async(dst, value, len, stream))
+                context.call(Call::Fill, || (cu().cuMemsetD8Async)(dst, value, len, stream))
             }
             Transfer::FillWords { dst, words, value } => {
-                context.call(Call::Fill, || sys::cuMemsetD32Async(dst, value, words, stream))
+                context.call(Call::Fill, || (cu().cuMemsetD32Async)(dst, value, words, stream))
             }
             Transfer::Copy { dst, src, len } => {
-                context.call(Call::Copy, || sys::cuMemcpyDtoDAsync_v2(dst, src, len, stream))
+                context.call(Call::Copy, || (cu().cuMemcpyDtoDAsync_v2)(dst, src, len, stream))
             }
             Transfer::UploadPinned { dst, src, len } => upload(dst, src, len),
             Transfer::DownloadPinned { dst, src, len } => download(dst, src, len),

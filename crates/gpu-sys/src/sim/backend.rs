@@ -162,6 +162,10 @@ impl Backend for SimDevice {
         })
     }
 
+    unsafe fn stream_tag(&self, stream: RawStream) -> Result<Option<u64>> {
+        self.call(Call::IdentifyStream, |machine| machine.stream(self.ordinal, stream).map(Some))
+    }
+
     unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
         self.call(Call::IdentifyStream, |machine| {
             machine.uncaptured(self.ordinal, stream).map(|_| is_blocking(stream))

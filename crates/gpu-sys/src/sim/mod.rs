@@ -48,7 +48,7 @@ pub use faults::Fault;
 pub use hazard::Hazard;
 
 use crate::error::require;
-use crate::{Call, Capture, CaptureMode, Driver, Origin, Resources, Result, Stream, lock};
+use crate::{Call, Capture, CaptureMode, Device, Driver, Origin, Resources, Result, Stream, lock};
 use machine::Machine;
 
 /// A simulated machine with one or more GPUs, and the controls of a test over it.
@@ -100,6 +100,12 @@ impl Simulator {
     /// Finishes all work, up to any closed gate.
     pub fn finish_all(&self) {
         self.machine().queues.finish_all();
+    }
+
+    /// Waits for a device as other code's `cuCtxSynchronize` would, which breaks any open capture.
+    pub fn synchronize_as_foreign(&self, device: &Device) -> Result<()> {
+        require(self.driver.owns(device), "the device is not this machine's")?;
+        device.strict_backend()?.synchronize()
     }
 
     /// Begins a capture as other code would: unannounced, and telling no

@@ -51,7 +51,7 @@ export! {
     fn cudaDeviceSynchronize() {
         // Not `Device::synchronize`, which would also make the library's releases.
         SIMULATOR.finish_all();
-        device()?.record_event()?.wait_timeout(std::time::Duration::MAX)?;
+        SIMULATOR.synchronize_as_foreign(&device()?)?
     }
     fn cudaDriverGetVersion(version: *mut c_int) { *version = 13000 }
     fn cudaDeviceGetStreamPriorityRange(least: *mut c_int, most: *mut c_int) { (*least, *most) = (0, -1) }

@@ -12,13 +12,16 @@ use crate::{SIMULATOR, export};
 thread_local!(static CAPTURES: RefCell<Vec<Capture>> = const { RefCell::new(Vec::new()) });
 
 export! {
-    fn cudaStreamBeginCapture(handle: *mut c_void, _: c_int) {
+    fn cudaStreamBeginCapture(handle: *mut c_void, mode: c_int) {
         // The runtime's own calls go through the simulator's safe layer, which no mode restricts.
-        let capture = SIMULATOR.begin_foreign_capture(&stream(handle)?, CaptureMode::Global)?;
+        let mode = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed][mode as usize];
+        let capture = SIMULATOR.begin_foreign_capture(&stream(handle)?, mode)?;
         CAPTURES.with_borrow_mut(|captures| captures.push(capture))
     }
-    fn cudaStreamEndCapture(_: *mut c_void, graph: *mut *mut Graph) {
-        let Some(capture) = CAPTURES.with_borrow_mut(Vec::pop) else { return Ok(401) };
+    fn cudaStreamEndCapture(handle: *mut c_void, graph: *mut *mut Graph) {
+        let began_here = |it: &mut Capture| it.as_open().stream().as_raw().as_ptr() == handle;
+        let found = CAPTURES.with_borrow_mut(|captures| captures.extract_if(.., began_here).next());
+        let Some(capture) = found else { return Ok(401) };
         *graph = Box::into_raw(Box::new(capture.end()?))
     }
     fn cudaStreamGetCaptureInfo(handle: *mut c_void, status: *mut c_int, id: *mut u64) {

@@ -12,7 +12,7 @@ const DEVICE_EVENTS: i32 = 12_050;
 pub fn examine(driver: &gpu_sys::Result<Driver>) -> Vec<Finding> {
     let cuda = match driver {
         Ok(driver) if driver.name() == "sim" => Finding::ok("CUDA", "simulated"),
-        Ok(_) => describe(cuda_version(), kernel_module()),
+        Ok(_) => describe(Driver::cuda_version().unwrap_or_default(), kernel_module()),
         Err(error) => {
             let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
             let advice = advice(error.kind(), visible, Path::new("/dev/nvidiactl").exists());
@@ -48,14 +48,6 @@ fn advice(kind: ErrorKind, visible: Option<String>, has_device_files: bool) -> S
               A container must be given the GPU (Docker: --gpus all)."
             .into(),
     }
-}
-
-/// Only for a driver that has started.
-fn cuda_version() -> i32 {
-    let mut version = 0;
-    // SAFETY: the library is loaded, every version has this call, and `version` outlives it.
-    let _ = unsafe { cudarc::driver::sys::cuDriverGetVersion(&mut version) };
-    version
 }
 
 fn kernel_module() -> Option<String> {
