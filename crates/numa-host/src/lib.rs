@@ -74,8 +74,9 @@ pub use placement::{Binding, Obstacle, Placement, Strictness};
 pub use topology::{IdSet, Node, PciAddress, Topology};
 pub use tracking::{Allocation, Observer, Stats};
 
-/// Every allocated buffer starts at a multiple of this many bytes.
-pub const ALIGNMENT: usize = 256;
+/// Every allocated buffer starts at a multiple of this many bytes. One of 4,096 bytes or more
+/// starts at a multiple of 4,096. That is what a read with `O_DIRECT` needs.
+pub const ALIGNMENT: usize = 512;
 
 /// Ignores poisoning, because drops take these locks and must not panic.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

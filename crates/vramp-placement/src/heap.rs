@@ -118,6 +118,23 @@ impl Heap {
             .then(|| self.carve(&range, start..start + len))
     }
 
+    /// As [`alloc_aligned`](Self::alloc_aligned), for a heap whose ranges all start at multiples of
+    /// `unit`. It tries the best fit for `len`, and then a range with room for any padding.
+    pub fn alloc_at_multiple(
+        &mut self,
+        len: u64,
+        align: u64,
+        unit: u64,
+        search: Search,
+    ) -> Option<Block> {
+        // A freed block of the same request is an exact fit, with no room for padding.
+        let exact = self.alloc_aligned(len, align, len, search);
+        if exact.is_some() || align <= unit {
+            return exact;
+        }
+        self.alloc_aligned(len, align, len.checked_add(align - unit)?, search)
+    }
+
     /// A free range of at least `len`, and within 1/32 of the shortest such.
     pub fn best_fit(&self, len: u64, search: Search) -> Option<FreeRange> {
         let probes = if search == Search::Quick { PROBES } else { usize::MAX };

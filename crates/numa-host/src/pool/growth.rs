@@ -6,7 +6,7 @@ use gpu_sys::{Call, PinnedMemory};
 use vramp_placement::Search;
 
 use super::shortage::is_shortage;
-use super::store::Segment;
+use super::store::{PAGE_ALIGNMENT, Segment};
 use super::{Block, Class, Patience, Pool};
 use crate::kernel::page_size;
 use crate::{Error, ErrorKind, Result};
@@ -19,13 +19,17 @@ impl Pool {
             return Ok(block);
         }
         self.with_room(len, patience, |missing| {
+            let mut padding = 0;
             loop {
                 // Another thread may get to a new segment first.
                 if let Some(block) = self.take(class, len, Search::Full) {
                     return Ok(block);
                 }
-                if let Err(error) = self.grow(class, len, missing) {
-                    return self.take(Class::Large, len, Search::Full).ok_or(error);
+                match self.grow(class, len + padding, missing) {
+                    // `cuMemHostAlloc` may pack a short segment behind other code's allocation.
+                    Ok(start) if !start.is_multiple_of(PAGE_ALIGNMENT) => padding = PAGE_ALIGNMENT,
+                    Ok(_) => {}
+                    Err(error) => return self.take(Class::Large, len, Search::Full).ok_or(error),
                 }
             }
         })
@@ -47,7 +51,8 @@ impl Pool {
         state.store.take(class, len, search).inspect(|block| state.lend(block.size))
     }
 
-    fn grow(&self, class: Class, len: usize, missing: &MutexGuard<'_, ()>) -> Result<()> {
+    /// Returns the new segment's address.
+    fn grow(&self, class: Class, len: usize, missing: &MutexGuard<'_, ()>) -> Result<usize> {
         let needed = class.round(len).next_multiple_of(page_size());
         let wanted = self.state().store.segment_len(class, needed);
         // Spare room serves only one class, so it must not take much of the limit.
@@ -58,8 +63,9 @@ impl Pool {
             Err(error) if wanted > needed && is_shortage(&error) => pin(needed),
             outcome => outcome,
         }?;
+        let start = memory.as_ptr().addr();
         self.state().store.add(Segment::new(memory, class));
-        Ok(())
+        Ok(start)
     }
 
     /// The only place where the pinned bytes rise.

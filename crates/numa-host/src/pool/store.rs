@@ -9,7 +9,8 @@ use crate::ALIGNMENT;
 use crate::memory::HUGE_PAGE;
 
 const MAX_SMALL: usize = 256 << 10;
-const LARGE_UNIT: usize = 4096;
+/// Blocks of at least this size start at a multiple of it, which `O_DIRECT` may need.
+pub(super) const PAGE_ALIGNMENT: usize = 4096;
 
 /// Small blocks have segments of their own, so that none keeps a long segment pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +28,7 @@ impl Class {
     /// The size of a block for `len` bytes, which is at most `isize::MAX`.
     #[inline(always)]
     pub fn round(self, len: usize) -> usize {
-        let mask = if self == Self::Small { ALIGNMENT } else { LARGE_UNIT } - 1;
+        let mask = if self == Self::Small { ALIGNMENT } else { PAGE_ALIGNMENT } - 1;
         (len + mask) & !mask
     }
 }
@@ -62,10 +63,8 @@ impl Segment {
 impl Store {
     pub fn take(&mut self, class: Class, len: usize, search: Search) -> Option<Block> {
         let (heap, size) = (&mut self.heaps[class as usize], class.round(len));
-        let block = match search {
-            Search::Quick => heap.alloc(size as u64),
-            _ => heap.alloc_aligned(size as u64, 1, size as u64, search),
-        }?;
+        let align = if size < PAGE_ALIGNMENT { ALIGNMENT } else { PAGE_ALIGNMENT };
+        let block = heap.alloc_at_multiple(size as u64, align as u64, ALIGNMENT as u64, search)?;
         Some(Block { id: block.id, class, address: block.start as usize, size })
     }
 

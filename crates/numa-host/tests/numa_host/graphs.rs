@@ -56,7 +56,7 @@ fn keeps_blocks(rig: &Rig, begin: impl Fn(&Stream) -> Capture) {
         launch(&mut exec, &stream).unwrap();
         assert_eq!(fetch(&stream, dst, 192), [[1; 64], [2; 64], [3; 64]].concat());
     }
-    assert_eq!(cache.stats().pending_bytes, 3 * 256);
+    assert_eq!(cache.stats().pending_bytes, 3 * numa_host::ALIGNMENT);
     drop(exec);
     assert_eq!(cache.trim(), Ok(2 * MIB));
 }
