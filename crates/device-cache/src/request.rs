@@ -88,11 +88,6 @@ impl Request {
 
     /// Places the request in a range of `heap`.
     pub fn place(self, heap: &mut Heap, search: Search) -> Option<Block> {
-        // A freed block of the same request is an exact fit, with no room for padding.
-        let exact = heap.alloc_aligned(self.size, self.align, self.size, search);
-        if exact.is_some() || self.span() == self.size {
-            return exact;
-        }
-        heap.alloc_aligned(self.size, self.align, self.span(), search)
+        heap.alloc_at_multiple(self.size, self.align, ALIGNMENT as u64, search)
     }
 }

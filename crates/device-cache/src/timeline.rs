@@ -24,6 +24,8 @@ type Marker = fn(&Stream) -> Result<Mark>;
 pub(crate) struct Timeline {
     clock: AtomicU64,
     finished: AtomicU64,
+    /// The last stamp from before the open captures began. Their graphs may name later frees.
+    before_captures: AtomicU64,
     device: Device,
     /// Whether its marks follow the work of all streams.
     pub covers_device: bool,
@@ -71,6 +73,7 @@ impl Timeline {
         Self {
             clock,
             finished,
+            before_captures: AtomicU64::new(FINISHED),
             device: device.clone(),
             covers_device,
             state: Mutex::default(),
@@ -114,7 +117,8 @@ impl Timeline {
         state.openings -= 1;
         if state.openings == 0 {
             state.unmarked = self.mark(&mut state, Stream::mark) != Ok(true);
-            let is_needed = state.unmarked;
+            let can_retry = !self.covers_device || self.device.has_device_events();
+            let is_needed = state.unmarked && can_retry;
             state.stream.take_if(|stream| !(is_needed && stream.may_be_kept()));
         }
     }
@@ -138,6 +142,27 @@ impl Timeline {
     /// Marks the work queued so far, for a caller that is about to capture the stream.
     pub fn mark_now(&self) -> Result<()> {
         self.mark_covering(self.now(), Stream::mark).map(drop)
+    }
+
+    /// Notes that a capture is about to begin.
+    pub fn note_capture(&self) {
+        if !self.device.has_open_capture() {
+            self.before_captures
+                .store(self.clock.fetch_add(1, Ordering::AcqRel), Ordering::Release);
+        }
+    }
+
+    /// Waits once for all the timelines of a device, without breaking a capture. What was freed
+    /// during a capture that is still open stays unfinished.
+    pub fn wait_for_all(timelines: &[Arc<Self>], device: &Device) -> Result<()> {
+        let stamp_of = |it: &Arc<Self>| {
+            let now = it.clock.fetch_add(1, Ordering::AcqRel);
+            if device.has_open_capture() { it.before_captures.load(Ordering::Acquire) } else { now }
+        };
+        let stamps: Vec<_> = timelines.iter().map(stamp_of).collect();
+        device.wait_for_queued_work()?;
+        timelines.iter().zip(stamps).for_each(|(it, stamp)| it.finish_after_device_wait(stamp));
+        Ok(())
     }
 
     /// Waits for the work queued so far, for at most `timeout`, and says whether it finished.
@@ -244,9 +269,13 @@ impl Timeline {
     fn wait_for_device(&self, timeout: Duration) -> Result<()> {
         let stamp = self.clock.fetch_add(1, Ordering::AcqRel);
         // An old driver can only wait without a bound.
-        if timeout.is_zero() || !self.device.synchronize_timeout(timeout)? {
-            return Ok(());
+        if !timeout.is_zero() && self.device.synchronize_timeout(timeout)? {
+            self.finish_after_device_wait(stamp);
         }
+        Ok(())
+    }
+
+    fn finish_after_device_wait(&self, stamp: u64) {
         self.finish(stamp);
         let mut state = lock(&self.state);
         // A clock that has moved means that the stream was opened and closed again meanwhile.
@@ -254,7 +283,6 @@ impl Timeline {
             (state.unmarked, state.stream) = (false, None);
             state.marks.clear();
         }
-        Ok(())
     }
 
     fn finish(&self, stamp: u64) {

@@ -16,6 +16,15 @@ pub trait Watcher: Send + Sync {
     fn released(&self, _reservation: &Reservation) {}
     /// A request has found no room at hand. No lock is held, and buffers that this drops may serve it.
     fn missed(&self) {}
+    /// A trim or a shortage waits for queued work in `wait`, which this must call. No lock is held.
+    fn around_wait(&self, wait: &mut dyn FnMut()) {
+        wait();
+    }
+    /// The bytes of a pool's live buffers that their owner has freed, and holds only for queued work.
+    /// A refusal reports them as pending. No lock is held.
+    fn held_for_work(&self, _private_pool: Option<PoolId>) -> usize {
+        0
+    }
 }
 
 /// One page or segment.

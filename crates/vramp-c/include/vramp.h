@@ -259,7 +259,8 @@ enum vramp_status vramp_delete(void *ptr);
 // Trims every device that has been used.
 void vramp_empty_cache(void);
 
-// Returns a device's idle memory to the driver. It waits for queued work, at most `max_wait_ms`.
+// Returns a device's idle memory to the driver, that of released pools too. If there is any, it
+// waits for queued work, at most `max_wait_ms`. During an announced capture it does nothing.
 enum vramp_status vramp_trim(int device);
 
 // Waits until the traces that are being recorded have every call so far. A normal exit does so too.
@@ -273,6 +274,12 @@ enum vramp_status vramp_register_stream(int device, CUstream stream);
 // Takes that back. It fails with `VRAMP_STATUS_IN_USE` while a block or a pool that used the stream
 // is alive, and may wait as a trim does. No other thread may use the stream meanwhile.
 enum vramp_status vramp_unregister_stream(int device, CUstream stream);
+
+// Says that an unregistered stream gets no more work. Call it just before destroying the stream.
+//
+// The next stream that the driver gives this handle then takes over its memory. Without this call,
+// that memory stays idle until a trim or a shortage. It never waits.
+enum vramp_status vramp_end_stream(int device, CUstream stream);
 
 // Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,
 // has been given by the time of the free. Null does nothing.
@@ -299,7 +306,7 @@ void vramp_set_observer(vramp_observer observer);
 void vramp_set_reclaimer(vramp_reclaimer reclaimer);
 
 // Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it, and
-// forked children share it.
+// forked children share it. It is aligned to 512 bytes, and from 4,096 bytes up to that.
 //
 // It returns null for zero bytes, and on failure: see `vramp_last_error`.
 void *vramp_host_malloc(size_t size, int device);
@@ -335,12 +342,25 @@ enum vramp_status vramp_host_reset_totals(void);
 // share a pool and a stream share their scratch, and must not run side by side.
 enum vramp_status vramp_pool_retain(int device, struct vramp_pool_id pool);
 
-// Takes away a user. After the last, the pool's memory returns to the driver once the work queued
-// so far has finished and its blocks are freed. It never waits.
+// Takes away a user. After the last, the pool's memory stays mapped until it is collected, or
+// until a trim or a shortage, since other graphs may use its blocks. It never waits.
 enum vramp_status vramp_pool_release(int device, struct vramp_pool_id pool);
 
-// Waits for the device as a trim does, and returns only the memory of released pools.
+// As a trim, for the memory of released pools alone.
 enum vramp_status vramp_collect_pools(int device);
+
+// The same for one of them. It does nothing for a pool that still has a user, or never had one.
+enum vramp_status vramp_pool_collect(int device, struct vramp_pool_id pool);
+
+// Announces a graph capture that is about to begin on `stream`, or has begun. The stream must live
+// until `vramp_end_capture`. Each call needs an end of its own, and none routes allocations.
+//
+// Meanwhile no trim releases anything, and a shortage spares what has been freed since. With
+// `reuse:finished` every capture must be announced, or a call to this library may break it.
+enum vramp_status vramp_begin_capture(int device, CUstream stream);
+
+// Ends that announcement. Call it after the capture has ended, even if that failed.
+enum vramp_status vramp_end_capture(int device, CUstream stream);
 
 // Gives the number of its users, which is zero if there is no such pool.
 enum vramp_status vramp_pool_get_users(int device, struct vramp_pool_id pool, uint64_t *users);
@@ -348,10 +368,8 @@ enum vramp_status vramp_pool_get_users(int device, struct vramp_pool_id pool, ui
 // Sets whether a request that the cache has to refuse is tried in this pool.
 enum vramp_status vramp_pool_set_lending(int device, struct vramp_pool_id pool, bool lends);
 
-// Announces a graph capture that is about to begin on `stream`, which must live until
-// `vramp_pool_end`. Allocations on it, and on streams that join the capture, come from the pool.
-//
-// Announce every capture: in one that is not announced, a call to this library may break it.
+// As `vramp_begin_capture`, until `vramp_pool_end`. Allocations on the stream, and on streams that
+// join the capture, come from the pool.
 enum vramp_status vramp_pool_begin_capture(int device, struct vramp_pool_id pool, CUstream stream);
 
 // Sends the allocations that `filter` accepts to the pool, until `vramp_pool_end`. Of several
@@ -394,7 +412,9 @@ enum vramp_status vramp_share(const void *ptr, vramp_handle_visitor visit, void 
 // is open gives the same address, and needs a close of its own.
 enum vramp_status vramp_open_shared(int device, const uint8_t *handle, size_t len, void **ptr);
 
-// Unmaps them once the work that the device has been given so far has finished. It never waits.
+// Closes one opening. The last waits for the work that the device has been given, as
+// `cudaIpcCloseMemHandle` does, and unmaps the pages. With `reuse:finished` that happens in the
+// background, and during an announced capture it is left to the next trim.
 enum vramp_status vramp_close_shared(void *ptr);
 
 // Fills in a device's statistics, of which the caller has `size` bytes. They are zeros for a device

@@ -6,9 +6,9 @@ use device_cache::Buffer;
 use gpu_sys::{DevicePtr, RawStream};
 use rustc_hash::FxHashMap;
 
-use crate::pending::User;
 use crate::slots::Slots;
 use crate::streams::Registration;
+use crate::users::User;
 use crate::{Action, Event, PoolId, Stats};
 
 const MAX_SMALL: usize = 1 << 20;
@@ -51,8 +51,16 @@ impl Block {
     }
 
     /// The other streams that have been recorded for it.
-    pub fn users(&mut self) -> &mut Vec<User> {
-        &mut self.extra.get_or_insert_default().users
+    pub fn users(&self) -> &[User] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.users)
+    }
+
+    pub fn add_user(&mut self, user: User) {
+        self.extra.get_or_insert_default().users.push(user);
+    }
+
+    pub fn has_unregistered_user(&self) -> bool {
+        self.users().iter().any(|user| matches!(user, User::Unregistered(_)))
     }
 
     #[inline(always)]

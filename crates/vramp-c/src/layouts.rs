@@ -31,8 +31,8 @@ impl Memory {
     /// The pool's parts, once no freed block still counts as live in them.
     fn settle(&self, pool: PoolId) -> Result<Vec<Part>> {
         let is_of_pool = |block: &Block| block.pool() == pool;
-        self.outlast_pending(is_of_pool);
-        if self.routes.lead_to(pool) || self.has_pending(is_of_pool) {
+        self.outlast_pending(is_of_pool)?;
+        if self.routes.lead_to(pool) || self.pending.map(is_of_pool).contains(&true) {
             let message = "the pool is being allocated from, or a stream still uses a freed block";
             return Err(Status::InUse.because(message));
         }

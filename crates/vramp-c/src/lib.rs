@@ -5,21 +5,26 @@
 //! driver or the user while it holds the lock on a device's books.
 
 mod abi;
+mod announcements;
 mod books;
 mod counters;
 mod events;
 mod layouts;
+mod long_wait;
 mod memory;
 mod pending;
 mod pinned;
 mod pools;
 mod process;
+mod reclaim;
 mod routes;
 mod segments;
 mod sharing;
 mod slots;
 mod status;
 mod streams;
+mod unregistered;
+mod users;
 
 pub use abi::*;
 pub use counters::{Counter, HostStats, Stats, Usage};

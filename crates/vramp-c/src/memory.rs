@@ -4,17 +4,21 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use device_cache::{BiasedLock, Buffer, Config, DeviceCache, Instance, Reservation, Strategy};
-use gpu_sys::{Device, DevicePtr, Origin, RawStream};
+use gpu_sys::{Device, DevicePtr, Origin, RawStream, Stream};
 use ipc_memory::PageServer;
 
+use crate::announcements::Announcements;
 use crate::books::{Block, Books};
-use crate::pending::{Pending, User};
+use crate::long_wait::warn_if_long;
+use crate::pending::PendingFrees;
 use crate::pinned::Pinned;
 use crate::pools::Pools;
 use crate::routes::Routes;
 use crate::sharing::Imports;
 use crate::status::{Failure, Result};
-use crate::streams::{Lane, Registration, Strangers};
+use crate::streams::{Lane, Registration};
+use crate::unregistered::{Unregistered, UnregisteredStreams};
+use crate::users::User;
 use crate::{Action, Event, PoolId, Stats, Status, events, process};
 
 /// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
@@ -27,8 +31,9 @@ pub(crate) struct Memory {
     pub cache: DeviceCache,
     pub default_instance: Instance,
     pub books: BiasedLock<Books>,
-    pub strangers: Strangers,
-    pub pending: Mutex<Pending>,
+    pub unregistered: UnregisteredStreams,
+    pub announcements: Announcements,
+    pub pending: PendingFrees<Block>,
     pub pools: Mutex<Pools>,
     pub routes: Routes,
     pub pinned: OnceLock<Pinned>,
@@ -49,7 +54,8 @@ impl Memory {
             let message = "the C library does not offer the strategy `driver-pool`";
             return Err(Status::Unsupported.because(message));
         }
-        let (strangers, pending, pools, routes, pinned, page_server, imports) = Default::default();
+        let (unregistered, announcements, pending, pools, routes, pinned, page_server, imports) =
+            Default::default();
         let default_instance = cache.default_instance()?;
         // A second borrow of the stream would count as another one, if a capture blocked it just now.
         let mut books = Books::default();
@@ -61,7 +67,8 @@ impl Memory {
             cache,
             default_instance,
             books: BiasedLock::new(books),
-            strangers,
+            unregistered,
+            announcements,
             pending,
             pools,
             routes,
@@ -157,33 +164,31 @@ impl Memory {
         let Some(block) = removed else { return false };
         events::tell(|| block.event(Action::Freed, self.ordinal));
         if block.has_users() {
-            self.put_off(block);
+            self.defer_free(block);
         } else {
             events::tell(|| block.event(Action::Recycled, self.ordinal));
         }
         true
     }
 
-    /// Says whether `ptr` is a live block of this device.
-    pub fn record_use(&self, ptr: DevicePtr, user: &User) -> bool {
+    /// Records `stream`, which `user` stands for. Says whether `ptr` is a live block of this device.
+    pub fn record_use(&self, ptr: DevicePtr, stream: &Stream, user: &User) -> bool {
         self.books.with(|books| {
             let Some(block) = books.at(ptr) else { return false };
-            // A pool serves unregistered streams through the default stream's instance.
-            let own = block.buffer.stream();
-            let is_own = user.is(own) && own.as_raw() == block.stream;
+            // If the handle has been reused, the block returns to a stream that no longer allocates.
+            let is_own = stream.device() == self.device()
+                && match stream.as_raw() {
+                    RawStream::PER_THREAD_DEFAULT => block.buffer.stream().id() == stream.id(),
+                    handle => block.stream == handle,
+                };
             if !is_own && !block.users().contains(user) {
-                block.users().push(user.clone());
-                if let User::Stream(instance) = user {
+                block.add_user(user.clone());
+                if let User::Registered(instance) = user {
                     block.buffer.trace_use(instance.stream());
                 }
             }
             true
         })
-    }
-
-    pub fn trim(&self) -> Result<()> {
-        self.outlast_pending(|_| true);
-        Ok(self.cache.trim().map(drop)?)
     }
 
     pub fn stats(&self) -> Stats {
@@ -195,7 +200,10 @@ impl Memory {
         let pool = match (self.routes.pool_for(lane), lane) {
             (Some(pool), _) => pool,
             (None, Lane::Captured(stream)) => return self.alloc_unannounced(len, lane, stream),
-            (None, Lane::Registered(instance) | Lane::Stranger(instance, _)) => {
+            (
+                None,
+                Lane::Registered(instance) | Lane::Unregistered(Unregistered { instance, .. }, _),
+            ) => {
                 let buffer = instance.alloc(len).map(|buffer| (buffer, PoolId::CACHE));
                 return buffer.or_else(|error| self.fall_back(error.into(), len, lane));
             }
@@ -213,7 +221,7 @@ impl Memory {
     /// Says whether trying again may help.
     fn relieve(&self) -> bool {
         self.books.with(|books| books.stats.shortages += 1);
-        self.outlast_pending(|_| true)
+        self.outlast_pending(|_| true).unwrap_or(false)
     }
 }
 
@@ -248,6 +256,20 @@ impl device_cache::Watcher for Listener {
 
     fn missed(&self) {
         events::reclaim(self.0);
-        process::if_opened(self.0).into_iter().for_each(|memory| _ = memory.recycle_finished());
+        if let Some(memory) = process::if_opened(self.0) {
+            memory.recycle_finished();
+        }
+    }
+
+    fn around_wait(&self, wait: &mut dyn FnMut()) {
+        warn_if_long(self.0 as usize, wait);
+    }
+
+    fn held_for_work(&self, private_pool: Option<device_cache::graphs::PoolId>) -> usize {
+        let Some(memory) = process::if_opened(self.0) else { return 0 };
+        match private_pool.and_then(|id| memory.books.with(|books| books.parts.get(&id).copied())) {
+            Some(owner) => memory.pending_bytes(|pool, stream| (pool, stream) == owner),
+            None => memory.pending_bytes(|pool, _| pool == PoolId::CACHE),
+        }
     }
 }

@@ -3,137 +3,131 @@
 //! Each gets its events at the free. The cache would record them only at its next miss, and over the
 //! whole device, so a loop on a busy GPU would keep growing.
 
+use std::collections::{HashSet, VecDeque};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use device_cache::Instance;
-use gpu_sys::{Device, DeviceEnd, Event, Mark, Stream};
+use gpu_sys::{Device, Result};
 
-use crate::books::Block;
-use crate::memory::Memory;
-use crate::{Action, events, lock};
+use crate::lock;
+use crate::long_wait::warn_if_long;
+use crate::users::{End, User};
 
 const POLL: Duration = Duration::from_micros(50);
 
-/// Where other work on a block runs.
-#[derive(Clone)]
-pub(crate) enum User {
-    Stream(Instance),
-    /// Any stream of it: the one that was recorded may have been destroyed by the time of the free.
-    Device(Device),
+/// A block is in the queue of each of its users, and is free once it has left them all.
+pub(crate) struct PendingFrees<T>(Mutex<Vec<Queue<T>>>);
+
+/// One user's blocks, in the order of their frees. Its work ends in that order too, so a poll
+/// stops at the first end that has not passed.
+struct Queue<T> {
+    user: User,
+    marked: VecDeque<(End, Vec<Arc<T>>)>,
+    /// A capture or a failure has kept their end from being marked.
+    unmarked: Vec<Arc<T>>,
 }
 
-#[derive(Default)]
-pub(crate) struct Pending(Vec<(Block, Vec<Wait>)>);
-
-enum Wait {
-    /// There is no event while the stream is being captured.
-    Stream(Stream, Option<Event>),
-    Device(DeviceEnd),
-}
-
-impl User {
-    pub fn is(&self, stream: &Stream) -> bool {
-        matches!(self, Self::Stream(it) if is_same(it.stream(), stream))
+impl<T> Default for PendingFrees<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
     }
 }
 
-impl PartialEq for User {
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Device(left), Self::Device(right)) => left == right,
-            (_, Self::Stream(other)) => self.is(other.stream()),
-            _ => false,
+impl<T> PendingFrees<T> {
+    /// Follow it with a [`poll`](Self::poll), which marks the users' ends.
+    pub fn push(&self, block: T, users: &[User]) {
+        let (block, mut queues) = (Arc::new(block), lock(&self.0));
+        for user in users {
+            let index = queues.iter().position(|it| it.user == *user).unwrap_or_else(|| {
+                let (marked, unmarked) = Default::default();
+                queues.push(Queue { user: user.clone(), marked, unmarked });
+                queues.len() - 1
+            });
+            queues[index].unmarked.push(block.clone());
         }
+        // Under the lock, or another thread's poll could leave this as the last count.
+        drop(block);
     }
-}
 
-fn is_same(left: &Stream, right: &Stream) -> bool {
-    left.id() == right.id() && left.device() == right.device()
-}
+    /// Passes the blocks that no work uses any more to `recycle`, with no lock held. Never waits.
+    /// What a failing call concerns is asked about again the next time.
+    pub fn poll(&self, recycle: impl FnMut(T)) -> Result<()> {
+        let (mut queues, mut finished) = (lock(&self.0), Vec::new());
+        let outcome = queues.iter_mut().map(|it| it.poll(&mut finished)).fold(Ok(()), Result::and);
+        let emptied: Vec<_> = queues.extract_if(.., |it| it.blocks().next().is_none()).collect();
+        drop((queues, emptied));
+        finished.into_iter().for_each(recycle);
+        outcome
+    }
 
-/// The streams that need not be asked again in one pass over the blocks.
-#[derive(Default)]
-struct Asked {
-    busy: Vec<Stream>,
-    without_events: Vec<Stream>,
-}
+    /// Gives each block to `describe`, which runs under the lock.
+    pub fn map<U>(&self, describe: impl Fn(&T) -> U) -> Vec<U> {
+        let (queues, mut seen) = (lock(&self.0), HashSet::new());
+        let blocks = queues.iter().flat_map(Queue::blocks);
+        blocks.filter(|it| seen.insert(Arc::as_ptr(it))).map(|it| describe(it)).collect()
+    }
 
-impl Wait {
-    /// After a failure it is asked again later.
-    fn is_over(&mut self, asked: &mut Asked) -> bool {
-        let (stream, event) = match self {
-            Self::Device(end) => return end.has_passed(),
-            Self::Stream(stream, event) => (stream, event),
-        };
-        let known = if event.is_some() { &asked.busy } else { &asked.without_events };
-        if known.iter().any(|it| is_same(it, stream)) {
-            return false;
+    /// As `poll`, after waiting for the `chosen` blocks of `device` for at most `max_wait`. Captured
+    /// work does not finish, so it is not waited for.
+    pub fn outlast(
+        &self,
+        (device, max_wait): (&Device, Duration),
+        chosen: impl Fn(&T) -> bool,
+        mut recycle: impl FnMut(T),
+    ) -> Result<()> {
+        self.poll(&mut recycle)?;
+        let (start, mut unseen_on) = (Instant::now(), Vec::new());
+        let has_events = || self.any_end(&chosen, End::has_event);
+        self.any_end(&chosen, |end| {
+            unseen_on.extend(end.unseen_on().filter(|it| !unseen_on.contains(*it)).cloned());
+            false
+        });
+        if unseen_on.is_empty() && !has_events() {
+            return Ok(());
         }
-        let is_over = match event {
-            Some(event) => event.is_done() == Ok(true),
-            None => match stream.mark_in_passing() {
-                Ok(Mark::Finished) => true,
-                Ok(Mark::Pending(mark)) => event.replace(mark).is_some(),
-                _ => false,
-            },
-        };
-        let known = if event.is_some() { &mut asked.busy } else { &mut asked.without_events };
-        known.extend((!is_over).then(|| stream.clone()));
-        is_over
+        warn_if_long(device.ordinal(), || {
+            for device in unseen_on {
+                if device.expects_hidden_captures() {
+                    device.wait_for_queued_work()?;
+                } else {
+                    device.synchronize_timeout(max_wait.saturating_sub(start.elapsed()))?;
+                }
+            }
+            loop {
+                self.poll(&mut recycle)?;
+                if start.elapsed() >= max_wait || !has_events() {
+                    return Ok(());
+                }
+                std::thread::sleep(POLL);
+            }
+        })
+    }
+
+    /// Whether an end that a `chosen` block waits for meets `test`.
+    fn any_end(&self, chosen: impl Fn(&T) -> bool, mut test: impl FnMut(&End) -> bool) -> bool {
+        let queues = lock(&self.0);
+        let mut batches = queues.iter().flat_map(|queue| &queue.marked);
+        batches.any(|(end, blocks)| blocks.iter().any(|it| chosen(it)) && test(end))
     }
 }
 
-impl Pending {
-    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.0.iter().map(|(block, _)| block)
-    }
-}
-
-impl Memory {
-    #[cold]
-    pub fn put_off(&self, mut block: Block) {
-        let wait = |user: &User| match user {
-            User::Stream(instance) => Wait::Stream(instance.stream().clone(), None),
-            User::Device(device) => Wait::Device(device.present_end()),
-        };
-        let waits = block.users().iter().map(wait).collect();
-        lock(&self.pending).0.push((block, waits));
-        self.recycle_finished();
+impl<T> Queue<T> {
+    fn blocks(&self) -> impl Iterator<Item = &Arc<T>> {
+        self.marked.iter().flat_map(|(_, blocks)| blocks).chain(&self.unmarked)
     }
 
-    /// Says whether there were any. Never waits.
-    pub fn recycle_finished(&self) -> bool {
-        let mut asked = Asked::default();
-        let is_over = |(_, waits): &mut (Block, Vec<Wait>)| {
-            waits.retain_mut(|wait| !wait.is_over(&mut asked));
-            waits.is_empty()
-        };
-        let finished: Vec<_> = lock(&self.pending).0.extract_if(.., is_over).collect();
-        for (block, _) in &finished {
-            self.books.with(|books| books.recycle(block));
-            events::tell(|| block.event(Action::Recycled, self.ordinal));
-        }
-        !finished.is_empty()
-    }
-
-    pub fn has_pending(&self, chosen: impl Fn(&Block) -> bool) -> bool {
-        lock(&self.pending).blocks().any(chosen)
-    }
-
-    /// Waits for the `chosen` blocks as long as a trim would, and says whether any was recycled.
-    pub fn outlast_pending(&self, chosen: impl Fn(&Block) -> bool) -> bool {
-        let (start, mut any) = (Instant::now(), self.recycle_finished());
-        // Captured work does not finish, so it is not waited for.
-        let has_events = |waits: &[Wait]| {
-            !self.device().has_open_capture()
-                || waits.iter().all(|wait| matches!(wait, Wait::Stream(_, Some(_))))
-        };
-        while start.elapsed() < self.cache.max_wait()
-            && lock(&self.pending).0.iter().any(|(block, waits)| chosen(block) && has_events(waits))
+    fn poll(&mut self, finished: &mut Vec<T>) -> Result<()> {
+        if !self.unmarked.is_empty()
+            && let Some(end) = self.user.end()?
         {
-            std::thread::sleep(POLL);
-            any |= self.recycle_finished();
+            self.marked.push_back((end, std::mem::take(&mut self.unmarked)));
         }
-        any
+        while let Some((end, blocks)) = self.marked.front_mut()
+            && end.has_passed()?
+        {
+            finished.extend(blocks.drain(..).filter_map(Arc::into_inner));
+            self.marked.pop_front();
+        }
+        Ok(())
     }
 }

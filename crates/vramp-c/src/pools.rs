@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use device_cache::graphs::PrivatePool;
 use device_cache::{Buffer, Instance};
-use gpu_sys::{Attachment, CaptureId, Deferred, DeviceEnd, RawStream, Stream, StreamId};
+use gpu_sys::{Attachment, CaptureId, RawStream, Stream, StreamId, StreamTag};
 
 use crate::memory::Memory;
 use crate::status::{Failure, Result};
@@ -30,6 +30,7 @@ pub struct PoolId {
 #[derive(Default)]
 pub(crate) struct Pools {
     by_id: BTreeMap<PoolId, Pool>,
+    released: Vec<Released>,
     made_for_captures: u64,
 }
 
@@ -44,7 +45,8 @@ struct Pool {
 
 #[derive(Clone)]
 pub(crate) struct Part {
-    key: Key,
+    /// `None` for a stream that cannot be told from others, which gets a new part each time.
+    key: Option<Key>,
     pub id: device_cache::graphs::PoolId,
     pub raw: RawStream,
     pub memory: PrivatePool,
@@ -53,16 +55,24 @@ pub(crate) struct Part {
     is_in_capture: Arc<AtomicBool>,
 }
 
+/// Which stream a part serves. The driver gives no id for a stream under capture.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Key {
     Stream(StreamId),
-    Captured(RawStream),
+    /// The unregistered stream on which an announced capture began. It outlives that capture.
+    Origin(RawStream),
+    /// Any other unregistered stream under capture.
+    Tagged(StreamTag),
 }
 
-/// The memory of a released pool, whose graphs may be running on any stream.
-struct Retiring {
-    _parts: Vec<Part>,
-    end: DeviceEnd,
+/// A part that serves no more allocations. Graphs that outlive its pool may name its blocks, so
+/// its memory stays mapped until a trim or a shortage.
+#[derive(Clone)]
+pub(crate) struct Released {
+    pub pool: PoolId,
+    /// Whether its stream was destroyed, while the pool may live on.
+    pub is_abandoned: bool,
+    memory: PrivatePool,
 }
 
 /// A graph's count of the pool that was made for it.
@@ -102,9 +112,7 @@ impl Memory {
         pool.users -= 1;
         let released = (pool.users == 0).then(|| pools.by_id.remove(&id)).flatten();
         drop(pools);
-        if let Some(_parts) = released.map(|pool| pool.parts).filter(|parts| !parts.is_empty()) {
-            self.device().defer(Retiring { _parts, end: self.device().present_end() });
-        }
+        self.release_parts(id, released.map(|pool| pool.parts).unwrap_or_default(), false);
         Ok(())
     }
 
@@ -124,12 +132,38 @@ impl Memory {
         lock(&self.pools).get(id).map(|pool| pool.parts.clone())
     }
 
-    /// Waits for the device, and returns the memory of the pools that have been released.
-    pub fn collect(&self) -> Result<()> {
-        if !self.device().poll_deferred() {
-            self.device().synchronize_timeout(self.cache.max_wait())?;
-        }
+    /// Returns the idle memory of the `chosen` released parts. It waits for the device if there is any.
+    pub fn collect_pools(&self, chosen: impl Fn(&Released) -> bool) -> Result<()> {
+        self.announcements.review(&self.cache);
+        // The graphs of unannounced captures release their pools from the deferred queue.
+        self.device().poll_deferred();
+        let mut released = lock(&self.pools).released.clone();
+        released.retain(chosen);
+        self.outlast_pending(|block| released.iter().any(|it| it.pool == block.pool()))?;
+        released.iter().try_for_each(|it| it.memory.trim().map(drop))?;
+        self.forget_empty_pools();
         Ok(())
+    }
+
+    /// The idle bytes that pools hold for streams which have been destroyed.
+    pub fn abandoned_pool_bytes(&self) -> usize {
+        let pools = lock(&self.pools);
+        let abandoned = pools.released.iter().filter(|it| it.is_abandoned);
+        abandoned.map(|it| it.memory.stats()).map(|it| it.reserved_bytes - it.allocated_bytes).sum()
+    }
+
+    pub fn forget_empty_pools(&self) {
+        let is_empty = |it: &mut Released| it.memory.stats().driver_allocations == 0;
+        let empty: Vec<_> = lock(&self.pools).released.extract_if(.., is_empty).collect();
+        drop(empty);
+    }
+
+    fn release_parts(&self, pool: PoolId, parts: Vec<Part>, is_abandoned: bool) {
+        for Part { memory, .. } in parts {
+            // Its graphs may be running on any stream, and this instance's timeline covers them all.
+            memory.disclaim(&self.default_instance);
+            lock(&self.pools).released.push(Released { pool, is_abandoned, memory });
+        }
     }
 
     pub fn alloc_in(&self, id: PoolId, len: usize, lane: &Lane) -> Result<Buffer> {
@@ -173,14 +207,21 @@ impl Memory {
     fn part_for(&self, id: PoolId, lane: &Lane) -> Result<Part> {
         let raw = lane.stream().as_raw();
         let (key, instance) = match lane {
-            Lane::Registered(instance) => (Key::Stream(instance.stream().id()), instance),
-            Lane::Stranger(_, stream) => (Key::Stream(stream.id()), &self.default_instance),
-            Lane::Captured(_) => (Key::Captured(raw), &self.default_instance),
+            Lane::Registered(instance) => (Some(Key::Stream(instance.stream().id())), instance),
+            Lane::Unregistered(known, _) => {
+                (Some(Key::Stream(known.instance.stream().id())), &self.default_instance)
+            }
+            Lane::Captured(_) if self.announcements.is_origin(raw) => {
+                (Some(Key::Origin(raw)), &self.default_instance)
+            }
+            Lane::Captured(stream) => (stream.tag()?.map(Key::Tagged), &self.default_instance),
         };
-        let find = |pool: &Pool| pool.parts.iter().find(|part| part.key == key).cloned();
+        let find =
+            |pool: &Pool| pool.parts.iter().find(|it| key.is_some() && it.key == key).cloned();
         if let Some(part) = find(lock(&self.pools).get(id)?) {
             return Ok(part);
         }
+        self.forget_empty_pools();
         let known: Vec<_> = self.cache.private_pools().iter().map(|it| it.id).collect();
         let memory = PrivatePool::new(&self.cache)?;
         let (newest, part_id) = (known.iter().max().copied(), memory.stats().id);
@@ -199,24 +240,29 @@ impl Memory {
         };
         let mut pools = lock(&self.pools);
         let pool = pools.get(id)?;
-        Ok(find(pool).unwrap_or_else(|| {
-            pool.parts.push(part.clone());
-            part.clone()
-        }))
+        if let Some(part) = find(pool) {
+            return Ok(part);
+        }
+        let abandoned = pool.parts.extract_if(.., |old| part.has_taken_handle_of(old)).collect();
+        pool.parts.push(part.clone());
+        drop(pools);
+        self.release_parts(id, abandoned, true);
+        Ok(part)
     }
 }
 
 impl Part {
+    /// Whether the stream of `old` must have been destroyed, since another has its handle now.
+    fn has_taken_handle_of(&self, old: &Part) -> bool {
+        matches!((self.key, old.key), (Some(Key::Stream(_)), Some(Key::Stream(_))))
+            && self.raw == old.raw
+            && self.raw != RawStream::PER_THREAD_DEFAULT
+    }
+
     pub fn trace_capture(&self, is_open: bool) {
         if self.is_in_capture.swap(is_open, Relaxed) != is_open {
             self.memory.trace_capture(self.instance.stream(), is_open);
         }
-    }
-}
-
-impl Deferred for Retiring {
-    fn try_release(&mut self, after_synchronize: bool) -> bool {
-        after_synchronize || self.end.has_passed()
     }
 }
 

@@ -12,8 +12,11 @@ use crate::status::Result;
 use crate::{Status, lock};
 
 const MAX_DEVICES: usize = 64;
-/// Foreign code orders its streams by waits that the cache cannot see, and may share any block.
-const DEFAULTS: &str = "hidden_waits:true,exportable:true,max_pending:40%";
+/// Programs count on what PyTorch's allocator does: they order streams and capture graphs unseen,
+/// replay graphs that name freed blocks, and may share any block. `max_pending` has an effect only
+/// for those who choose `reuse:finished`.
+const DEFAULTS: &str = "reuse:never,hidden_waits:true,hidden_captures:true,max_wait_ms:none,\
+                        exportable:true,max_pending:40%";
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 /// Held while a device is opened.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use gpu_sys::{CaptureId, CaptureNotice, RawStream, Stream};
+use gpu_sys::{CaptureId, RawStream, Stream};
 
 use crate::memory::Memory;
 use crate::status::Result;
@@ -25,13 +25,18 @@ struct Route {
 
 enum Rule {
     Capture {
-        /// `None` once the route is closed, since the caller may then destroy the stream.
-        origin: Mutex<Option<Stream>>,
+        origin: Mutex<Origin>,
         /// Its origin was being captured already, so it is for the body of a conditional node.
         is_inner: bool,
-        _notice: CaptureNotice,
     },
     Filter(Filter),
+}
+
+struct Origin {
+    /// `None` once the route is closed, since the caller may then destroy the stream.
+    stream: Option<Stream>,
+    /// The capture that the stream was last seen in.
+    capture: Option<CaptureId>,
 }
 
 /// The caller's test of a stream, with what it needs.
@@ -47,10 +52,32 @@ unsafe impl Send for Filter {}
 unsafe impl Sync for Filter {}
 
 impl Route {
-    fn capture(&self) -> Option<CaptureId> {
-        let Rule::Capture { origin, .. } = &self.rule else { return None };
-        lock(origin).as_ref()?.capture_id().ok()?
+    fn with_origin(&self, test: impl FnOnce(&mut Origin) -> bool) -> bool {
+        matches!(&self.rule, Rule::Capture { origin, .. } if test(&mut lock(origin)))
     }
+}
+
+/// The route of `capture`, which `stream` belongs to.
+///
+/// Asking the driver about a stream can crash it if another thread is ending that stream's capture.
+/// So only the origins of routes that have served no allocation yet are asked about, and those last.
+fn route_of<'a>(
+    open: &'a [Arc<Route>],
+    stream: &Stream,
+    capture: CaptureId,
+) -> Option<&'a Arc<Route>> {
+    let is_same = |it: &Stream| it.as_raw() == stream.as_raw() && it.is_in_reach();
+    let is_in_capture = |it: &Stream| it.capture_id() == Ok(Some(capture));
+    let tests: [&dyn Fn(&Origin) -> bool; 3] = [
+        &|origin| origin.stream.as_ref().is_some_and(is_same),
+        &|origin| origin.capture == Some(capture),
+        &|origin| origin.capture.is_none() && origin.stream.as_ref().is_some_and(is_in_capture),
+    ];
+    let find =
+        |test: &dyn Fn(&Origin) -> bool| open.iter().rfind(|it| it.with_origin(|it| test(it)));
+    let route = tests.into_iter().find_map(find)?;
+    route.with_origin(|origin| origin.capture.replace(capture).is_some());
+    Some(route)
 }
 
 impl Routes {
@@ -68,16 +95,18 @@ impl Routes {
             return None;
         }
         let (stream, open) = (lane.stream(), lock(&self.open).clone());
-        let capture = stream.capture_id().ok().flatten();
-        let is_of = |route: &Route| capture.is_some() && route.capture() == capture;
+        let has_captures = open.iter().any(|it| matches!(it.rule, Rule::Capture { .. }));
+        let capture = has_captures.then(|| stream.capture_id().ok().flatten()).flatten();
+        let own = capture.and_then(|capture| route_of(&open, stream, capture));
         let accepts = |route: &&Arc<Route>| match &route.rule {
             // SAFETY: whoever opened the route vouches for the filter.
             Rule::Filter(it) => it.accepts.is_some_and(|accepts| unsafe {
                 accepts(it.data, stream.as_raw().as_ptr().cast())
             }),
-            Rule::Capture { is_inner, .. } => {
-                is_of(route) || *is_inner && capture.is_some() && !open.iter().any(|it| is_of(it))
-            }
+            Rule::Capture { is_inner, .. } => match own {
+                Some(own) => Arc::ptr_eq(own, route),
+                None => *is_inner && capture.is_some(),
+            },
         };
         open.iter().rev().find(accepts).map(|route| route.pool)
     }
@@ -87,13 +116,33 @@ impl Memory {
     /// # Safety
     /// `origin` must be live until the route is closed.
     pub unsafe fn route_capture(&self, pool: PoolId, origin: RawStream) -> Result<()> {
+        self.parts_of(pool)?;
         // SAFETY: `close_route` drops the borrow.
-        let origin = unsafe { self.device().borrow_stream(origin) }?;
+        let stream = unsafe { self.device().borrow_stream(origin) }?;
+        let is_inner = stream.is_capturing()?;
+        // SAFETY: `close_route` ends the announcement.
+        unsafe { self.begin_capture(origin) }?;
+        let rule = Rule::Capture {
+            origin: Mutex::new(Origin { stream: Some(stream), capture: None }),
+            is_inner,
+        };
+        self.open_route(pool, rule).inspect_err(|_| drop(self.end_capture(origin)))
+    }
+
+    /// # Safety
+    /// `origin` must be live until [`end_capture`](Self::end_capture).
+    pub unsafe fn begin_capture(&self, origin: RawStream) -> Result<()> {
+        // Once the stream is being captured, no event can be recorded on it for earlier frees.
         self.recycle_finished();
-        // The graph may use any of them by its pointer, also after it is freed.
-        self.parts_of(pool)?.iter().for_each(|part| part.memory.keep_live_blocks_mapped());
-        let (is_inner, _notice) = (origin.is_capturing()?, self.cache.announce_capture(&origin)?);
-        self.open_route(pool, Rule::Capture { origin: Mutex::new(Some(origin)), is_inner, _notice })
+        // SAFETY: passed on to the caller.
+        unsafe { self.announcements.add(&self.cache, origin) }
+    }
+
+    pub fn end_capture(&self, origin: RawStream) -> Result<()> {
+        self.announcements.withdraw(origin)?;
+        // Blocks that were freed during the capture get their events now.
+        self.recycle_finished();
+        Ok(())
     }
 
     pub fn route_filtered(&self, pool: PoolId, filter: Filter) -> Result<()> {
@@ -109,14 +158,13 @@ impl Memory {
         let route = open.remove(index.ok_or_else(none)?);
         self.routes.count.store(open.len(), Ordering::Release);
         drop(open);
-        if let Rule::Capture { origin, .. } = &route.rule {
-            lock(origin).take();
-        }
+        let origin = match &route.rule {
+            Rule::Capture { origin, .. } => lock(origin).stream.take(),
+            Rule::Filter(_) => None,
+        };
         drop(route);
         self.parts_of(pool)?.iter().for_each(|part| part.trace_capture(false));
-        // Blocks that were freed during a capture get their events now.
-        self.recycle_finished();
-        Ok(())
+        origin.map_or(Ok(()), |origin| self.end_capture(origin.as_raw()))
     }
 
     fn open_route(&self, pool: PoolId, rule: Rule) -> Result<()> {

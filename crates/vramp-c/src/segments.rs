@@ -11,7 +11,7 @@ use gpu_sys::{DevicePtr, RawStream};
 
 use crate::memory::Memory;
 use crate::status::Result;
-use crate::{CUstream, PoolId, lock};
+use crate::{CUstream, PoolId};
 
 /// What a part of a segment is doing. Later versions may add states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +79,7 @@ impl Memory {
         self.recycle_finished();
         let snapshot = &self.cache.snapshot()?;
         let entry = |it: &crate::books::Block| (it.buffer.ptr(), (it.len, it.stream));
-        let mut known: HashMap<_, _> = lock(&self.pending).blocks().map(entry).collect();
+        let mut known: HashMap<_, _> = self.pending.map(entry).into_iter().collect();
         let pending = known.keys().copied().collect();
         let parts: HashMap<_, _> = self.books.with(|books| {
             known.extend(books.blocks().map(entry));

@@ -48,12 +48,21 @@ impl Memory {
     }
 
     /// Says whether it was open. In a forked child it always does.
-    pub fn close_shared(&self, ptr: DevicePtr) -> bool {
-        self.is_forked() || {
-            let openings = &mut lock(&self.imports.0).openings;
-            let index = openings.iter().position(|pages| pages.ptr() == ptr);
-            index.map(|index| openings.swap_remove(index)).is_some()
+    pub fn close_shared(&self, ptr: DevicePtr) -> Result<bool> {
+        if self.is_forked() {
+            return Ok(true);
         }
+        let mut opened = lock(&self.imports.0);
+        let Some(index) = opened.openings.iter().position(|pages| pages.ptr() == ptr) else {
+            return Ok(false);
+        };
+        let pages = opened.openings.swap_remove(index);
+        drop(opened);
+        // With no event to poll, the other process would not get its memory back before a trim here.
+        if Arc::into_inner(pages).is_some() && self.device().expects_hidden_captures() {
+            self.release_deferred()?;
+        }
+        Ok(true)
     }
 }
 

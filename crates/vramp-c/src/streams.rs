@@ -1,19 +1,17 @@
 //! What is known of a stream handle: that it is registered, or only which stream it is just now.
 
-use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use device_cache::Instance;
 use gpu_sys::{RawStream, Stream};
 
+use crate::Status;
+use crate::books::{Block, Books};
 use crate::memory::Memory;
-use crate::pending::User;
 use crate::status::Result;
-use crate::{Status, lock};
-
-/// So many unregistered streams keep their freed blocks at hand.
-const MAX_STRANGERS: usize = 32;
+use crate::unregistered::Unregistered;
+use crate::users::{GraphToken, Sightings, User};
 
 pub(crate) struct Registration {
     instance: Instance,
@@ -28,15 +26,11 @@ impl Registration {
     }
 }
 
-/// The instances of unregistered streams, the latest used first. None of them names its stream.
-#[derive(Default)]
-pub(crate) struct Strangers(Mutex<VecDeque<Instance>>);
-
 /// A stream during one call.
 pub(crate) enum Lane {
     Registered(Instance),
     /// With a borrow that must not outlive the call.
-    Stranger(Instance, Stream),
+    Unregistered(Unregistered, Stream),
     /// An unregistered stream under capture, which the driver does not identify. It is borrowed too.
     Captured(Stream),
 }
@@ -46,15 +40,23 @@ impl Lane {
     pub fn stream(&self) -> &Stream {
         match self {
             Self::Registered(instance) => instance.stream(),
-            Self::Stranger(_, stream) | Self::Captured(stream) => stream,
+            Self::Unregistered(_, stream) | Self::Captured(stream) => stream,
         }
     }
 
-    pub fn as_user(&self) -> User {
-        match self {
-            Self::Registered(instance) => User::Stream(instance.clone()),
-            _ => User::Device(self.stream().device().clone()),
-        }
+    pub fn as_user(&self) -> Result<User> {
+        Ok(match self {
+            Self::Registered(instance) => User::Registered(instance.clone()),
+            Self::Unregistered(known, _) => User::Unregistered(known.sightings.clone()),
+            Self::Captured(stream) => match stream.capture()? {
+                Some(capture) if !stream.device().has_open_capture() => {
+                    let token = Arc::new(GraphToken);
+                    capture.attach(token.clone())?;
+                    User::Graph(Arc::downgrade(&token))
+                }
+                _ => User::Unregistered(Sightings::new(stream.device())),
+            },
+        })
     }
 }
 
@@ -99,17 +101,24 @@ impl Memory {
         if borrowed.is_capturing()? {
             return Ok(Lane::Captured(borrowed));
         }
-        let mut strangers = lock(&self.strangers.0);
-        let known = strangers.iter().position(|it| it.stream().id() == borrowed.id());
-        let instance = match known.and_then(|index| strangers.remove(index)) {
-            Some(instance) => instance,
-            // SAFETY: as above.
-            None => self.cache.instance(&unsafe { self.device().foreign_stream(raw) }?)?,
-        };
-        strangers.push_front(instance.clone());
-        let oldest = (strangers.len() > MAX_STRANGERS).then(|| strangers.pop_back());
-        drop((strangers, oldest));
-        Ok(Lane::Stranger(instance, borrowed))
+        Ok(Lane::Unregistered(self.see_unregistered(&borrowed)?, borrowed))
+    }
+
+    /// Notes that a stream gets no more work, so that the next one with its handle may follow it.
+    ///
+    /// # Safety
+    /// `raw` must be live during the call.
+    pub unsafe fn end_stream(&self, raw: RawStream) -> Result<()> {
+        if !self.unregistered.has_handle(raw) {
+            return Ok(());
+        }
+        // SAFETY: passed on to the caller.
+        match unsafe { self.lane(raw) }? {
+            Lane::Unregistered(known, stream) => {
+                Ok(known.sightings.see_for_the_last_time(&stream)?)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// # Safety
@@ -129,14 +138,15 @@ impl Memory {
     /// # Safety
     /// If it is registered, `raw` must be live.
     pub unsafe fn unregister(&self, raw: RawStream) -> Result<()> {
-        let remove = |books: &mut crate::books::Books| books.registered.remove(&raw);
+        let remove = |books: &mut Books| books.registered.remove(&raw);
         let found = (raw != RawStream::DEFAULT).then(|| self.books.with(remove)).flatten();
         let (instance, holders) = found.map(|it| (it.instance, it.holders)).unzip();
         let Some(holders) = holders.or_else(|| self.take_leaving(raw)) else { return Ok(()) };
-        self.outlast_pending(|_| true);
-        drop(instance);
-        // Pools that were released, and graphs that have gone, may still hold it.
-        let collected = if Arc::strong_count(&holders) > 1 { self.collect() } else { Ok(()) };
+        let mut collected = instance.map_or(Ok(()), |instance| self.retire(instance));
+        // Graphs that have gone may still hold it.
+        if Arc::strong_count(&holders) > 1 {
+            collected = collected.and_then(|()| self.release_deferred());
+        }
         if Arc::strong_count(&holders) == 1 {
             return Ok(());
         }
@@ -145,6 +155,29 @@ impl Memory {
         collected?;
         Err(Status::InUse
             .because("the stream stays registered: a block, a pool or a capture uses it"))
+    }
+
+    /// Waits for the freed blocks that need the stream, and leaves its idle memory to its handle.
+    fn retire(&self, instance: Instance) -> Result<()> {
+        let (stream, user) = (instance.stream(), User::Registered(instance.clone()));
+        self.outlast_pending(|it: &Block| {
+            it.stream == stream.as_raw() || it.users().contains(&user)
+        })?;
+        if !stream.is_capturing()? {
+            let known = self.see_unregistered(stream)?;
+            // SAFETY: both stand for the same stream.
+            unsafe { known.instance.inherit_idle_memory(&instance) };
+            known.sightings.see_for_the_last_time(stream)?;
+        }
+        Ok(())
+    }
+
+    fn see_unregistered(&self, stream: &Stream) -> Result<Unregistered> {
+        let (known, has_abandoned) = self.unregistered.see(&self.cache, stream)?;
+        if has_abandoned {
+            self.collect_if_crowded()?;
+        }
+        Ok(known)
     }
 
     fn take_leaving(&self, raw: RawStream) -> Option<Arc<()>> {
@@ -158,7 +191,16 @@ impl Memory {
         if instance.is_err() && Arc::strong_count(&holders) > 1 {
             self.books.with(|books| books.leaving.insert(raw, holders.clone()));
         }
-        let registration = Registration { instance: instance?, holders };
+        let instance = instance?;
+        // After a failure that memory only stays idle until a trim.
+        if self.unregistered.has_handle(raw)
+            && instance.stream().is_capturing() == Ok(false)
+            && let Ok(known) = self.see_unregistered(instance.stream())
+        {
+            // SAFETY: both stand for the same stream.
+            unsafe { instance.inherit_idle_memory(&known.instance) };
+        }
+        let registration = Registration { instance, holders };
         // Another thread may have been first. What is left over is dropped outside the lock.
         drop(self.books.with(|books| match books.registered.contains_key(&raw) {
             true => Some(registration),

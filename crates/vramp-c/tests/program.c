@@ -151,17 +151,22 @@ static void keeps_to_a_limit(void) {
 }
 
 // The driver gives a new stream the handle of the last, whose work may still be running.
-static void takes_any_stream_handle(void) {
+static void takes_any_stream_handle(bool says_when_it_ends) {
+  OK(vramp_set_limit(0, 1024 * MIB));
+  OK(vramp_trim(0) | vramp_reset_peaks(0));
   for (int round = 0; round < 100; round++) {
     CUstream special[] = {NULL, (CUstream)1, (CUstream)2};
     CUstream stream = round < 3 ? special[round] : new_stream();
     char* ptr = vramp_malloc(32 * MIB, 0, stream);
     OK(cudaMemsetAsync(ptr, round, 32 * MIB, stream));
     CHECK(round % 10 > 0 || byte_at(ptr + 32 * MIB - 1, stream) == round);
+    OK(says_when_it_ends ? vramp_end_stream(0, stream) : 0);
     OK(round < 3 ? 0 : cudaStreamDestroy(stream));
     vramp_free(ptr, 32 * MIB, 0, stream);
   }
-  CHECK(usage().reserved_bytes.peak < 1024 * MIB);
+  // Otherwise destroyed streams hold at most as much as is left for other libraries.
+  CHECK(usage().reserved_bytes.peak <= (says_when_it_ends ? 256 : 640) * MIB);
+  OK(vramp_set_limit(0, SIZE_MAX));
 }
 
 static void captures(int is_announced) {
@@ -263,7 +268,8 @@ int main(void) {
     a_failed_unregistration_forgets_no_block();
   }
   keeps_to_a_limit();
-  takes_any_stream_handle();
+  takes_any_stream_handle(true);
+  takes_any_stream_handle(false);
   captures(1);
   captures(0);
   shares();

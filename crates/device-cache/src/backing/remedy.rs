@@ -40,6 +40,9 @@ impl<G: Gap> Shortfall<'_, G> {
         if let Some(run) = views.find(holes, len) {
             return Ok(Some(narrowed(run)));
         }
+        if views.are_full() {
+            return Ok(store.grow(in_one_piece)?.map(Remedy::Grown));
+        }
         if store.reserved() + in_one_piece.least <= self.ceiling
             && let Some(extent) = store.grow(in_one_piece)?
         {

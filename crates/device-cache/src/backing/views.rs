@@ -11,11 +11,14 @@ use gpu_sys::{Device, DevicePtr, Mapping, Result};
 use super::addresses::AddressSpace;
 use super::store::{Purpose, Store};
 use super::{Gap, free_within};
+use crate::Config;
 use crate::lock::lock;
 use crate::timeline::Moment;
 
 /// Each mapping costs the driver about 4 KiB of host memory, and a little in page tables.
 const MAX_MAPPINGS: usize = 8192;
+/// The bound where a graph may have recorded any view, so that none is evicted to make another.
+const MAX_KEPT_MAPPINGS: usize = 4 * MAX_MAPPINGS;
 
 /// The latest work of each stream that used a view. Every buffer in the view holds a count of it.
 #[derive(Default)]
@@ -120,13 +123,20 @@ pub(crate) struct Views {
     /// Oldest first. Searching in this order repeats earlier choices, so loops settle.
     views: Vec<View>,
     choices: u64,
+    keeps_addresses: bool,
     pub pages_moved: u64,
 }
 
 impl Views {
-    pub fn new(device: &Device, purpose: Purpose) -> Self {
+    pub fn new(device: &Device, config: &Config, purpose: Purpose) -> Self {
         let space = AddressSpace::new(device, 4 * purpose.address_step(device));
-        Self { space, views: Vec::new(), choices: 0, pages_moved: 0 }
+        let keeps_addresses = config.keeps_addresses();
+        Self { space, views: Vec::new(), choices: 0, keeps_addresses, pages_moved: 0 }
+    }
+
+    /// Whether no view can be made before a trim or a shortage has unmapped some.
+    pub fn are_full(&self) -> bool {
+        self.keeps_addresses && self.mapping_count() > MAX_KEPT_MAPPINGS
     }
 
     pub fn driver_calls(&self) -> u64 {
@@ -148,7 +158,7 @@ impl Views {
 
     /// Maps a new view that joins `pieces`. They meet at page boundaries.
     pub fn create(&mut self, store: &Store, pieces: Vec<Range<DevicePtr>>) -> Result<Run> {
-        if self.mapping_count() > MAX_MAPPINGS {
+        if !self.keeps_addresses && self.mapping_count() > MAX_MAPPINGS {
             self.evict_down_to(MAX_MAPPINGS * 7 / 8)?;
         }
         let whole_pages = |piece: &Range<DevicePtr>| {
@@ -198,13 +208,15 @@ impl Views {
             .map(|view| (!view.shown.is_empty(), view.last_chosen, view.addresses.start))
             .collect();
         order.sort_unstable();
+        let mut count = self.mapping_count();
         for (_, _, start) in order {
-            if mappings > 0 && self.mapping_count() <= mappings {
+            if mappings > 0 && count <= mappings {
                 break;
             }
             if let Some(index) = self.views.iter().position(|view| view.addresses.start == start)
                 && self.views[index].is_quiet()?
             {
+                count -= self.views[index].mappings.len();
                 self.remove(index)?;
             }
         }

@@ -10,6 +10,8 @@ pub use parse::ConfigError;
 
 use crate::{OutOfMemory, Watcher};
 
+pub(crate) const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(10);
+
 /// How a cache gets memory from the driver and hands it out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -40,8 +42,8 @@ pub enum Reuse {
     /// Also by making the stream wait on the GPU, rather than reserve more. This saves memory,
     /// and can cost overlap.
     Wait,
-    /// Never, while the other has an instance or a buffer. When memory is short, it is returned to
-    /// the driver and got anew.
+    /// Not before memory is short, while the other has an instance or a buffer. Idle pages are then
+    /// returned to the driver and got anew, and only as a last resort do holes change stream.
     Never,
 }
 
@@ -61,6 +63,7 @@ pub struct Config {
     pub(crate) strategy: Strategy,
     pub(crate) reuse: Reuse,
     pub(crate) hidden_waits: bool,
+    pub(crate) hidden_captures: bool,
     pub(crate) max_pending: Option<u32>,
     pub(crate) exportable: bool,
     pub(crate) limit: Option<usize>,
@@ -93,11 +96,12 @@ impl Config {
             strategy: Strategy::default(),
             reuse: Reuse::default(),
             hidden_waits: false,
+            hidden_captures: false,
             max_pending: None,
             exportable: false,
             limit: None,
             headroom: 0,
-            max_wait: Duration::from_secs(10),
+            max_wait: DEFAULT_MAX_WAIT,
             exact_peaks: false,
             track: false,
             poison: false,
@@ -134,6 +138,17 @@ impl Config {
         Self { hidden_waits, ..self }
     }
 
+    /// For programs whose graphs the cache cannot see: they may be captured unannounced, and may
+    /// use a buffer after it is freed. It takes effect with [`Reuse::Never`].
+    ///
+    /// A freed address then stays mapped, and with its stream, until a trim or a shortage. And the
+    /// device [expects hidden captures](gpu_sys::HiddenCaptures), unless a setting needs an event on
+    /// the whole device: a bounded [`max_wait`](Self::max_wait), [`poison`](Self::poison), or a
+    /// strategy other than [`Strategy::Paged`] and [`Strategy::Segments`].
+    pub fn hidden_captures(self, hidden_captures: bool) -> Self {
+        Self { hidden_captures, ..self }
+    }
+
     /// Once the pool is this many percent above its highest demand, a request waits on the host for
     /// other streams' freed memory rather than grow it. After two seconds, or
     /// [`max_wait`](Self::max_wait) if that is less, it grows anyway.
@@ -162,7 +177,8 @@ impl Config {
     }
 
     /// How long a trim, or an allocation about to be refused, waits for queued work. The default
-    /// is 10 seconds. Drivers before CUDA 12.5 cannot bound a wait for the whole device.
+    /// is 10 seconds, and [`Duration::MAX`] is no bound. Drivers before CUDA 12.5 cannot bound a wait
+    /// for the whole device.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait, ..self }
     }
@@ -227,6 +243,19 @@ impl Config {
         callback: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
     ) -> Self {
         Self { on_pressure: Some(PressureCallback(Arc::new(callback))), ..self }
+    }
+
+    /// Whether a freed address stays mapped, and with its stream, until a trim or a shortage.
+    pub(crate) fn keeps_addresses(&self) -> bool {
+        self.hidden_captures && self.reuse == Reuse::Never
+    }
+
+    /// Whether the cache can do without the calls that would break an unannounced capture.
+    pub(crate) fn spares_hidden_captures(&self) -> bool {
+        self.keeps_addresses()
+            && self.max_wait == Duration::MAX
+            && !self.poison
+            && matches!(self.strategy, Strategy::Paged | Strategy::Segments)
     }
 }
 

@@ -26,17 +26,18 @@ const SWITCHES: [(&str, bool); 2] = [("true", true), ("false", false)];
 /// Sets a key from its value, or says what values are valid.
 type Setter = fn(&mut Config, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Setter); 18] = [
+const KEYS: [(&str, Setter); 19] = [
     ("strategy", |config, text| choice(&STRATEGIES, text).map(|it| config.strategy = it)),
     ("reuse", |config, text| choice(&REUSES, text).map(|it| config.reuse = it)),
     ("hidden_waits", |config, text| choice(&SWITCHES, text).map(|it| config.hidden_waits = it)),
+    ("hidden_captures", |config, text| {
+        choice(&SWITCHES, text).map(|it| config.hidden_captures = it)
+    }),
     ("max_pending", |config, text| percent(text).map(|it| config.max_pending = it)),
     ("exportable", |config, text| choice(&SWITCHES, text).map(|it| config.exportable = it)),
     ("limit", |config, text| bound(text).map(|it| config.limit = it)),
     ("headroom", |config, text| size(text).map(|it| config.headroom = it)),
-    ("max_wait_ms", |config, text| {
-        number(text).map(|it| config.max_wait = Duration::from_millis(it))
-    }),
+    ("max_wait_ms", |config, text| milliseconds(text).map(|it| config.max_wait = it)),
     ("exact_peaks", |config, text| choice(&SWITCHES, text).map(|it| config.exact_peaks = it)),
     ("track", |config, text| choice(&SWITCHES, text).map(|it| config.track = it)),
     ("poison", |config, text| choice(&SWITCHES, text).map(|it| config.poison = it)),
@@ -172,6 +173,13 @@ fn bound(text: &str) -> Result<Option<usize>, String> {
     match text.eq_ignore_ascii_case("none") {
         true => Ok(None),
         false => size(text).map(Some).map_err(|valid| valid + ", or none"),
+    }
+}
+
+fn milliseconds(text: &str) -> Result<Duration, String> {
+    match text.eq_ignore_ascii_case("none") {
+        true => Ok(Duration::MAX),
+        false => number(text).map(Duration::from_millis).map_err(|valid| valid + ", or none"),
     }
 }
 

@@ -226,12 +226,8 @@ impl State {
 }
 
 impl Claim {
-    pub fn add_homes(&mut self, place: &Place) {
-        self.homes.extend(place.pieces.iter().cloned());
-    }
-
     pub fn add(&mut self, place: &Place) {
-        self.add_homes(place);
+        self.homes.extend(place.pieces.iter().cloned());
         if let Some(view) = &place.view
             && !self.views.iter().any(|known| Arc::ptr_eq(known, view))
         {

@@ -135,7 +135,7 @@ impl Arena {
             .sum();
         drop(state);
         let [live, cached, reserved] = [live, cached, reserved].map(|bytes| bytes as usize);
-        self.parent.shortage(len, [live, cached, reserved - live - cached], reserved)
+        self.parent.shortage(len, [live, cached, reserved - live - cached], reserved, Some(self.id))
     }
 }
 

@@ -8,6 +8,7 @@ use gpu_sys::{Deferred, Result};
 use super::Arena;
 use super::arena::State;
 use crate::pool::{Deadline, unless_held_off};
+use crate::timeline::Moment;
 
 /// Releases the idle memory of a pool that has no user, and so deletes one that has no buffer either.
 struct HandBack {
@@ -38,7 +39,13 @@ impl Arena {
         };
         let is_held_off = self.parent.device.frees_are_held_off();
         let deadline = if is_held_off { Deadline::now() } else { deadline };
-        work.iter().try_for_each(|moment| moment.timeline.wait(deadline.left()).map(drop))?;
+        // Where addresses are kept, another pool's graph may have been launched on this one's memory.
+        if self.parent.config.keeps_addresses() && !self.parent.wait_for_work(deadline)? {
+            return Ok(());
+        }
+        for Moment { timeline, .. } in work.iter().filter(|it| it.timeline.finished() < it.stamp) {
+            timeline.wait(deadline.left())?;
+        }
         // Freeing a segment waits for all work on the device, with no bound.
         if has_pages || !is_held_off && self.parent.wait_for_device(deadline)? {
             unless_held_off(self.state().release_idle().map(drop))?;

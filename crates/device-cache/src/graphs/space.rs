@@ -49,7 +49,7 @@ impl Space {
         let max_split_size = parent.config.max_split_size.filter(|_| !store.has_pages());
         Self {
             store,
-            views: Views::new(device, Purpose::Graphs(id)),
+            views: Views::new(device, &parent.config, Purpose::Graphs(id)),
             free: RangeMap::new(),
             max_split_size: max_split_size.map_or(u64::MAX, |size| size as u64),
         }

@@ -7,20 +7,22 @@ use std::panic::Location;
 use gpu_sys::{CaptureNotice, Stream};
 
 use super::PrivatePool;
+use super::arena::Claim;
 use super::lanes::Lanes;
 use super::order::Follower;
 use crate::pool::Patience;
 use crate::record::Event;
 use crate::request::{ALIGNMENT, Request};
+use crate::timeline::Moment;
 use crate::{Buffer, DeviceCache, Instance, Result};
 
 impl PrivatePool {
-    /// Allocates any free bytes of the pool, in a capture or outside one. They stay reserved for as
-    /// long as this handle lives, and their address stays mapped if a capture is open.
+    /// Allocates any free bytes of the pool, in a capture or outside one. Their address stays mapped
+    /// until this handle is dropped or [disclaims](Self::disclaim) it.
     ///
     /// # Safety
     /// The caller orders all work on the buffer after all work on the pool's freed buffers, and keeps
-    /// the handle until the last launch of any graph that uses them has finished.
+    /// the handle's claim until the last launch of any graph that uses them is queued.
     #[doc(hidden)]
     #[track_caller]
     pub unsafe fn alloc_unordered(&self, instance: &Instance, len: usize) -> Result<Buffer> {
@@ -31,10 +33,7 @@ impl PrivatePool {
             let (mut state, origin) = (arena.state(), (instance.stream(), location, site.as_ref()));
             let place = state.place_beside(&Lanes::default(), (len, request), origin)?;
             if let (Some(place), Some(claim)) = (&place, state.claims.get_mut(&self.claim())) {
-                claim.add_homes(place);
-                if arena.parent.device.has_open_capture() {
-                    claim.add(place);
-                }
+                claim.add(place);
             }
             Ok(place)
         };
@@ -47,13 +46,13 @@ impl PrivatePool {
         Ok(buffer)
     }
 
-    /// Keeps the addresses of the blocks that are live now mapped for as long as this handle lives.
+    /// Lets a trim or a shortage release the idle memory, after the work that `instance` stands for.
+    /// Nothing is released before that, for as long as this handle lives.
     #[doc(hidden)]
-    pub fn keep_live_blocks_mapped(&self) {
+    pub fn disclaim(&self, instance: &Instance) {
         let state = &mut *self.arena().state();
-        if let Some(claim) = state.claims.get_mut(&self.claim()) {
-            state.live.values().for_each(|block| claim.add(&block.place));
-        }
+        state.claims.insert(self.claim(), Claim::default());
+        Moment::now(instance.timeline()).merge_into(&mut state.freed_work);
     }
 
     /// Writes to the trace that a capture on `stream` begins or ends to allocate from the pool.
@@ -74,6 +73,30 @@ impl DeviceCache {
         self.check_not_forked()?;
         self.pool().family.mark_freed_memory();
         Ok(stream.announce_capture()?)
+    }
+
+    /// The idle bytes of streams that have no instance any more.
+    #[doc(hidden)]
+    pub fn abandoned_bytes(&self) -> usize {
+        self.check_not_forked().map_or(0, |()| self.pool().abandoned_bytes() as usize)
+    }
+
+    /// As [`trim`](Self::trim), for those bytes alone.
+    #[doc(hidden)]
+    pub fn trim_abandoned(&self) -> Result<()> {
+        self.check_not_forked()?;
+        Ok(self.pool().trim_abandoned(self.pool().deadline())?)
+    }
+}
+
+impl Instance {
+    /// Takes over all idle memory of `other`.
+    ///
+    /// # Safety
+    /// Both must be of one cache, and this stream must follow all work on that memory.
+    #[doc(hidden)]
+    pub unsafe fn inherit_idle_memory(&self, other: &Instance) {
+        self.lease().pool.bequeath(&other.lease().shard, &self.lease().shard);
     }
 }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpu_sys::Result;
+use gpu_sys::{ErrorKind, Result};
 
 use super::Pool;
+use crate::config::DEFAULT_MAX_WAIT;
 use crate::timeline::Timeline;
 
 /// When waiting must end.
@@ -24,8 +25,12 @@ impl Deadline {
         Self::after(Duration::ZERO)
     }
 
+    /// [`Duration::MAX`] if there is no bound.
     pub fn left(self) -> Duration {
-        self.allowed.saturating_sub(self.start.elapsed())
+        match self.allowed {
+            Duration::MAX => Duration::MAX,
+            allowed => allowed.saturating_sub(self.start.elapsed()),
+        }
     }
 }
 
@@ -40,15 +45,45 @@ impl Pool {
         if is_allowed { deadline } else { Deadline::now() }
     }
 
-    /// Waits for the work on all memory freed so far.
-    pub(super) fn wait_for_work(&self, deadline: Deadline) -> Result<()> {
-        let timelines = self.timelines_of_freed_memory();
-        timelines.iter().try_for_each(|timeline| timeline.wait(deadline.left()).map(drop))
+    /// Waits for other threads' captures to end, and says whether they have.
+    ///
+    /// One of those threads may be waiting for this one, as PyTorch's does for a captured backward
+    /// pass. So this wait always has a bound, and is not made where memory can be got without it.
+    pub(super) fn outlast_captures(&self, deadline: Deadline) -> bool {
+        self.device.captures_end_within(match deadline.left() {
+            _ if self.hidden_captures.is_some() => Duration::ZERO,
+            Duration::MAX => DEFAULT_MAX_WAIT,
+            left => left,
+        })
     }
 
-    /// Records an event behind all memory freed so far. After a failure that memory stays busy.
+    /// Waits for the work on all memory freed so far. False if the deadline came first.
+    pub fn wait_for_work(&self, deadline: Deadline) -> Result<bool> {
+        let timelines = self.timelines_of_freed_memory();
+        let wait = || {
+            if self.hidden_captures.is_none() || deadline.left().is_zero() {
+                return timelines
+                    .iter()
+                    .try_fold(true, |all, it| Ok(it.wait(deadline.left())? && all));
+            }
+            match Timeline::wait_for_all(&timelines, &self.device) {
+                Err(error) if error.kind() == ErrorKind::HeldOff => Ok(false),
+                outcome => outcome.map(|()| true),
+            }
+        };
+        let Some(watcher) = &self.config.watcher else { return wait() };
+        let mut outcome = Ok(false);
+        watcher.around_wait(&mut || outcome = wait());
+        outcome
+    }
+
+    /// Records an event behind all memory freed so far, for a capture that is about to begin. After
+    /// a failure that memory stays busy.
     pub fn mark_freed_memory(&self) {
-        self.timelines_of_freed_memory().iter().for_each(|it| drop(it.poll(it.now())));
+        for timeline in self.timelines_of_freed_memory() {
+            drop(timeline.poll(timeline.now()));
+            timeline.note_capture();
+        }
     }
 
     fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {

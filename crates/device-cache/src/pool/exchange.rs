@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpu_sys::Result;
 use vramp_placement::{Extent, FreeRange, Heap};
 
-use super::{Pool, State};
+use super::{Miss, Pool, State};
 use crate::Reuse;
 use crate::backing::sizing;
 use crate::holding::General;
@@ -162,9 +162,14 @@ impl Pool {
 }
 
 impl State {
-    /// The other shards whose memory `shard` may take.
-    pub(super) fn donors(&self, shard: &Shard) -> impl Iterator<Item = &Shard> {
-        let shards = if self.reuse == Reuse::Never { &[] } else { &self.shards[..] };
+    /// The other shards whose memory a request may take.
+    pub(super) fn donors<'a>(
+        &'a self,
+        miss: &Miss<'a>,
+    ) -> impl Iterator<Item = &'a Shard> + use<'a> {
+        let (shard, may_take) =
+            (&*miss.lease.shard, self.reuse != Reuse::Never || miss.is_last_resort());
+        let shards = if may_take { &self.shards[..] } else { &[] };
         shards.iter().map(|other| &**other).filter(move |&other| !std::ptr::eq(other, shard))
     }
 
@@ -200,27 +205,6 @@ impl State {
                 moment.timeline.poll(moment.stamp)?;
             }
             shard.free_lingering(|moment| shard.timeline.follows(moment));
-        }
-        Ok(())
-    }
-
-    /// Empties the shards that have no user left, and forgets them once their work has finished.
-    pub(super) fn retire_closed_shards(&mut self) -> Result<()> {
-        for index in (0..self.shards.len()).rev() {
-            if !self.shards[index].timeline.is_closed() {
-                continue;
-            }
-            let shard = self.shards[index].clone();
-            self.disown(&shard, Pick::All, |_, _| ())?;
-            let is_empty = |heap: &Heap| heap.spans().next().is_none();
-            // Its work may have been on memory that now waits in another shard.
-            if shard.state.with(|state| state.heaps.0.iter().all(is_empty))
-                && shard.timeline.poll(shard.timeline.now())?
-            {
-                self.note_peaks_of(&shard);
-                self.placed_by_retired += shard.placed();
-                self.shards.remove(index);
-            }
         }
         Ok(())
     }

@@ -38,7 +38,7 @@ impl State {
     ) -> Attempt<Block> {
         let shard = miss.shard();
         let was_out_of_turn = shard.state.with(|state| std::mem::take(&mut state.out_of_turn));
-        if self.donors(shard).next().is_none() {
+        if self.donors(miss).next().is_none() {
             return Ok(place());
         }
         if !was_out_of_turn && let Some(block) = place() {
@@ -49,7 +49,7 @@ impl State {
         // does. What it took would merge with that memory, and be busy for nothing.
         if self.alternation.is_turn_of(stream, now) && clear_finished_stamps(shard)? {
             self.alternation.note_taking(stream, now);
-            for donor in self.donors(shard) {
+            for donor in self.donors(miss) {
                 donor.state.with(|state| state.out_of_turn = true);
                 pass(donor, Class::Large, Pick::All, shard)?;
             }
@@ -60,7 +60,7 @@ impl State {
         }
         let (mut took_any, mut block) = (false, None);
         'search: for pick in [Pick::BestFit(miss.request.span(), u64::MAX), Pick::All] {
-            for donor in self.donors(shard) {
+            for donor in self.donors(miss) {
                 if pass(donor, Class::Large, pick, shard)? {
                     (took_any, block) = (true, place());
                     if block.is_some() {
@@ -91,7 +91,7 @@ impl State {
             }
             Effort::Usual => return Ok(()),
         };
-        for holder in [shard].into_iter().chain(self.donors(shard)) {
+        for holder in [shard].into_iter().chain(self.donors(miss)) {
             give(shard, Class::Large, take_safe(holder, Class::Small, pick, Some(shard))?);
         }
         if has_surplus || miss.effort >= Effort::Utmost {

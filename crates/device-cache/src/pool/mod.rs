@@ -4,6 +4,7 @@
 //! a free of plain memory waits for any that was queued since the device was seen idle, and
 //! `driver-pool` waits for a moment to see an allocation happen.
 
+mod abandoned;
 mod alternation;
 mod check;
 mod deadline;
@@ -25,7 +26,7 @@ mod whole;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use gpu_sys::{Device, Stream};
+use gpu_sys::{Device, HiddenCaptures, Stream};
 use vramp_placement::{Heap, Search};
 
 use crate::backing::{Attempt, Purpose, Store, Views};
@@ -62,7 +63,8 @@ enum Effort {
     Usual,
     /// It uses every idle byte.
     Utmost,
-    /// It even pins a segment for a small block, since a trim has not helped.
+    /// A trim has not helped. So it even pins a segment for a small block, and takes other streams'
+    /// holes under [`Reuse::Never`].
     LastResort,
 }
 
@@ -115,6 +117,8 @@ pub(crate) struct Pool {
     pub tracker: Tracker,
     pub recording: Option<Recording>,
     pub oom_file: Option<Arc<OomFile>>,
+    /// Set if the settings let it spare the captures that nobody announces.
+    hidden_captures: Option<HiddenCaptures>,
     /// Shared only with the release that the drop defers.
     state: Arc<Mutex<State>>,
 }
@@ -127,6 +131,7 @@ pub(crate) struct State {
     views: Views,
     alternation: Alternation,
     reuse: Reuse,
+    keeps_addresses: bool,
     /// Exact if the shards update it. Otherwise only its peaks count, as sampled on misses.
     usage: Arc<Usage>,
     exact_peaks: bool,
@@ -177,9 +182,10 @@ impl Pool {
             shards: Vec::new(),
             unowned: ByClass::default(),
             store: Store::new(device, &config, family.budget.clone(), Purpose::General),
-            views: Views::new(device, Purpose::General),
+            views: Views::new(device, &config, Purpose::General),
             alternation: Alternation::default(),
             reuse: config.reuse,
+            keeps_addresses: config.keeps_addresses(),
             usage: Arc::default(),
             exact_peaks: config.exact_peaks || recording.is_some(),
             demand: 0,
@@ -192,6 +198,9 @@ impl Pool {
             device: device.clone(),
             name: named.map(|(name, _)| name.into()),
             placer,
+            hidden_captures: config
+                .spares_hidden_captures()
+                .then(|| device.expect_hidden_captures()),
             config,
             fallback_reason,
             family,
@@ -212,7 +221,7 @@ impl Pool {
         }
         // A program that makes streams and never misses would otherwise pile up shards. If this
         // fails they stay, and the next miss reports why.
-        let _ = state.retire_closed_shards();
+        let _ = state.tidy_closed_shards();
         let observer = state.exact_peaks.then(|| Observer {
             usage: state.usage.clone(),
             stream: stream.id(),
@@ -274,7 +283,7 @@ impl Pool {
         if state.is_beyond_limit(miss) {
             return Ok(None);
         }
-        state.retire_closed_shards()?;
+        state.tidy_closed_shards()?;
         state.free_finished_lingering()?;
         let holding = self.placer.place(state, miss)?;
         if let Some(holding) = &holding {

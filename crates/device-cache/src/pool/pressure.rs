@@ -47,7 +47,7 @@ impl Pool {
             let outlasts_captures = || {
                 (was_open || self.device.has_open_capture())
                     && could_fit
-                    && self.device.captures_end_within(deadline.left())
+                    && self.outlast_captures(deadline)
             };
             if callbacks == 0
                 && is_within_capacity
@@ -110,7 +110,10 @@ impl Pool {
         let is_usable_as_it_is = self.state().store.has_pages()
             && self.config.reuse != Reuse::Never
             && !is_long_and_small;
-        if !is_usable_as_it_is {
+        if self.config.keeps_addresses() {
+            // All at once, or each request would make a shortage of its own, and each one a wait.
+            self.trim_family(deadline)?;
+        } else if !is_usable_as_it_is {
             self.trim(deadline)?;
         } else if self.pending_bytes(miss) > 0 {
             self.wait_for_work(deadline)?;

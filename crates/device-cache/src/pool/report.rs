@@ -3,6 +3,7 @@
 use vramp_placement::Heap;
 
 use super::{Miss, Pool};
+use crate::graphs::PoolId;
 use crate::shard::Shard;
 use crate::{OutOfMemory, Stats};
 
@@ -91,7 +92,7 @@ impl Pool {
         let Stats { allocated_bytes: live, reserved_bytes, .. } = self.stats();
         let pending = self.pending_bytes(miss);
         let cached = reserved_bytes.saturating_sub(live + pending);
-        self.shortage(miss.len, [live, cached, pending], reserved_bytes)
+        self.shortage(miss.len, [live, cached, pending], reserved_bytes, None)
     }
 
     /// The report for a pool of the family that holds `reserved` bytes, in these states.
@@ -100,7 +101,11 @@ impl Pool {
         requested: usize,
         [live, cached, pending]: [usize; 3],
         reserved: usize,
+        private_pool: Option<PoolId>,
     ) -> OutOfMemory {
+        let watcher = self.config.watcher.as_ref();
+        let held = watcher.map_or(0, |it| it.held_for_work(private_pool)).min(live);
+        let (live, pending) = (live - held, pending + held);
         let general: usize = self.family.pools().iter().map(|it| it.stats().reserved_bytes).sum();
         let private: u64 = self.family.private_pools().iter().map(|it| it.reserved()).sum();
         let other_pools = (general + private as usize).saturating_sub(reserved);

@@ -28,7 +28,7 @@ impl State {
         let is_beyond_allowance =
             self.store.reserved_for(Class::Small) + len > sizing::SMALL_ALLOWANCE;
         if miss.effort >= Effort::Utmost || is_beyond_allowance {
-            for donor in self.donors(shard) {
+            for donor in self.donors(miss) {
                 if pass(donor, Class::Small, Pick::BestFit(len, u64::MAX), shard)?
                     && let Some(block) = place_with(None)
                 {

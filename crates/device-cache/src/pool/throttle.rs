@@ -33,7 +33,7 @@ impl Pool {
                 break;
             }
             let mut busy = state.busy_elsewhere(miss);
-            busy.extend(state.donors(miss.shard()).chain([miss.shard()]).filter_map(lingering_in));
+            busy.extend(state.donors(miss).chain([miss.shard()]).filter_map(lingering_in));
             if busy.iter().map(|(_, bytes)| bytes).sum::<u64>() < miss.request.size
                 || self.device.frees_are_held_off()
             {
@@ -83,7 +83,7 @@ impl State {
             });
             (bytes > 0).then(|| (Moment { timeline: donor.timeline.clone(), stamp }, bytes))
         };
-        self.donors(miss.shard()).filter_map(busy_in).collect()
+        self.donors(miss).filter_map(busy_in).collect()
     }
 }
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use gpu_sys::{ErrorKind, Result};
-use rangemap::RangeMap;
-use vramp_placement::{Extent, FreeRange};
+use rangemap::{RangeMap, RangeSet};
+use vramp_placement::{Extent, FreeRange, Heap};
 
 use super::exchange::{Pick, give};
 use super::{Deadline, Pool, State};
@@ -31,7 +31,16 @@ impl Pool {
             outside.pool.trim()?;
             return Ok(before.saturating_sub(outside.pool.reserved()?.0) as u64);
         }
-        self.wait_for_work(deadline)?;
+        // With hidden waits the wait is for the whole device, and so for other streams' collectives.
+        if self.config.hidden_waits && self.device.poll_deferred() && !self.state().has_idle_page()
+        {
+            self.state().reset_demand();
+            return Ok(0);
+        }
+        // Where addresses are kept, a graph may have been launched on memory whose own work is over.
+        if !self.wait_for_work(deadline)? && self.config.keeps_addresses() {
+            return Ok(0);
+        }
         self.release_deferred(deadline)?;
         // Freeing a segment waits for all work on the device, with no bound.
         let has_segments_to_free = {
@@ -50,7 +59,7 @@ impl Pool {
             unless_held_off(state.store.release_stranded())?;
             state.release_picked(Pick::MOVABLE, |_, _| true)?;
         }
-        (state.demand, state.tolerated) = (state.allocated(), 0);
+        state.reset_demand();
         tracing::debug!(before, after = state.store.reserved(), "trimmed");
         Ok(before - state.store.reserved())
     }
@@ -59,7 +68,7 @@ impl Pool {
     pub fn trim_family(&self, deadline: Deadline) -> Result<()> {
         let pools = self.family.pools();
         // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
-        pools.iter().try_for_each(|pool| pool.wait_for_work(deadline))?;
+        pools.iter().try_for_each(|pool| pool.wait_for_work(deadline).map(drop))?;
         pools.iter().try_for_each(|pool| pool.trim(deadline).map(drop))?;
         self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))
     }
@@ -74,6 +83,28 @@ pub(crate) fn unless_held_off(outcome: Result<()>) -> Result<()> {
 }
 
 impl State {
+    /// Whether a trim would find anything to release, once the work on it has finished.
+    fn has_idle_page(&self) -> bool {
+        let mut idle = RangeSet::new();
+        let mut add = |heaps: &[Heap]| {
+            idle.extend(heaps.iter().flat_map(|it| it.free_ranges(0)).map(|it| it.start..it.end()));
+        };
+        add(&self.unowned.0);
+        for shard in &self.shards {
+            shard.state.with(|state| {
+                shard.flush_recent(state);
+                add(&state.heaps.0);
+            });
+        }
+        self.store.stranded().0 > 0
+            || self.shards.iter().any(|shard| shard.has_lingering())
+            || idle.into_iter().any(|range| self.store.homes_within(range).next().is_some())
+    }
+
+    fn reset_demand(&mut self) {
+        (self.demand, self.tolerated) = (self.allocated(), 0);
+    }
+
     /// Unmaps quiet views, and tries again the pages that the driver refused to take back.
     pub(super) fn release_leftovers(&mut self) -> Result<()> {
         self.views.evict_down_to(0)?;
@@ -114,7 +145,10 @@ impl State {
         }
     }
 
-    fn release_unowned(&mut self, wanted: &impl Fn(&Self, &FreeRange) -> bool) -> Result<()> {
+    pub(super) fn release_unowned(
+        &mut self,
+        wanted: &impl Fn(&Self, &FreeRange) -> bool,
+    ) -> Result<()> {
         for class in Class::ALL {
             for range in self.unowned[class].free_ranges(0).collect::<Vec<_>>() {
                 if wanted(self, &range) {

@@ -39,7 +39,7 @@ impl State {
             if let Some(holding) = place() {
                 return Ok(Some(holding));
             }
-            for donor in self.donors(shard) {
+            for donor in self.donors(miss) {
                 if pass(donor, Class::Whole, Pick::BestFit(*fits.start(), *fits.end()), shard)?
                     && let Some(holding) = place()
                 {

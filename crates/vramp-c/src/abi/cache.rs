@@ -88,7 +88,8 @@ pub extern "C" fn vramp_empty_cache() {
     opened().for_each(|memory| _ = vramp_trim(memory.ordinal));
 }
 
-/// Returns a device's idle memory to the driver. It waits for queued work, at most `max_wait_ms`.
+/// Returns a device's idle memory to the driver, that of released pools too. If there is any, it
+/// waits for queued work, at most `max_wait_ms`. During an announced capture it does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_trim(device: c_int) -> Status {
     guarded(|| used_memory(device)?.map_or(Ok(()), |memory| memory.trim()))
@@ -117,6 +118,16 @@ pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream
     guarded(|| used_memory(device)?.map_or(Ok(()), |it| unsafe { it.unregister(raw(stream)) }))
 }
 
+/// Says that an unregistered stream gets no more work. Call it just before destroying the stream.
+///
+/// The next stream that the driver gives this handle then takes over its memory. Without this call,
+/// that memory stays idle until a trim or a shortage. It never waits.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_end_stream(device: c_int, stream: CUstream) -> Status {
+    // SAFETY: the caller's stream is live.
+    guarded(|| used_memory(device)?.map_or(Ok(()), |it| unsafe { it.end_stream(raw(stream)) }))
+}
+
 /// Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,
 /// has been given by the time of the free. Null does nothing.
 #[unsafe(no_mangle)]
@@ -130,8 +141,9 @@ pub unsafe extern "C" fn vramp_record_stream(
             return Ok(());
         }
         // SAFETY: the caller's stream is live.
-        let user = unsafe { memory(device)?.lane(raw(stream)) }?.as_user();
-        let is_known = opened().any(|memory| memory.record_use(address(ptr), &user));
+        let lane = unsafe { memory(device)?.lane(raw(stream)) }?;
+        let user = lane.as_user()?;
+        let is_known = opened().any(|memory| memory.record_use(address(ptr), lane.stream(), &user));
         if is_known { Ok(()) } else { Err(unknown(ptr)) }
     })
 }

@@ -8,7 +8,7 @@ use crate::status::{Result, guarded};
 use crate::{Counter, HostStats, Status};
 
 /// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it, and
-/// forked children share it.
+/// forked children share it. It is aligned to 512 bytes, and from 4,096 bytes up to that.
 ///
 /// It returns null for zero bytes, and on failure: see `vramp_last_error`.
 #[unsafe(no_mangle)]
@@ -61,9 +61,9 @@ pub unsafe extern "C" fn vramp_host_record_stream(
         if ptr.is_null() {
             return Ok(());
         }
-        let (pinned, _) = pinned::find(ptr.cast())?;
+        let (pinned, block) = pinned::find(ptr.cast())?;
         // SAFETY: the caller's stream is live.
-        pinned.record_use(ptr.cast(), &unsafe { memory(device)?.lane(raw(stream)) }?)
+        pinned.record_use(block.cast(), &unsafe { memory(device)?.lane(raw(stream)) }?)
     })
 }
 

@@ -26,17 +26,40 @@ pub extern "C" fn vramp_pool_retain(device: c_int, pool: PoolId) -> Status {
     guarded(|| memory(device)?.retain_pool(pool))
 }
 
-/// Takes away a user. After the last, the pool's memory returns to the driver once the work queued
-/// so far has finished and its blocks are freed. It never waits.
+/// Takes away a user. After the last, the pool's memory stays mapped until it is collected, or
+/// until a trim or a shortage, since other graphs may use its blocks. It never waits.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_release(device: c_int, pool: PoolId) -> Status {
     guarded(|| memory(device)?.release_pool(pool))
 }
 
-/// Waits for the device as a trim does, and returns only the memory of released pools.
+/// As a trim, for the memory of released pools alone.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_collect_pools(device: c_int) -> Status {
-    guarded(|| used_memory(device)?.map_or(Ok(()), |memory| memory.collect()))
+    guarded(|| used_memory(device)?.map_or(Ok(()), |memory| memory.collect_pools(|_| true)))
+}
+
+/// The same for one of them. It does nothing for a pool that still has a user, or never had one.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_pool_collect(device: c_int, pool: PoolId) -> Status {
+    guarded(|| used_memory(device)?.map_or(Ok(()), |it| it.collect_pools(|it| it.pool == pool)))
+}
+
+/// Announces a graph capture that is about to begin on `stream`, or has begun. The stream must live
+/// until `vramp_end_capture`. Each call needs an end of its own, and none routes allocations.
+///
+/// Meanwhile no trim releases anything, and a shortage spares what has been freed since. With
+/// `reuse:finished` every capture must be announced, or a call to this library may break it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_begin_capture(device: c_int, stream: CUstream) -> Status {
+    // SAFETY: that is the caller's promise.
+    guarded(|| unsafe { memory(device)?.begin_capture(raw(stream)) })
+}
+
+/// Ends that announcement. Call it after the capture has ended, even if that failed.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_end_capture(device: c_int, stream: CUstream) -> Status {
+    guarded(|| memory(device)?.end_capture(raw(stream)))
 }
 
 /// Gives the number of its users, which is zero if there is no such pool.
@@ -57,10 +80,8 @@ pub extern "C" fn vramp_pool_set_lending(device: c_int, pool: PoolId, lends: boo
     guarded(|| memory(device)?.set_lending(pool, lends))
 }
 
-/// Announces a graph capture that is about to begin on `stream`, which must live until
-/// `vramp_pool_end`. Allocations on it, and on streams that join the capture, come from the pool.
-///
-/// Announce every capture: in one that is not announced, a call to this library may break it.
+/// As `vramp_begin_capture`, until `vramp_pool_end`. Allocations on the stream, and on streams that
+/// join the capture, come from the pool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_pool_begin_capture(
     device: c_int,

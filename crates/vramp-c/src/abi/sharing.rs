@@ -49,9 +49,17 @@ pub unsafe extern "C" fn vramp_open_shared(
     })
 }
 
-/// Unmaps them once the work that the device has been given so far has finished. It never waits.
+/// Closes one opening. The last waits for the work that the device has been given, as
+/// `cudaIpcCloseMemHandle` does, and unmaps the pages. With `reuse:finished` that happens in the
+/// background, and during an announced capture it is left to the next trim.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_close_shared(ptr: *mut c_void) -> Status {
-    let was_open = || opened().any(|memory| memory.close_shared(address(ptr)));
-    guarded(|| if was_open() { Ok(()) } else { Err(unknown(ptr)) })
+    guarded(|| {
+        for memory in opened() {
+            if memory.close_shared(address(ptr))? {
+                return Ok(());
+            }
+        }
+        Err(unknown(ptr))
+    })
 }

@@ -1,0 +1,90 @@
+//! The memory of streams that have no instance any more.
+
+use gpu_sys::Result;
+use vramp_placement::Heap;
+
+use super::exchange::{Pick, give};
+use super::{Deadline, Pool, State};
+use crate::request::Class;
+use crate::shard::Shard;
+
+impl Pool {
+    /// The idle bytes of streams that have no instance, and so cannot ask for them again.
+    pub fn abandoned_bytes(&self) -> u64 {
+        let idle = |shard: &Shard| {
+            shard.state.with(|state| state.heaps.0.iter().map(Heap::free_len).sum::<u64>())
+        };
+        self.state().shards.iter().filter(|it| is_abandoned(it)).map(|it| idle(it)).sum()
+    }
+
+    /// Returns those to the driver, and leaves the other streams' memory as it is.
+    pub fn trim_abandoned(&self, deadline: Deadline) -> Result<()> {
+        if !self.wait_for_work(deadline)? {
+            return Ok(());
+        }
+        let mut state = self.state();
+        for shard in state.shards.clone().iter().filter(|it| is_abandoned(it)) {
+            state.disown(shard, Pick::All, |_, _| ())?;
+        }
+        state.release_unowned(&|_, _| true)
+    }
+
+    /// Gives `heir` all idle memory of `shard`. Its stream must follow the work on that memory.
+    pub fn bequeath(&self, shard: &Shard, heir: &Shard) {
+        // Nobody then sees the ranges in no heap.
+        let _state = self.state();
+        for class in Class::ALL {
+            let mut extents = shard.state.with(|state| {
+                shard.flush_recent(state);
+                Pick::All.take(&mut state.heaps[class], u64::MAX)
+            });
+            extents.iter_mut().for_each(|extent| extent.stamp = heir.timeline.now());
+            give(heir, class, extents);
+        }
+    }
+}
+
+impl State {
+    /// As `retire_closed_shards`, but where addresses are kept it only forgets the empty ones.
+    pub(super) fn tidy_closed_shards(&mut self) -> Result<()> {
+        if !self.keeps_addresses {
+            return self.retire_closed_shards();
+        }
+        for index in (0..self.shards.len()).rev() {
+            if self.shards[index].timeline.is_closed() && is_empty(&self.shards[index]) {
+                self.forget_shard(index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Empties the shards that have no user left, and forgets them once their work has finished.
+    pub(super) fn retire_closed_shards(&mut self) -> Result<()> {
+        for index in (0..self.shards.len()).rev() {
+            if !self.shards[index].timeline.is_closed() {
+                continue;
+            }
+            let shard = self.shards[index].clone();
+            self.disown(&shard, Pick::All, |_, _| ())?;
+            // Its work may have been on memory that now waits in another shard.
+            if is_empty(&shard) && shard.timeline.poll(shard.timeline.now())? {
+                self.forget_shard(index);
+            }
+        }
+        Ok(())
+    }
+
+    fn forget_shard(&mut self, index: usize) {
+        let shard = self.shards.remove(index);
+        self.note_peaks_of(&shard);
+        self.placed_by_retired += shard.placed();
+    }
+}
+
+fn is_abandoned(shard: &Shard) -> bool {
+    shard.state.with(|state| state.handles == 0)
+}
+
+fn is_empty(shard: &Shard) -> bool {
+    shard.state.with(|state| state.heaps.0.iter().all(|heap| heap.spans().next().is_none()))
+}

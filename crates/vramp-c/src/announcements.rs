@@ -1,0 +1,70 @@
+//! The graph captures that the caller has announced.
+
+use std::sync::Mutex;
+use std::thread::ThreadId;
+
+use device_cache::DeviceCache;
+use gpu_sys::{CaptureNotice, RawStream, Stream};
+
+use crate::status::Result;
+use crate::{Status, lock};
+
+#[derive(Default)]
+pub(crate) struct Announcements(Mutex<Vec<Announcement>>);
+
+struct Announcement {
+    origin: Stream,
+    thread: ThreadId,
+    /// `None` while it is [suspended](Announcements::review).
+    notice: Option<CaptureNotice>,
+}
+
+impl Announcements {
+    /// # Safety
+    /// `origin` must be live until the announcement is withdrawn.
+    pub unsafe fn add(&self, cache: &DeviceCache, origin: RawStream) -> Result<()> {
+        // SAFETY: `withdraw` drops the borrow.
+        let origin = unsafe { cache.device().borrow_stream(origin) }?;
+        let notice = Some(cache.announce_capture(&origin)?);
+        lock(&self.0).push(Announcement { origin, thread: std::thread::current().id(), notice });
+        Ok(())
+    }
+
+    pub fn withdraw(&self, origin: RawStream) -> Result<()> {
+        let (mut all, here) = (lock(&self.0), std::thread::current().id());
+        let on_origin = (0..all.len()).filter(|&index| all[index].origin.as_raw() == origin);
+        // The per-thread default stream has the same handle on every thread.
+        let index = on_origin.max_by_key(|&index| all[index].thread == here);
+        let none = || Status::InvalidArgument.because("no capture is announced on the stream");
+        let withdrawn = all.remove(index.ok_or_else(none)?);
+        drop((all, withdrawn));
+        Ok(())
+    }
+
+    /// Whether a capture is announced on this very stream, which therefore cannot be destroyed.
+    pub fn is_origin(&self, stream: RawStream) -> bool {
+        stream != RawStream::PER_THREAD_DEFAULT
+            && lock(&self.0).iter().any(|it| it.origin.as_raw() == stream)
+    }
+
+    /// Suspends other threads' announcements while their streams are not being captured.
+    ///
+    /// PyTorch does not say when a capture has failed, and an announcement that stayed would keep
+    /// freed memory from all other threads. If the capture is only about to begin, it is as safe
+    /// meanwhile as any that is not announced. So this is done only where those are safe.
+    pub fn review(&self, cache: &DeviceCache) {
+        if !cache.device().expects_hidden_captures() {
+            return;
+        }
+        let (mut all, here) = (lock(&self.0), std::thread::current().id());
+        let mut suspended = Vec::new();
+        for Announcement { origin, thread, notice } in all.iter_mut() {
+            if *thread != here && origin.is_in_reach() && origin.is_capturing() == Ok(false) {
+                suspended.extend(notice.take());
+            } else if notice.is_none() {
+                *notice = cache.announce_capture(origin).ok();
+            }
+        }
+        drop((all, suspended));
+    }
+}
