@@ -62,7 +62,8 @@ impl Layout {
         }
         memory.settle(pool)?;
         for (part, layout) in &self.parts {
-            for buffer in part.memory.restore_layout(layout)? {
+            // SAFETY: the blocks return to the one stream that uses the part, and none is pending.
+            for buffer in unsafe { part.memory.restore_layout_unordered(layout) }? {
                 let len = self.blocks.get(&buffer.ptr()).copied().unwrap_or(buffer.len());
                 memory.add(Block::new(buffer, len, part.raw, pool));
             }

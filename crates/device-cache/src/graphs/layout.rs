@@ -84,7 +84,16 @@ impl PrivatePool {
     ///
     /// Other live buffers stay. If one of them is in the way, nothing changes.
     pub fn restore_layout(&self, layout: &Layout) -> Result<Vec<Buffer>> {
-        self.revive(layout, self.prepare(layout, &[], &[])?)
+        self.revive(layout, self.prepare(layout, &[], Some(&[]))?)
+    }
+
+    /// As [`restore_layout`](Self::restore_layout), and makes no stream wait.
+    ///
+    /// # Safety
+    /// As for [`alloc_unordered`](Self::alloc_unordered).
+    #[doc(hidden)]
+    pub unsafe fn restore_layout_unordered(&self, layout: &Layout) -> Result<Vec<Buffer>> {
+        self.revive(layout, self.prepare(layout, &[], None)?)
     }
 
     /// As [`restore_layout`](Self::restore_layout) for a program that uses
@@ -102,7 +111,7 @@ impl PrivatePool {
         let leaving = || surplus.iter().filter(|(_, buffer)| !buffer.is_kept_by_graph());
         let work: Vec<_> = leaving().flat_map(|(_, buffer)| buffer.all_uses()).collect();
         let leaving: Vec<_> = leaving().map(|(ptr, _)| *ptr).collect();
-        let revivals = match self.prepare(layout, &leaving, &work) {
+        let revivals = match self.prepare(layout, &leaving, Some(&work)) {
             Ok(revivals) => revivals,
             Err(error) => {
                 raw_blocks.with(|blocks| blocks.extend(surplus));
@@ -117,11 +126,12 @@ impl PrivatePool {
     }
 
     /// Does all that can fail. The blocks at `leaving` are about to be freed, after `work`.
+    /// With `None`, the caller orders all work.
     fn prepare<'a>(
         &self,
         layout: &'a Layout,
         leaving: &[DevicePtr],
-        work: &[Moment],
+        work: Option<&[Moment]>,
     ) -> Result<Vec<Revival<'a>>> {
         self.cache().check_not_forked()?;
         let arena = self.arena();
@@ -129,7 +139,7 @@ impl PrivatePool {
             return Err(CaptureError::WrongPool.into());
         }
         let missing = layout.missing(&arena.state(), leaving)?;
-        arena.order.await_once(work);
+        arena.order.await_once(work.unwrap_or_default());
         let mut revivals: Vec<Revival<'a>> = Vec::new();
         for block in missing {
             let follower = Follower::new(&arena.order);
@@ -138,7 +148,9 @@ impl PrivatePool {
             let instance = match known {
                 Some(known) => known.instance.clone(),
                 None => {
-                    arena.order.catch_up_in_turn(&block.stream)?;
+                    if work.is_some() {
+                        arena.order.catch_up_in_turn(&block.stream)?;
+                    }
                     self.cache().instance(&block.stream)?
                 }
             };
