@@ -54,6 +54,19 @@ def test_a_block_stays_with_its_stream_while_that_is_busy_even_if_it_is_destroye
     assert not overlap(empty(16 * MIB), ptr, 16 * MIB)
 
 
+def test_a_stream_for_each_request_does_not_grow_the_cache(cupy):
+    base, results = torch.cuda.memory_reserved(), []
+    for value in range(50):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+                stall(2)
+            results.append(cupy.full(32 * MIB, value, "u1").min())
+        del stream
+    torch.cuda.synchronize()
+    assert [int(it) for it in results] == list(range(50))
+    assert torch.cuda.max_memory_reserved() - base < 200 * MIB
+
+
 def test_a_capture_that_nobody_announced_keeps_its_scratch(cupy):
     source, stream = cupy.arange(MIB, dtype="f4"), cupy.cuda.Stream(non_blocking=True)
     expected = (source * 2 + 1).get()

@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import cupy
@@ -20,6 +22,22 @@ class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
         return MemoryError, self.args
 
 
+def _report_ends_of_streams(end_stream: Callable[[int, int], int]) -> None:
+    """Lets the next stream with the same handle take over a deleted one's memory, as in CuPy's pool."""
+    destroy = cupy.cuda.Stream.__del__
+
+    def report_and_destroy(
+        stream: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        # The default streams have the handles up to 2, and are never destroyed.
+        if stream.ptr > 2 and not is_finalizing():
+            # After a failure that memory only stays idle until a trim.
+            end_stream(stream.device_id, stream.ptr)
+        destroy(stream)
+
+    cupy.cuda.Stream.__del__ = report_and_destroy
+
+
 class Pool:
     """The methods of `cupy.cuda.MemoryPool`. Each is for the current device, and covers PyTorch too."""
 
@@ -30,6 +48,8 @@ class Pool:
         delete = self._library.vramp_delete
         allocator = cupy.cuda.PythonFunctionAllocator(self._malloc, lambda ptr, _: delete(ptr))
         self.malloc = allocator.malloc
+        self._library.vramp_end_stream.argtypes = [ctypes.c_int, ctypes.c_void_p]
+        _report_ends_of_streams(self._library.vramp_end_stream)
 
     def free_all_blocks(self, stream: Any = None) -> None:
         """Returns the idle memory of every stream."""
