@@ -33,6 +33,13 @@ def current_stream():
     return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
 
 
+def new_raw_stream():
+    """A stream that PyTorch does not own, and that does not synchronise with the default stream."""
+    handle = ctypes.c_void_p()
+    assert RUNTIME.cudaStreamCreateWithPriority(ctypes.byref(handle), 1, 0) == 0
+    return handle
+
+
 def values(tensor):
     on_host = tensor.cpu()
     return {on_host.min().item(), on_host.max().item()}
@@ -56,7 +63,9 @@ def limit_to(size):
 
 def start(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
-    environment = {**os.environ, **variables}
+    # So that scripts can import this module too.
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SCRIPTS.parent)]))
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=environment, **pipes)
 

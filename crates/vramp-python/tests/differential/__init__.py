@@ -1,0 +1,1 @@
+"""Seeded programs, run under PyTorch's allocator and under vramp. See `python -m differential -h`."""

@@ -1,0 +1,80 @@
+"""Runs seeded programs under PyTorch's allocator and under vramp, on a GPU or the simulator.
+
+The programs are right by the rules of PyTorch's allocator, and not by the luck of its layout. So one
+that goes wrong under PyTorch shows a mistake in those rules, and one that goes wrong under vramp
+alone shows a fault of vramp. Either makes the exit status 1.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from differential.generator import FEATURES, generate
+
+ALLOCATORS = ["native", "vramp"]
+NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "VRAMP_INSTALL"]
+
+
+def run(allocator, seeds, options):
+    """Each seed's outcome. A worker that meets a difference is replaced, so many times."""
+    environment = {name: it for name, it in os.environ.items() if name not in NOT_INHERITED}
+    outcomes = []
+    while (left := seeds[len(outcomes) :]) and len(outcomes) - outcomes.count(
+        "right"
+    ) < options.most_wrong:
+        command = [
+            sys.executable,
+            "-m",
+            "differential.worker",
+            allocator,
+            ",".join(options.without),
+        ]
+        command += map(str, left)
+        worker = subprocess.run(
+            command, env=environment, capture_output=True, text=True, check=False
+        )
+        outcomes += worker.stdout.splitlines()
+        if worker.returncode != 0:
+            outcomes.append(f"the process ends with {worker.returncode}: {worker.stderr[-300:]!r}")
+    return dict(zip(seeds, outcomes))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m differential", description=__doc__)
+    parser.add_argument("--first", type=int, default=1, help="the first seed")
+    parser.add_argument("--programs", type=int, default=10_000)
+    parser.add_argument("--processes", type=int, default=1, help="for each allocator")
+    parser.add_argument("--most-wrong", type=int, default=5, help="after which a process gives up")
+    parser.add_argument("--without", nargs="+", choices=FEATURES, default=[])
+    parser.add_argument("--show", action="store_true", help="print the first program, and run none")
+    options = parser.parse_args()
+    if options.show:
+        print(
+            *(
+                f"{index}: {it}"
+                for index, it in enumerate(generate(options.first, options.without))
+            ),
+            sep="\n",
+        )
+        return 0
+    seeds = range(options.first, options.first + options.programs)
+    share = -(-len(seeds) // options.processes)
+    shares = [seeds[start : start + share] for start in range(0, len(seeds), share)]
+    with ThreadPoolExecutor(len(ALLOCATORS) * len(shares)) as threads:
+        runs = {
+            it: [threads.submit(run, it, part, options) for part in shares] for it in ALLOCATORS
+        }
+    outcomes = {name: [it for part in runs[name] for it in part.result().items()] for name in runs}
+    right = 0
+    for allocator, results in outcomes.items():
+        wrong = [f"seed {seed}, {allocator}: {it}" for seed, it in results if it != "right"]
+        print(
+            *wrong, f"{allocator}: {len(results) - len(wrong)} right, {len(wrong)} wrong", sep="\n"
+        )
+        right += len(results) - len(wrong)
+    return int(right < len(ALLOCATORS) * len(seeds))
+
+
+sys.exit(main())
