@@ -1,5 +1,5 @@
 // Fails each driver call of the library's flows in turn, once and from then on, on the simulator.
-// A process has one library, so each trial is a child.
+// A process has one library, so each trial is a child. The compiler is given SETTINGS.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -129,7 +129,7 @@ static bool all_returns(size_t free_before) {
 static int trial(uint64_t passing, bool is_lasting) {
   CHECK(cudaStreamCreateWithPriority(&registered, 1, 0) == 0);
   CHECK(cudaStreamCreateWithPriority(&stranger, 1, 0) == 0);
-  CHECK(vramp_configure("max_wait_ms:5") == VRAMP_STATUS_OK);
+  CHECK(vramp_configure(SETTINGS) == VRAMP_STATUS_OK);
   size_t free_before = free_memory();
   simulated_failure(passing, is_lasting);
   MAY_FAIL(vramp_register_stream(0, registered));

@@ -1,6 +1,7 @@
 // Uses the library as a C program would. It is linked with CUDA's runtime, real or simulated.
 // Built with -DNO_GPU it needs neither, and checks what happens on a machine with no GPU.
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,7 +48,7 @@ int main(void) {
 
 #else
 
-enum { TO_DEVICE = 1, TO_HOST = 2, ON_DEVICE = 3, NON_BLOCKING = 1 };
+enum { TO_DEVICE = 1, TO_HOST = 2, ON_DEVICE = 3, NON_BLOCKING = 1, RELAXED = 2 };
 int cudaGetDeviceCount(int*);
 int cudaDeviceSynchronize(void);
 int cudaStreamCreateWithPriority(CUstream*, unsigned, int);
@@ -59,6 +60,9 @@ int cudaStreamBeginCapture(CUstream, int);
 int cudaStreamEndCapture(CUstream, void**);
 int cudaGraphInstantiateWithFlags(void**, void*, unsigned long long);
 int cudaGraphLaunch(void*, CUstream);
+int cudaEventCreateWithFlags(void**, unsigned);
+int cudaEventRecord(void*, CUstream);
+int cudaStreamWaitEvent(CUstream, void*, unsigned);
 int cudaGraphDestroy(void*);
 int cudaGraphExecDestroy(void*);
 __attribute__((weak)) uint64_t simulated_hazards(void);
@@ -204,6 +208,95 @@ static void captures(int is_announced) {
   OK(cudaStreamDestroy(stream));
 }
 
+typedef struct {
+  void *forked, *done, *scratch;
+  // Waited for twice: when the branch has been captured, and when the capture has ended.
+  pthread_barrier_t* barrier;
+} Branch;
+
+static void capture_branch(Branch* branch, CUstream stream) {
+  OK(cudaStreamWaitEvent(stream, branch->forked, 0));
+  branch->scratch = vramp_malloc(4096, 0, stream);
+  OK(cudaMemsetAsync(branch->scratch, 1, 4096, stream));
+  OK(vramp_delete(branch->scratch));
+  CHECK(vramp_malloc(4096, 0, stream) == branch->scratch);
+  OK(vramp_delete(branch->scratch) | cudaEventRecord(branch->done, stream));
+}
+
+static void* capture_branch_on_own_stream(void* branch) {
+  capture_branch(branch, (CUstream)2);
+  pthread_barrier_wait(((Branch*)branch)->barrier);
+  pthread_barrier_wait(((Branch*)branch)->barrier);
+  return NULL;
+}
+
+// Both branches' streams have one handle: the driver reuses it, or it is the per-thread default's.
+static void gives_parallel_branches_different_bytes(bool is_per_thread) {
+  vramp_pool_id pool = {0, 8};
+  CUstream origin = new_stream();
+  pthread_barrier_t barriers[2];
+  pthread_t threads[2];
+  Branch branches[2];
+  void *forked, *graph, *exec;
+  OK(cudaEventCreateWithFlags(&forked, 0));
+  OK(vramp_pool_retain(0, pool) | vramp_pool_begin_capture(0, pool, origin));
+  OK(cudaStreamBeginCapture(origin, RELAXED) | cudaEventRecord(forked, origin));
+  for (int index = 0; index < 2; index++) {
+    Branch* branch = &branches[index];
+    *branch = (Branch){.forked = forked, .barrier = &barriers[index]};
+    OK(cudaEventCreateWithFlags(&branch->done, 0));
+    if (is_per_thread) {
+      OK(pthread_barrier_init(branch->barrier, NULL, 2));
+      OK(pthread_create(&threads[index], NULL, capture_branch_on_own_stream, branch));
+      pthread_barrier_wait(branch->barrier);
+    } else {
+      CUstream stream = new_stream();
+      capture_branch(branch, stream);
+      OK(cudaStreamDestroy(stream));
+    }
+    OK(cudaStreamWaitEvent(origin, branch->done, 0));
+  }
+  OK(cudaStreamEndCapture(origin, &graph));
+  OK(vramp_pool_end(0, pool));
+  for (int index = 0; is_per_thread && index < 2; index++) {
+    pthread_barrier_wait(&barriers[index]);
+    OK(pthread_join(threads[index], NULL));
+  }
+  CHECK(branches[0].scratch != branches[1].scratch);
+  OK(cudaGraphInstantiateWithFlags(&exec, graph, 0));
+  OK(cudaGraphLaunch(exec, origin));
+  OK(cudaGraphExecDestroy(exec) | cudaGraphDestroy(graph));
+  OK(vramp_pool_release(0, pool) | cudaStreamDestroy(origin));
+}
+
+// With no bound on a trim's wait, an event that cannot be recorded must not be waited for.
+static void a_trim_reports_a_failing_driver(void) {
+  CUstream stream = new_stream();
+  OK(vramp_register_stream(0, stream));
+  void* ptr = vramp_malloc(4096, 0, NULL);
+  OK(vramp_record_stream(ptr, 0, stream));
+  simulated_failure(0, true);
+  OK(vramp_delete(ptr));
+  CHECK(vramp_trim(0) == VRAMP_STATUS_FAILED && simulated_end_of_failures() < 100);
+  CHECK(usage().active_blocks.current == 0);
+  OK(vramp_unregister_stream(0, stream));
+  OK(cudaStreamDestroy(stream));
+}
+
+static void a_registered_stream_leaves_its_memory_to_the_next(void) {
+  OK(vramp_trim(0) | vramp_reset_peaks(0));
+  for (int round = 0; round < 50; round++) {
+    CUstream stream = new_stream();
+    OK(vramp_register_stream(0, stream));
+    char* ptr = vramp_malloc(32 * MIB, 0, stream);
+    OK(cudaMemsetAsync(ptr, round, 32 * MIB, stream));
+    OK(vramp_delete(ptr));
+    OK(vramp_unregister_stream(0, stream));
+    OK(cudaStreamDestroy(stream));
+  }
+  CHECK(usage().reserved_bytes.peak <= 256 * MIB);
+}
+
 static void open_handle(void* opened, const uint8_t* handle, size_t len, size_t offset) {
   void *first, *again;
   CHECK(vramp_open_shared(0, handle, len - 1, &first) == VRAMP_STATUS_INVALID_ARGUMENT);
@@ -266,12 +359,16 @@ int main(void) {
   caches_and_counts();
   if (simulated_failure) {
     a_failed_unregistration_forgets_no_block();
+    a_trim_reports_a_failing_driver();
   }
   keeps_to_a_limit();
   takes_any_stream_handle(true);
   takes_any_stream_handle(false);
+  a_registered_stream_leaves_its_memory_to_the_next();
   captures(1);
   captures(0);
+  gives_parallel_branches_different_bytes(false);
+  gives_parallel_branches_different_bytes(true);
   shares();
   is_harmless_in_a_forked_child();
   leaves_nothing();

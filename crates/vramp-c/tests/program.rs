@@ -8,6 +8,15 @@ const SIMULATED: &str = "../examples/libsimulated_runtime.so";
 
 /// Returns what it prints. `library` is relative to the folder in which cargo has put this test.
 fn run(source: &str, library: &str, arguments: &[&str]) -> String {
+    run_with_library_path(source, library, arguments, None)
+}
+
+fn run_with_library_path(
+    source: &str,
+    library: &str,
+    arguments: &[&str],
+    path: Option<&Path>,
+) -> String {
     let library = std::env::current_exe().unwrap().with_file_name(library);
     assert!(library.exists(), "{} is missing: run all of the crate's tests", library.display());
     let folder = tempfile::tempdir().unwrap();
@@ -15,11 +24,14 @@ fn run(source: &str, library: &str, arguments: &[&str]) -> String {
     std::fs::write(&file, source).unwrap();
     let mut compile = Command::new("cc");
     compile.args(["-std=c11", "-D_DEFAULT_SOURCE", "-Wall", "-Wextra", "-Werror", "-pedantic"]);
+    compile.arg("-pthread");
     compile.args(std::env::var("CFLAGS").unwrap_or_default().split_whitespace());
     compile.arg("-I").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("include"));
     compile.args([file, library]).args(arguments).arg("-o").arg(&program);
     assert!(compile.status().unwrap().success());
-    let output = Command::new(program).env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+    let mut program = Command::new(program);
+    program.env("CUDA_VISIBLE_DEVICES", "").envs(path.map(|path| ("LD_LIBRARY_PATH", path)));
+    let output = program.output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{}: {errors}", output.status);
     String::from_utf8(output.stdout).unwrap()
@@ -37,8 +49,11 @@ fn a_c_program_uses_all_of_it_on_the_simulator() {
 
 #[test]
 fn each_flow_ends_well_whichever_driver_call_fails() {
-    let trials = run(include_str!("failures.c"), SIMULATED, &[]);
-    assert!(trials.parse::<u32>().unwrap() > 100, "{trials}");
+    for settings in ["", "reuse:finished,max_wait_ms:5"] {
+        let trials =
+            run(include_str!("failures.c"), SIMULATED, &[&format!("-DSETTINGS={settings:?}")]);
+        assert!(trials.parse::<u32>().unwrap() > 100, "{trials}");
+    }
 }
 
 #[test]
@@ -50,4 +65,27 @@ fn the_example_in_the_readme_runs() {
         __attribute__((constructor)) static void start(void) { int n; cudaGetDeviceCount(&n); }";
     let output = run(&format!("{example}{start}\n"), SIMULATED, &[]);
     assert_eq!(output, "1048576 bytes at the peak\n");
+}
+
+/// Both are made up here: the driver sees no device, and the stub fails as a toolkit's does.
+#[test]
+fn a_stub_on_the_library_path_does_not_hide_the_driver() {
+    let (folder, functions) =
+        (tempfile::tempdir().unwrap(), include_str!("../../gpu-sys/src/cuda/functions.rs"));
+    let names = functions.lines().filter_map(|line| line.strip_prefix("    cu")?.split_once('('));
+    let names: Vec<_> = names.map(|(name, _)| name).collect();
+    for (name, status) in [("libcuda.so", 34), ("libcuda.so.1", 100)] {
+        let source =
+            names.iter().map(|name| format!("int cu{name}(void) {{ return {status}; }}\n"));
+        let file = folder.path().join("driver.c");
+        std::fs::write(&file, source.collect::<String>()).unwrap();
+        let mut compile = Command::new("cc");
+        compile.args(["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o"]);
+        assert!(compile.arg(folder.path().join(name)).arg(file).status().unwrap().success());
+    }
+    let source = r#"#include <stdio.h>
+        #include "vramp.h"
+        int main(void) { return vramp_malloc(8, 0, NULL) || puts(vramp_last_error()) < 0; }"#;
+    let output = run_with_library_path(source, "libvramp.so", &[], Some(folder.path()));
+    assert_eq!(output, "the CUDA driver sees no device\n");
 }

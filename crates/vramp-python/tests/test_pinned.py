@@ -26,6 +26,12 @@ def test_it_is_pinned_at_its_true_size_and_trimmed():
     assert after["allocated_bytes.current"] == before["allocated_bytes.current"]
 
 
+def test_it_is_aligned_for_direct_reads():
+    sizes = [1, 300, 512, 4095, 4096, 8, 5000, 700, 64 << 10, 300_000, 8, MIB + 1] * 2
+    tensors = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+    assert all(it.data_ptr() % (512 if len(it) < 4096 else 4096) == 0 for it in tensors)
+
+
 def test_a_block_is_not_reused_before_its_copy_has_finished():
     source, target = pinned(MIB, 1), empty(MIB // 2)
     ptr = source.data_ptr()

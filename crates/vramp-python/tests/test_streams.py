@@ -1,11 +1,24 @@
 """Memory that several streams use."""
 
 import ctypes
-import time
 
 import pytest
 import torch
-from rig import MIB, RUNTIME, empty, filled, limit_to, overlap, scribble, stall, values
+from rig import (
+    MIB,
+    RUNTIME,
+    SCRIPTS,
+    empty,
+    filled,
+    finish,
+    limit_to,
+    new_raw_stream,
+    overlap,
+    scribble,
+    stall,
+    start,
+    values,
+)
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 16 * MIB
@@ -63,30 +76,99 @@ def test_a_block_freed_before_its_stream_waits_for_the_user_stays_put(taker):
     assert values(copy) == {1}
 
 
-def test_streams_that_take_turns_share_memory_even_when_the_gpu_is_behind():
+def test_freed_memory_stays_with_its_stream_until_a_shortage():
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
     base = torch.cuda.memory_reserved()
-    for stream in [torch.cuda.Stream() for _ in range(4)]:
-        with torch.cuda.stream(stream):
-            stall(50)
-            scribble(empty(1024 * MIB)[:MIB])
-    assert torch.cuda.max_memory_reserved() - base < 1500 * MIB
+    with torch.cuda.stream(first):
+        ptr = scribble(empty(200 * MIB)).data_ptr()
+    for _ in range(3):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(second):
+            assert not overlap(scribble(empty(200 * MIB)), ptr, 200 * MIB)
+    limit_to(base + 410 * MIB)
+    assert values(scribble(empty(400 * MIB))[-MIB:]) == {255}
 
 
-def test_a_stuck_stream_holds_up_the_others_only_for_a_while():
-    stuck, other = torch.cuda.Stream(), torch.cuda.Stream()
+def test_a_shortage_takes_holes_that_lie_beside_another_streams_live_blocks():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        blocks = [scribble(empty(2 * MIB)) for _ in range(12)]
+    del blocks[::2]
+    limit_to(torch.cuda.memory_reserved() + MIB)
+    taken = [scribble(empty(2 * MIB)) for _ in range(6)]
+    assert all(values(it) == {255} for it in taken + blocks)
+
+
+def test_a_stuck_stream_holds_up_no_allocation_and_no_idle_empty_cache():
+    stuck, *others = (torch.cuda.Stream() for _ in range(3))
+    _kept = empty(1)
     with torch.cuda.stream(stuck):
-        stall(3500)
-        scribble(empty(1024 * MIB)[:MIB])
-    with torch.cuda.stream(other):
-        empty(1024 * MIB)
+        stall(1500)
+    torch.cuda.empty_cache()
+    for stream in others * 2:
+        with torch.cuda.stream(stream):
+            assert len([empty(128 * MIB) for _ in range(8)]) == 8
     assert not stuck.query()
-    while not stuck.query():
-        time.sleep(0.01)
+
+
+def test_a_shortage_outlasts_a_slow_stream_and_warns_once():
+    output, errors = finish(start("-m", "vramp", SCRIPTS / "straggler.py"))
+    assert output == "served\n" and errors.count("vramp: has waited") == 1, errors
+
+
+def test_a_refusal_calls_recorded_blocks_pending():
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    limit_to(torch.cuda.memory_reserved() + 300 * MIB)
+    with torch.cuda.graph(graph):
+        main, passed = torch.cuda.current_stream(), scribble(empty(200 * MIB))
+        side.wait_stream(main)
+        passed.record_stream(side)
+        del passed
+        with pytest.raises(torch.OutOfMemoryError, match="0 B live.* 200.0 MiB pending"):
+            empty(200 * MIB)
+        main.wait_stream(side)
+
+
+def test_with_reuse_finished_streams_that_take_turns_share_memory():
+    output, _ = finish(start("-m", "vramp", SCRIPTS / "turns.py", VRAMP_CONF="reuse:finished"))
+    assert output == "shared\nnot stuck\n"
+
+
+def test_blocks_recorded_for_an_external_stream_are_reused_without_a_wait():
+    handle, base = new_raw_stream(), torch.cuda.memory_reserved()
+    external = torch.cuda.ExternalStream(handle.value)
+    host_base = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    for value in range(30):
+        source = torch.empty(SIZE, dtype=torch.uint8, pin_memory=True).fill_(value)
+        target = empty(SIZE)
+        external.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(external):
+            assert values(target.copy_(source, non_blocking=True)[-1:]) == {value}
+        target.record_stream(external)
+        del source, target
+    assert torch.cuda.max_memory_reserved() - base <= 4 * SIZE
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - host_base <= 4 * SIZE
+    assert RUNTIME.cudaStreamDestroy(handle) == 0
+
+
+def test_a_pool_lets_go_of_the_memory_of_destroyed_streams():
+    pool, base, handles = torch.cuda.MemPool(), torch.cuda.memory_reserved(), set()
+    limit_to(base + 1024 * MIB)
+    for _ in range(100):
+        handle = new_raw_stream()
+        handles.add(handle.value)
+        with (
+            torch.cuda.stream(torch.cuda.ExternalStream(handle.value)),
+            torch.cuda.use_mem_pool(pool),
+        ):
+            scribble(empty(SIZE))
+        assert RUNTIME.cudaStreamDestroy(handle) == 0
+    assert torch.cuda.max_memory_reserved() - base <= 512 * MIB + (len(handles) + 2) * SIZE
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - base <= len(handles) * SIZE
 
 
 def test_a_pools_block_of_an_external_stream_is_held_for_the_default_stream():
-    handle, pool = ctypes.c_void_p(), torch.cuda.MemPool()
-    assert RUNTIME.cudaStreamCreateWithPriority(ctypes.byref(handle), 1, 0) == 0
+    handle, pool = new_raw_stream(), torch.cuda.MemPool()
     external = torch.cuda.ExternalStream(handle.value)
     with torch.cuda.stream(external), torch.cuda.use_mem_pool(pool):
         source = filled(SIZE, 1)

@@ -10,6 +10,7 @@ mod config;
 mod cudarc;
 mod faults;
 mod frameworks;
+mod hidden_captures;
 mod instances;
 mod limits;
 mod messages;

@@ -27,6 +27,9 @@ contract![
     retained_values_are_not_dropped_during_a_capture,
     an_attachment_is_told_of_launches_and_can_refuse_them,
     a_captured_stream_cannot_be_held,
+    a_wait_for_queued_work_covers_dead_streams_and_breaks_no_capture,
+    where_captures_are_hidden_no_call_covers_the_whole_device,
+    a_tag_tells_streams_apart_in_a_capture_whatever_their_handles,
 ];
 
 fn streams<const N: usize>(device: &Device) -> [Stream; N] {
@@ -360,4 +363,57 @@ mod only_simulated {
 fn a_captured_stream_cannot_be_held(_: &Driver, device: &Device) {
     let [stream] = streams(device);
     captured(&stream, || assert_eq!(kind(stream.hold(LONG)), ErrorKind::Capturing));
+}
+
+fn a_wait_for_queued_work_covers_dead_streams_and_breaks_no_capture(_: &Driver, device: &Device) {
+    let [captured, dying] = streams(device);
+    dying.delay(Duration::from_millis(50)).unwrap();
+    let event = dying.record_event().unwrap();
+    drop(dying);
+    let capture = captured.begin_capture(CaptureMode::Global).unwrap();
+    let end = device.present_end();
+    assert!(!end.has_passed());
+    device.wait_for_queued_work().unwrap();
+    assert!(end.has_passed() && event.is_done().unwrap());
+    capture.end().unwrap();
+
+    let _guard = device.hold_off_frees();
+    assert_eq!(kind(device.wait_for_queued_work()), ErrorKind::HeldOff);
+}
+
+fn where_captures_are_hidden_no_call_covers_the_whole_device(_: &Driver, device: &Device) {
+    let ([stream], hidden) = (streams(device), device.expect_hidden_captures());
+    stream.delay(Duration::from_millis(20)).unwrap();
+    let (event, end) = (stream.record_event().unwrap(), device.present_end());
+    assert_eq!(kind(device.record_event()), ErrorKind::NotSupported);
+    assert!(matches!(device.mark(), Ok(Mark::Unknown)));
+    assert!(device.synchronize_timeout(Duration::from_nanos(1)).unwrap());
+    assert!(end.has_passed() && event.is_done().unwrap() && !device.is_idle().unwrap());
+    drop(hidden);
+    assert!(device.has_device_events());
+}
+
+fn a_tag_tells_streams_apart_in_a_capture_whatever_their_handles(_: &Driver, device: &Device) {
+    let ([origin], memory) = (streams(device), device.alloc(4).unwrap());
+    let mut tags = vec![origin.tag().unwrap().unwrap()];
+    let mut exec = captured(&origin, || {
+        assert_eq!(origin.tag(), Ok(Some(tags[0])));
+        for index in 0..4 {
+            let [branch] = streams(device);
+            branch.wait_stream(&origin).unwrap();
+            let tag = branch.tag().unwrap().unwrap();
+            assert_eq!(
+                unsafe { device.borrow_stream(branch.as_raw()) }.unwrap().tag(),
+                Ok(Some(tag))
+            );
+            assert!(!tags.contains(&tag));
+            tags.push(tag);
+            // A kernel, since it is to kernels that the window applies.
+            branch.delay(Duration::from_micros(1)).unwrap();
+            unsafe { branch.fill(memory.ptr() + index, 1, 7) }.unwrap();
+            origin.wait_stream(&branch).unwrap();
+        }
+    });
+    unsafe { exec.launch(&origin) }.unwrap();
+    assert_eq!(read(&origin, memory.ptr(), 4), [7; 4]);
 }

@@ -1,0 +1,25 @@
+"""A capture fails on a thread that then sleeps. PyTorch never says that it has ended."""
+
+import contextlib
+import threading
+
+import torch
+from rig import MIB, empty, limit_to
+
+has_failed, side = threading.Event(), torch.cuda.Stream()
+
+
+def fail_and_sleep():
+    with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.cuda.current_stream().synchronize()
+    has_failed.set()
+    threading.Event().wait()
+
+
+threading.Thread(target=fail_and_sleep, daemon=True).start()
+has_failed.wait()
+limit_to(200 * MIB)
+empty(128 * MIB).record_stream(side)
+with torch.cuda.stream(side):
+    empty(128 * MIB)
+print("served")
