@@ -12,6 +12,7 @@ mod events;
 mod layouts;
 mod long_wait;
 mod memory;
+mod nccl;
 mod pending;
 mod pinned;
 mod pools;

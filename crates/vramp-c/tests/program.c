@@ -41,6 +41,7 @@ static void refuses_bad_input(void) {
 
 int main(void) {
   refuses_bad_input();
+  CHECK(getenv("NCCL_GRAPH_REGISTER") != NULL);
   CHECK(vramp_malloc(8, 0, NULL) == NULL && vramp_last_status() == VRAMP_STATUS_NO_DEVICE);
   CHECK(vramp_host_malloc(8, 0) == NULL && strstr(vramp_last_error(), "CUDA"));
   return 0;

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 from typing import Any
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -22,11 +22,14 @@ SETTINGS = {
     "torch-expandable": "expandable_segments:True",
     "torch-async": "backend:cudaMallocAsync",
 }
+FINISHED, EXPANDABLE = "vramp-finished", "torch-expandable"
+# The allocators that run the four-stream job once more, each with a limit as a multiple of its request.
+STREAM_CASES = [(FINISHED, None), (OURS, 1.5), (EXPANDABLE, 1.5)]
 NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "VRAMP_CONF", "VRAMP_INSTALL"]
 LORA, LORA_BATCH, FOUR_STREAMS = "lora_checkpointed", 4, "two_models_four_streams"
 JOBS = ["gnn_sampled", "gpt2_fixed", "llama_varlen", "llm_generate", LORA, "moe_train"]
 JOBS += ["resnet_multiscale", FOUR_STREAMS]
-PARTS = ["jobs", "pairs", "digests", "batch"]
+PARTS = ["jobs", "pairs", "digests", "batch", "streams"]
 
 Runs = dict[str, list[dict[str, Any]]]
 Target = tuple[str, str, str, bool]
@@ -39,6 +42,8 @@ class Worker:
         self.allocator, self.task = allocator, task
         self.arguments: tuple[object, ...] = ()
         variables = {name: it for name, it in os.environ.items() if name not in NOT_INHERITED}
+        if allocator == FINISHED:
+            allocator, variables["VRAMP_CONF"] = OURS, "reuse:finished"
         variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
         command = [sys.executable, str(Path(__file__).with_name("worker.py")), allocator, task]
         self.process = subprocess.Popen(
@@ -174,6 +179,26 @@ def find_batches(crew: Crew, run: dict[str, Any], cap: int) -> list[Target]:
     return [("The batches run", "yes", "no", False)] * ("failed" in found)
 
 
+def compare_streams(crew: Crew, requested: int, passes: int) -> list[Target]:
+    """Prints what the four-stream job needs when memory passes between streams, or is limited."""
+    rows, targets = [], []
+    for allocator, factor in STREAM_CASES:
+        limit = factor and int(factor * requested)
+        run = crew[allocator, "measure_limited"].pop().begin(FOUR_STREAMS, passes, limit).finish()
+        figures = (
+            [f"{run['reserved'] / requested:.3f}", f"{median(run['seconds']) * 1e3:.2f}"]
+            if run
+            else ["failed", ""]
+        )
+        rows.append([allocator, f"{factor} x" if factor else "none", *figures])
+        if allocator != EXPANDABLE:
+            figure = f"{FOUR_STREAMS} finishes under {allocator}, with the limit {rows[-1][1]}"
+            targets.append((figure, "yes", "yes" if run else "no", bool(run)))
+    header = ["Allocator", "Limit", "Reserved / requested", "Step, ms"]
+    table(f"{FOUR_STREAMS} in less memory", header, rows)
+    return targets
+
+
 def main() -> int:
     """Returns the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -190,13 +215,15 @@ def main() -> int:
 
     if min(options.rounds, options.passes) < 1 or options.rounds * options.passes < 2:
         parser.error("a spread needs at least two timed passes")
-    if "batch" in options.parts and not ("jobs" in options.parts and LORA in options.jobs):
-        parser.error(f"the part batch needs the part jobs, with {LORA}")
+    for part, job in [("batch", LORA), ("streams", FOUR_STREAMS)]:
+        if part in options.parts and not ("jobs" in options.parts and job in options.jobs):
+            parser.error(f"the part {part} needs the part jobs, with {job}")
     needs = {
         "jobs": [(it, "measure") for it in SETTINGS] * len(options.jobs),
         "pairs": [(it, "pairs") for it in BOTH],
         "digests": [(it, "digest") for it in BOTH] * len(options.jobs),
         "batch": [(it, "largest_batch") for it in SETTINGS],
+        "streams": [(it, "measure_limited") for it, _ in STREAM_CASES],
     }
     crew, targets = start(need for part in options.parts for need in needs[part]), []
     if "digests" in options.parts:
@@ -210,6 +237,9 @@ def main() -> int:
         targets += report_jobs(results, options.rounds)
     if "batch" in options.parts and results[LORA][DEFAULT]:
         targets += find_batches(crew, results[LORA][DEFAULT][0], options.cap_gib * GIB)
+    if "streams" in options.parts and results[FOUR_STREAMS][DEFAULT]:
+        requested = results[FOUR_STREAMS][DEFAULT][0]["requested"]
+        targets += compare_streams(crew, requested, options.passes)
     rows = ([*row, "met" if is_met else "MISSED"] for *row, is_met in targets)
     table("Targets", ["Figure", "Target", "Measured", ""], rows)
     return int(not all(is_met for *_, is_met in targets))

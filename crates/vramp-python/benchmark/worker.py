@@ -57,6 +57,13 @@ def measure(name: str, passes: int) -> Result:
     }
 
 
+def measure_limited(name: str, passes: int, limit: int | None) -> Result:
+    """The same, where the allocator may reserve at most `limit` bytes."""
+    if limit:
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    return measure(name, passes)
+
+
 def digest(name: str) -> Result:
     """A hash of the results of a third of the steps, then of the weights and the optimizer's state."""
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
