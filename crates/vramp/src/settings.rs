@@ -1,7 +1,8 @@
 //! The flags that say how a file is replayed.
 
 use bytesize::ByteSize;
-use device_cache::Config;
+use device_cache::{Config, Reuse};
+use vramp_trace::Format;
 
 use crate::failure::Failure;
 use crate::gpu::{Backend, Gpu, MAX_CAPACITY, Simulation};
@@ -27,8 +28,18 @@ pub struct Settings {
 
 impl Settings {
     pub fn config(&self) -> Result<Config, Failure> {
-        let config = config_from_env()?.apply(self.conf.as_deref().unwrap_or(""))?;
-        Ok(self.limit.into_iter().fold(config, Config::limit).exact_peaks(true))
+        self.with_flags(config_from_env()?)
+    }
+
+    /// As `config`, for saying what vramp would have done for the program that wrote a file. Under
+    /// PyTorch, freed memory stays with its stream by default.
+    pub fn config_for(&self, format: Format) -> Result<Config, Failure> {
+        if format != Format::Torch {
+            return self.config();
+        }
+        let from_env = std::env::var_os("VRAMP_CONF").unwrap_or_default();
+        let config = Config::new().reuse(Reuse::Never).apply(&from_env.to_string_lossy())?;
+        self.with_flags(without_files(config))
     }
 
     /// `memory` is what the file suggests for a simulated GPU.
@@ -43,11 +54,20 @@ impl Settings {
         let capacity = self.capacity.or(memory.and_then(|memory| memory.try_into().ok()));
         Gpu::open(backend, Simulation { lag: self.lag.unwrap_or(0), capacity })
     }
+
+    fn with_flags(&self, config: Config) -> Result<Config, Failure> {
+        let config = config.apply(self.conf.as_deref().unwrap_or(""))?;
+        Ok(self.limit.into_iter().fold(config, Config::limit).exact_peaks(true))
+    }
 }
 
-/// It writes no files, since the variable may still be set from a run that was recorded.
 pub fn config_from_env() -> Result<Config, Failure> {
-    Ok(Config::from_env()?.record("").oom_snapshot(""))
+    Ok(without_files(Config::from_env()?))
+}
+
+/// The variable may still be set from a run that was recorded.
+fn without_files(config: Config) -> Config {
+    config.record("").oom_snapshot("")
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {

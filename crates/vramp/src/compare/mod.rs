@@ -56,7 +56,8 @@ pub fn replay(
     strategy: Strategy,
     watch: impl FnMut(&Player) -> Result<(), Failure>,
 ) -> Result<Outcome, Failure> {
-    let (gpu, config) = (survey.open_gpu(settings)?, settings.config()?.strategy(strategy));
+    let (gpu, config) =
+        (survey.open_gpu(settings)?, settings.config_for(survey.format)?.strategy(strategy));
     let mut pass = input.pass(&strategy.to_string())?.up_to(survey.calls);
     let outcome = player::replay(&mut pass, &gpu, config, false, watch)?;
     match (&outcome.first_hazard, outcome.leaked_resources) {

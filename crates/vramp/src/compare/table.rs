@@ -3,6 +3,7 @@
 use std::fmt;
 
 use device_cache::Strategy;
+use vramp_trace::Format;
 
 use super::verdict::Verdict;
 use crate::failure::Failure;
@@ -59,7 +60,11 @@ impl Comparison {
         if survey.has_graph_pools {
             notes.push("graph pools cache pages under paged, and segments under the others".into());
         }
-        if survey.stream_ids.len() > 1 && gpu.lag == 0 {
+        if survey.stream_ids.len() > 1 && survey.format == Format::Torch {
+            notes.push(
+                "by default freed memory stays with its stream, as it does under PyTorch".into(),
+            );
+        } else if survey.stream_ids.len() > 1 && gpu.lag == 0 {
             notes.push(
                 "the GPU is idle here; on a busy one, several streams need more (see --lag)".into(),
             );

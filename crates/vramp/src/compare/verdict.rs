@@ -41,7 +41,8 @@ impl Verdict {
                 is_granted = player.calls_done() == call && player.could_alloc(stream, bytes);
                 Ok(())
             };
-            let (mut pass, config) = (input.pass("retrying")?.up_to(call), settings.config()?);
+            let (mut pass, config) =
+                (input.pass("retrying")?.up_to(call), settings.config_for(survey.format)?);
             let outcome = player::replay(&mut pass, &gpu, config.limit(limit), false, watch)?;
             is_granted &= outcome.refusals == 0;
         }
