@@ -5,7 +5,8 @@ use std::ffi::{c_char, c_int, c_void};
 
 use crate::{CURRENT_DEVICE, DEVICES, SIMULATOR, device, export};
 
-/// The size of `cudaDeviceProp`, and where its memory and its compute capability lie.
+/// The size of `cudaDeviceProp` in CUDA 13, and where its memory and its compute capability lie.
+/// CUDA 12's is 24 bytes longer, and has both in the same places.
 const PROPERTIES_LEN: usize = 1008;
 const TOTAL_MEMORY_AT: usize = 288;
 const CAPABILITY_AT: usize = 360;

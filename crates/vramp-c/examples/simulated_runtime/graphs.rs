@@ -19,6 +19,7 @@ export! {
         CAPTURES.with_borrow_mut(|captures| captures.push(capture))
     }
     fn cudaStreamEndCapture(handle: *mut c_void, graph: *mut *mut Graph) {
+        if crate::conditionals::end_body(handle)? { return Ok(0) }
         let began_here = |it: &mut Capture| it.as_open().stream().as_raw().as_ptr() == handle;
         let found = CAPTURES.with_borrow_mut(|captures| captures.extract_if(.., began_here).next());
         let Some(capture) = found else { return Ok(401) };
@@ -29,7 +30,7 @@ export! {
             Ok(None) => 0,
             Ok(Some(found)) => {
                 let mut hasher = DefaultHasher::new();
-                found.hash(&mut hasher);
+                (found, crate::conditionals::body_of(handle)).hash(&mut hasher);
                 id.as_mut().into_iter().for_each(|id| *id = hasher.finish());
                 1
             }

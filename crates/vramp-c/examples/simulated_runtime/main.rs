@@ -2,10 +2,12 @@
 //! fill, copy and capture. Kernels do nothing.
 //!
 //! Preloaded into a process, it lets the tests run PyTorch where there is no GPU, with every race
-//! and bad access reported. It is made for CUDA 13.0's headers.
+//! and bad access reported. It serves programs built with the headers of CUDA 12.8 to 13.2.
 #![allow(non_snake_case, missing_docs, reason = "the functions are CUDA's")]
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each trusts its arguments as CUDA does")]
 
+mod aliases;
+mod conditionals;
 mod devices;
 mod graphs;
 mod memory;
@@ -59,7 +61,7 @@ macro_rules! export {
     ($(fn $name:ident($($argument:tt: $type:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe, unreachable_code)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
+        pub(crate) unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
             crate::code_of(|| {
                 unsafe { $body };
                 Ok(0)

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use gpu_sys::PlainMemory;
 
-use crate::streams::stream;
+use crate::streams::{cudaStreamSynchronize, stream};
 use crate::{device, export, lock};
 
 const TO_DEVICE: c_int = 1;
@@ -41,5 +41,15 @@ export! {
             _ => stream.copy(to, from, len)?,
         }
     }
+    fn cudaMemcpy(dst: *mut c_void, src: *mut c_void, len: usize, kind: c_int) {
+        return Ok(match cudaMemcpyAsync(dst, src, len, kind, null_mut()) {
+            // As in CUDA, a copy within the device is only queued.
+            0 if matches!(kind, TO_DEVICE | TO_HOST) => cudaStreamSynchronize(null_mut()),
+            code => code,
+        })
+    }
+    // Such memory is still copied as if it were pageable.
+    fn cudaHostRegister(_: *mut c_void, _: usize, _: u32) {}
+    fn cudaHostUnregister(_: *mut c_void) {}
     fn cudaPointerGetAttributes(kind: *mut c_int, ptr: *const c_void) { *kind = is_pinned(ptr).into() }
 }
