@@ -19,9 +19,13 @@ pub fn stream(handle: *mut c_void) -> Result<Stream> {
 
 export! {
     fn cudaStreamCreate(handle: *mut *mut c_void) {
-        let stream = device()?.new_stream()?;
-        *handle = stream.as_raw().as_ptr();
-        lock(&STREAMS).push(stream)
+        // A real handle is an aligned pointer, and PyTorch takes an odd one for an id of its own.
+        loop {
+            let stream = device()?.new_stream()?;
+            *handle = stream.as_raw().as_ptr();
+            lock(&STREAMS).push(stream);
+            if (*handle).addr().is_multiple_of(2) { break }
+        }
     }
     fn cudaStreamCreateWithPriority(handle: *mut *mut c_void, _: u32, _: c_int) {
         return Ok(cudaStreamCreate(handle))
