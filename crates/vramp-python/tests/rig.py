@@ -6,12 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from vramp._releases import release_of
 
 MIB = 1 << 20
 SCRIPTS = Path(__file__).parent / "scripts"
 RUNTIME = ctypes.CDLL(None)
 SIMULATOR = RUNTIME if hasattr(RUNTIME, "simulated_hazards") else None
+RELEASE = release_of(torch.__version__)
+
+
+def since(*release):
+    """Marks a test of something that older releases of PyTorch lack."""
+    return pytest.mark.skipif(RELEASE < release, reason="needs PyTorch {}.{}".format(*release))
 
 
 def empty(size, device="cuda"):

@@ -40,7 +40,8 @@ def test_the_runner_refuses_with_the_cause(arguments, settings, cause):
 @pytest.mark.usefixtures("cuda")
 def test_each_refusal_to_install_leaves_pytorchs_allocator_working(tmp_path):
     output, _ = finish(start(SCRIPTS / "refusals.py", VRAMP_CACHE_DIR=str(tmp_path)))
-    causes = ["this is 2.4.0", "not built for CUDA", "not on the PATH", "did not compile"]
+    causes = ["this is 2.9.1: upgrade PyTorch", "this is 2.17.0.dev1: upgrade vramp"]
+    causes += ["not built for CUDA", "not on the PATH", "did not compile"]
     causes += ["unknown key", "ALLOCATOR_HOOK", "NO_CUDA_MEMORY_CACHING"]
     causes += ["CUDA has started already", "native"]
     lines = output.splitlines()

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from rig import MIB, empty, scribble, stall
+from rig import MIB, empty, scribble, since, stall
 from torch.cuda import _memory_viz
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -57,6 +57,7 @@ def test_the_history_has_stacks_and_opens_in_pytorchs_tools(tmp_path):
     assert "total_reserved" in _memory_viz.segsum(snapshot)
 
 
+@since(2, 11)
 def test_the_history_keeps_its_latest_entries_and_skips_what_it_is_told_to():
     torch.cuda.memory._record_memory_history(max_entries=4, skip_actions=["free_completed"])
     for size in range(1, 6):

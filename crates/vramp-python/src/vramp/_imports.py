@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from vramp._library import InstallError
+from vramp._releases import TooNewError
 
 
 def install_on_import(framework: str) -> None:
@@ -25,6 +26,9 @@ def install_on_import(framework: str) -> None:
 def _install_or_exit(framework: str) -> None:
     try:
         importlib.import_module(f"vramp.{framework}").install()
+    except TooNewError as error:
+        # An upgrade of the framework must not stop every job that has VRAMP_INSTALL=1.
+        print(f"vramp: {error}. Going on without vramp.", file=sys.stderr)
     except InstallError as error:
         # A script that guards its imports must not carry on without vramp.
         raise SystemExit(f"vramp: {error}") from None

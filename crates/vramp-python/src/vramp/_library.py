@@ -56,6 +56,15 @@ def check_settings() -> None:
         raise InstallError(last_error())
 
 
+def disable_nccl_graph_registration() -> None:
+    """Keeps NCCL from registering the buffers of captured collectives, unless the user has chosen.
+
+    Each rank decides alone whether its buffer lies within one mapping, and under vramp they may
+    disagree. A rank that says no skips an exchange in which the others then wait for ever.
+    """
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
 def check(status: int) -> None:
     """Raises if a call has failed."""
     if status != 0:

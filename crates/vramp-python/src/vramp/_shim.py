@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from vramp._library import InstallError, include_dir
+from vramp._releases import release_of
 
 _SOURCES = Path(__file__).parent / "shim"
 
@@ -69,6 +70,11 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:24]
 
 
+def _standard() -> str:
+    """The one that this PyTorch is built with. Its headers need that."""
+    return "-std=c++20" if release_of(torch.__version__) >= (2, 12) else "-std=c++17"
+
+
 def _abi() -> str:
     return f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
 
@@ -85,16 +91,21 @@ def _compiler() -> list[str]:
 
 
 def command_for(source: Path) -> list[str]:
-    """The command, but for its output, that compiles `source` against PyTorch."""
+    """The command, but for its output, that compiles `source` into a library that PyTorch loads."""
+    return [*compiler_for(source), "-shared", "-fPIC", "-fvisibility=hidden", "-ltorch_cpu"]
+
+
+def compiler_for(source: Path) -> list[str]:
+    """The start of a command that compiles `source` against PyTorch's libraries `c10` alone."""
     root = Path(torch.__file__).parent
     system = [root / "include", *_cuda_headers()]
     return [
         *_compiler(),
-        *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", _abi()),
+        *(_standard(), "-O2", "-Wall", _abi()),
         *(f"-isystem{folder}" for folder in system),
         f"-I{include_dir()}",
         str(source),
-        *(f"-L{root / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"),
+        *(f"-L{root / 'lib'}", "-lc10", "-lc10_cuda"),
     ]
 
 

@@ -5,12 +5,11 @@ import importlib
 import os
 import threading
 
-from vramp import _children, _library
+from vramp import _children, _library, _releases
 from vramp._library import InstallError
 
 __all__ = ["install", "is_installed"]
 
-_SUPPORTED = ("2.11",)
 _REFUSED_SWITCHES = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "set VRAMP_CONF=strategy:direct in its place",
     "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "a tensor may lie outside any segment",
@@ -23,7 +22,8 @@ _shim: ctypes.CDLL | None = None
 def install() -> None:
     """Replaces PyTorch's allocators, here and in processes that `multiprocessing` starts.
 
-    Call it before the first use of the GPU. A second call does nothing.
+    Call it before the first use of the GPU. A second call does nothing. It also sets
+    `NCCL_GRAPH_REGISTER=0` in the environment, unless that variable is set.
 
     Raises:
         InstallError: nothing has changed, and PyTorch's own allocator works.
@@ -38,6 +38,7 @@ def install() -> None:
         if _shim is None:
             _shim = _install()
             _children.pass_on("torch")
+            _library.disable_nccl_graph_registration()
 
 
 def is_installed() -> bool:
@@ -48,9 +49,7 @@ def is_installed() -> bool:
 def _install() -> ctypes.CDLL:
     import torch
 
-    if ".".join(torch.__version__.split(".")[:2]) not in _SUPPORTED:
-        supported = ", ".join(_SUPPORTED)
-        raise InstallError(f"vramp supports PyTorch {supported}, and this is {torch.__version__}")
+    _releases.check(torch.__version__)
     if torch.version.cuda is None:
         raise InstallError(f"PyTorch {torch.__version__} was not built for CUDA")
     if torch.cuda.is_initialized():

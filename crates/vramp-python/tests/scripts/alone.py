@@ -1,6 +1,7 @@
 """Checks the package in an environment that has nothing else."""
 
 import ctypes
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,3 +31,16 @@ with tempfile.TemporaryDirectory() as folder:
             command, cwd=folder, capture_output=True, text=True, check=True
         ).stderr
         assert ("vramp supports PyTorch" in errors) == is_tried, errors
+
+    # Under VRAMP_INSTALL=1 a script goes on if PyTorch is too new, and ends if it is too old.
+    for version, output in [("2.17.0", "went on\n"), ("2.9.0", "")]:
+        Path(folder, "torch.py").write_text(f"__version__ = '{version}'")
+        run = subprocess.run(
+            [sys.executable, "-c", "import torch; print('went on')"],
+            cwd=folder,
+            env={**os.environ, "VRAMP_INSTALL": "1"},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert run.stdout == output and f"this is {version}" in run.stderr, run

@@ -14,8 +14,10 @@ def attempt():
         print(str(error).splitlines()[0])
 
 
+os.environ.pop("NCCL_GRAPH_REGISTER", None)
 for obstacle in [
-    patch.object(torch, "__version__", "2.4.0"),
+    patch.object(torch, "__version__", "2.9.1"),
+    patch.object(torch, "__version__", "2.17.0.dev1"),
     patch.object(torch.version, "cuda", None),
     patch.dict(os.environ, CXX="no-such-compiler"),
     patch.dict(os.environ, CXX="false"),
@@ -28,4 +30,5 @@ for obstacle in [
 early = torch.ones(8).cuda()
 attempt()
 assert early.clone().cpu().sum() == 8 and not vramp.torch.is_installed()
+assert "NCCL_GRAPH_REGISTER" not in os.environ
 print(torch.cuda.get_allocator_backend())

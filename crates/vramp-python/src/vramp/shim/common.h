@@ -1,16 +1,17 @@
 // What the parts of the shim share: errors, pool ids and PyTorch's streams.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <vramp.h>
+
+#include <mutex>
+
+#include "versions.h"
 
 namespace vramp {
 
-using namespace c10::cuda::CUDACachingAllocator;
-using c10::DeviceIndex;
-using c10::MempoolId_t;
 using c10::cuda::CUDAStream;
 
 inline void check(vramp_status status) {
@@ -26,6 +27,26 @@ inline void warn_unless_ok(vramp_status status) {
     TORCH_WARN("vramp: ", vramp_last_error());
   }
 }
+
+// A forked child has nothing of the library's to give back.
+inline vramp_status unless_forked(vramp_status status) {
+  return status == VRAMP_STATUS_FORKED ? VRAMP_STATUS_OK : status;
+}
+
+// A mutex that is held across fork(), so that a forked worker, which may free tensors, never finds
+// it locked by a thread that it lacks. Each `Owner` may have one, which is never destroyed. It must
+// not be taken while another of these is held.
+template <typename Owner>
+class ForkSafeMutex : public std::mutex {
+ public:
+  ForkSafeMutex() {
+    only_ = this;
+    pthread_atfork([] { only_->lock(); }, [] { only_->unlock(); }, [] { only_->unlock(); });
+  }
+
+ private:
+  static inline std::mutex* only_;
+};
 
 inline vramp_pool_id pool_id(MempoolId_t id) {
   return {id.first, id.second};

@@ -3,6 +3,7 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
+#include "out_of_memory.h"
 #include "pools.h"
 #include "report.h"
 #include "settings.h"
@@ -39,6 +40,13 @@ class DeviceAllocator final : public PoolAllocator {
  public:
   explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {
     only_ = this;
+  }
+
+  // Takes the place of PyTorch's allocator.
+  void activate() noexcept {
+    allocator.store(this);
+    c10::SetAllocator(c10::kCUDA, this, kAllocatorPriority);
+    vramp_set_reclaimer(reclaim);
   }
 
   // Some tensors, such as those sent to other processes, are freed only when PyTorch is asked.
@@ -112,11 +120,22 @@ class DeviceAllocator final : public PoolAllocator {
     return block.ptr;
   }
 
+  // With this, `_lazy_clone` puts off its copy. Which capture made a pool's block is not known, so
+  // those are copied at once.
+  std::optional<AllocationStreamInfo> allocation_stream_info(const void* ptr) const override {
+    std::optional<vramp_block> block = block_at(ptr);
+    if (!block) {
+      return std::nullopt;
+    }
+    return AllocationStreamInfo{c10::cuda::getStreamFromExternal(block->stream, block->device),
+                                /*capture_id=*/0, mempool_id(block->pool) != MempoolId_t{0, 0}};
+  }
+
   void emptyCache(MempoolId_t id) override {
-    end_abandoned_captures();
+    Captures::end_abandoned();
     for (int device = 0; device < device_count_; device++) {
       check(unless_forked(id == MempoolId_t{0, 0} ? vramp_trim(device)
-                                                  : vramp_collect_pools(device)));
+                                                  : vramp_pool_collect(device, pool_id(id))));
     }
   }
 
@@ -145,15 +164,18 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
-    return device_stats(checked(device));
+    return device_stats(device, out_of_memory_.rejections(checked(device)));
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     check(vramp_reset_totals(checked(device)));
+    out_of_memory_.rejections(device) = 0;
+    PoolStats::get().reset(device, &c10::CachingAllocator::Stat::reset_accumulated);
   }
 
   void resetPeakStats(DeviceIndex device) override {
     check(vramp_reset_peaks(checked(device)));
+    PoolStats::get().reset(device, &c10::CachingAllocator::Stat::reset_peak);
   }
 
   std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
@@ -165,8 +187,9 @@ class DeviceAllocator final : public PoolAllocator {
     return sizes;
   }
 
-  SnapshotInfo snapshot(MempoolId_t id, bool include_traces) override {
-    SnapshotInfo snapshot{{}, {}, {}, Settings::describe()};
+  SnapshotInfo take_snapshot(MempoolId_t id, bool include_traces) override {
+    SnapshotInfo snapshot{};
+    snapshot.config_metadata = Settings::describe();
     if (include_traces) {
       snapshot.device_traces.resize(device_count_);
       History::get().copy_into(snapshot);
@@ -188,9 +211,21 @@ class DeviceAllocator final : public PoolAllocator {
     return History::get().is_enabled();
   }
 
-  void recordHistory(bool enabled, CreateContextFn recorder, size_t max_entries, RecordContext when,
-                     bool clear, const std::vector<std::string>& skipped) override {
-    History::get().configure(enabled, recorder, max_entries, when, clear, skipped);
+  void record_history(bool enabled, CreateContextFn recorder, size_t max_entries,
+                      RecordContext when, bool clear, unsigned skipped_actions) override {
+    History::get().configure(enabled, recorder, max_entries, when, clear, skipped_actions);
+  }
+
+  Context getContextForPointer(const void* ptr) override {
+    // The history also knows freed blocks that another stream still uses.
+    Context context = History::get().context_of(ptr);
+    return context && block_at(ptr) ? context : nullptr;
+  }
+
+  void annotateMemory(const void* ptr, const std::string& text) override {
+    std::optional<vramp_block> block = block_at(ptr);
+    TORCH_CHECK(block, "vramp: no live allocation starts at ", ptr);
+    History::get().annotate(*block, text);
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) override {
@@ -209,6 +244,10 @@ class DeviceAllocator final : public PoolAllocator {
     }
   }
 
+  bool supportsUserMetadata() override {
+    return true;
+  }
+
   void setUserMetadata(const std::string& metadata) override {
     History::user_metadata = metadata;
   }
@@ -222,8 +261,11 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    std::lock_guard lock(observers_mutex_);
-    observers_.push_back(std::move(observer));
+    out_of_memory_.attach_observer(std::move(observer));
+  }
+
+  void attachOomRejectionObserver(OomRejectionObserver observer) override {
+    out_of_memory_.attach_rejection_observer(std::move(observer));
   }
 
   void enablePeerAccess(DeviceIndex accessor, DeviceIndex device) override {
@@ -245,7 +287,10 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   void copy_data(void* dst, const void* src, size_t size) const override {
-    C10_CUDA_CHECK(cudaMemcpy(dst, src, size, cudaMemcpyDeviceToDevice));
+    C10_CUDA_CHECK(kCopiesOnCurrentStream
+                       ? cudaMemcpyAsync(dst, src, size, cudaMemcpyDeviceToDevice,
+                                         c10::cuda::getCurrentCUDAStream())
+                       : cudaMemcpy(dst, src, size, cudaMemcpyDeviceToDevice));
   }
 
   ShareableHandle shareIpcHandle(void* ptr) override {
@@ -275,8 +320,15 @@ class DeviceAllocator final : public PoolAllocator {
     return device;
   }
 
+  // The live block that starts at `ptr`.
+  static std::optional<vramp_block> block_at(const void* ptr) {
+    vramp_block block;
+    bool is_found = vramp_find(ptr, &block, sizeof block) == VRAMP_STATUS_OK && block.ptr == ptr;
+    return is_found ? std::optional(block) : std::nullopt;
+  }
+
   void* alloc(size_t size, DeviceIndex device, cudaStream_t stream) {
-    end_abandoned_captures();
+    Captures::end_abandoned();
     thread_local DeviceIndex last_device = -1;
     if (device != last_device) {
       // Code that calls the driver itself counts on a first tensor to have made the context
@@ -285,6 +337,7 @@ class DeviceAllocator final : public PoolAllocator {
       settings_.apply(device);
       last_device = device;
     }
+    PoolStats::note_request(size);
     void* ptr = vramp_malloc(size, device, stream);
     if (ptr == nullptr) {
       refuse(size, device, stream);
@@ -299,20 +352,7 @@ class DeviceAllocator final : public PoolAllocator {
     }
     std::string reason = vramp_last_error();
     auto [free, total] = getMemoryInfo(device);
-    vramp_usage usage = stats_of(device).all;
-    History::get().note(TraceEntry::OOM, device, free, size, stream);
-    c10::reportOutOfMemoryToProfiler(size, usage.allocated_bytes.current,
-                                     usage.reserved_bytes.current, c10::Device(c10::kCUDA, device));
-    std::unique_lock lock(observers_mutex_);
-    auto observers = observers_;
-    lock.unlock();
-    for (const auto& observer : observers) {
-      observer(device, size, static_cast<size_t>(settings_.fraction(device) * total), free);
-    }
-    // Libraries that retry with a smaller batch look for the first words.
-    C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. Tried to allocate ",
-                             c10::CachingAllocator::format_size(size), ". vramp: ", reason));
+    out_of_memory_.raise({device, size, stream}, reason, free, total, settings_.fraction(device));
   }
 
   // A script may have plugged in another allocator since.
@@ -320,8 +360,7 @@ class DeviceAllocator final : public PoolAllocator {
   CUDAAllocator* previous_;
   std::atomic<int> device_count_{0};
   Settings settings_;
-  std::mutex observers_mutex_;
-  std::vector<OutOfMemoryObserver> observers_;
+  OutOfMemory out_of_memory_;
 };
 
 }  // namespace vramp

@@ -1,13 +1,13 @@
 // PyTorch's allocator of pinned memory, over the C library.
 #pragma once
 
-#include <ATen/core/CachingHostAllocator.h>
-
-#include "pools.h"
+#include "captures.h"
+#include "host_history.h"
+#include "host_pools.h"
 
 namespace vramp {
 
-class HostAllocator final : public at::HostAllocator {
+class HostAllocator final : public HostPoolAllocator {
  public:
   explicit HostAllocator(at::HostAllocator* previous) : previous_(previous) {}
 
@@ -20,10 +20,12 @@ class HostAllocator final : public at::HostAllocator {
     if (ptr == nullptr && size > 0) {
       check(vramp_last_status());
     }
-    at::DataPtr data(ptr, ptr, [](void* ptr) { warn_unless_ok(vramp_host_free(ptr)); }, at::kCPU);
-    // A captured kernel may use it by its pointer alone.
-    if (PoolAllocator::captures > 0 && is_capturing(c10::cuda::getCurrentCUDAStream())) {
-      record_event(ptr, ptr, c10::cuda::getCurrentCUDAStream());
+    at::DataPtr data(ptr, ptr, delete_pinned, at::kCPU);
+    if (kHasHostSnapshots && ptr != nullptr) {
+      HostHistory::get().add(ptr, size, current_pool());
+    }
+    if (ptr != nullptr && Captures::any() && is_capturing(c10::cuda::getCurrentCUDAStream())) {
+      return share_with_capture(std::move(data));
     }
     return data;
   }
@@ -69,12 +71,53 @@ class HostAllocator final : public at::HostAllocator {
     default_copy_data(dst, src, size);
   }
 
-  // A graph itself keeps the blocks that it uses, so no pool is needed.
-  void begin_allocate_to_pool(MempoolId_t, std::function<bool(c10::Stream)>) override {}
-  void end_allocate_to_pool(MempoolId_t) override {}
-  void release_pool(MempoolId_t) override {}
+  void record_history(bool enabled, CreateContextFn recorder, size_t max_entries,
+                      RecordContext when, bool clear) override {
+    HostHistory::get().configure(enabled, recorder, max_entries, when, clear);
+  }
+
+  bool is_history_enabled() const override {
+    return HostHistory::get().is_enabled();
+  }
+
+  std::vector<HostSegmentInfo> get_segments() override {
+    return HostHistory::get().segments();
+  }
+
+  std::vector<TraceEntry> get_traces() override {
+    return HostHistory::get().entries();
+  }
+
+  // For memory that a script pins itself, with cudaHostRegister.
+  void record_external_register(void* ptr, size_t size) override {
+    if (is_history_enabled()) {
+      HostHistory::get().add(ptr, size, {0, 0});
+    }
+  }
+
+  void record_external_unregister(void* ptr) override {
+    HostHistory::get().remove(ptr);
+  }
 
  private:
+  // A captured kernel may use the block by its pointer alone. So the graph keeps it until its last
+  // launch has finished, and the graph's pool keeps it for the graphs that share that pool.
+  at::DataPtr share_with_capture(at::DataPtr data) {
+    void* ptr = data.get();
+    record_event(ptr, ptr, c10::cuda::getCurrentCUDAStream());
+    std::shared_ptr<void> block = data.move_context();
+    keep_in(Captures::pools(), block);
+    auto drop_share = [](void* share) { delete static_cast<std::shared_ptr<void>*>(share); };
+    return {ptr, new std::shared_ptr<void>(std::move(block)), drop_share, at::kCPU};
+  }
+
+  static void delete_pinned(void* ptr) {
+    if (kHasHostSnapshots) {
+      HostHistory::get().remove(ptr);
+    }
+    warn_unless_ok(vramp_host_free(ptr));
+  }
+
   static void reserve(DeviceIndex device) {
     size_t size = CUDAAllocatorConfig::pinned_reserve_segment_size_mb() << 20;
     void* ptr = vramp_host_malloc(size, device);

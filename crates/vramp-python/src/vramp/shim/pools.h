@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "common.h"
+#include "captures.h"
+#include "pool_stats.h"
 
 namespace vramp {
 
@@ -11,50 +12,54 @@ using Filter = std::function<bool(cudaStream_t)>;
 
 inline void delete_block(void* ptr);
 
-class PoolAllocator : public CUDAAllocator {
+class PoolAllocator : public DeviceInterface {
  public:
-  // Whether any thread may be capturing.
-  static inline std::atomic<int> captures{0};
-
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, Filter filter) override {
-    end_abandoned_captures();
-    CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    // A graph's filter accepts nothing before its capture has begun. Any other accepts this stream.
-    bool is_capture = !filter(stream.stream());
-    cudaStream_t handle = handle_of(stream);
-    check(vramp_pool_retain(device, pool_id(id)));
-    vramp_status status = is_capture ? vramp_pool_begin_capture(device, pool_id(id), handle)
-                                     : begin_filter(device, id, std::move(filter));
+    Captures::end_abandoned();
+    cudaStream_t stream = handle_of(c10::cuda::getCurrentCUDAStream(device));
+    // A graph's filter accepts nothing before its capture has begun, and a MemPool's accepts the
+    // current stream. The default stream cannot be captured.
+    bool begins_capture = stream != nullptr && !Captures::has(device, id) && !filter(stream);
+    retain_pool(device, id, /*has_own_allocator=*/false);
+    vramp_status status = begin_route(device, id, std::move(filter));
+    if (status == VRAMP_STATUS_OK && begins_capture) {
+      status = Captures::begin(device, id, stream);
+      if (status != VRAMP_STATUS_OK) {
+        vramp_pool_end(device, pool_id(id));
+      }
+    }
     if (status != VRAMP_STATUS_OK) {
       vramp_pool_release(device, pool_id(id));
-    } else if (is_capture) {
-      own_captures_.push_back({device, id, handle});
-      captures++;
     }
     check(status);
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
-    auto is_it = [&](const Capture& capture) {
-      return capture.device == device && capture.id == id;
-    };
-    auto found = std::find_if(own_captures_.begin(), own_captures_.end(), is_it);
-    if (found != own_captures_.end()) {
-      own_captures_.erase(found);
-      captures--;
+    Captures::end_if_over(device, id);
+    check(unless_forked(vramp_pool_end(device, pool_id(id))));
+  }
+
+  // By now a CUDAGraph's capture is announced. Other code may capture with no route of that kind.
+  void markCaptureBegin(DeviceIndex device) override {
+    Captures::begin_unless_known(device, handle_of(c10::cuda::getCurrentCUDAStream(device)));
+  }
+
+  void markCaptureEnd(DeviceIndex device) override {
+    Captures::end_if_over(device, c10::cuda::getCurrentCUDAStream(device).stream());
+    Captures::end_abandoned();
+  }
+
+  bool isCaptureContext(DeviceIndex device) override {
+    if (!Captures::any()) {
+      return false;
     }
-    check(vramp_pool_end(device, pool_id(id)));
+    // The default stream's handle means that of the current device.
+    c10::cuda::CUDAGuard guard(device);
+    return is_capturing(c10::cuda::getCurrentCUDAStream(device));
   }
 
   void releasePool(DeviceIndex device, MempoolId_t id) override {
     warn_unless_ok(unless_forked(vramp_pool_release(device, pool_id(id))));
-  }
-
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
-                          std::shared_ptr<CUDAAllocator> allocator) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(!allocator,
-                                "vramp does not support a MemPool with an allocator of its own");
-    check(vramp_pool_retain(device, pool_id(id)));
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t id) override {
@@ -62,10 +67,6 @@ class PoolAllocator : public CUDAAllocator {
     uint64_t users = 1;
     check(unless_forked(vramp_pool_get_users(device, pool_id(id), &users)));
     return static_cast<int>(users);
-  }
-
-  void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use_on_oom) override {
-    check(unless_forked(vramp_pool_set_lending(device, pool_id(id), use_on_oom)));
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t id) override {
@@ -104,43 +105,18 @@ class PoolAllocator : public CUDAAllocator {
   }
 
  protected:
-  static vramp_status unless_forked(vramp_status status) {
-    return status == VRAMP_STATUS_FORKED ? VRAMP_STATUS_OK : status;
+  void retain_pool(DeviceIndex device, MempoolId_t id, bool has_own_allocator) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(!has_own_allocator,
+                                "vramp does not support a MemPool with an allocator of its own");
+    PoolStats::start();
+    check(vramp_pool_retain(device, pool_id(id)));
   }
 
-  // When a capture fails, PyTorch neither ends its routing nor releases its pool. Only the thread
-  // that began it can tell that from the moments before a capture begins and after it ends.
-  static void end_abandoned_captures() {
-    for (size_t index = captures > 0 ? own_captures_.size() : 0; index-- > 0;) {
-      Capture capture = own_captures_[index];
-      if (!is_capturing(capture.stream)) {
-        own_captures_.erase(own_captures_.begin() + index);
-        captures--;
-        if (vramp_pool_end(capture.device, pool_id(capture.id)) == VRAMP_STATUS_OK) {
-          warn_unless_ok(vramp_pool_release(capture.device, pool_id(capture.id)));
-        }
-      }
-    }
+  void set_lending(DeviceIndex device, MempoolId_t id, bool lends) override {
+    check(unless_forked(vramp_pool_set_lending(device, pool_id(id), lends)));
   }
 
  private:
-  struct Capture {
-    DeviceIndex device;
-    MempoolId_t id;
-    cudaStream_t stream;
-  };
-
-  // A route that outlived its thread would keep other threads' memory from being reused for good.
-  struct OwnCaptures : std::vector<Capture> {
-    ~OwnCaptures() {
-      try {
-        end_abandoned_captures();
-      } catch (const std::exception&) {
-        // The runtime has gone, so the process is ending.
-      }
-    }
-  };
-
   struct Checkpoint : AllocatorState {
     ~Checkpoint() override {
       vramp_layout_destroy(layout);
@@ -149,9 +125,16 @@ class PoolAllocator : public CUDAAllocator {
     vramp_layout* layout = nullptr;
   };
 
-  static vramp_status begin_filter(DeviceIndex device, MempoolId_t id, Filter filter) {
+  // Captures are routed by PyTorch's filter too, which asks the driver only about the stream that
+  // is allocating.
+  static vramp_status begin_route(DeviceIndex device, MempoolId_t id, Filter filter) {
     auto accepts = [](void* filter, cudaStream_t stream) noexcept {
-      return (*static_cast<Filter*>(filter))(stream);
+      try {
+        return (*static_cast<Filter*>(filter))(stream);
+      } catch (const std::exception&) {
+        // A graph's filter throws if the driver cannot say which capture the stream is in.
+        return false;
+      }
     };
     auto destroy = [](void* filter) noexcept { delete static_cast<Filter*>(filter); };
     return vramp_pool_begin_filter(device, pool_id(id), accepts, new Filter(std::move(filter)),
@@ -166,8 +149,6 @@ class PoolAllocator : public CUDAAllocator {
     check(vramp_pool_visit_blocks(device, pool_id(id), add, &blocks));
     return blocks;
   }
-
-  static inline thread_local OwnCaptures own_captures_;
 };
 
 }  // namespace vramp

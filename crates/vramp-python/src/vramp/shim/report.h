@@ -2,10 +2,12 @@
 #pragma once
 
 #include "history.h"
+#include "pool_stats.h"
 
 namespace vramp {
 
-inline DeviceStats device_stats(DeviceIndex device) {
+// `rejections` are those of the refusals that PyTorch does not count as running out of memory.
+inline DeviceStats device_stats(DeviceIndex device, int64_t rejections) {
   vramp_stats ours = stats_of(device);
   DeviceStats stats;
   const vramp_usage* usages[] = {&ours.all, &ours.small, &ours.large};
@@ -20,10 +22,12 @@ inline DeviceStats device_stats(DeviceIndex device) {
     stats.requested_bytes[kind] = stat_of(usage.requested_bytes);
   }
   stats.num_alloc_retries = ours.shortages;
-  stats.num_ooms = ours.refusals;
+  stats.num_ooms = std::max<int64_t>(ours.refusals - rejections, 0);
+  set_oom_rejections(stats, rejections);
   stats.num_device_alloc = ours.all.pages.added;
   stats.num_device_free = ours.all.pages.removed;
   stats.max_split_size = -1;
+  PoolStats::get().copy_into(stats, device);
   return stats;
 }
 

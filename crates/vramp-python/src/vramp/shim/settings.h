@@ -47,16 +47,18 @@ class Settings {
   }
 
   static AllocatorConfigInfo describe() {
-    using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
-    return {Config::garbage_collection_threshold(),
-            Config::max_split_size(),
-            CUDAAllocatorConfig::pinned_num_register_threads(),
-            /*expandable_segments=*/true,
-            CUDAAllocatorConfig::release_lock_on_cudamalloc(),
-            /*pinned_use_host_register=*/true,
-            /*graph_capture_record_stream_reuse=*/false,
-            c10::CachingAllocator::getAllocatorSettings(),
-            Config::roundup_power2_divisions()};
+    AllocatorConfigInfo config{};
+    config.garbage_collection_threshold =
+        AcceleratorAllocatorConfig::garbage_collection_threshold();
+    config.max_split_size = AcceleratorAllocatorConfig::max_split_size();
+    config.pinned_num_register_threads = CUDAAllocatorConfig::pinned_num_register_threads();
+    config.expandable_segments = true;
+    config.release_lock_on_malloc = CUDAAllocatorConfig::release_lock_on_cudamalloc();
+    config.pinned_use_host_register = true;
+    config.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
+    config.roundup_power2_divisions = AcceleratorAllocatorConfig::roundup_power2_divisions();
+    set_pinned_thresholds(config);
+    return config;
   }
 
  private:
@@ -74,7 +76,8 @@ class Settings {
          {"backend", "large_segment_size_mb", "max_split_size_mb", "max_non_split_rounding_mb",
           "garbage_collection_threshold", "roundup_power2_divisions", "release_lock_on_cudamalloc",
           "graph_capture_record_stream_reuse", "pinned_num_register_threads",
-          "pinned_use_background_threads", "expandable_segments:False",
+          "pinned_use_background_threads", "pinned_max_cached_size_mb",
+          "expandable_segments_reserve", "expandable_segments:False",
           "pinned_use_cuda_host_register:False"}) {
       if (text.find(key) != std::string::npos) {
         idle += (idle.empty() ? "" : ", ") + std::string(key);

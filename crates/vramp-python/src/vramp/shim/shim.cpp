@@ -21,10 +21,8 @@ void install() {
   // Tensors may be freed until the very end of the process, so neither is ever destroyed.
   auto* device_allocator = new DeviceAllocator(previous);
   auto* host_allocator = new HostAllocator(at::getHostAllocator(at::kCUDA));
-  allocator.store(device_allocator);
-  c10::SetAllocator(c10::kCUDA, device_allocator);
+  device_allocator->activate();
   at::setHostAllocator(at::kCUDA, host_allocator);
-  vramp_set_reclaimer(DeviceAllocator::reclaim);
 }
 
 }  // namespace
