@@ -11,6 +11,7 @@ mod numa;
 mod pack;
 mod programs;
 mod python;
+mod torch;
 
 use std::path::{Path, PathBuf};
 
@@ -63,11 +64,26 @@ enum Task {
     },
     /// Run the tests of the crates with unsafe code under AddressSanitizer
     Asan,
+    /// Run the PyTorch tests on the simulator, once for each release
+    Torch {
+        /// The releases of PyTorch
+        #[arg(value_parser = torch::RELEASES, default_values = torch::RELEASES)]
+        releases: Vec<String>,
+        /// Flags for pytest, after `--`
+        #[arg(last = true)]
+        pytest_flags: Vec<String>,
+    },
     /// Pack the GPU tests, examples and benchmark for a host with no Rust and no network
     Pack {
         /// The folder to fill, relative to the workspace
         #[arg(default_value = "gpu-pack")]
         folder: PathBuf,
+        /// Also pack the checks of the shim on the `c10` libraries of this Python's PyTorch
+        #[arg(long, value_name = "PYTHON")]
+        c10: Option<PathBuf>,
+        /// Pack nothing else, which takes a few MiB
+        #[arg(long, requires = "c10")]
+        only_c10: bool,
     },
 }
 
@@ -88,6 +104,9 @@ fn main() -> Result<()> {
         Task::Api { bless } => api::run(&shell, bless),
         Task::Chart { check } => chart::run(&shell, check),
         Task::Asan => asan::run(&shell),
-        Task::Pack { folder } => pack::run(&shell, &folder),
+        Task::Torch { releases, pytest_flags } => torch::run(&shell, &releases, &pytest_flags),
+        Task::Pack { folder, c10, only_c10 } => {
+            pack::run(&shell, &folder, c10.as_deref(), only_c10)
+        }
     }
 }

@@ -4,6 +4,8 @@ use anyhow::{Result, ensure};
 use cudarc::driver::CudaContext;
 use xshell::{Shell, cmd};
 
+use crate::torch::RELEASES;
+
 /// Reads torch's file of versions, since importing all of torch takes seconds.
 const TORCH_VERSION: &str = "import importlib.util, runpy
 folder = importlib.util.find_spec('torch').submodule_search_locations[0]
@@ -22,7 +24,7 @@ pub enum Need {
     Python(&'static [&'static str]),
     /// These on the `PATH`. Each must know `--version`.
     Programs(&'static [&'static str]),
-    /// The release that the shim is written for, with CUDA's headers, and a compiler.
+    /// A release that the shim supports, with CUDA's headers, and a compiler.
     PyTorch,
     Qemu,
     Root,
@@ -61,8 +63,13 @@ impl Need {
                 Self::Python(&["torch", "pytest"]).check(shell)?;
                 Self::Programs(&["c++"]).check(shell)?;
                 let version = cmd!(shell, "python3 -c {TORCH_VERSION}").quiet().read()?;
-                let is_supported = version.starts_with("2.11.") && version.contains(" 13.");
-                ensure!(is_supported, "torch and its CUDA are {version}, not 2.11 and 13");
+                let is_supported = RELEASES.iter().any(|it| version.starts_with(&format!("{it}.")))
+                    && [" 12.", " 13."].iter().any(|cuda| version.contains(cuda));
+                let [oldest, .., newest] = RELEASES;
+                ensure!(
+                    is_supported,
+                    "torch and its CUDA are {version}, not {oldest} to {newest} for CUDA 12 or 13"
+                );
             }
             Self::Chromium => {
                 let program = shell.var("CHROMIUM").unwrap_or("chromium".into());

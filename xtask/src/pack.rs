@@ -4,15 +4,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::needs::Need;
 use crate::programs::{self, Kind, Program};
-use crate::{PORTABLE_FEATURES, python};
+use crate::{PORTABLE_FEATURES, python, torch};
 
 const SCRIPT: &str = "run-gpu-checks.sh";
 
-pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
+/// `c10` is the Python whose PyTorch the checks of that name are built against.
+pub fn run(shell: &Shell, folder: &Path, c10: Option<&Path>, only_c10: bool) -> Result<()> {
     if shell.path_exists(folder) {
         let is_ours = shell.path_exists(folder.join(SCRIPT)) || shell.read_dir(folder)?.is_empty();
         ensure!(is_ours, "{} is neither empty nor an earlier pack", folder.display());
@@ -22,11 +23,28 @@ pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
     shell.write_file(&script, include_str!("run-gpu-checks.sh"))?;
     std::fs::set_permissions(shell.current_dir().join(&script), PermissionsExt::from_mode(0o755))?;
 
+    if only_c10 {
+        release_build(shell).args(["-p", "vramp-c", "--lib"]).run()?;
+    } else {
+        pack_programs(shell, folder)?;
+    }
+    if let Some(python) = c10 {
+        let library = Path::new("target/pack/release/libvramp.so");
+        torch::pack_c10(shell, python, library, &folder.join("c10"))?;
+    }
+    println!("Copy {} to the GPU host, and run {SCRIPT} there.", folder.display());
+    Ok(())
+}
+
+fn release_build(shell: &Shell) -> Cmd<'_> {
+    cmd!(shell, "cargo build --release --target-dir target/pack")
+        .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
+}
+
+fn pack_programs(shell: &Shell, folder: &Path) -> Result<()> {
     let selection =
         ["--workspace", "--exclude", "xtask", "--lib", "--bins", "--examples", "--tests"];
-    let build = cmd!(shell, "cargo build --release {selection...} {PORTABLE_FEATURES}")
-        .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
-        .args(["--target-dir", "target/pack"]);
+    let build = release_build(shell).args(selection).arg(PORTABLE_FEATURES);
     for Program { path: executable, kind } in &programs::built_by(build)? {
         let kind = match kind {
             Kind::Test if !has_gpu_tests(shell, executable)? => continue,
@@ -43,7 +61,6 @@ pub fn run(shell: &Shell, folder: &Path) -> Result<()> {
         Ok(()) => pack_python(shell, &folder.join("python"))?,
         Err(why) => println!("The Python package and the C library are left out: {why}."),
     }
-    println!("Copy {} to the GPU host, and run {SCRIPT} there.", folder.display());
     Ok(())
 }
 

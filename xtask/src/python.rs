@@ -22,7 +22,8 @@ pub fn lint(shell: &Shell) -> Vec<Cmd<'_>> {
     // Without installed packages, so that the result is the same on every machine.
     let mypy =
         ["--strict", "--no-site-packages", "--ignore-missing-imports", "--cache-dir=target/mypy"];
-    let sources = ["src", "benchmark", "hatch_build.py"].map(|it| format!("{PACKAGE}/{it}"));
+    let sources = ["src", "benchmark", "hatch_build.py", "tests/c10/build.py"]
+        .map(|it| format!("{PACKAGE}/{it}"));
     vec![
         cmd!(shell, "ruff check --no-cache {PEERS} {PACKAGE}"),
         cmd!(shell, "ruff format --no-cache --check {PEERS} {PACKAGE}"),
@@ -57,14 +58,19 @@ fn try_alone<'a>(shell: &'a Shell, clean: &str, what: &[&str]) -> [Cmd<'a>; 4] {
 
 /// Runs the tests on that wheel, which compiles the shim.
 pub fn test(shell: &Shell, is_simulated: bool) -> Vec<Cmd<'_>> {
-    let runner = format!("{PACKAGE}/tests/on-simulator.sh");
-    let runner = [&runner, "target/debug/examples/libsimulated_runtime.so"];
-    let (runner, site) = (&runner[..2 * usize::from(is_simulated)], shell.current_dir().join(SITE));
     let install = ["-q", "--no-index", "--upgrade", "--find-links", WHEELS, "--target", SITE];
     vec![
         cmd!(shell, "python3 -m pip install {install...} vramp"),
-        cmd!(shell, "env {runner...} python3 -m pytest -q -p no:cacheprovider {PACKAGE}")
-            .env("PYTHONPATH", site)
-            .env("VRAMP_CACHE_DIR", shell.current_dir().join("target/shims")),
+        pytest(shell, Path::new("python3"), is_simulated)
+            .env("PYTHONPATH", shell.current_dir().join(SITE)),
     ]
+}
+
+/// Runs the tests with a Python that can import the package.
+pub fn pytest<'a>(shell: &'a Shell, python: &Path, is_simulated: bool) -> Cmd<'a> {
+    let runner = format!("{PACKAGE}/tests/on-simulator.sh");
+    let runner = [&runner, "target/debug/examples/libsimulated_runtime.so"];
+    let runner = &runner[..2 * usize::from(is_simulated)];
+    cmd!(shell, "env {runner...} {python} -m pytest -q -p no:cacheprovider {PACKAGE}")
+        .env("VRAMP_CACHE_DIR", shell.current_dir().join("target/shims"))
 }

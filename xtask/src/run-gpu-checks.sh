@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [python] [bench] [jobs]    (default: all)
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [bench] [jobs]
+# The default is all that were packed.
 # It needs the first GPU to itself.
 set -u
 cd "$(dirname "$0")" || exit
@@ -26,7 +27,10 @@ run_c_program() {
         -L"$runtime" -Wl,-rpath,"$runtime" -lcudart -o site/program && site/program
 }
 
-[ $# -gt 0 ] || set -- tests examples replays leaks soak c python bench jobs
+if [ $# = 0 ]; then
+    if [ -d c10 ]; then set -- c10; fi
+    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python bench jobs; fi
+fi
 for part; do
     case $part in
     tests) for test in tests/*; do check "$test" --ignored --test-threads=1 --quiet --skip another_user --skip browser::; done ;;
@@ -46,11 +50,12 @@ for part; do
         done
         ;;
     c) install_wheel; check run_c_program ;;
+    c10) check c10/c10-checks ;;
     python) install_wheel; check python3 -m pytest -q python ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
     bench) for suite in cache graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, python, bench or jobs" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, bench or jobs" >&2
         exit 2
         ;;
     esac
