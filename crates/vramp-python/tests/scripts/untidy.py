@@ -14,9 +14,13 @@ def empty(size):
 
 
 def fail_a_capture():
-    with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+    failing, own_pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with contextlib.suppress(RuntimeError), torch.cuda.graph(failing, pool=own_pool, stream=side):
         empty(100 * MIB).zero_()
         side.synchronize()
+    if torch.__version__.startswith("2.13."):
+        # This release ends the route, as if all were well, and keeps its reference to the pool.
+        torch._C._cuda_releasePool(0, own_pool)
 
 
 def memory_returns():
