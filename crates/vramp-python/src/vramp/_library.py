@@ -9,6 +9,7 @@ from pathlib import Path
 OUT_OF_MEMORY = 1
 
 _PACKAGE = Path(__file__).parent
+_NCCL_GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
 
 
 class InstallError(RuntimeError):
@@ -32,6 +33,9 @@ def load() -> ctypes.CDLL:
         library = ctypes.CDLL(str(library_path()), mode=ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise InstallError(f"cannot load vramp's library: {error}") from error
+    # Loading sets this behind Python's back, but an install may yet be refused.
+    if _NCCL_GRAPH_REGISTER not in os.environ:
+        os.unsetenv(_NCCL_GRAPH_REGISTER)
     library.vramp_malloc.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
     library.vramp_malloc.restype = ctypes.c_void_p
     library.vramp_delete.argtypes = [ctypes.c_void_p]
@@ -62,7 +66,7 @@ def disable_nccl_graph_registration() -> None:
     Each rank decides alone whether its buffer lies within one mapping, and under vramp they may
     disagree. A rank that says no skips an exchange in which the others then wait for ever.
     """
-    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    os.environ.setdefault(_NCCL_GRAPH_REGISTER, "0")
 
 
 def check(status: int) -> None:

@@ -31,4 +31,5 @@ def install() -> None:
     if not isinstance(cupy.get_default_memory_pool(), Pool):
         cupy._default_memory_pool = Pool(cupy.get_default_memory_pool())
     cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+    _library.disable_nccl_graph_registration()
     _children.pass_on("cupy")
