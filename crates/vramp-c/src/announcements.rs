@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::thread::ThreadId;
 
 use device_cache::DeviceCache;
-use gpu_sys::{CaptureNotice, RawStream, Stream};
+use gpu_sys::{CaptureNotice, Device, RawStream, Stream};
 
 use crate::status::Result;
 use crate::{Status, lock};
@@ -43,8 +43,7 @@ impl Announcements {
 
     /// Whether a capture is announced on this very stream, which therefore cannot be destroyed.
     pub fn is_origin(&self, stream: RawStream) -> bool {
-        stream != RawStream::PER_THREAD_DEFAULT
-            && lock(&self.0).iter().any(|it| it.origin.as_raw() == stream)
+        lock(&self.0).iter().any(|it| it.origin.as_raw() == stream)
     }
 
     /// Suspends other threads' announcements while their streams are not being captured.
@@ -52,8 +51,8 @@ impl Announcements {
     /// PyTorch does not say when a capture has failed, and an announcement that stayed would keep
     /// freed memory from all other threads. If the capture is only about to begin, it is as safe
     /// meanwhile as any that is not announced. So this is done only where those are safe.
-    pub fn review(&self, cache: &DeviceCache) {
-        if !cache.device().expects_hidden_captures() {
+    pub fn review(&self, device: &Device) {
+        if !device.expects_hidden_captures() {
             return;
         }
         let (mut all, here) = (lock(&self.0), std::thread::current().id());
@@ -62,7 +61,8 @@ impl Announcements {
             if *thread != here && origin.is_in_reach() && origin.is_capturing() == Ok(false) {
                 suspended.extend(notice.take());
             } else if notice.is_none() {
-                *notice = cache.announce_capture(origin).ok();
+                // Not through the cache, which would take what was freed since for older than the capture.
+                *notice = origin.announce_capture().ok();
             }
         }
         drop((all, suspended));

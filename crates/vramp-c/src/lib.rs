@@ -13,6 +13,7 @@ mod layouts;
 mod long_wait;
 mod memory;
 mod nccl;
+mod parts;
 mod pending;
 mod pinned;
 mod pools;

@@ -1,5 +1,6 @@
 //! One device's memory: allocating, freeing and trimming.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -17,12 +18,16 @@ use crate::routes::Routes;
 use crate::sharing::Imports;
 use crate::status::{Failure, Result};
 use crate::streams::{Lane, Registration};
-use crate::unregistered::{Unregistered, UnregisteredStreams};
+use crate::unregistered::UnregisteredStreams;
 use crate::users::User;
 use crate::{Action, Event, PoolId, Stats, Status, events, process};
 
 /// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
 const ALIGNMENT: usize = 512;
+/// How often a request waits for pending blocks. Other threads may take them, and free more for ever.
+const MAX_RETRIES: u32 = 3;
+
+thread_local!(static RETRIES: Cell<u32> = const { Cell::new(0) });
 
 pub(crate) struct Memory {
     pub ordinal: c_int,
@@ -39,6 +44,13 @@ pub(crate) struct Memory {
     pub pinned: OnceLock<Pinned>,
     pub page_server: OnceLock<PageServer>,
     pub imports: Imports,
+}
+
+/// Where a capture that nobody announced allocates, if its stream is not registered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unannounced {
+    InOwnPool,
+    InCache,
 }
 
 /// Hears the cache of the device with this ordinal.
@@ -97,7 +109,12 @@ impl Memory {
     /// # Safety
     /// `stream` must be live during the call, and not be unregistered.
     #[inline(always)]
-    pub unsafe fn alloc(&self, asked: usize, stream: RawStream) -> Result<DevicePtr> {
+    pub unsafe fn alloc(
+        &self,
+        asked: usize,
+        stream: RawStream,
+        unannounced: Unannounced,
+    ) -> Result<DevicePtr> {
         let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
         // SAFETY: passed on to the caller.
         let failure = match unsafe { self.peek_registered(stream) } {
@@ -116,7 +133,7 @@ impl Memory {
             _ => None,
         };
         // SAFETY: as above.
-        unsafe { self.alloc_slowly((asked, len), stream, failure) }
+        unsafe { self.alloc_slowly((asked, len), (stream, unannounced), failure) }
     }
 
     /// `failure` is that of the fast path, if that was tried.
@@ -124,14 +141,15 @@ impl Memory {
     unsafe fn alloc_slowly(
         &self,
         (asked, len): (usize, usize),
-        stream: RawStream,
+        (stream, unannounced): (RawStream, Unannounced),
         failure: Option<Failure>,
     ) -> Result<DevicePtr> {
         // SAFETY: as for `alloc`.
         let lane = &unsafe { self.lane(stream) }?;
+        RETRIES.set(0);
         let placed = device_cache::with_padding(len - asked, || match failure {
             Some(failure) => self.fall_back(failure, len, lane),
-            None => self.alloc_routed(len, lane),
+            None => self.alloc_routed(len, lane, unannounced),
         });
         let (buffer, pool) = placed.inspect_err(|failure| {
             let is_refusal = failure.status() == Status::OutOfMemory;
@@ -196,19 +214,27 @@ impl Memory {
         self.books.with(|books| books.stats)
     }
 
-    fn alloc_routed(&self, len: usize, lane: &Lane) -> Result<(Buffer, PoolId)> {
-        let pool = match (self.routes.pool_for(lane), lane) {
-            (Some(pool), _) => pool,
-            (None, Lane::Captured(stream)) => return self.alloc_unannounced(len, lane, stream),
-            (
-                None,
-                Lane::Registered(instance) | Lane::Unregistered(Unregistered { instance, .. }, _),
-            ) => {
-                let buffer = instance.alloc(len).map(|buffer| (buffer, PoolId::CACHE));
-                return buffer.or_else(|error| self.fall_back(error.into(), len, lane));
+    fn alloc_routed(
+        &self,
+        len: usize,
+        lane: &Lane,
+        unannounced: Unannounced,
+    ) -> Result<(Buffer, PoolId)> {
+        let instance = match (self.routes.pool_for(lane), lane) {
+            (Some(pool), _) => return Ok((self.alloc_in(pool, len, lane)?, pool)),
+            (None, Lane::Registered(instance)) => instance,
+            (None, Lane::Unregistered(known, _)) => &known.instance,
+            // With device events, a miss in the cache would break the capture.
+            (None, Lane::Captured(Some(known), _))
+                if unannounced == Unannounced::InCache
+                    && self.device().expects_hidden_captures() =>
+            {
+                &known.instance
             }
+            (None, Lane::Captured(_, stream)) => return self.alloc_unannounced(len, lane, stream),
         };
-        Ok((self.alloc_in(pool, len, lane)?, pool))
+        let buffer = instance.alloc(len).map(|buffer| (buffer, PoolId::CACHE));
+        buffer.or_else(|error| self.fall_back(error.into(), len, lane))
     }
 
     /// Tries the pools that lend their idle memory to a cache that has run out.
@@ -218,10 +244,12 @@ impl Memory {
         lenders.into_iter().find_map(lent).ok_or(failure)
     }
 
-    /// Says whether trying again may help.
+    /// Says whether trying again may help. It may even if nothing is pending now, since another
+    /// thread's poll can have recycled a block after the last attempt.
     fn relieve(&self) -> bool {
-        self.books.with(|books| books.stats.shortages += 1);
-        self.outlast_pending(|_| true).unwrap_or(false)
+        let retries = RETRIES.replace(RETRIES.get() + 1);
+        self.books.with(|books| books.stats.shortages += u64::from(retries == 0));
+        retries < MAX_RETRIES && self.outlast_pending(|_| true).is_ok()
     }
 }
 
@@ -255,6 +283,7 @@ impl device_cache::Watcher for Listener {
     }
 
     fn missed(&self) {
+        RETRIES.set(0);
         events::reclaim(self.0);
         if let Some(memory) = process::if_opened(self.0) {
             memory.recycle_finished();

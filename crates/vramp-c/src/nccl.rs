@@ -3,7 +3,8 @@
 //! Each rank decides alone whether its buffer lies in one mapping. With pages the ranks can disagree,
 //! and one that says no skips an exchange in which the others wait for ever.
 
-/// The loader calls it before `main`, when no other thread can be reading the environment.
+/// The loader calls it, for a linked program before `main`. Later, another thread might be reading
+/// the environment.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = turn_off_graph_registration;

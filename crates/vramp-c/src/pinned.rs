@@ -10,10 +10,10 @@ use rustc_hash::FxHashMap;
 
 use crate::memory::Memory;
 use crate::pending::PendingFrees;
-use crate::status::Result;
+use crate::status::{Failure, Result};
 use crate::streams::Lane;
 use crate::users::User;
-use crate::{HostStats, lock};
+use crate::{HostStats, Status, lock};
 
 /// Beyond this many pending bytes, the discovery of a destroyed stream makes a wait for them.
 const MAX_PENDING: usize = 1 << 30;
@@ -69,7 +69,11 @@ impl Memory {
 impl Pinned {
     pub fn alloc(&self, len: usize) -> Result<*mut u8> {
         self.recycle_finished();
-        let outcome = self.cache.raw_alloc(len);
+        let alloc = || self.cache.raw_alloc(len).map_err(Failure::from);
+        let outcome = alloc().or_else(|failure| match failure.status() {
+            Status::OutOfMemory => self.outlast_pending().and_then(|()| alloc()),
+            _ => Err(failure),
+        });
         with_stats(|stats| {
             if outcome.is_ok() {
                 stats.blocks.add(1);
@@ -77,7 +81,7 @@ impl Pinned {
             }
             count_pinned(stats);
         });
-        Ok(outcome?)
+        outcome
     }
 
     /// Frees the block of `len` bytes that starts at `ptr`.

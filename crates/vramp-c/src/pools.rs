@@ -5,13 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use device_cache::Buffer;
 use device_cache::graphs::PrivatePool;
-use device_cache::{Buffer, Instance};
-use gpu_sys::{Attachment, CaptureId, RawStream, Stream, StreamId, StreamTag};
+use gpu_sys::{Attachment, CaptureId, Stream};
 
 use crate::memory::Memory;
+use crate::parts::{Identity, Owner, Part};
 use crate::status::{Failure, Result};
 use crate::streams::Lane;
 use crate::{Status, lock, process};
@@ -43,28 +43,6 @@ struct Pool {
     unannounced: Option<CaptureId>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Part {
-    /// `None` for a stream that cannot be told from others, which gets a new part each time.
-    key: Option<Key>,
-    pub id: device_cache::graphs::PoolId,
-    pub raw: RawStream,
-    pub memory: PrivatePool,
-    instance: Instance,
-    /// Whether the trace has begun a capture for it.
-    is_in_capture: Arc<AtomicBool>,
-}
-
-/// Which stream a part serves. The driver gives no id for a stream under capture.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Key {
-    Stream(StreamId),
-    /// The unregistered stream on which an announced capture began. It outlives that capture.
-    Origin(RawStream),
-    /// Any other unregistered stream under capture.
-    Tagged(StreamTag),
-}
-
 /// A part that serves no more allocations. Graphs that outlive its pool may name its blocks, so
 /// its memory stays mapped until a trim or a shortage.
 #[derive(Clone)]
@@ -72,6 +50,8 @@ pub(crate) struct Released {
     pub pool: PoolId,
     /// Whether its stream was destroyed, while the pool may live on.
     pub is_abandoned: bool,
+    /// Set if the pool was made for an unannounced capture. The stream's next one may take it over.
+    of_capture_on: Option<Owner>,
     memory: PrivatePool,
 }
 
@@ -91,6 +71,12 @@ impl PoolId {
 impl Pools {
     fn get(&mut self, id: PoolId) -> Result<&mut Pool> {
         self.by_id.get_mut(&id).ok_or_else(|| id.unknown())
+    }
+
+    /// The memory of an unannounced capture on this stream whose graph has ended.
+    fn take_released(&mut self, owner: &Owner) -> Option<PrivatePool> {
+        let is_own = |it: &Released| it.of_capture_on.as_ref().is_some_and(|it| it.is(owner));
+        Some(self.released.swap_remove(self.released.iter().position(is_own)?).memory)
     }
 }
 
@@ -134,7 +120,7 @@ impl Memory {
 
     /// Returns the idle memory of the `chosen` released parts. It waits for the device if there is any.
     pub fn collect_pools(&self, chosen: impl Fn(&Released) -> bool) -> Result<()> {
-        self.announcements.review(&self.cache);
+        self.announcements.review(self.device());
         // The graphs of unannounced captures release their pools from the deferred queue.
         self.device().poll_deferred();
         let mut released = lock(&self.pools).released.clone();
@@ -159,22 +145,34 @@ impl Memory {
     }
 
     fn release_parts(&self, pool: PoolId, parts: Vec<Part>, is_abandoned: bool) {
-        for Part { memory, .. } in parts {
+        for Part { owner, memory, .. } in parts {
             // Its graphs may be running on any stream, and this instance's timeline covers them all.
             memory.disclaim(&self.default_instance);
-            lock(&self.pools).released.push(Released { pool, is_abandoned, memory });
+            let is_unregistered = matches!(owner.identity, Identity::Unregistered(..));
+            let of_capture_on =
+                (pool.first == PoolId::RESERVED && is_unregistered).then_some(owner);
+            lock(&self.pools).released.push(Released { pool, is_abandoned, of_capture_on, memory });
         }
+    }
+
+    /// Notes that a capture is open, whose graph may name any pool's live blocks.
+    pub fn note_capture(&self) {
+        let pools = lock(&self.pools);
+        pools.by_id.values().flat_map(|pool| &pool.parts).for_each(Part::note_capture);
     }
 
     pub fn alloc_in(&self, id: PoolId, len: usize, lane: &Lane) -> Result<Buffer> {
         self.recycle_finished();
-        let part = self.part_for(id, lane)?;
+        // A broken capture gives no graph.
+        let capture = lane.stream().capture_id().unwrap_or_default();
+        let part = self.part_for(id, self.owner_of(lane), capture)?;
+        part.note_allocation(capture);
         if self.is_recorded && self.routes.lead_to(id) {
-            part.trace_capture(lane.stream().is_capturing()?);
+            part.trace_capture(&self.default_instance, capture.is_some());
         }
         // SAFETY: only one stream allocates from a part, and a block that others use is dropped
-        // after their work. The part outlives the launches of the pool's graphs.
-        Ok(unsafe { part.memory.alloc_unordered(&part.instance, len) }?)
+        // after their work. The part keeps its claim until the pool's last launch is queued.
+        Ok(unsafe { part.memory.alloc_unordered(part.instance(&self.default_instance), len) }?)
     }
 
     /// Serves a capture that nobody announced from a pool of its own, which its graph keeps.
@@ -184,7 +182,8 @@ impl Memory {
         lane: &Lane,
         stream: &Stream,
     ) -> Result<(Buffer, PoolId)> {
-        let _notice = stream.announce_capture()?;
+        let needs_notice = !self.device().expects_hidden_captures();
+        let _notice = needs_notice.then(|| stream.announce_capture()).transpose()?;
         let ended = || Status::Capture.because("the capture has ended");
         let (capture, mut pools) = (stream.capture()?.ok_or_else(ended)?, lock(&self.pools));
         let unannounced = Some(capture.id());
@@ -204,46 +203,49 @@ impl Memory {
         Ok((self.alloc_in(id, len, lane)?, id))
     }
 
-    fn part_for(&self, id: PoolId, lane: &Lane) -> Result<Part> {
+    fn owner_of(&self, lane: &Lane) -> Owner {
         let raw = lane.stream().as_raw();
-        let (key, instance) = match lane {
-            Lane::Registered(instance) => (Some(Key::Stream(instance.stream().id())), instance),
-            Lane::Unregistered(known, _) => {
-                (Some(Key::Stream(known.instance.stream().id())), &self.default_instance)
+        let identity = match lane {
+            Lane::Registered(instance) => Identity::Registered(instance.clone()),
+            Lane::Unregistered(known, _) | Lane::Captured(Some(known), _) => {
+                Identity::Unregistered(
+                    known.instance.stream().id(),
+                    Arc::downgrade(&known.instance),
+                )
             }
-            Lane::Captured(_) if self.announcements.is_origin(raw) => {
-                (Some(Key::Origin(raw)), &self.default_instance)
-            }
-            Lane::Captured(stream) => (stream.tag()?.map(Key::Tagged), &self.default_instance),
+            Lane::Captured(None, _) if self.announcements.is_origin(raw) => Identity::Origin,
+            Lane::Captured(None, _) => Identity::Unknown,
         };
-        let find =
-            |pool: &Pool| pool.parts.iter().find(|it| key.is_some() && it.key == key).cloned();
-        if let Some(part) = find(lock(&self.pools).get(id)?) {
+        Owner { raw, identity }
+    }
+
+    fn part_for(&self, id: PoolId, owner: Owner, capture: Option<CaptureId>) -> Result<Part> {
+        if let Some(part) = lock(&self.pools).get(id)?.part_for(&owner, capture) {
             return Ok(part);
         }
         self.forget_empty_pools();
+        // This also lets the graphs that have ended release their pools.
         let known: Vec<_> = self.cache.private_pools().iter().map(|it| it.id).collect();
-        let memory = PrivatePool::new(&self.cache)?;
-        let (newest, part_id) = (known.iter().max().copied(), memory.stats().id);
+        let inherited =
+            (id.first == PoolId::RESERVED).then(|| lock(&self.pools).take_released(&owner));
+        let part = Part::new(
+            owner,
+            inherited.flatten().map_or_else(|| PrivatePool::new(&self.cache), Ok)?,
+        );
+        let newest = known.iter().max().copied();
         self.books.with(|books| {
             // Another thread may have added one since the list was made.
             books.parts.retain(|part, _| known.contains(part) || Some(*part) > newest);
-            books.parts.insert(part_id, (id, raw));
+            books.parts.insert(part.id, (id, part.owner.raw));
         });
-        let part = Part {
-            key,
-            id: part_id,
-            raw,
-            memory,
-            instance: instance.clone(),
-            is_in_capture: Arc::default(),
-        };
         let mut pools = lock(&self.pools);
         let pool = pools.get(id)?;
-        if let Some(part) = find(pool) {
+        if let Some(part) = pool.part_for(&part.owner, capture) {
             return Ok(part);
         }
-        let abandoned = pool.parts.extract_if(.., |old| part.has_taken_handle_of(old)).collect();
+        let is_abandoned =
+            |old: &mut Part| old.owner.has_lost_handle_to(&part.owner) && !old.is_named_by_graph();
+        let abandoned = pool.parts.extract_if(.., is_abandoned).collect();
         pool.parts.push(part.clone());
         drop(pools);
         self.release_parts(id, abandoned, true);
@@ -251,18 +253,19 @@ impl Memory {
     }
 }
 
-impl Part {
-    /// Whether the stream of `old` must have been destroyed, since another has its handle now.
-    fn has_taken_handle_of(&self, old: &Part) -> bool {
-        matches!((self.key, old.key), (Some(Key::Stream(_)), Some(Key::Stream(_))))
-            && self.raw == old.raw
-            && self.raw != RawStream::PER_THREAD_DEFAULT
-    }
-
-    pub fn trace_capture(&self, is_open: bool) {
-        if self.is_in_capture.swap(is_open, Relaxed) != is_open {
-            self.memory.trace_capture(self.instance.stream(), is_open);
+impl Pool {
+    /// The stream's own part or, in a capture, one that a destroyed stream with its handle has left.
+    fn part_for(&mut self, owner: &Owner, capture: Option<CaptureId>) -> Option<Part> {
+        if let Some(own) = self.parts.iter().find(|part| part.owner.is(owner)) {
+            return Some(own.clone());
         }
+        let capture = capture?;
+        let left = self
+            .parts
+            .iter_mut()
+            .find(|it| it.owner.has_lost_handle_to(owner) && it.is_free_for(capture))?;
+        left.owner = owner.clone();
+        Some(left.clone())
     }
 }
 

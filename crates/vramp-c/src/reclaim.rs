@@ -18,19 +18,16 @@ impl Memory {
 
     /// Never waits. After a failure the blocks stay pending.
     pub fn recycle_finished(&self) {
-        self.announcements.review(&self.cache);
+        self.announcements.review(self.device());
         let _ = self.pending.poll(|block| self.recycle(block));
     }
 
-    /// Waits for the `chosen` pending blocks as long as a trim would, and says whether any was recycled.
-    pub fn outlast_pending(&self, chosen: impl Fn(&Block) -> bool) -> Result<bool> {
-        self.announcements.review(&self.cache);
-        let mut any = false;
-        self.pending.outlast((self.device(), self.cache.max_wait()), chosen, |block| {
-            self.recycle(block);
-            any = true;
-        })?;
-        Ok(any)
+    /// Waits for the `chosen` pending blocks as long as a trim would.
+    pub fn outlast_pending(&self, chosen: impl Fn(&Block) -> bool) -> Result<()> {
+        self.announcements.review(self.device());
+        Ok(self
+            .pending
+            .outlast((self.device(), self.cache.max_wait()), chosen, |it| self.recycle(it))?)
     }
 
     /// The bytes of the pending blocks that `chosen` picks by their pool and stream.
@@ -41,7 +38,7 @@ impl Memory {
     }
 
     pub fn trim(&self) -> Result<()> {
-        self.announcements.review(&self.cache);
+        self.announcements.review(self.device());
         // The graph that is being captured may name any block that has been freed since it began.
         if self.device().has_open_capture() {
             return Ok(());
@@ -49,6 +46,7 @@ impl Memory {
         self.outlast_pending(|_| true)?;
         self.cache.trim()?;
         self.forget_empty_pools();
+        self.unregistered.forget_idle();
         Ok(())
     }
 

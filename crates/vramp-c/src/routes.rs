@@ -134,12 +134,14 @@ impl Memory {
     pub unsafe fn begin_capture(&self, origin: RawStream) -> Result<()> {
         // Once the stream is being captured, no event can be recorded on it for earlier frees.
         self.recycle_finished();
+        self.note_capture();
         // SAFETY: passed on to the caller.
         unsafe { self.announcements.add(&self.cache, origin) }
     }
 
     pub fn end_capture(&self, origin: RawStream) -> Result<()> {
         self.announcements.withdraw(origin)?;
+        self.note_capture();
         // Blocks that were freed during the capture get their events now.
         self.recycle_finished();
         Ok(())
@@ -163,7 +165,9 @@ impl Memory {
             Rule::Filter(_) => None,
         };
         drop(route);
-        self.parts_of(pool)?.iter().for_each(|part| part.trace_capture(false));
+        self.parts_of(pool)?
+            .iter()
+            .for_each(|part| part.trace_capture(&self.default_instance, false));
         origin.map_or(Ok(()), |origin| self.end_capture(origin.as_raw()))
     }
 

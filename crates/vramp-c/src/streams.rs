@@ -10,7 +10,7 @@ use crate::Status;
 use crate::books::{Block, Books};
 use crate::memory::Memory;
 use crate::status::Result;
-use crate::unregistered::Unregistered;
+use crate::unregistered::{Seen, Unregistered};
 use crate::users::{GraphToken, Sightings, User};
 
 pub(crate) struct Registration {
@@ -31,8 +31,8 @@ pub(crate) enum Lane {
     Registered(Instance),
     /// With a borrow that must not outlive the call.
     Unregistered(Unregistered, Stream),
-    /// An unregistered stream under capture, which the driver does not identify. It is borrowed too.
-    Captured(Stream),
+    /// An unregistered stream under capture, borrowed too. It is not known if it cannot be tagged.
+    Captured(Option<Unregistered>, Stream),
 }
 
 impl Lane {
@@ -40,7 +40,7 @@ impl Lane {
     pub fn stream(&self) -> &Stream {
         match self {
             Self::Registered(instance) => instance.stream(),
-            Self::Unregistered(_, stream) | Self::Captured(stream) => stream,
+            Self::Unregistered(_, stream) | Self::Captured(_, stream) => stream,
         }
     }
 
@@ -48,13 +48,17 @@ impl Lane {
         Ok(match self {
             Self::Registered(instance) => User::Registered(instance.clone()),
             Self::Unregistered(known, _) => User::Unregistered(known.sightings.clone()),
-            Self::Captured(stream) => match stream.capture()? {
+            Self::Captured(known, stream) => match stream.capture()? {
                 Some(capture) if !stream.device().has_open_capture() => {
                     let token = Arc::new(GraphToken);
                     capture.attach(token.clone())?;
                     User::Graph(Arc::downgrade(&token))
                 }
-                _ => User::Unregistered(Sightings::new(stream.device())),
+                _ => User::Unregistered(
+                    known
+                        .as_ref()
+                        .map_or_else(|| Sightings::new(stream.device()), |it| it.sightings.clone()),
+                ),
             },
         })
     }
@@ -98,10 +102,16 @@ impl Memory {
         }
         // SAFETY: passed on to the caller.
         let borrowed = unsafe { self.device().borrow_stream(raw) }?;
-        if borrowed.is_capturing()? {
-            return Ok(Lane::Captured(borrowed));
+        let is_captured = borrowed.is_capturing()?;
+        let Seen { known, has_abandoned } =
+            self.unregistered.see(&self.cache, &borrowed, is_captured)?;
+        if has_abandoned {
+            self.collect_if_crowded()?;
         }
-        Ok(Lane::Unregistered(self.see_unregistered(&borrowed)?, borrowed))
+        Ok(match known {
+            Some(known) if !is_captured => Lane::Unregistered(known, borrowed),
+            known => Lane::Captured(known, borrowed),
+        })
     }
 
     /// Notes that a stream gets no more work, so that the next one with its handle may follow it.
@@ -113,12 +123,9 @@ impl Memory {
             return Ok(());
         }
         // SAFETY: passed on to the caller.
-        match unsafe { self.lane(raw) }? {
-            Lane::Unregistered(known, stream) => {
-                Ok(known.sightings.see_for_the_last_time(&stream)?)
-            }
-            _ => Ok(()),
-        }
+        let stream = unsafe { self.device().borrow_stream(raw) }?;
+        self.known_outside_capture(&stream)?
+            .map_or(Ok(()), |it| Ok(it.sightings.see_for_the_last_time(&stream)?))
     }
 
     /// # Safety
@@ -163,8 +170,7 @@ impl Memory {
         self.outlast_pending(|it: &Block| {
             it.stream == stream.as_raw() || it.users().contains(&user)
         })?;
-        if !stream.is_capturing()? {
-            let known = self.see_unregistered(stream)?;
+        if let Some(known) = self.known_outside_capture(stream)? {
             // SAFETY: both stand for the same stream.
             unsafe { known.instance.inherit_idle_memory(&instance) };
             known.sightings.see_for_the_last_time(stream)?;
@@ -172,12 +178,11 @@ impl Memory {
         Ok(())
     }
 
-    fn see_unregistered(&self, stream: &Stream) -> Result<Unregistered> {
-        let (known, has_abandoned) = self.unregistered.see(&self.cache, stream)?;
-        if has_abandoned {
-            self.collect_if_crowded()?;
+    fn known_outside_capture(&self, stream: &Stream) -> Result<Option<Unregistered>> {
+        if stream.is_capturing()? {
+            return Ok(None);
         }
-        Ok(known)
+        Ok(self.unregistered.see(&self.cache, stream, false)?.known)
     }
 
     fn take_leaving(&self, raw: RawStream) -> Option<Arc<()>> {
@@ -194,8 +199,7 @@ impl Memory {
         let instance = instance?;
         // After a failure that memory only stays idle until a trim.
         if self.unregistered.has_handle(raw)
-            && instance.stream().is_capturing() == Ok(false)
-            && let Ok(known) = self.see_unregistered(instance.stream())
+            && let Ok(Some(known)) = self.known_outside_capture(instance.stream())
         {
             // SAFETY: both stand for the same stream.
             unsafe { instance.inherit_idle_memory(&known.instance) };

@@ -131,8 +131,10 @@ impl Sightings {
     }
 
     /// Makes `heir` follow all of the stream's work. False unless it was seen for the last time.
-    pub fn order_before(&self, heir: &Stream) -> Result<bool> {
+    pub fn order_before(&self, heir: &Stream, is_captured: bool) -> Result<bool> {
         match lock(&self.next).get() {
+            // A captured stream cannot wait for an event from outside the capture.
+            Some(Some(event)) if is_captured => event.is_done(),
             Some(Some(event)) => heir.wait_event(event).map(|()| true),
             mark => Ok(mark.is_some()),
         }

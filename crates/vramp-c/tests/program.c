@@ -209,6 +209,28 @@ static void captures(int is_announced) {
   OK(cudaStreamDestroy(stream));
 }
 
+// Each gets a pool, which has room only if the warm-up's memory, and then the last graph's, is reused.
+static void recaptures_unannounced_within_a_limit(void) {
+  CUstream stream = new_stream();
+  vramp_stats stats;
+  OK(vramp_trim(0) | vramp_set_limit(0, 400 * MIB) | vramp_reset_totals(0));
+  OK(vramp_delete(vramp_malloc(256 * MIB, 0, stream)));
+  for (int round = 0; round < 10; round++) {
+    void* graph;
+    OK(cudaStreamBeginCapture(stream, 0));
+    void* scratch = vramp_malloc(256 * MIB, 0, stream);
+    CHECK(scratch != NULL);
+    OK(cudaMemsetAsync(scratch, 1, 256 * MIB, stream) | vramp_delete(scratch));
+    OK(cudaStreamEndCapture(stream, &graph));
+    OK(cudaGraphDestroy(graph));
+    // The driver reports a graph's end from a thread of its own.
+    usleep(20000);
+  }
+  OK(vramp_get_stats(0, &stats, sizeof stats));
+  CHECK(stats.all.reserved_bytes.added < 3 * 256 * MIB);
+  OK(vramp_set_limit(0, SIZE_MAX) | cudaStreamDestroy(stream));
+}
+
 typedef struct {
   void *forked, *done, *scratch;
   // Waited for twice: when the branch has been captured, and when the capture has ended.
@@ -368,6 +390,7 @@ int main(void) {
   a_registered_stream_leaves_its_memory_to_the_next();
   captures(1);
   captures(0);
+  recaptures_unannounced_within_a_limit();
   gives_parallel_branches_different_bytes(false);
   gives_parallel_branches_different_bytes(true);
   shares();

@@ -129,5 +129,57 @@ def test_no_call_breaks_a_foreign_capture(mode):
     )
 
 
+def test_foreign_captures_on_an_external_stream_share_its_warm_ups_memory():
+    handle, graphs = new_raw_stream(), []
+    stream = torch.cuda.ExternalStream(handle.value)
+    limit_to(torch.cuda.memory_reserved() + 6 * SIZE)
+    with torch.cuda.stream(stream):
+        ptr = scribble(empty(4 * SIZE)).data_ptr()
+        for _ in range(4):
+            graphs.append(ForeignGraph(handle, GLOBAL))
+            assert scribble(empty(4 * SIZE)).data_ptr() == ptr
+            graphs[-1].end(stream)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_spares_bystanders(lambda: [graph.replay(stream) for graph in graphs])
+    for graph in graphs:
+        graph.reset()
+    assert RUNTIME.cudaStreamDestroy(handle) == 0
+
+
+def test_a_pool_in_use_keeps_what_a_graph_names_after_its_stream_is_destroyed():
+    pool, graph, handle = torch.cuda.MemPool(), torch.cuda.CUDAGraph(), new_raw_stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), torch.cuda.use_mem_pool(pool):
+        workspace = empty(SIZE)
+    with torch.cuda.graph(graph):
+        scribble(workspace)
+    del workspace
+    assert RUNTIME.cudaStreamDestroy(handle) == 0
+    handle = new_raw_stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), torch.cuda.use_mem_pool(pool):
+        empty(512)
+    torch.cuda.empty_cache()
+    assert_spares_bystanders(graph.replay)
+    assert RUNTIME.cudaStreamDestroy(handle) == 0
+
+
+def test_graphs_of_one_pool_share_the_scratch_of_short_lived_branches():
+    pool, graphs, handles = torch.cuda.graph_pool_handle(), [], set()
+    base = torch.cuda.memory_reserved()
+    for _ in range(10):
+        handle = new_raw_stream()
+        handles.add(handle.value)
+        branch = torch.cuda.ExternalStream(handle.value)
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], pool=pool):
+            main = torch.cuda.current_stream()
+            branch.wait_stream(main)
+            with torch.cuda.stream(branch):
+                scribble(empty(SIZE))
+            main.wait_stream(branch)
+        assert RUNTIME.cudaStreamDestroy(handle) == 0
+    assert torch.cuda.memory_reserved() - base <= len(handles) * SIZE + 4 * MIB
+    assert_spares_bystanders(lambda: [graph.replay() for graph in graphs])
+
+
 def test_a_capture_that_failed_on_another_thread_keeps_no_memory_from_this_one():
     assert finish(start("-m", "vramp", SCRIPTS / "failed_capture.py"))[0] == "served\n"

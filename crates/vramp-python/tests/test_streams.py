@@ -1,6 +1,9 @@
 """Memory that several streams use."""
 
+import contextlib
 import ctypes
+import threading
+import time
 
 import pytest
 import torch
@@ -19,6 +22,7 @@ from rig import (
     start,
     values,
 )
+from vramp import _library
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 16 * MIB
@@ -113,6 +117,80 @@ def test_a_stuck_stream_holds_up_no_allocation_and_no_idle_empty_cache():
 def test_a_shortage_outlasts_a_slow_stream_and_warns_once():
     output, errors = finish(start("-m", "vramp", SCRIPTS / "straggler.py"))
     assert output == "served\n" and errors.count("vramp: has waited") == 1, errors
+
+
+def test_a_refusal_with_nothing_to_reclaim_does_not_wait():
+    stuck, _kept = torch.cuda.Stream(), empty(200 * MIB)
+    limit_to(torch.cuda.memory_reserved() + MIB)
+    with torch.cuda.stream(stuck):
+        stall(1000)
+    pytest.raises(torch.OutOfMemoryError, empty, 100 * MIB)
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        pytest.raises(torch.OutOfMemoryError, empty, 100 * MIB)
+    assert not stuck.query()
+
+
+@contextlib.contextmanager
+def repeating(step, most):
+    """Runs `step` on another thread meanwhile, and gives an event that is set if it runs out first."""
+    is_over, has_run_out = threading.Event(), threading.Event()
+
+    def repeat():
+        for _ in range(most):
+            if is_over.is_set():
+                return
+            step()
+        has_run_out.set()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield has_run_out
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def test_empty_cache_does_not_wait_for_blocks_that_another_thread_frees_meanwhile():
+    side, events = torch.cuda.Stream(), []
+
+    def prefetch():
+        with torch.cuda.stream(side):
+            stall(10)
+            events.append(side.record_event())
+        empty(MIB).record_stream(side)
+        if len(events) > 3:
+            events[-3].synchronize()
+
+    with repeating(prefetch, 500) as has_run_out:
+        while len(events) < 5:
+            time.sleep(0.001)
+        # Through the C library, which lets go of the GIL.
+        _library.check(_library.load().vramp_trim(0))
+        assert not has_run_out.is_set()
+
+
+def test_a_shortage_is_served_whichever_thread_sees_the_pending_block_finish():
+    side = torch.cuda.Stream()
+    limit_to(torch.cuda.memory_reserved() + 384 * MIB)
+    with repeating(lambda: _library.usage(0), 1 << 30):
+        for _ in range(30):
+            bucket = empty(256 * MIB)
+            with torch.cuda.stream(side):
+                stall(5)
+            bucket.record_stream(side)
+            del bucket
+    assert torch.cuda.memory_stats()["num_ooms"] == 0
+
+
+def test_many_live_external_streams_keep_their_memory():
+    handles, base = [new_raw_stream() for _ in range(100)], torch.cuda.memory_reserved()
+    limit_to(base + 204 * MIB)
+    for handle in handles * 2:
+        with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+            empty(512)
+    assert torch.cuda.memory_stats()["num_device_free"] == 0
+    assert all(RUNTIME.cudaStreamDestroy(handle) == 0 for handle in handles)
 
 
 def test_a_refusal_calls_recorded_blocks_pending():

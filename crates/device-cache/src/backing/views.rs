@@ -130,7 +130,9 @@ pub(crate) struct Views {
 impl Views {
     pub fn new(device: &Device, config: &Config, purpose: Purpose) -> Self {
         let space = AddressSpace::new(device, 4 * purpose.address_step(device));
-        let keeps_addresses = config.keeps_addresses();
+        // A framework's private pool claims all its views, whatever the settings for reuse.
+        let keeps_addresses =
+            config.keeps_addresses() || config.hidden_captures && purpose != Purpose::General;
         Self { space, views: Vec::new(), choices: 0, keeps_addresses, pages_moved: 0 }
     }
 

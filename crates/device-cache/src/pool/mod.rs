@@ -300,6 +300,11 @@ impl Pool {
 }
 
 impl State {
+    /// Whether all idle memory and the room to grow add up to the request.
+    fn could_hold(&self, miss: &Miss<'_>) -> gpu_sys::Result<bool> {
+        Ok(self.idle_bytes() + self.store.room(true)? >= miss.request.size)
+    }
+
     /// Whether live buffers alone leave the request no room.
     fn is_beyond_limit(&self, miss: &Miss<'_>) -> bool {
         self.allocated() + miss.len as u64 > self.store.capacity()

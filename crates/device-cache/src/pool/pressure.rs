@@ -129,6 +129,11 @@ impl Pool {
             }
         }
         self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))?;
+        // A trim that finds no idle page does not wait, but other streams' holes need that too.
+        if self.config.reuse == Reuse::Never && self.state().could_hold(miss)? {
+            self.wait_for_work(deadline)?;
+            self.state().release_leftovers()?;
+        }
         self.attempt(&mut self.state(), &Miss { effort: Effort::LastResort, ..*miss })
     }
 
@@ -142,7 +147,7 @@ impl Pool {
         for _ in 0..GPU_WAIT_ROUNDS {
             let mut state = self.state();
             // Ordering streams behind each other is not worth it for a request that cannot fit.
-            if state.idle_bytes() + state.store.room(true)? < miss.request.size {
+            if !state.could_hold(miss)? {
                 break;
             }
             let mut gained_any = false;

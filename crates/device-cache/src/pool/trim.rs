@@ -68,7 +68,9 @@ impl Pool {
     pub fn trim_family(&self, deadline: Deadline) -> Result<()> {
         let pools = self.family.pools();
         // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
-        pools.iter().try_for_each(|pool| pool.wait_for_work(deadline).map(drop))?;
+        if !self.config.hidden_waits || !self.device.poll_deferred() {
+            pools.iter().try_for_each(|pool| pool.wait_for_work(deadline).map(drop))?;
+        }
         pools.iter().try_for_each(|pool| pool.trim(deadline).map(drop))?;
         self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))
     }

@@ -2,6 +2,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use super::{CUstream, address, raw, required, unknown, write_sized};
+use crate::memory::Unannounced;
 use crate::process::{self, memory, opened, used_memory};
 use crate::status::{self, Result, guarded};
 use crate::{PoolId, Status};
@@ -51,10 +52,36 @@ pub unsafe extern "C" fn vramp_configure(settings: *const c_char) -> Status {
 /// It returns null for zero bytes, and on failure: see `vramp_last_error`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_malloc(size: usize, device: c_int, stream: CUstream) -> *mut c_void {
+    // SAFETY: the caller's stream is live.
+    unsafe { malloc(size, device, stream, Unannounced::InOwnPool) }
+}
+
+/// As `vramp_malloc`, but a capture that nobody announced gets no pool of its own. It allocates from
+/// its stream's cached memory, as under PyTorch, whether or not the stream is registered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_malloc_cached(
+    size: usize,
+    device: c_int,
+    stream: CUstream,
+) -> *mut c_void {
+    // SAFETY: the caller's stream is live.
+    unsafe { malloc(size, device, stream, Unannounced::InCache) }
+}
+
+/// # Safety
+/// The stream must be live during the call.
+#[inline(always)]
+unsafe fn malloc(
+    size: usize,
+    device: c_int,
+    stream: CUstream,
+    unannounced: Unannounced,
+) -> *mut c_void {
     let mut ptr = null_mut();
     if size > 0 {
-        // SAFETY: the caller's stream is live.
-        guarded(|| unsafe { memory(device)?.alloc(size, raw(stream)) }.map(|it| ptr = it as _));
+        // SAFETY: passed on to the caller.
+        let alloc = || unsafe { memory(device)?.alloc(size, raw(stream), unannounced) };
+        guarded(|| alloc().map(|it| ptr = it as _));
     }
     ptr
 }
