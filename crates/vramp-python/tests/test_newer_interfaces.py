@@ -1,10 +1,13 @@
 """What the device allocator's interface has gained since PyTorch 2.10."""
 
 import warnings
+from ctypes import c_void_p
 
 import pytest
 import torch
-from rig import MIB, empty, filled, limit_to, scribble, since, stall, values
+from differential.generator import RELAXED
+from differential.player import ForeignGraph
+from rig import MIB, empty, filled, limit_to, new_raw_stream, scribble, since, stall, values
 from torch.cuda import memory
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -120,6 +123,22 @@ def test_each_pools_reserved_bytes_follow_its_segments_and_outlast_it():
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
     assert set(reserved(ids[1])["all"].values()) == {0}
+
+
+@since(2, 13)
+def test_a_capture_by_another_library_adds_no_pool_to_the_statistics():
+    def listed():
+        return set(torch.cuda.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"])
+
+    _pool, before = torch.cuda.MemPool(), listed()
+    external = torch.cuda.ExternalStream(new_raw_stream().value)
+    with torch.cuda.stream(external):
+        graph = ForeignGraph(c_void_p(external.cuda_stream), RELAXED)
+        scribble(empty(SIZE))
+        graph.end(external)
+    assert any(it["segment_pool_id"] != (0, 0) for it in torch.cuda.memory_snapshot())
+    assert listed() == before
+    graph.reset()
 
 
 @since(2, 13)

@@ -57,8 +57,15 @@ class PoolStats {
     }
   }
 
+  // The library's own pools, for captures that nobody announced, have a `first` of all ones.
+  // PyTorch hashes an id by that half alone, and its table would double in size for every few of
+  // them.
+  static bool is_pytorchs(vramp_pool_id pool) {
+    return mempool_id(pool) != MempoolId_t{0, 0} && pool.first != UINT64_MAX;
+  }
+
   void count(const vramp_event& event) {
-    if (event.action == VRAMP_ACTION_RESERVED && mempool_id(event.pool) != MempoolId_t{0, 0}) {
+    if (event.action == VRAMP_ACTION_RESERVED && is_pytorchs(event.pool)) {
       std::lock_guard lock(mutex_);
       Page page{&pools_[event.device][mempool_id(event.pool)],
                 is_request_small_ ? StatType::SMALL_POOL : StatType::LARGE_POOL};
