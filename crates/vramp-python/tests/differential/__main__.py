@@ -10,10 +10,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+from vramp._releases import release_of
 
 from differential.generator import FEATURES, generate
 
-ALLOCATORS = ["native", "vramp"]
+# From 2.13 PyTorch's allocator notices a capture only while its stream is current, and so breaks
+# captures in programs that are right by the earlier rules. vramp must still run those.
+HAS_THESE_RULES = release_of(version("torch")) < (2, 13)
+ALLOCATORS = ["native", "vramp"] if HAS_THESE_RULES else ["vramp"]
 NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "VRAMP_INSTALL"]
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import torch
@@ -23,6 +23,17 @@ class Difference(Exception):
 def call(name, *arguments):
     if status := getattr(RUNTIME, name)(*arguments):
         raise Difference(f"{name} gives {status}")
+
+
+@contextmanager
+def routed_to(pool_id):
+    """As `use_mem_pool`, which from PyTorch 2.14 refuses a capture that is not a `CUDAGraph`'s."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool_id)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(0, pool_id)
+        torch._C._cuda_releasePool(0, pool_id)
 
 
 class Machine:
@@ -64,7 +75,11 @@ class Player:
         return c_void_p(self.streams[stream].cuda_stream)
 
     def using(self, pool):
-        return nullcontext() if pool is None else torch.cuda.use_mem_pool(self.pools[pool])
+        if pool is None:
+            return nullcontext()
+        if isinstance(self.capturing, ForeignGraph):
+            return routed_to(self.pools[pool].id)
+        return torch.cuda.use_mem_pool(self.pools[pool])
 
     def copy(self, to, source, size, stream):
         call("cudaMemcpyAsync", c_void_p(to), c_void_p(source), c_size_t(size), ON_DEVICE, stream)
