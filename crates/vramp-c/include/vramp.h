@@ -246,6 +246,10 @@ enum vramp_status vramp_configure(const char *settings);
 // It returns null for zero bytes, and on failure: see `vramp_last_error`.
 void *vramp_malloc(size_t size, int device, CUstream stream);
 
+// As `vramp_malloc`, but a capture that nobody announced gets no pool of its own. It allocates from
+// its stream's cached memory, as under PyTorch, whether or not the stream is registered.
+void *vramp_malloc_cached(size_t size, int device, CUstream stream);
+
 // Frees a block after the work queued on the stream that it was allocated on, and on those
 // recorded for it. It never waits.
 //
@@ -340,6 +344,9 @@ enum vramp_status vramp_host_reset_totals(void);
 // A pool's addresses stay valid while it has a user, also after their blocks are freed. A freed
 // block is reused only in that pool, and on the stream that it was allocated on. So graphs that
 // share a pool and a stream share their scratch, and must not run side by side.
+//
+// Once a stream has been destroyed and another with its handle allocates from the pool, a trim may
+// release the old one's idle memory, unless it had a live block during an announced capture.
 enum vramp_status vramp_pool_retain(int device, struct vramp_pool_id pool);
 
 // Takes away a user. After the last, the pool's memory stays mapped until it is collected, or

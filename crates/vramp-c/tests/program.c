@@ -209,7 +209,8 @@ static void captures(int is_announced) {
   OK(cudaStreamDestroy(stream));
 }
 
-// Each gets a pool, which has room only if the warm-up's memory, and then the last graph's, is reused.
+// Each gets a pool, which has room only if the warm-up's memory, and then the last graph's, is
+// reused.
 static void recaptures_unannounced_within_a_limit(void) {
   CUstream stream = new_stream();
   vramp_stats stats;

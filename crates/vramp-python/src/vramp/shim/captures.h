@@ -4,13 +4,11 @@
 //
 // PyTorch makes these calls for a capture with one conditional node:
 //
-//   beginAllocateToPool   cudaStreamBeginCapture          markCaptureBegin    the graph begins
-//   endAllocateToPool     beginAllocateToPool
-//                         cudaStreamBeginCaptureToGraph   markCaptureBegin    the node's body
-//                         begins cudaStreamEndCapture            markCaptureEnd      the body ends
-//   endAllocateToPool     beginAllocateToPool
-//                         cudaStreamEndCapture            markCaptureEnd      the graph ends
-//   endAllocateToPool
+// - The graph begins: beginAllocateToPool, cudaStreamBeginCapture, markCaptureBegin.
+// - The node's body begins: endAllocateToPool, beginAllocateToPool, cudaStreamBeginCaptureToGraph,
+//   markCaptureBegin.
+// - The body ends: cudaStreamEndCapture, markCaptureEnd, endAllocateToPool, beginAllocateToPool.
+// - The graph ends: cudaStreamEndCapture, markCaptureEnd, endAllocateToPool.
 //
 // The marks exist from 2.13 and come too late to announce by. So an announcement begins with the
 // pool's first route, and ends at whichever call first finds that the stream has left its capture.

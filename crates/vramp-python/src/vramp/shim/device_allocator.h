@@ -338,7 +338,7 @@ class DeviceAllocator final : public PoolAllocator {
       last_device = device;
     }
     PoolStats::note_request(size);
-    void* ptr = vramp_malloc(size, device, stream);
+    void* ptr = vramp_malloc_cached(size, device, stream);
     if (ptr == nullptr) {
       refuse(size, device, stream);
     }
