@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Read, Write};
 use std::path::Path;
 
+use encoding_rs_io::DecodeReaderBytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Snapshot, pytorch};
@@ -64,10 +65,11 @@ impl Snapshot {
 
     /// Reads the JSON format, and [checks](Self::check) the result. Unknown fields are ignored.
     pub fn read(input: impl Read) -> Result<Self, Error> {
-        let (mut input, mut bytes) = (input.take(MAX_FILE_BYTES + 1), Vec::new());
+        let (mut input, mut bytes) =
+            (DecodeReaderBytes::new(input).take(MAX_FILE_BYTES + 1), Vec::new());
         // Most other files are told by their start, however long they are.
         input.by_ref().take(4096).read_to_end(&mut bytes)?;
-        if !without_mark(&bytes).trim_ascii_start().starts_with(b"{") {
+        if !bytes.trim_ascii_start().starts_with(b"{") {
             return Err(Error::NotASnapshot);
         }
         input.read_to_end(&mut bytes)?;
@@ -106,12 +108,8 @@ impl Snapshot {
     }
 }
 
-fn without_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
-}
-
 fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
-    serde_json::from_slice(without_mark(bytes)).map_err(|error| match error.is_eof() {
+    serde_json::from_slice(bytes).map_err(|error| match error.is_eof() {
         true => Error::CutOff,
         false => Error::Malformed(error.to_string()),
     })

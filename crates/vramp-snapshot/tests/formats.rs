@@ -39,6 +39,10 @@ fn a_byte_order_mark_and_unknown_fields_change_nothing() {
     let text =
         format!("\u{feff}\r\n{}", VERSION_1.replace("\"strategy\"", "\"later\":[{}],\"strategy\""));
     assert_eq!(Snapshot::read(text.as_bytes()).unwrap(), fixture());
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let utf16 = Vec::from_iter(text.encode_utf16().flat_map(order));
+        assert_eq!(Snapshot::read(&utf16[..]).unwrap(), fixture());
+    }
 }
 
 #[test]

@@ -80,7 +80,8 @@ pub enum Cause {
     /// No known header is near its start.
     #[error(
         "not a trace, an RMM log or a snapshot: the first {LAST_HEADER_LINE} lines have no header \
-         op,id,bytes,stream or Action,Pointer,Size,Stream"
+         op,id,bytes,stream or Action,Pointer,Size,Stream, in UTF-8 or in UTF-16 with a byte-order \
+         mark"
     )]
     NoHeader,
     /// The header lacks this column.

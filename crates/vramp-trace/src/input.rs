@@ -1,10 +1,10 @@
-//! Telling a file's compression, encoding and kind from its first bytes.
+//! Telling a file's compression and kind from its first bytes.
 
 use std::cell::Cell;
 use std::io::{self, Cursor, Read};
 use std::rc::Rc;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
 
 use crate::limits::{FREE_EXPANSION, MAX_EXPANSION, MAX_SNAPSHOT_BYTES, MAX_TABLE_BYTES};
@@ -51,11 +51,7 @@ impl<'a> Input<'a> {
         if matches!(head[..], [0x80, 2..=5, ..]) {
             return read_snapshot(input, packed).map(Self::Pickle);
         }
-        if matches!(head[..], [1..0x80, 0, 1..0x80, 0, ..] | [0, 1..0x80, 0, 1..0x80, ..]) {
-            return Err(Cause::OtherFormat("UTF-16 with no byte-order mark; save it as UTF-8"));
-        }
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
-        match peek(Box::new(text))? {
+        match peek(Box::new(DecodeReaderBytes::new(input)))? {
             (head, _) if head.is_empty() => Err(Cause::Empty),
             (head, text) if is_json(&head) => read_snapshot(text, packed).map(Self::Json),
             (_, text) => Ok(Self::Table(Box::new(Bounded::new(text, packed, TABLE)))),

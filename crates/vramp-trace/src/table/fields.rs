@@ -15,6 +15,8 @@ impl Fields {
 
     /// Returns false if the line ends inside quotes.
     pub fn split(&mut self, line: &[u8]) -> bool {
+        let line = String::from_utf8_lossy(line);
+        let line = line.as_bytes();
         if self.text.len() <= line.len() {
             self.text.resize(line.len() + 1, 0);
             self.ends.resize(line.len() + 1, 0);
@@ -53,8 +55,5 @@ impl Fields {
 }
 
 fn trim(field: &[u8]) -> &[u8] {
-    if field.is_ascii() {
-        return field.trim_ascii();
-    }
-    str::from_utf8(field).map_or(field.trim_ascii(), |text| text.trim().as_bytes())
+    str::from_utf8(field).unwrap_or_default().trim().as_bytes()
 }

@@ -25,6 +25,9 @@ fn reads_the_same_however_saved(text: &str) {
         text.replace("1024", "1024.0").into(),
         text.replace(",1024,", ",1.02400E+03,").into(),
         text.trim_end().into(),
+        // A title and a further column in Windows-1252, which is not valid UTF-8.
+        text.lines()
+            .fold(b"Caf\xe9\n".to_vec(), |all, row| [&all, row.as_bytes(), b",\xe9\n"].concat()),
         format!("My job, run 3\n\n{text}").into(),
         format!("[run 3] size,stream,action,op,id\n{text}").into(),
         each_row(|fields| format!("\"{}\"", fields.join("\",\""))).into(),
