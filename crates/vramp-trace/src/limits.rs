@@ -7,8 +7,8 @@ pub(crate) const MAX_LIVE_BLOCKS: usize = 1 << 24;
 
 /// A trace or log is never held whole, so this only bounds the time.
 pub(crate) const MAX_TABLE_BYTES: u64 = 64 << 30;
-pub(crate) const MAX_ROW_BYTES: usize = 64 << 10;
-/// A quoted field may hold line ends. The row is split anew after each, so it may have few.
+pub(crate) const MAX_ROW_BYTES: u64 = 64 << 10;
+/// A quoted field may hold line ends. A row with more lines than this has a stray quote.
 pub(crate) const MAX_ROW_LINES: usize = 32;
 /// Titles and blank lines may stand above the header, up to this line.
 pub(crate) const LAST_HEADER_LINE: u64 = 100;

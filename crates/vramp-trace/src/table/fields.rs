@@ -1,59 +1,43 @@
-//! Cutting a line into fields.
+//! The fields of a row.
 
-pub(super) struct Fields {
-    parser: csv_core::Reader,
-    text: Vec<u8>,
-    ends: Vec<usize>,
-    len: usize,
+use std::io::Read;
+
+use csv::{ReaderBuilder, StringRecord};
+
+/// A reader that takes rows of any length, and the header for a row like any other.
+pub(super) fn reader<R: Read>(text: R, delimiter: u8) -> csv::Reader<R> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
 }
 
-impl Fields {
-    pub fn new(delimiter: u8) -> Self {
-        let parser = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
-        Self { parser, text: Vec::new(), ends: Vec::new(), len: 0 }
-    }
+#[derive(Default)]
+pub(super) struct Fields(pub StringRecord);
 
-    /// Returns false if the line ends inside quotes.
-    pub fn split(&mut self, line: &[u8]) -> bool {
-        let line = String::from_utf8_lossy(line);
-        let line = line.as_bytes();
-        if self.text.len() <= line.len() {
-            self.text.resize(line.len() + 1, 0);
-            self.ends.resize(line.len() + 1, 0);
-        }
-        self.len = 0;
-        if line.is_empty() {
-            return true;
-        }
-        self.parser.reset();
-        let (_, _, written, fields) = self.parser.read_record(line, &mut self.text, &mut self.ends);
-        let (outcome, _, _, last) =
-            self.parser.read_record(b"\n", &mut self.text[written..], &mut self.ends[fields..]);
-        self.len = fields + last;
-        outcome == csv_core::ReadRecordResult::Record
+impl Fields {
+    /// Reads the next row, and says whether there was one.
+    pub fn read(&mut self, reader: &mut csv::Reader<impl Read>) -> std::io::Result<bool> {
+        let mut record = std::mem::take(&mut self.0).into_byte_record();
+        let is_row =
+            reader.read_byte_record(&mut record).map_err(|error| match error.into_kind() {
+                csv::ErrorKind::Io(error) => error,
+                other => unreachable!("a flexible reader of bytes takes any text: {other:?}"),
+            })?;
+        self.0 = StringRecord::from_byte_record_lossy(record);
+        Ok(is_row)
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        self.0.len()
     }
 
     /// How many fields there are up to the last that has something in it.
     pub fn filled(&self) -> usize {
-        (0..self.len).rfind(|&at| !self.get(at).is_empty()).map_or(0, |at| at + 1)
+        (0..self.len()).rfind(|&at| !self.get(at).is_empty()).map_or(0, |at| at + 1)
     }
 
-    /// A field without the spaces around it. It is empty if the line is shorter.
-    pub fn get(&self, position: usize) -> &[u8] {
-        let Some(&end) = self.ends[..self.len].get(position) else { return &[] };
-        let start = position.checked_sub(1).map_or(0, |previous| self.ends[previous]);
-        match trim(&self.text[start..end]) {
-            // The parser takes a quote that follows a space for text.
-            [b'"', inner @ .., b'"'] => trim(inner),
-            field => field,
-        }
+    /// A field without the spaces around it. It is empty if the row is shorter.
+    pub fn get(&self, position: usize) -> &str {
+        let field = self.0.get(position).unwrap_or_default().trim();
+        // `csv` takes a quote that follows a space for text.
+        field.strip_prefix('"').and_then(|it| it.strip_suffix('"')).map_or(field, str::trim)
     }
-}
-
-fn trim(field: &[u8]) -> &[u8] {
-    str::from_utf8(field).unwrap_or_default().trim().as_bytes()
 }

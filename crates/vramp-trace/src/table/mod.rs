@@ -1,25 +1,29 @@
 //! Traces and RMM logs, which are both tables of text.
 
 mod fields;
-mod lines;
 mod rmm;
 mod row;
+mod text;
 mod trace;
 
-use std::io::Read;
+use std::io::{BufRead, Read, Take};
 
-use crate::limits::{LAST_HEADER_LINE, MAX_BLANK_RUN, MAX_ROW_LINES};
+use crate::limits::{LAST_HEADER_LINE, MAX_BLANK_RUN, MAX_ROW_BYTES};
 use crate::live::Live;
 use crate::{Cause, Error, Format, Limit, Op, Place, Site};
-use lines::Lines;
 use row::{Column, Row};
+use text::Text;
 use trace::Recording;
 
 pub(crate) struct Table<'a> {
-    lines: Lines<'a>,
+    csv: csv::Reader<Take<Text<'a>>>,
+    /// The lines above the header, which `csv` has not seen.
+    title_lines: u64,
     row: Row,
     /// The line on which the row begins.
     line: u64,
+    /// The row's last byte, if the file ends there with no line end.
+    unended: Option<u8>,
     /// Whether the row was loaded while looking for more of the preamble, and is still to be read.
     is_pending: bool,
     /// What a trace of version 2 has said of itself.
@@ -29,18 +33,18 @@ pub(crate) struct Table<'a> {
 impl<'a> Table<'a> {
     /// Reads up to the first operation.
     pub fn new(text: Box<dyn Read + 'a>) -> Result<Self, Error> {
-        let mut lines = Lines::new(text);
-        let row = find_header(&mut lines)?;
-        let mut table = Self { line: lines.number, lines, row, is_pending: false, recording: None };
+        let mut text = Text::new(text);
+        let (row, line) = find_header(&mut text)?;
+        let (csv, title_lines) = (fields::reader(text.take(0), row.delimiter), line - 1);
+        let mut table =
+            Self { csv, title_lines, row, line, unended: None, is_pending: false, recording: None };
         table.finish_header().map_err(|cause| table.explain(cause).at(table.place()))?;
         Ok(table)
     }
 
     fn finish_header(&mut self) -> Result<(), Cause> {
         // The name of a further column may be wrapped over lines.
-        if !self.split()? {
-            return Err(Cause::OpenQuote);
-        }
+        self.read_row()?;
         self.row.width = self.row.fields.len();
         if self.format() == Format::Trace { self.read_preamble() } else { Ok(()) }
     }
@@ -65,7 +69,7 @@ impl<'a> Table<'a> {
 
     fn read_op(&mut self, live: &mut Live) -> Result<Option<Op>, Cause> {
         while std::mem::take(&mut self.is_pending) || self.load()? {
-            if !self.lines.is_ended {
+            if self.unended.is_some_and(|last| last.is_ascii_alphanumeric()) {
                 self.check_last_field(live)?;
             }
             let op = match self.format() {
@@ -83,16 +87,14 @@ impl<'a> Table<'a> {
     /// Loads the next row that has anything in it, and says whether there was one.
     fn load(&mut self) -> Result<bool, Cause> {
         for _ in 0..=MAX_BLANK_RUN {
-            self.line = self.lines.number + 1;
-            if !self.lines.advance()? {
-                return Ok(false);
-            }
-            let is_closed = self.split()?;
-            if !self.lines.is_ended && self.is_torn() {
-                return Ok(false);
+            match self.read_row() {
+                Ok(true) | Err(Cause::OpenQuote) if self.unended.is_some() && self.is_torn() => {
+                    return Ok(false);
+                }
+                Ok(true) => {}
+                end_or_error => return end_or_error,
             }
             match (self.row.fields.filled(), self.row.width) {
-                _ if !is_closed => return Err(Cause::OpenQuote),
                 (0, _) => {}
                 (found, expected) if found > expected => {
                     return Err(Cause::TooManyFields { found, expected });
@@ -104,28 +106,29 @@ impl<'a> Table<'a> {
         Err(Limit::BlankRows.into())
     }
 
-    /// Adds lines to the row until its quotes are closed, and says whether they ever were.
-    fn split(&mut self) -> Result<bool, Cause> {
-        for _ in 0..MAX_ROW_LINES {
-            if self.row.fields.split(&self.lines.text) {
-                return Ok(true);
-            }
-            let start = self.lines.text.len() + 1;
-            // A stray quote must not swallow rows.
-            if !self.lines.join_next()? || self.row.would_be_a_call(&self.lines.text[start..]) {
-                break;
-            }
+    /// Reads the next row, blank or not, and says whether there was one.
+    fn read_row(&mut self) -> Result<bool, Cause> {
+        let start = self.csv.position().clone();
+        self.line = self.title_lines + start.line();
+        // `csv` would gather an endless row, so its input ends just beyond the limit.
+        self.csv.get_mut().set_limit(MAX_ROW_BYTES + 2);
+        if !self.row.fields.read(&mut self.csv)? {
+            return Ok(false);
         }
-        Ok(false)
+        let end = self.csv.position();
+        let quoted_line_ends = self.row.unwrap_lines()?;
+        if end.byte() - start.byte() > MAX_ROW_BYTES + 1 {
+            return Err(Limit::RowLength.into());
+        }
+        self.unended = self.csv.get_ref().get_ref().unended;
+        // Every line has an end. If all of the row's are in quotes, the file ended inside them.
+        if end.line() - start.line() == quoted_line_ends { Err(Cause::OpenQuote) } else { Ok(true) }
     }
 
     /// Editors drop the last line end, so its lack proves nothing. But a number that was cut short
     /// is still a number, and must not pass where nothing else would show it.
     fn check_last_field(&self, live: &mut Live) -> Result<(), Cause> {
         let row = &self.row;
-        if self.lines.text.last().is_none_or(|last| !last.is_ascii_alphanumeric()) {
-            return Ok(());
-        }
         let is_last = |column| row.position(column) == Some(row.fields.len() - 1);
         let is_free = row.op_is("free");
         if is_last(Column::Bytes) && !is_free {
@@ -135,9 +138,8 @@ impl<'a> Table<'a> {
         }
         if is_last(Column::Stream) && !(is_free && row.format == Format::Trace) {
             let text = row.field(Column::Stream).to_ascii_lowercase();
-            let begins =
-                |full: String| full.len() > text.len() && full.as_bytes().starts_with(&text);
-            let is_hex = text.starts_with(b"0x");
+            let begins = |full: String| full.len() > text.len() && full.starts_with(&text);
+            let is_hex = text.starts_with("0x");
             let spelt = |id: &u64| if is_hex { format!("{id:#x}") } else { id.to_string() };
             if live.stream_ids().iter().map(spelt).any(begins) {
                 return Err(Cause::CutOff(
@@ -151,36 +153,41 @@ impl<'a> Table<'a> {
 
     /// A faulty last row with no line end was most likely cut.
     fn explain(&self, cause: Cause) -> Cause {
-        match cause {
-            Cause::MissingField(_) | Cause::OpenQuote | Cause::UnknownOp { .. }
-                if !self.lines.is_ended && self.row.fields.filled() < self.row.width =>
-            {
-                Cause::CutOff("its last row is incomplete")
+        let is_incomplete = match cause {
+            Cause::OpenQuote => true,
+            Cause::MissingField(_) | Cause::UnknownOp { .. } => {
+                self.row.fields.filled() < self.row.width
             }
-            cause => cause,
+            _ => false,
+        };
+        match self.unended {
+            Some(_) if is_incomplete => Cause::CutOff("its last row is incomplete"),
+            _ => cause,
         }
     }
 }
 
-fn find_header(lines: &mut Lines<'_>) -> Result<Row, Error> {
+/// Leaves `text` at the start of the header, and gives its layout and its line.
+///
+/// Each line is looked at alone, since the separator is unknown and a title may have a lone quote.
+fn find_header(text: &mut Text<'_>) -> Result<(Row, u64), Error> {
     // A title may happen to name some columns, so a faulty header counts only if no good one follows.
-    let (mut fault, mut title) = (None, Vec::<Vec<u8>>::new());
-    while lines.number < LAST_HEADER_LINE {
-        match lines.advance() {
-            Ok(true) => {}
-            Ok(false) | Err(Cause::Beyond(Limit::RowLength)) => break,
-            Err(cause) => return Err(cause.into()),
-        }
-        match Row::from_header(&lines.text) {
+    let (mut fault, mut title) = (None, Vec::new());
+    for number in 1..=LAST_HEADER_LINE {
+        let mut line = Vec::new();
+        text.take(MAX_ROW_BYTES + 1).read_until(b'\n', &mut line).map_err(Cause::from)?;
+        let Some(content) = line.strip_suffix(b"\n") else { break };
+        match Row::from_header(content) {
             Some(Ok(row)) => {
-                let stray = (1..).zip(&title).find(|(_, line)| row.would_be_a_call(line));
+                text.unread(&line);
+                let stray = (1..).zip(title).find(|(_, it): &(_, String)| row.would_be_a_call(it));
                 let cause = Cause::OutOfOrder("a row stands above the header");
-                return stray.map_or(Ok(row), |(line, _)| Err(cause.at(Place::Line(line))));
+                return stray.map_or(Ok((row, number)), |(at, _)| Err(cause.at(Place::Line(at))));
             }
-            Some(Err(cause)) => fault = Some(cause.at(Place::Line(lines.number))),
+            Some(Err(cause)) => fault = Some(cause.at(Place::Line(number))),
             None => {}
         }
-        title.push(lines.text.clone());
+        title.push(String::from_utf8_lossy(content).into_owned());
     }
     Err(fault.unwrap_or(Cause::NoHeader.into()))
 }

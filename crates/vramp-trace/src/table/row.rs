@@ -1,6 +1,7 @@
 //! Finding columns by their names, and reading their values.
 
-use super::fields::Fields;
+use super::fields::{self, Fields};
+use crate::limits::MAX_ROW_LINES;
 use crate::{Cause, Format};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -23,12 +24,12 @@ pub(super) enum Column {
     Name,
 }
 
-/// The layout that a header gives, and the fields of the line last split.
+/// The layout that a header gives, and the fields of the row last read.
 pub(super) struct Row {
     pub format: Format,
     pub fields: Fields,
     pub width: usize,
-    delimiter: u8,
+    pub delimiter: u8,
     names: &'static [&'static str],
     positions: Vec<Option<usize>>,
 }
@@ -49,10 +50,10 @@ impl Row {
         format: Format,
         names: &'static [&'static str],
     ) -> Option<Result<Self, Cause>> {
-        let mut fields = Fields::new(delimiter);
-        fields.split(line);
+        let mut fields = Fields::default();
+        fields.read(&mut fields::reader(line, delimiter)).ok()?;
         let places = |name: &&str| -> Vec<_> {
-            let is_named = |&at: &usize| fields.get(at).eq_ignore_ascii_case(name.as_bytes());
+            let is_named = |&at: &usize| fields.get(at).eq_ignore_ascii_case(name);
             (0..fields.len()).filter(is_named).collect()
         };
         let places: Vec<_> = names.iter().map(places).collect();
@@ -75,23 +76,42 @@ impl Row {
         *self.positions.get(column as usize)?
     }
 
-    pub fn field(&self, column: Column) -> &[u8] {
-        self.position(column).map_or(&[], |position| self.fields.get(position))
+    pub fn field(&self, column: Column) -> &str {
+        self.position(column).map_or("", |position| self.fields.get(position))
     }
 
     pub fn op_is(&self, op: &str) -> bool {
-        self.field(Column::Op).eq_ignore_ascii_case(op.as_bytes())
+        self.field(Column::Op).eq_ignore_ascii_case(op)
     }
 
     /// Whether a line, read alone under this header, would allocate or free.
-    pub fn would_be_a_call(&self, line: &[u8]) -> bool {
-        let mut fields = Fields::new(self.delimiter);
+    pub fn would_be_a_call(&self, line: &str) -> bool {
         // The quote that it may have belongs to another line.
-        fields.split(&Vec::from_iter(line.iter().copied().filter(|&byte| byte != b'"')));
-        let field = |column| self.position(column).map_or(&[][..], |at| fields.get(at));
-        let is_op = |op: &&str| field(Column::Op).eq_ignore_ascii_case(op.as_bytes());
+        let line = line.replace('"', "");
+        let field = |column| line.split(char::from(self.delimiter)).nth(self.position(column)?);
+        let is_op =
+            |op: &&str| field(Column::Op).is_some_and(|it| it.trim().eq_ignore_ascii_case(op));
         ["alloc", "allocate", "free"].iter().any(is_op)
-            && field(Column::Bytes).first().is_some_and(u8::is_ascii_digit)
+            && field(Column::Bytes)
+                .is_some_and(|it| it.trim().starts_with(|c: char| c.is_ascii_digit()))
+    }
+
+    /// Turns the line ends inside quotes into spaces, and counts them.
+    pub fn unwrap_lines(&mut self) -> Result<u64, Cause> {
+        let record = &self.fields.0;
+        if !record.as_slice().contains('\n') {
+            return Ok(0);
+        }
+        let text = Vec::from_iter(record).join(&char::from(self.delimiter).to_string());
+        let later_lines = Vec::from_iter(text.split('\n').skip(1));
+        // A stray quote must not swallow rows.
+        if later_lines.len() >= MAX_ROW_LINES
+            || later_lines.iter().any(|it| self.would_be_a_call(it))
+        {
+            return Err(Cause::OpenQuote);
+        }
+        self.fields.0 = record.iter().map(|field| field.replace('\n', " ")).collect();
+        Ok(later_lines.len() as u64)
     }
 
     /// Whether its size looks like `1,024` with no quotes, of which a spare column took the end.
@@ -102,24 +122,24 @@ impl Row {
         let (size, next) = (self.fields.get(at), self.fields.get(at + 1));
         next.len() == 3
             && (1..=3).contains(&size.len())
-            && size.iter().chain(next).all(u8::is_ascii_digit)
-            && (next[0] == b'0' || self.fields.len() > self.width)
+            && size.bytes().chain(next.bytes()).all(|it| it.is_ascii_digit())
+            && (next.starts_with('0') || self.fields.len() > self.width)
     }
 
     pub fn text(&self, column: Column) -> Option<String> {
         let field = self.field(column);
-        (!field.is_empty()).then(|| String::from_utf8_lossy(field).into())
+        (!field.is_empty()).then(|| field.into())
     }
 
     /// The start of a field, for a message.
     fn quote(&self, column: Column) -> String {
-        String::from_utf8_lossy(self.field(column)).chars().take(40).collect()
+        self.field(column).chars().take(40).collect()
     }
 
     pub fn unknown_op(&self, expected: &'static str) -> Cause {
         let column = self.name(Column::Op);
         match self.field(Column::Op) {
-            [] => Cause::MissingField(column),
+            "" => Cause::MissingField(column),
             _ if self.op_is(column) => Cause::RepeatedHeader,
             _ => Cause::UnknownOp { column, text: self.quote(Column::Op), expected },
         }
@@ -128,8 +148,8 @@ impl Row {
     pub fn number(&self, column: Column) -> Result<u64, Cause> {
         let field = self.field(column);
         // Data frames write a column with gaps as floats. Three zeros might be thousands.
-        let digits = field.strip_suffix(b".0").or(field.strip_suffix(b".00")).unwrap_or(field);
-        parse(digits, 10).or_else(|| exact_exponent(field)).ok_or_else(|| {
+        let digits = field.strip_suffix(".0").or(field.strip_suffix(".00")).unwrap_or(field);
+        digits.parse().ok().or_else(|| exact_exponent(field)).ok_or_else(|| {
             let (column, text) = (self.name(column), self.quote(column));
             let has_exponent = text.contains(['e', 'E']);
             match text.replace(',', ".").parse::<f64>() {
@@ -143,9 +163,9 @@ impl Row {
     /// A pointer, as C and C++ print one, or as a number.
     pub fn address(&self, column: Column) -> Result<u64, Cause> {
         let field = self.field(column);
-        let address = match field {
-            [b'0', b'x' | b'X', digits @ ..] => parse(digits, 16),
-            _ if field.eq_ignore_ascii_case(b"(nil)") => Some(0),
+        let address = match field.split_at_checked(2) {
+            Some(("0x" | "0X", digits)) => u64::from_str_radix(digits, 16).ok(),
+            _ if field.eq_ignore_ascii_case("(nil)") => Some(0),
             _ => match self.number(column) {
                 Err(Cause::BadNumber { .. }) => None,
                 outcome => return outcome,
@@ -159,19 +179,15 @@ impl Row {
 
     pub fn expect_empty(&self, column: Column) -> Result<(), Cause> {
         match self.field(column) {
-            [] => Ok(()),
+            "" => Ok(()),
             _ => Err(Cause::UnexpectedField(self.name(column))),
         }
     }
 }
 
-fn parse(digits: &[u8], radix: u32) -> Option<u64> {
-    u64::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
-}
-
 /// A number such as `1.024E+03`, if all its digits are written and a float can hold so many.
-fn exact_exponent(field: &[u8]) -> Option<u64> {
-    let (mantissa, exponent) = str::from_utf8(field).ok()?.split_once(['e', 'E'])?;
+fn exact_exponent(field: &str) -> Option<u64> {
+    let (mantissa, exponent) = field.split_once(['e', 'E'])?;
     let (first, fraction) = mantissa.split_once(['.', ','])?;
     let (digits, rest) = fraction.split_at_checked(exponent.parse().ok()?)?;
     let is_exact = first.len() + digits.len() <= 15 && rest.bytes().all(|digit| digit == b'0');

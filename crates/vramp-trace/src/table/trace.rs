@@ -55,13 +55,13 @@ impl Table<'_> {
         let [id, bytes, stream] =
             [Column::Id, Column::Bytes, Column::Stream].map(|column| move || row.number(column));
         let is_recorded = self.recording.is_some();
-        let pool = || match row.field(Column::Pool) {
-            [_, ..] if is_recorded => row.number(Column::Pool),
+        let pool = || match row.field(Column::Pool).len() {
+            1.. if is_recorded => row.number(Column::Pool),
             _ => Ok(0),
         };
         let mut letters = [0; 8];
         let op = letters.get_mut(..row.field(Column::Op).len()).map_or(&[][..], |letters| {
-            letters.copy_from_slice(row.field(Column::Op));
+            letters.copy_from_slice(row.field(Column::Op).as_bytes());
             letters.make_ascii_lowercase();
             letters
         });

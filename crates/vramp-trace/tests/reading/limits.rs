@@ -1,6 +1,10 @@
 //! Small files that would take much time or memory if they were believed.
 
-use crate::{gzip, messages};
+use std::io::{Read, repeat};
+
+use vramp_trace::Reader;
+
+use crate::{gzip, messages, read};
 
 const HEADER: &str = "op,id,bytes,stream\n";
 
@@ -17,6 +21,31 @@ fn a_table_beyond_a_limit_is_refused() {
     let padding = gzip(format!("{}\n", " ".repeat(60_000)).repeat(16)).repeat(4096);
     let files = files.map(|rows| format!("{HEADER}{rows}").into_bytes());
     insta::assert_snapshot!(messages(files.into_iter().chain([[gzip(HEADER), padding].concat()])));
+}
+
+#[test]
+fn an_endless_line_or_quote_is_refused() {
+    let too_long = "line 2: beyond a limit: the row is longer than 65536 bytes";
+    for (start, byte, expected) in [
+        ("", b'x', too_long),
+        ("", b',', too_long),
+        ("", b'"', too_long),
+        ("\"", b'x', too_long),
+        ("\"", b'\n', "line 2: a quote is never closed"),
+        ("", b'\r', "line 2097154: beyond a limit: more than 2097152 blank rows follow each other"),
+    ] {
+        let input = HEADER.as_bytes().chain(start.as_bytes()).chain(repeat(byte));
+        assert_eq!(Reader::new(input).unwrap_err().to_string(), expected);
+    }
+}
+
+#[test]
+fn a_row_may_just_reach_its_limits() {
+    let file = |padding: String| format!("{HEADER}sync,,,\"0{padding}\"\r\nsync,,,0\r\n");
+    for (padding, most) in [(" ", (64 << 10) - "sync,,,\"0\"".len()), ("\r\n", 31)] {
+        assert_eq!(read(file(padding.repeat(most))).unwrap().len(), 2);
+        assert!(read(file(padding.repeat(most + 1))).is_err());
+    }
 }
 
 #[test]

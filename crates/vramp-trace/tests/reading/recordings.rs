@@ -58,6 +58,12 @@ fn every_prefix_gives_its_whole_rows_and_says_that_it_is_one() {
 }
 
 #[test]
+fn a_stray_quote_is_not_taken_for_the_end_of_a_killed_run() {
+    let text = format!("{START}alloc,0,8,0,,\"tag\nalloc,1,8,0\nalloc,2,8");
+    assert_eq!(messages([text]), "line 3: a quote is never closed");
+}
+
+#[test]
 fn a_peak_that_the_rows_do_not_give_is_noted() {
     insta::assert_snapshot!(listing(format!("{START}alloc,0,8,0\nend,,9,,,,,\n")));
 }

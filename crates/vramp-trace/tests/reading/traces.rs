@@ -39,6 +39,16 @@ fn a_bad_row_names_its_line_and_cause() {
 }
 
 #[test]
+fn titles_blank_lines_and_wrapped_fields_count_as_lines_whatever_their_ends() {
+    let text =
+        "A 5\" title,\"\n\nop,id,bytes,stream,\"a\nnote\"\n\nsync,,,0,\"a\n\nb\"\n\nfree,1,8,0\n";
+    for end in ["\n", "\r\n", "\r"] {
+        let message = messages([text.replace('\n', end)]);
+        assert!(message.starts_with("line 10: block 1 is not live"), "{end:?}: {message}");
+    }
+}
+
+#[test]
 fn a_bad_file_says_what_is_wrong() {
     let files: [Vec<u8>; _] = [
         Vec::new(),
@@ -69,6 +79,7 @@ fn a_cut_off_file_is_refused() {
         "op,id,bytes,stream\nall".into(),
         "op,id,stream,bytes\nalloc,1,0,10".into(),
         "op,id,bytes,stream\nalloc,1,8,12\nalloc,2,8,1".into(),
+        "op,id,bytes,stream\nalloc,1,8,\"1".into(),
     ];
     insta::assert_snapshot!(messages(files));
 }
