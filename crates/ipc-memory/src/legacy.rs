@@ -24,7 +24,7 @@ pub unsafe fn open_legacy(
 ) -> Result<Buffer> {
     let device = instance.stream().device();
     check_not_forked(device)?;
-    let open = || Segment::import(device, 0, (Some(handle), None));
+    let open = || Segment::import(device, 0, (Some(handle.to_bytes()), None));
     let segment = registry::find_or_add(Name::Legacy(handle), device, open)?;
     let outside = ErrorKind::InvalidArgument("the range does not lie in the handle's allocation");
     let ptr = segment.ptr_to(offset as u64, len as u64).ok_or(outside)?;

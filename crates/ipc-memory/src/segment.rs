@@ -38,7 +38,7 @@ enum Memory {
 pub(crate) struct Unmapping(pub Mapping);
 
 /// How a segment travels.
-pub(crate) type Export = (Option<LegacyHandle>, Option<OwnedFd>);
+pub(crate) type Export = (Option<[u8; 64]>, Option<OwnedFd>);
 
 /// The unit of a segment's length.
 pub(crate) fn granule(device: &Device, backing: Backing) -> usize {
@@ -80,7 +80,7 @@ impl Segment {
         let len = usize::try_from(len).unwrap_or(usize::MAX);
         match export {
             (Some(handle), _) => {
-                let memory = device.open_legacy(handle)?;
+                let memory = device.open_legacy(LegacyHandle::from_bytes(handle))?;
                 let (ptr, size) = (memory.ptr(), memory.size());
                 require(len <= size, ErrorKind::Malformed("longer than its memory"))?;
                 Ok(Self {
@@ -121,7 +121,7 @@ impl Segment {
     pub fn export(&self) -> Result<Export> {
         match &*self.memory {
             Memory::Page { page, .. } => Ok((None, Some(page.export()?))),
-            _ => Ok((self.legacy_handle(), None)),
+            _ => Ok((self.legacy_handle().map(|handle| handle.to_bytes()), None)),
         }
     }
 

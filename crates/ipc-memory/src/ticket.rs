@@ -45,13 +45,14 @@ impl Ticket {
 
     /// Its bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        Message::Ticket { ticket: *self }.encode().try_into().expect("a ticket has a fixed length")
+        let frame = Message::Ticket { padding: 0, ticket: *self }.encode();
+        frame.try_into().expect("a ticket has a fixed length")
     }
 
     /// Refuses bytes that are cut short, altered, or of another version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match Message::decode(bytes)? {
-            Message::Ticket { ticket } => Ok(ticket),
+            Message::Ticket { padding: 0, ticket } => Ok(ticket),
             _ => Err(ErrorKind::Malformed("of another kind than expected").into()),
         }
     }

@@ -1,7 +1,6 @@
 //! Messages, and the sockets that carry them.
 
 mod channel;
-mod fields;
 mod message;
 mod socket;
 
