@@ -1,28 +1,22 @@
 //! A snapshot of each library's public API, so that a break shows in a diff.
-//!
-//! It is read from rustdoc's pages, since rustdoc's JSON needs a nightly toolchain.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{LIBRARIES, PORTABLE_FEATURES};
 
 const OTHER_LIBRARIES: [&str; 3] = ["vramp-placement", "vramp-snapshot", "vramp-trace"];
-const ENTITIES: [(&str, &str); 5] =
-    [("&lt;", "<"), ("&gt;", ">"), ("&#39;", "'"), ("&quot;", "\""), ("&amp;", "&")];
 /// Traits that rustdoc lists, and no stable program can name.
-const UNSTABLE: [&str; 3] = [" Freeze for ", " UnsafeUnpin for ", " StructuralPartialEq for "];
+const UNSTABLE: [&str; 3] = ["::Freeze for ", "::UnsafeUnpin for ", "::StructuralPartialEq for "];
 
 /// Also fails on a warning of rustdoc. With `bless` it writes the snapshots, and otherwise compares.
 pub fn run(shell: &Shell, bless: bool) -> Result<()> {
-    let pages = |library: &str| format!("target/doc/{}", library.replace('-', "_"));
-    let document = cmd!(shell, "cargo doc --locked --workspace {PORTABLE_FEATURES} --no-deps");
-    document.env("RUSTDOCFLAGS", "-D warnings").run()?;
+    cmd!(shell, "cargo doc --locked --workspace {PORTABLE_FEATURES} --no-deps")
+        .env("RUSTDOC", shell.current_dir().join("xtask/src/unstable-rustdoc.sh"))
+        .env("RUSTDOCFLAGS", "-D warnings -Z unstable-options --output-format json")
+        .run()?;
     for library in LIBRARIES.into_iter().chain(OTHER_LIBRARIES) {
-        let (api, path) = (read(shell, Path::new(&pages(library)))?, format!("api/{library}.txt"));
+        let (api, path) = (read(shell, library)?, format!("api/{library}.txt"));
         if bless {
             shell.write_file(&path, api)?;
         } else {
@@ -36,36 +30,11 @@ pub fn run(shell: &Shell, bless: bool) -> Result<()> {
     Ok(())
 }
 
-/// Each item's path, and under it its declaration, functions and traits.
-fn read(shell: &Shell, pages: &Path) -> Result<String> {
-    let (index, mut api) = (shell.read_file(pages.join("all.html"))?, String::new());
-    let links = BTreeSet::from_iter(between(&index, "<li><a href=\"", "\""));
-    for link in links.into_iter().filter(|link| link.ends_with(".html")) {
-        let page = shell.read_file(pages.join(link))?;
-        let own = page.split("id=\"blanket-implementations\"").next().unwrap_or_default();
-        api += &format!("{}\n", link.trim_end_matches(".html"));
-        let declaration = between(own, "<pre class=\"rust item-decl\">", "</pre>");
-        let traits =
-            between(own, "<h3 class=\"code-header\">", "</h3>").filter(|it| it.contains(" for "));
-        let inherent = between(own, "id=\"implementations-list\"", "<h2 id=")
-            .flat_map(|list| between(list, "<h4 class=\"code-header\">", "</h4>"));
-        let lines = declaration.chain(inherent).chain(traits).map(text_of);
-        let is_stable =
-            |line: &String| !UNSTABLE.iter().any(|it| line.replace('!', "").contains(it));
-        lines.filter(is_stable).for_each(|line| api += &format!("    {line}\n"));
-    }
-    ensure!(api.contains("pub fn "), "rustdoc's pages in {} have another form", pages.display());
-    Ok(api)
-}
-
-fn between<'a>(text: &'a str, start: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {
-    text.split(start).skip(1).filter_map(move |rest| rest.split(end).next())
-}
-
-fn text_of(html: &str) -> String {
-    let html = html.replace("<div class=\"where\">", " ");
-    let text: String = html.split('<').map(|it| it.split_once('>').map_or(it, |it| it.1)).collect();
-    let text =
-        ENTITIES.iter().fold(text, |text, (entity, character)| text.replace(entity, character));
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
+/// Each public item, on a line of its own.
+fn read(shell: &Shell, library: &str) -> Result<String> {
+    let json = shell.current_dir().join(format!("target/doc/{}.json", library.replace('-', "_")));
+    let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build();
+    let api = api.context("cannot read rustdoc's JSON: `public-api` must suit this toolchain")?;
+    let lines = api.items().map(|item| format!("{item}\n"));
+    Ok(lines.filter(|line| !UNSTABLE.iter().any(|it| line.contains(it))).collect())
 }
