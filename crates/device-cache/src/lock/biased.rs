@@ -6,8 +6,8 @@
 //! ends the favour, and makes the kernel run a memory barrier on every thread of the process.
 //! After that barrier, either it sees the announcement and waits, or the favourite sees the change.
 
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{PoisonError, TryLockError};
 
 use super::platform::{self, AtomicPtr, AtomicUsize, Mutex, MutexGuard, UnsafeCell};
 
@@ -84,9 +84,7 @@ impl<T> BiasedLock<T> {
     #[cold]
     #[inline(never)]
     fn with_mutex<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
-        // A poisoned attempt holds the mutex too, so it goes before the wait.
-        let attempt = self.streak.try_lock().ok();
-        let mut streak = attempt.unwrap_or_else(|| self.wait_for_mutex());
+        let mut streak = self.try_mutex().unwrap_or_else(|| self.wait_for_mutex());
         let seat = platform::take_seat();
         if self.end_favour(seat) {
             streak.needed = platform::LATER_STREAK;
@@ -107,6 +105,15 @@ impl<T> BiasedLock<T> {
         result
     }
 
+    /// A panic under the mutex poisons it for good, which must not make it look taken.
+    fn try_mutex(&self) -> Option<MutexGuard<'_, Streak>> {
+        match self.streak.try_lock() {
+            Ok(streak) => Some(streak),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
     /// Backs off before it sleeps. The holder then makes many calls with its data in its own CPU's
     /// cache, where waking a sleeper would cost more than a hundred of them.
     #[cold]
@@ -114,7 +121,7 @@ impl<T> BiasedLock<T> {
         self.waiters.fetch_add(1, Relaxed);
         let try_later = |round| {
             platform::back_off(round);
-            self.streak.try_lock().ok()
+            self.try_mutex()
         };
         let streak = (0..platform::BACK_OFFS).find_map(try_later);
         let streak =
@@ -136,9 +143,7 @@ impl<T> BiasedLock<T> {
         self.favourite.store(std::ptr::null_mut(), Relaxed);
         if !is_own {
             platform::heavy_barrier();
-            while is_inside() {
-                platform::yield_now();
-            }
+            platform::wait_while(is_inside);
         }
         !is_own
     }
@@ -164,6 +169,17 @@ mod tests {
         let panic = std::panic::AssertUnwindSafe(|| lock.with(|_| panic!("as planned")));
         assert!(std::panic::catch_unwind(panic).is_err());
         assert_eq!(lock.with(|value| *value), 7);
+        assert!(lock.try_mutex().is_some());
+    }
+
+    #[test]
+    fn waiting_for_a_slow_favourite_asks_seldom() {
+        let (start, asked) = (std::time::Instant::now(), std::cell::Cell::new(0));
+        platform::wait_while(|| {
+            asked.set(asked.get() + 1);
+            start.elapsed().as_millis() < 100
+        });
+        assert!(asked.get() < 1000, "{asked:?}");
     }
 
     #[test]

@@ -3,11 +3,14 @@
 use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
-use std::time::Duration;
+use std::thread::yield_now;
+use std::time::{Duration, Instant};
 
 pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
 pub(super) use std::sync::{Mutex, MutexGuard};
-pub(super) use std::thread::yield_now;
+
+use rustix::thread::MembarrierCommand::{PrivateExpedited, RegisterPrivateExpedited};
+use rustix::thread::membarrier;
 
 use super::biased::Seat;
 
@@ -25,6 +28,18 @@ pub(super) fn back_off(round: u32) {
     if round >= 5 {
         // The holder may be waiting for this CPU.
         yield_now();
+    }
+}
+
+/// Waits for a thread that leaves the lock with a plain store, and so wakes nobody. It is usually
+/// out within nanoseconds, but may be in `cuGraphLaunch` or waiting for the recorder's disk.
+pub(super) fn wait_while(is_inside: impl Fn() -> bool) {
+    let (start, mut rounds) = (Instant::now(), 0..BACK_OFFS);
+    while is_inside() {
+        match rounds.next() {
+            Some(round) => back_off(round),
+            None => std::thread::sleep((start.elapsed() / 8).min(Duration::from_millis(1))),
+        }
     }
 }
 
@@ -87,35 +102,16 @@ static BARRIER_WITHDRAWN: AtomicBool = AtomicBool::new(false);
 /// Where the kernel or a sandbox refuses the barrier, the lock stays a plain mutex.
 pub(super) fn has_heavy_barrier() -> bool {
     static REGISTERED: OnceLock<bool> = OnceLock::new();
-    *REGISTERED.get_or_init(|| membarrier(Membarrier::Register) && membarrier(Membarrier::Run))
-        && !BARRIER_WITHDRAWN.load(Ordering::Relaxed)
+    *REGISTERED.get_or_init(|| {
+        membarrier(RegisterPrivateExpedited).and_then(|()| membarrier(PrivateExpedited)).is_ok()
+    }) && !BARRIER_WITHDRAWN.load(Ordering::Relaxed)
 }
 
 pub(super) fn heavy_barrier() {
-    if !membarrier(Membarrier::Run) {
+    if membarrier(PrivateExpedited).is_err() {
         // A sandbox has closed since the registration. No new favour is granted, and this one ends
         // by outwaiting the other CPU's store buffer, which drains in well under a microsecond.
         BARRIER_WITHDRAWN.store(true, Ordering::SeqCst);
         std::thread::sleep(Duration::from_millis(20));
     }
-}
-
-enum Membarrier {
-    Register,
-    Run,
-}
-
-#[cfg(target_os = "linux")]
-fn membarrier(command: Membarrier) -> bool {
-    let command = match command {
-        Membarrier::Register => libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED,
-        Membarrier::Run => libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
-    };
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn membarrier(_: Membarrier) -> bool {
-    false
 }

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 pub(super) use loom::cell::UnsafeCell;
 pub(super) use loom::sync::atomic::{AtomicPtr, AtomicUsize};
 pub(super) use loom::sync::{Mutex, MutexGuard};
-pub(super) use loom::thread::yield_now;
 
 use super::biased::Seat;
 
@@ -15,6 +14,12 @@ pub(super) const LATER_STREAK: u32 = 1;
 pub(super) const BACK_OFFS: u32 = 1;
 
 pub(super) fn back_off(_round: u32) {}
+
+pub(super) fn wait_while(is_inside: impl Fn() -> bool) {
+    while is_inside() {
+        loom::thread::yield_now();
+    }
+}
 
 loom::thread_local! {
     static SEAT: &'static Seat = Box::leak(Box::default());
