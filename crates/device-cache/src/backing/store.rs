@@ -234,15 +234,20 @@ impl Store {
 
     /// Gets at least `growth.least` bytes, or nothing at all.
     pub fn grow(&mut self, growth: Growth) -> Attempt<Extent> {
+        let generous = match growth.class {
+            Class::Whole => growth.least,
+            _ if self.purpose != Purpose::General => sizing::graph_step(self.reserved()),
+            Class::Small => growth.least,
+            Class::Large if self.has_pages => sizing::growth_step(self.page_len(0), growth.request),
+            Class::Large => sizing::segment_len(growth.least.next_multiple_of(self.granule)),
+        };
+        self.grow_up_to(growth, generous)
+    }
+
+    /// As `grow`, and takes `generous` bytes if there is room for them.
+    pub fn grow_up_to(&mut self, growth: Growth, generous: u64) -> Attempt<Extent> {
         let granule = if growth.class == Class::Whole { 1 } else { self.granule };
         let least = growth.least.next_multiple_of(granule);
-        let generous = match growth.class {
-            Class::Whole => least,
-            _ if self.purpose != Purpose::General => sizing::graph_step(self.reserved()),
-            Class::Small => sizing::small_step(self.reserved[Class::Small]),
-            Class::Large if self.has_pages => sizing::growth_step(self.page_len(0), growth.request),
-            Class::Large => sizing::segment_len(least),
-        };
         let allowed = self.room(least >= ASK_FIRST)? / granule * granule;
         if least > allowed {
             return Ok(None);

@@ -4,8 +4,10 @@ use vramp_placement::{Block, Extent, Search};
 
 use super::exchange::{Pick, give, pass};
 use super::{Effort, Miss, State};
-use crate::backing::{Attempt, Growth, sizing};
+use crate::Reuse;
+use crate::backing::{Attempt, Gap, Growth, sizing};
 use crate::request::{Class, Request};
+use crate::shard::Shard;
 
 impl State {
     pub(crate) fn place_small(&mut self, miss: &Miss<'_>) -> Attempt<Block> {
@@ -36,9 +38,10 @@ impl State {
                 }
             }
         }
-        if self.small_may_grow(len) || !self.store.has_pages() {
+        let held = self.small_bytes_open_to(shard);
+        if self.small_may_grow(held, len) || !self.store.has_pages() {
             let growth = Growth { class: Class::Small, at: None, least: len, request: len };
-            if let Some(extent) = self.store.grow(growth)? {
+            if let Some(extent) = self.store.grow_up_to(growth, sizing::small_step(held))? {
                 return Ok(place_with(Some(extent)));
             }
         }
@@ -49,10 +52,23 @@ impl State {
         Ok(self.borrow(miss)?.and_then(|extent| place_with(Some(extent))))
     }
 
+    /// The bytes of small pages that a stream's growth is measured by. Those of streams that will
+    /// not share them say nothing of its needs.
+    fn small_bytes_open_to(&self, shard: &Shard) -> u64 {
+        let all = self.store.reserved_for(Class::Small);
+        if self.reuse != Reuse::Never {
+            return all;
+        }
+        shard
+            .state
+            .with(|state| state.heaps[Class::Small].spans().map(|it| it.size()).sum::<u64>())
+            .min(all)
+    }
+
     /// Whether small blocks may have more pages of their own, rather than use idle large ones.
-    fn small_may_grow(&self, len: u64) -> bool {
+    fn small_may_grow(&self, held: u64, len: u64) -> bool {
         let ceiling = self.relaxed_ceiling(len);
-        self.store.reserved_for(Class::Small) + len <= sizing::SMALL_ALLOWANCE
+        held + len <= sizing::SMALL_ALLOWANCE
             || self.store.reserved() + len <= ceiling + sizing::SMALL_ALLOWANCE / 2
     }
 
