@@ -184,19 +184,11 @@ impl Stream {
         Ok(unsafe { self.device().backend()?.stream_tag(self.handle()?) }?.map(StreamTag))
     }
 
-    /// The same stream as a [foreign](Device::foreign_stream) one, also during its capture.
-    pub fn to_foreign(&self) -> Stream {
-        let kind = match self.0.kind {
-            _ if self.0.raw.is_legacy_default() => Kind::Borrowed(None),
-            Kind::OfThread(thread) => Kind::OfThread(thread),
-            _ => Kind::Foreign,
-        };
-        Stream(Arc::new(Inner {
-            device: self.device().clone(),
-            raw: self.0.raw,
-            id: self.id(),
-            kind,
-        }))
+    /// A [foreign](Device::foreign_stream) stream with this one's handle and an id of its own. It can
+    /// be made during a capture too.
+    pub fn stand_in(&self) -> Stream {
+        let (device, raw) = (self.device().clone(), self.0.raw);
+        Stream(Arc::new(Inner { device, raw, id: StreamId::made_up(), kind: Kind::Foreign }))
     }
 
     /// The driver's handle, for launching kernels. It is valid while the stream is in reach.

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use crate::backend::Backend;
 use crate::owned::{Handle, Owned};
 use crate::{Device, ErrorKind, HostCaching, Result};
 
@@ -43,9 +44,8 @@ impl Device {
             };
             let mut owned = Owned::new(self, handle, None);
             // SAFETY: `owned` is the handle's only owner, and forgets it after a success.
-            self.count_wait(|| {
-                owned.release_by(|backend, handle| unsafe { backend.release(handle) })
-            })
+            let free = |backend: &dyn Backend, handle| unsafe { backend.release(handle) };
+            self.count_wait(|| owned.release_by(free))
         })
     }
 

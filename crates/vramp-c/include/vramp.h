@@ -281,8 +281,8 @@ enum vramp_status vramp_unregister_stream(int device, CUstream stream);
 
 // Says that an unregistered stream gets no more work. Call it just before destroying the stream.
 //
-// The next stream that the driver gives this handle then takes over its memory. Without this call,
-// that memory stays idle until a trim or a shortage. It never waits.
+// Once its work has finished, a new stream takes over its memory. Without this call, that memory
+// stays idle until a trim or a shortage. It never waits.
 enum vramp_status vramp_end_stream(int device, CUstream stream);
 
 // Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use device_cache::Buffer;
-use gpu_sys::{DevicePtr, RawStream};
+use gpu_sys::{DevicePtr, RawStream, StreamId};
 use rustc_hash::FxHashMap;
 
 use crate::slots::Slots;
@@ -36,14 +36,30 @@ pub(crate) struct Block {
 #[derive(Default)]
 struct Extra {
     pool: PoolId,
+    /// For a block of a pool, the [id](crate::streams::Lane::id) of the stream that it returns to.
+    owner: Option<StreamId>,
     users: Vec<User>,
 }
 
 impl Block {
     #[inline(always)]
-    pub fn new(buffer: Buffer, len: usize, stream: RawStream, pool: PoolId) -> Self {
-        let extra = (pool != PoolId::CACHE).then(|| Box::new(Extra { pool, users: Vec::new() }));
-        Self { buffer, len, stream, extra }
+    pub fn new(buffer: Buffer, len: usize, stream: RawStream) -> Self {
+        Self { buffer, len, stream, extra: None }
+    }
+
+    /// The same block, as one of the part that `pool` has for the stream `owner`.
+    pub fn in_pool(self, pool: PoolId, owner: Option<StreamId>) -> Self {
+        let extra =
+            (pool != PoolId::CACHE).then(|| Box::new(Extra { pool, owner, users: Vec::new() }));
+        Self { extra, ..self }
+    }
+
+    /// The id of the stream that will reuse it.
+    pub fn owner(&self) -> Option<StreamId> {
+        match &self.extra {
+            Some(extra) if extra.pool != PoolId::CACHE => extra.owner,
+            _ => Some(self.buffer.stream().id()),
+        }
     }
 
     pub fn pool(&self) -> PoolId {

@@ -65,7 +65,7 @@ impl Layout {
             // SAFETY: the blocks return to the one stream that uses the part, and none is pending.
             for buffer in unsafe { part.memory.restore_layout_unordered(layout) }? {
                 let len = self.blocks.get(&buffer.ptr()).copied().unwrap_or(buffer.len());
-                memory.add(Block::new(buffer, len, part.owner.raw, pool));
+                memory.add(Block::new(buffer, len, part.owner.raw).in_pool(pool, part.owner.id()));
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use device_cache::{BiasedLock, Buffer, Config, DeviceCache, Instance, Reservation, Strategy};
-use gpu_sys::{Device, DevicePtr, Origin, RawStream, Stream};
+use gpu_sys::{Device, DevicePtr, Origin, RawStream};
 use ipc_memory::PageServer;
 
 use crate::announcements::Announcements;
@@ -125,7 +125,7 @@ impl Memory {
             {
                 match instance.alloc(len) {
                     Ok(buffer) => {
-                        return Ok(self.add(Block::new(buffer, asked, stream, PoolId::CACHE)));
+                        return Ok(self.add(Block::new(buffer, asked, stream)));
                     }
                     Err(error) => Some(error.into()),
                 }
@@ -155,7 +155,7 @@ impl Memory {
             let is_refusal = failure.status() == Status::OutOfMemory;
             self.books.with(|books| books.stats.refusals += u64::from(is_refusal));
         })?;
-        Ok(self.add(Block::new(buffer, asked, stream, pool)))
+        Ok(self.add(Block::new(buffer, asked, stream).in_pool(pool, lane.id())))
     }
 
     #[inline(always)]
@@ -189,16 +189,12 @@ impl Memory {
         true
     }
 
-    /// Records `stream`, which `user` stands for. Says whether `ptr` is a live block of this device.
-    pub fn record_use(&self, ptr: DevicePtr, stream: &Stream, user: &User) -> bool {
+    /// Records the stream of `lane`, which `user` stands for. Says whether `ptr` is a live block of this device.
+    pub fn record_use(&self, ptr: DevicePtr, lane: &Lane, user: &User) -> bool {
         self.books.with(|books| {
             let Some(block) = books.at(ptr) else { return false };
-            // If the handle has been reused, the block returns to a stream that no longer allocates.
-            let is_own = stream.device() == self.device()
-                && match stream.as_raw() {
-                    RawStream::PER_THREAD_DEFAULT => block.buffer.stream().id() == stream.id(),
-                    handle => block.stream == handle,
-                };
+            let is_own = lane.stream().device() == self.device()
+                && lane.id().is_some_and(|id| Some(id) == block.owner());
             if !is_own && !block.users().contains(user) {
                 block.add_user(user.clone());
                 if let User::Registered(instance) = user {

@@ -62,7 +62,7 @@ impl Owner {
         is_destroyed && self.raw == other.raw
     }
 
-    fn id(&self) -> Option<StreamId> {
+    pub fn id(&self) -> Option<StreamId> {
         match &self.identity {
             Identity::Registered(instance) => Some(instance.stream().id()),
             Identity::Unregistered(id, _) => Some(*id),

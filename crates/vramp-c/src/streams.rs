@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use device_cache::Instance;
-use gpu_sys::{RawStream, Stream};
+use gpu_sys::{RawStream, Stream, StreamId};
 
 use crate::Status;
 use crate::books::{Block, Books};
@@ -41,6 +41,17 @@ impl Lane {
         match self {
             Self::Registered(instance) => instance.stream(),
             Self::Unregistered(_, stream) | Self::Captured(_, stream) => stream,
+        }
+    }
+
+    /// The id of the instance whose memory the stream uses.
+    pub fn id(&self) -> Option<StreamId> {
+        match self {
+            Self::Registered(instance) => Some(instance.stream().id()),
+            Self::Unregistered(known, _) | Self::Captured(Some(known), _) => {
+                Some(known.instance.stream().id())
+            }
+            Self::Captured(None, _) => None,
         }
     }
 
@@ -114,7 +125,7 @@ impl Memory {
         })
     }
 
-    /// Notes that a stream gets no more work, so that the next one with its handle may follow it.
+    /// Notes that a stream gets no more work, so that a later one may take over its memory.
     ///
     /// # Safety
     /// `raw` must be live during the call.
@@ -124,8 +135,8 @@ impl Memory {
         }
         // SAFETY: passed on to the caller.
         let stream = unsafe { self.device().borrow_stream(raw) }?;
-        self.known_outside_capture(&stream)?
-            .map_or(Ok(()), |it| Ok(it.sightings.see_for_the_last_time(&stream)?))
+        let known = self.known_outside_capture(&stream)?;
+        known.map_or(Ok(()), |known| self.unregistered.end(known, &stream))
     }
 
     /// # Safety
@@ -164,18 +175,13 @@ impl Memory {
             .because("the stream stays registered: a block, a pool or a capture uses it"))
     }
 
-    /// Waits for the freed blocks that need the stream, and leaves its idle memory to its handle.
+    /// Waits for the freed blocks that need the stream, and leaves its idle memory to a later one.
     fn retire(&self, instance: Instance) -> Result<()> {
         let (stream, user) = (instance.stream(), User::Registered(instance.clone()));
         self.outlast_pending(|it: &Block| {
             it.stream == stream.as_raw() || it.users().contains(&user)
         })?;
-        if let Some(known) = self.known_outside_capture(stream)? {
-            // SAFETY: both stand for the same stream.
-            unsafe { known.instance.inherit_idle_memory(&instance) };
-            known.sightings.see_for_the_last_time(stream)?;
-        }
-        Ok(())
+        self.unregistered.bequeath(&self.cache, &instance)
     }
 
     fn known_outside_capture(&self, stream: &Stream) -> Result<Option<Unregistered>> {
@@ -198,7 +204,7 @@ impl Memory {
         }
         let instance = instance?;
         // After a failure that memory only stays idle until a trim.
-        if self.unregistered.has_handle(raw)
+        if self.unregistered.may_have_memory_for(raw)
             && let Ok(Some(known)) = self.known_outside_capture(instance.stream())
         {
             // SAFETY: both stand for the same stream.

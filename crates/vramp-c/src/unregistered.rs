@@ -1,8 +1,8 @@
 //! Streams that the caller has not registered, and may destroy at any time.
 //!
 //! The driver gives a new stream the handle of a destroyed one whose work may still be running. So
-//! they are told apart by id, or by tag during a capture, and the new stream gets the old one's memory
-//! only if it can be made to wait for that work.
+//! they are told apart by id, or by tag during a capture, and a stream's memory passes to a new one
+//! only if the caller has said that it gets no more work, and that work has finished.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::ThreadId;
@@ -13,13 +13,17 @@ use rustc_hash::FxHashMap;
 
 use crate::lock;
 use crate::status::Result;
-use crate::users::Sightings;
+use crate::users::{End, Sightings};
 
 thread_local!(static THREAD: Arc<()> = Arc::default());
 
-/// The latest stream with each handle. The per-thread default stream has one for each thread.
 #[derive(Default)]
-pub(crate) struct UnregisteredStreams(Mutex<FxHashMap<Slot, Entry>>);
+pub(crate) struct UnregisteredStreams {
+    /// The latest stream with each handle. The per-thread default stream has one for each thread.
+    entries: Mutex<FxHashMap<Slot, Entry>>,
+    /// The memory of streams that have ended, oldest first, each with the end of its work.
+    ended: Mutex<Vec<(Arc<Instance>, End)>>,
+}
 
 type Slot = (RawStream, Option<ThreadId>);
 
@@ -51,7 +55,7 @@ pub(crate) struct Seen {
 impl UnregisteredStreams {
     pub fn see(&self, cache: &DeviceCache, stream: &Stream, is_captured: bool) -> Result<Seen> {
         let (slot, mut id) = (slot_of(stream.as_raw()), (!is_captured).then(|| stream.id()));
-        let mut entries = lock(&self.0);
+        let mut entries = lock(&self.entries);
         if let Some(entry) = entries.get(&slot).filter(|it| it.is_surely(id)) {
             let known = entry.known.clone();
             drop(entries);
@@ -69,12 +73,11 @@ impl UnregisteredStreams {
                 id = id.or(same.id);
                 (same.known.clone(), false)
             }
-            Some(ended) if ended.known.sightings.order_before(stream, is_captured)? => {
-                (Unregistered::new(stream, ended.known.instance.clone()), false)
-            }
             destroyed => {
-                let instance = Arc::new(cache.instance(&stream.to_foreign())?);
-                (Unregistered::new(stream, instance), destroyed.is_some())
+                let instance =
+                    self.take_finished().map_or_else(|| new_instance(cache, stream), Ok)?;
+                let sightings = Sightings::new(stream.device());
+                (Unregistered { instance, sightings }, destroyed.is_some())
             }
         };
         let mut gone = Vec::new();
@@ -88,9 +91,42 @@ impl UnregisteredStreams {
         Ok(Seen { known: Some(known), has_abandoned })
     }
 
-    /// Whether this stream, or an earlier one with its handle, is known.
+    /// Whether a new stream with this handle may find memory that is its own or has been left to it.
+    pub fn may_have_memory_for(&self, handle: RawStream) -> bool {
+        self.has_handle(handle) || !lock(&self.ended).is_empty()
+    }
+
     pub fn has_handle(&self, handle: RawStream) -> bool {
-        lock(&self.0).contains_key(&slot_of(handle))
+        lock(&self.entries).contains_key(&slot_of(handle))
+    }
+
+    /// Leaves the memory of a stream that gets no more work to a later stream.
+    pub fn end(&self, known: Unregistered, stream: &Stream) -> Result<()> {
+        if let Some(end) = known.sightings.see_for_the_last_time(stream)? {
+            let entry = lock(&self.entries).remove(&slot_of(stream.as_raw()));
+            lock(&self.ended).push((known.instance, end));
+            drop(entry);
+        }
+        Ok(())
+    }
+
+    /// Leaves the idle memory of a stream that is being unregistered to a later stream.
+    pub fn bequeath(&self, cache: &DeviceCache, registered: &Instance) -> Result<()> {
+        let stream = registered.stream();
+        if let Some(end) = Sightings::new(stream.device()).see_for_the_last_time(stream)? {
+            let instance = new_instance(cache, stream)?;
+            // SAFETY: no stream gets this instance before `end` has passed.
+            unsafe { instance.inherit_idle_memory(registered) };
+            lock(&self.ended).push((instance, end));
+        }
+        Ok(())
+    }
+
+    /// The new stream is not made to wait for one that is busy, which might be waiting for it.
+    fn take_finished(&self) -> Option<Arc<Instance>> {
+        let mut ended = lock(&self.ended);
+        let index = ended.iter().position(|(_, end)| end.has_passed() == Ok(true))?;
+        Some(ended.remove(index).0)
     }
 
     /// Forgets the streams that no pool and no block refers to, since many may have been destroyed.
@@ -99,8 +135,10 @@ impl UnregisteredStreams {
         let is_idle = |_: &Slot, Entry { known, .. }: &mut Entry| {
             Arc::weak_count(&known.instance) == 0 && Arc::strong_count(&known.sightings) == 1
         };
-        let idle: Vec<_> = lock(&self.0).extract_if(is_idle).collect();
-        drop(idle);
+        let idle: Vec<_> = lock(&self.entries).extract_if(is_idle).collect();
+        let ended: Vec<_> =
+            lock(&self.ended).extract_if(.., |it| Arc::weak_count(&it.0) == 0).collect();
+        drop((idle, ended));
     }
 }
 
@@ -115,10 +153,8 @@ impl Entry {
     }
 }
 
-impl Unregistered {
-    fn new(stream: &Stream, instance: Arc<Instance>) -> Self {
-        Self { instance, sightings: Sightings::new(stream.device()) }
-    }
+fn new_instance(cache: &DeviceCache, stream: &Stream) -> Result<Arc<Instance>> {
+    Ok(Arc::new(cache.instance(&stream.stand_in())?))
 }
 
 fn slot_of(handle: RawStream) -> Slot {

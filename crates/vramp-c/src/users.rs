@@ -52,10 +52,7 @@ impl User {
                 _ => None,
             },
             Self::Unregistered(it) if it.device.has_open_capture() => None,
-            Self::Unregistered(it) => {
-                let next = lock(&it.next).clone();
-                Some(End::Unregistered(next, it.device.clone(), it.device.present_end()))
-            }
+            Self::Unregistered(it) => Some(it.end()),
             Self::Graph(token) => Some(End::Graph(token.clone())),
         })
     }
@@ -126,18 +123,15 @@ impl Sightings {
     }
 
     /// Marks a stream that gets no more work, which also covers the blocks that are freed later.
-    pub fn see_for_the_last_time(&self, stream: &Stream) -> Result<()> {
-        mark(&lock(&self.next), stream)
+    /// `None` if a capture is in the way.
+    pub fn see_for_the_last_time(&self, stream: &Stream) -> Result<Option<End>> {
+        let next = lock(&self.next).clone();
+        mark(&next, stream)?;
+        Ok(next.get().is_some().then(|| self.end()))
     }
 
-    /// Makes `heir` follow all of the stream's work. False unless it was seen for the last time.
-    pub fn order_before(&self, heir: &Stream, is_captured: bool) -> Result<bool> {
-        match lock(&self.next).get() {
-            // A captured stream cannot wait for an event from outside the capture.
-            Some(Some(event)) if is_captured => event.is_done(),
-            Some(Some(event)) => heir.wait_event(event).map(|()| true),
-            mark => Ok(mark.is_some()),
-        }
+    fn end(&self) -> End {
+        End::Unregistered(lock(&self.next).clone(), self.device.clone(), self.device.present_end())
     }
 }
 

@@ -157,20 +157,27 @@ static void keeps_to_a_limit(void) {
 
 // The driver gives a new stream the handle of the last, whose work may still be running.
 static void takes_any_stream_handle(bool says_when_it_ends) {
+  CUstream last = NULL;
+  size_t changes_of_handle = 0;
   OK(vramp_set_limit(0, 1024 * MIB));
   OK(vramp_trim(0) | vramp_reset_peaks(0));
   for (int round = 0; round < 100; round++) {
     CUstream special[] = {NULL, (CUstream)1, (CUstream)2};
     CUstream stream = round < 3 ? special[round] : new_stream();
+    changes_of_handle += stream != last;
+    last = stream;
     char* ptr = vramp_malloc(32 * MIB, 0, stream);
     OK(cudaMemsetAsync(ptr, round, 32 * MIB, stream));
     CHECK(round % 10 > 0 || byte_at(ptr + 32 * MIB - 1, stream) == round);
     OK(says_when_it_ends ? vramp_end_stream(0, stream) : 0);
+    OK(says_when_it_ends && round % 4 == 0 ? cudaDeviceSynchronize() : 0);
     OK(round < 3 ? 0 : cudaStreamDestroy(stream));
     vramp_free(ptr, 32 * MIB, 0, stream);
   }
-  // Otherwise destroyed streams hold at most as much as is left for other libraries.
-  CHECK(usage().reserved_bytes.peak <= (says_when_it_ends ? 256 : 640) * MIB);
+  // Without a word, only the reuse of its handle shows that a stream is destroyed. Such streams
+  // hold at most as much as is left for other libraries.
+  size_t most = says_when_it_ends ? 256 : 544 + 32 * changes_of_handle;
+  CHECK(usage().reserved_bytes.peak <= most * MIB);
   OK(vramp_set_limit(0, SIZE_MAX));
 }
 
@@ -314,7 +321,7 @@ static void a_registered_stream_leaves_its_memory_to_the_next(void) {
     OK(vramp_register_stream(0, stream));
     char* ptr = vramp_malloc(32 * MIB, 0, stream);
     OK(cudaMemsetAsync(ptr, round, 32 * MIB, stream));
-    OK(vramp_delete(ptr));
+    OK(vramp_delete(ptr) | (round % 4 == 0 ? cudaDeviceSynchronize() : 0));
     OK(vramp_unregister_stream(0, stream));
     OK(cudaStreamDestroy(stream));
   }

@@ -62,6 +62,8 @@ def test_a_stream_for_each_request_does_not_grow_the_cache(cupy):
                 stall(2)
             results.append(cupy.full(32 * MIB, value, "u1").min())
         del stream
+        if value % 3 == 0:
+            torch.cuda.synchronize()
     torch.cuda.synchronize()
     assert [int(it) for it in results] == list(range(50))
     assert torch.cuda.max_memory_reserved() - base < 200 * MIB

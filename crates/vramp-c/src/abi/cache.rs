@@ -147,8 +147,8 @@ pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream
 
 /// Says that an unregistered stream gets no more work. Call it just before destroying the stream.
 ///
-/// The next stream that the driver gives this handle then takes over its memory. Without this call,
-/// that memory stays idle until a trim or a shortage. It never waits.
+/// Once its work has finished, a new stream takes over its memory. Without this call, that memory
+/// stays idle until a trim or a shortage. It never waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_end_stream(device: c_int, stream: CUstream) -> Status {
     // SAFETY: the caller's stream is live.
@@ -170,7 +170,7 @@ pub unsafe extern "C" fn vramp_record_stream(
         // SAFETY: the caller's stream is live.
         let lane = unsafe { memory(device)?.lane(raw(stream)) }?;
         let user = lane.as_user()?;
-        let is_known = opened().any(|memory| memory.record_use(address(ptr), lane.stream(), &user));
+        let is_known = opened().any(|memory| memory.record_use(address(ptr), &lane, &user));
         if is_known { Ok(()) } else { Err(unknown(ptr)) }
     })
 }

@@ -23,7 +23,7 @@ class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
 
 
 def _report_ends_of_streams(end_stream: Callable[[int, int], int]) -> None:
-    """Lets the next stream with the same handle take over a deleted one's memory, as in CuPy's pool."""
+    """Lets a later stream take over a deleted one's memory, as in CuPy's pool."""
     destroy = cupy.cuda.Stream.__del__
 
     def report_and_destroy(
