@@ -140,6 +140,11 @@ impl Shard {
         self.placed.load(Ordering::Relaxed)
     }
 
+    /// Whether it has no memory, live or idle.
+    pub fn is_empty(&self) -> bool {
+        self.state.with(|state| state.heaps.0.iter().all(|heap| heap.spans().next().is_none()))
+    }
+
     pub fn has_lingering(&self) -> bool {
         self.has_lingering.load(Ordering::Relaxed)
     }

@@ -247,8 +247,11 @@ enum vramp_status vramp_configure(const char *settings);
 void *vramp_malloc(size_t size, int device, CUstream stream);
 
 // As `vramp_malloc`, but a capture that nobody announced gets no pool of its own. It allocates from
-// its stream's cached memory, as under PyTorch, whether or not the stream is registered.
-void *vramp_malloc_cached(size_t size, int device, CUstream stream);
+// its stream's cached memory, as under PyTorch, whether or not the stream is registered. It is
+// no different if the settings need captures announced, or the stream has an L2 access policy window.
+void *vramp_malloc_cached(size_t size,
+                          int device,
+                          CUstream stream);
 
 // Frees a block after the work queued on the stream that it was allocated on, and on those
 // recorded for it. It never waits.
@@ -277,12 +280,15 @@ enum vramp_status vramp_register_stream(int device, CUstream stream);
 
 // Takes that back. It fails with `VRAMP_STATUS_IN_USE` while a block or a pool that used the stream
 // is alive, and may wait as a trim does. No other thread may use the stream meanwhile.
+//
+// Once its work has finished, its idle memory goes to a stream that is registered later.
 enum vramp_status vramp_unregister_stream(int device, CUstream stream);
 
 // Says that an unregistered stream gets no more work. Call it just before destroying the stream.
 //
-// Once its work has finished, a new stream takes over its memory. Without this call, that memory
-// stays idle until a trim or a shortage. It never waits.
+// Once its work has finished, the next unregistered stream that the library meets takes over its
+// memory, in pools too. So no graph may name its freed blocks in the cache after that. Without
+// this call, that memory stays idle until a trim or a shortage. It never waits.
 enum vramp_status vramp_end_stream(int device, CUstream stream);
 
 // Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,
@@ -345,8 +351,8 @@ enum vramp_status vramp_host_reset_totals(void);
 // block is reused only in that pool, and on the stream that it was allocated on. So graphs that
 // share a pool and a stream share their scratch, and must not run side by side.
 //
-// Once a stream has been destroyed and another with its handle allocates from the pool, a trim may
-// release the old one's idle memory, unless it had a live block during an announced capture.
+// Once a stream has been destroyed and another with its handle allocates from the pool, the old
+// one's idle memory may be released, unless it had a live block during an announced capture.
 enum vramp_status vramp_pool_retain(int device, struct vramp_pool_id pool);
 
 // Takes away a user. After the last, the pool's memory stays mapped until it is collected, or

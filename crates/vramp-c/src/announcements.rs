@@ -15,6 +15,8 @@ pub(crate) struct Announcements(Mutex<Vec<Announcement>>);
 struct Announcement {
     origin: Stream,
     thread: ThreadId,
+    /// Only then is it sure to be alive after a failed capture, and can be asked about.
+    is_registered: bool,
     /// `None` while it is [suspended](Announcements::review).
     notice: Option<CaptureNotice>,
 }
@@ -22,11 +24,21 @@ struct Announcement {
 impl Announcements {
     /// # Safety
     /// `origin` must be live until the announcement is withdrawn.
-    pub unsafe fn add(&self, cache: &DeviceCache, origin: RawStream) -> Result<()> {
+    pub unsafe fn add(
+        &self,
+        cache: &DeviceCache,
+        origin: RawStream,
+        is_registered: bool,
+    ) -> Result<()> {
         // SAFETY: `withdraw` drops the borrow.
         let origin = unsafe { cache.device().borrow_stream(origin) }?;
         let notice = Some(cache.announce_capture(&origin)?);
-        lock(&self.0).push(Announcement { origin, thread: std::thread::current().id(), notice });
+        lock(&self.0).push(Announcement {
+            origin,
+            thread: std::thread::current().id(),
+            is_registered,
+            notice,
+        });
         Ok(())
     }
 
@@ -57,8 +69,10 @@ impl Announcements {
         }
         let (mut all, here) = (lock(&self.0), std::thread::current().id());
         let mut suspended = Vec::new();
-        for Announcement { origin, thread, notice } in all.iter_mut() {
-            if *thread != here && origin.is_in_reach() && origin.is_capturing() == Ok(false) {
+        for Announcement { origin, thread, notice, .. } in
+            all.iter_mut().filter(|it| it.is_registered)
+        {
+            if *thread != here && origin.is_capturing() == Ok(false) {
                 suspended.extend(notice.take());
             } else if notice.is_none() {
                 // Not through the cache, which would take what was freed since for older than the capture.

@@ -136,7 +136,7 @@ impl Memory {
         self.recycle_finished();
         self.note_capture();
         // SAFETY: passed on to the caller.
-        unsafe { self.announcements.add(&self.cache, origin) }
+        unsafe { self.announcements.add(&self.cache, origin, self.is_registered(origin)) }
     }
 
     pub fn end_capture(&self, origin: RawStream) -> Result<()> {

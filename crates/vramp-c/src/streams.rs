@@ -10,7 +10,7 @@ use crate::Status;
 use crate::books::{Block, Books};
 use crate::memory::Memory;
 use crate::status::Result;
-use crate::unregistered::{Seen, Unregistered};
+use crate::unregistered::{Bequest, Seen, Unregistered};
 use crate::users::{GraphToken, Sightings, User};
 
 pub(crate) struct Registration {
@@ -97,6 +97,10 @@ impl Memory {
             && self.device().has_foreign_context()
     }
 
+    pub fn is_registered(&self, raw: RawStream) -> bool {
+        self.books.with(|books| books.registered.contains_key(&raw))
+    }
+
     fn registered(&self, raw: RawStream) -> Option<Instance> {
         self.books.with(|books| Some(books.registered.get(&raw)?.instance.clone()))
     }
@@ -149,7 +153,8 @@ impl Memory {
         match self.registered(raw) {
             Some(_) => Ok(()),
             // SAFETY: passed on to the caller.
-            None => unsafe { self.register_with(raw, self.take_leaving(raw).unwrap_or_default()) },
+            None => unsafe { self.register_with(raw, self.take_leaving(raw).unwrap_or_default()) }
+                .map(|instance| self.unregistered.inherit(&instance)),
         }
     }
 
@@ -160,28 +165,37 @@ impl Memory {
         let found = (raw != RawStream::DEFAULT).then(|| self.books.with(remove)).flatten();
         let (instance, holders) = found.map(|it| (it.instance, it.holders)).unzip();
         let Some(holders) = holders.or_else(|| self.take_leaving(raw)) else { return Ok(()) };
-        let mut collected = instance.map_or(Ok(()), |instance| self.retire(instance));
+        let (bequest, mut collected) = match instance.map_or(Ok(None), |it| self.retire(it)) {
+            Ok(bequest) => (bequest, Ok(())),
+            Err(failure) => (None, Err(failure)),
+        };
         // Graphs that have gone may still hold it.
         if Arc::strong_count(&holders) > 1 {
             collected = collected.and_then(|()| self.release_deferred());
         }
         if Arc::strong_count(&holders) == 1 {
+            if let Some(bequest) = bequest {
+                self.unregistered.give_up(bequest);
+            }
             return Ok(());
         }
         // SAFETY: it stays registered, so the caller keeps it alive.
-        unsafe { self.register_with(raw, holders) }?;
+        let instance = unsafe { self.register_with(raw, holders) }?;
+        if let Some(bequest) = bequest {
+            bequest.give_back(&instance);
+        }
         collected?;
         Err(Status::InUse
             .because("the stream stays registered: a block, a pool or a capture uses it"))
     }
 
-    /// Waits for the freed blocks that need the stream, and leaves its idle memory to a later one.
-    fn retire(&self, instance: Instance) -> Result<()> {
+    /// Waits for the freed blocks that need the stream, and takes its idle memory.
+    fn retire(&self, instance: Instance) -> Result<Option<Bequest>> {
         let (stream, user) = (instance.stream(), User::Registered(instance.clone()));
         self.outlast_pending(|it: &Block| {
             it.stream == stream.as_raw() || it.users().contains(&user)
         })?;
-        self.unregistered.bequeath(&self.cache, &instance)
+        Bequest::take_from(&self.cache, &instance)
     }
 
     fn known_outside_capture(&self, stream: &Stream) -> Result<Option<Unregistered>> {
@@ -195,7 +209,7 @@ impl Memory {
         self.books.with(|books| books.leaving.remove(&raw))
     }
 
-    unsafe fn register_with(&self, raw: RawStream, holders: Arc<()>) -> Result<()> {
+    unsafe fn register_with(&self, raw: RawStream, holders: Arc<()>) -> Result<Instance> {
         // SAFETY: the stream is not unregistered while anything holds that count.
         let stream = unsafe { self.device().borrow_stream_from(raw, holders.clone()) };
         let instance = stream.map_err(Into::into).and_then(|stream| self.cache.instance(&stream));
@@ -204,18 +218,18 @@ impl Memory {
         }
         let instance = instance?;
         // After a failure that memory only stays idle until a trim.
-        if self.unregistered.may_have_memory_for(raw)
+        if self.unregistered.has_handle(raw)
             && let Ok(Some(known)) = self.known_outside_capture(instance.stream())
         {
             // SAFETY: both stand for the same stream.
             unsafe { instance.inherit_idle_memory(&known.instance) };
         }
-        let registration = Registration { instance, holders };
+        let registration = Registration { instance: instance.clone(), holders };
         // Another thread may have been first. What is left over is dropped outside the lock.
         drop(self.books.with(|books| match books.registered.contains_key(&raw) {
             true => Some(registration),
             false => books.registered.insert(raw, registration),
         }));
-        Ok(())
+        Ok(instance)
     }
 }

@@ -21,8 +21,10 @@ thread_local!(static THREAD: Arc<()> = Arc::default());
 pub(crate) struct UnregisteredStreams {
     /// The latest stream with each handle. The per-thread default stream has one for each thread.
     entries: Mutex<FxHashMap<Slot, Entry>>,
-    /// The memory of streams that have ended, oldest first, each with the end of its work.
-    ended: Mutex<Vec<(Arc<Instance>, End)>>,
+    /// What streams that have ended leave to new unregistered ones, oldest first.
+    ended: Mutex<Vec<Bequest>>,
+    /// What streams that were unregistered leave to those that are registered later.
+    given_up: Mutex<Vec<Bequest>>,
 }
 
 type Slot = (RawStream, Option<ThreadId>);
@@ -42,6 +44,14 @@ pub(crate) struct Unregistered {
     /// when the stream is found to have been destroyed with no heir.
     pub instance: Arc<Instance>,
     pub sightings: Arc<Sightings>,
+}
+
+/// Memory that a stream has left behind.
+pub(crate) struct Bequest {
+    instance: Arc<Instance>,
+    /// That stream may have it back at any time, and another once `end` has passed.
+    from: StreamId,
+    end: End,
 }
 
 /// The result of looking a stream up.
@@ -74,8 +84,8 @@ impl UnregisteredStreams {
                 (same.known.clone(), false)
             }
             destroyed => {
-                let instance =
-                    self.take_finished().map_or_else(|| new_instance(cache, stream), Ok)?;
+                let instance = take_usable(&self.ended, stream)
+                    .map_or_else(|| new_instance(cache, stream), Ok)?;
                 let sightings = Sightings::new(stream.device());
                 (Unregistered { instance, sightings }, destroyed.is_some())
             }
@@ -91,11 +101,7 @@ impl UnregisteredStreams {
         Ok(Seen { known: Some(known), has_abandoned })
     }
 
-    /// Whether a new stream with this handle may find memory that is its own or has been left to it.
-    pub fn may_have_memory_for(&self, handle: RawStream) -> bool {
-        self.has_handle(handle) || !lock(&self.ended).is_empty()
-    }
-
+    /// Whether this stream, or an earlier one with its handle, is known.
     pub fn has_handle(&self, handle: RawStream) -> bool {
         lock(&self.entries).contains_key(&slot_of(handle))
     }
@@ -104,42 +110,70 @@ impl UnregisteredStreams {
     pub fn end(&self, known: Unregistered, stream: &Stream) -> Result<()> {
         if let Some(end) = known.sightings.see_for_the_last_time(stream)? {
             let entry = lock(&self.entries).remove(&slot_of(stream.as_raw()));
-            lock(&self.ended).push((known.instance, end));
+            lock(&self.ended).push(Bequest { instance: known.instance, from: stream.id(), end });
             drop(entry);
         }
         Ok(())
     }
 
-    /// Leaves the idle memory of a stream that is being unregistered to a later stream.
-    pub fn bequeath(&self, cache: &DeviceCache, registered: &Instance) -> Result<()> {
-        let stream = registered.stream();
-        if let Some(end) = Sightings::new(stream.device()).see_for_the_last_time(stream)? {
-            let instance = new_instance(cache, stream)?;
-            // SAFETY: no stream gets this instance before `end` has passed.
-            unsafe { instance.inherit_idle_memory(registered) };
-            lock(&self.ended).push((instance, end));
+    /// Leaves the idle memory of a stream that has been unregistered to one that is registered later.
+    pub fn give_up(&self, bequest: Bequest) {
+        lock(&self.given_up).push(bequest);
+    }
+
+    /// Gives such memory, if there is any that it may use, to a stream that is being registered.
+    pub fn inherit(&self, registered: &Instance) {
+        if let Some(instance) = take_usable(&self.given_up, registered.stream()) {
+            // SAFETY: the work on it has finished, or is of this stream.
+            unsafe { registered.inherit_idle_memory(&instance) };
         }
-        Ok(())
     }
 
-    /// The new stream is not made to wait for one that is busy, which might be waiting for it.
-    fn take_finished(&self) -> Option<Arc<Instance>> {
-        let mut ended = lock(&self.ended);
-        let index = ended.iter().position(|(_, end)| end.has_passed() == Ok(true))?;
-        Some(ended.remove(index).0)
-    }
-
-    /// Forgets the streams that no pool and no block refers to, since many may have been destroyed.
-    /// It follows a trim, which has left them nothing to keep.
+    /// Forgets the streams that have no memory and that no pool or block refers to, since many may
+    /// have been destroyed.
     pub fn forget_idle(&self) {
+        let is_unused = |it: &Arc<Instance>| Arc::weak_count(it) == 0 && !it.holds_memory();
         let is_idle = |_: &Slot, Entry { known, .. }: &mut Entry| {
-            Arc::weak_count(&known.instance) == 0 && Arc::strong_count(&known.sightings) == 1
+            Arc::strong_count(&known.sightings) == 1 && is_unused(&known.instance)
         };
         let idle: Vec<_> = lock(&self.entries).extract_if(is_idle).collect();
-        let ended: Vec<_> =
-            lock(&self.ended).extract_if(.., |it| Arc::weak_count(&it.0) == 0).collect();
-        drop((idle, ended));
+        drop(idle);
+        for bequests in [&self.ended, &self.given_up] {
+            let empty: Vec<_> =
+                lock(bequests).extract_if(.., |it| is_unused(&it.instance)).collect();
+            drop(empty);
+        }
     }
+}
+
+impl Bequest {
+    /// Takes all idle memory of a registered stream. `None` if a capture is in the way.
+    pub fn take_from(cache: &DeviceCache, registered: &Instance) -> Result<Option<Self>> {
+        let stream = registered.stream();
+        let Some(end) = Sightings::new(stream.device()).see_for_the_last_time(stream)? else {
+            return Ok(None);
+        };
+        let instance = new_instance(cache, stream)?;
+        // SAFETY: no other stream gets this memory before `end` has passed.
+        unsafe { instance.inherit_idle_memory(registered) };
+        Ok(Some(Self { instance, from: stream.id(), end }))
+    }
+
+    /// Returns it to the stream that it was taken from.
+    pub fn give_back(self, registered: &Instance) {
+        if self.from == registered.stream().id() {
+            // SAFETY: the work on it is of this stream.
+            unsafe { registered.inherit_idle_memory(&self.instance) };
+        }
+    }
+}
+
+/// A stream is not made to wait for one that is busy, which might be waiting for it.
+fn take_usable(bequests: &Mutex<Vec<Bequest>>, stream: &Stream) -> Option<Arc<Instance>> {
+    let mut bequests = lock(bequests);
+    let own = bequests.iter().position(|it| it.from == stream.id());
+    let index = own.or_else(|| bequests.iter().position(|it| it.end.has_passed() == Ok(true)))?;
+    Some(bequests.remove(index).instance)
 }
 
 impl Entry {

@@ -314,6 +314,24 @@ static void a_trim_reports_a_failing_driver(void) {
   OK(cudaStreamDestroy(stream));
 }
 
+static void a_stream_keeps_its_memory_through_refusals_and_new_registrations(void) {
+  CUstream stream = new_stream();
+  OK(vramp_trim(0) | vramp_register_stream(0, stream));
+  void* first = vramp_malloc(32 * MIB, 0, stream);
+  OK(vramp_delete(first));
+  for (int round = 0; round < 5; round++) {
+    void* live = vramp_malloc(8, 0, stream);
+    CHECK(vramp_unregister_stream(0, stream) == VRAMP_STATUS_IN_USE);
+    CHECK(vramp_malloc(32 * MIB, 0, stream) == first);
+    OK(cudaMemsetAsync(first, round, 32 * MIB, stream));
+    OK(vramp_delete(first) | vramp_delete(live));
+    OK(vramp_unregister_stream(0, stream));
+    OK(vramp_register_stream(0, stream));
+  }
+  OK(vramp_unregister_stream(0, stream));
+  OK(cudaStreamDestroy(stream));
+}
+
 static void a_registered_stream_leaves_its_memory_to_the_next(void) {
   OK(vramp_trim(0) | vramp_reset_peaks(0));
   for (int round = 0; round < 50; round++) {
@@ -395,6 +413,7 @@ int main(void) {
   keeps_to_a_limit();
   takes_any_stream_handle(true);
   takes_any_stream_handle(false);
+  a_stream_keeps_its_memory_through_refusals_and_new_registrations();
   a_registered_stream_leaves_its_memory_to_the_next();
   captures(1);
   captures(0);

@@ -9,6 +9,7 @@ from differential.generator import RELAXED
 from differential.player import ForeignGraph
 from rig import MIB, empty, filled, limit_to, new_raw_stream, scribble, since, stall, values
 from torch.cuda import memory
+from vramp import _library
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 8 * MIB
@@ -134,6 +135,9 @@ def test_a_capture_by_another_library_adds_no_pool_to_the_statistics():
     external = torch.cuda.ExternalStream(new_raw_stream().value)
     with torch.cuda.stream(external):
         graph = ForeignGraph(c_void_p(external.cuda_stream), RELAXED)
+        # As CuPy allocates, which gives the capture a pool.
+        library = _library.load()
+        library.vramp_delete(library.vramp_malloc(SIZE, 0, external.cuda_stream))
         scribble(empty(SIZE))
         graph.end(external)
     assert any(it["segment_pool_id"] != (0, 0) for it in torch.cuda.memory_snapshot())

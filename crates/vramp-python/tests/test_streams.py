@@ -183,6 +183,17 @@ def test_a_shortage_is_served_whichever_thread_sees_the_pending_block_finish():
     assert torch.cuda.memory_stats()["num_ooms"] == 0
 
 
+def test_an_external_stream_keeps_the_blocks_that_were_live_at_an_empty_cache():
+    handle = new_raw_stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        tensor = empty(SIZE)
+        torch.cuda.empty_cache()
+        ptr = tensor.data_ptr()
+        del tensor
+        assert empty(SIZE).data_ptr() == ptr
+    assert RUNTIME.cudaStreamDestroy(handle) == 0
+
+
 def test_many_live_external_streams_keep_their_memory():
     handles, base = [new_raw_stream() for _ in range(100)], torch.cuda.memory_reserved()
     limit_to(base + 204 * MIB)

@@ -90,6 +90,12 @@ impl DeviceCache {
 }
 
 impl Instance {
+    /// Whether any of the cache's memory, live or idle, is this stream's.
+    #[doc(hidden)]
+    pub fn holds_memory(&self) -> bool {
+        !self.lease().shard.is_empty()
+    }
+
     /// Takes over all idle memory of `other`.
     ///
     /// # Safety

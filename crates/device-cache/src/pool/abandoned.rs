@@ -51,7 +51,7 @@ impl State {
             return self.retire_closed_shards();
         }
         for index in (0..self.shards.len()).rev() {
-            if self.shards[index].timeline.is_closed() && is_empty(&self.shards[index]) {
+            if self.shards[index].timeline.is_closed() && self.shards[index].is_empty() {
                 self.forget_shard(index);
             }
         }
@@ -67,7 +67,7 @@ impl State {
             let shard = self.shards[index].clone();
             self.disown(&shard, Pick::All, |_, _| ())?;
             // Its work may have been on memory that now waits in another shard.
-            if is_empty(&shard) && shard.timeline.poll(shard.timeline.now())? {
+            if shard.is_empty() && shard.timeline.poll(shard.timeline.now())? {
                 self.forget_shard(index);
             }
         }
@@ -83,8 +83,4 @@ impl State {
 
 fn is_abandoned(shard: &Shard) -> bool {
     shard.state.with(|state| state.handles == 0)
-}
-
-fn is_empty(shard: &Shard) -> bool {
-    shard.state.with(|state| state.heaps.0.iter().all(|heap| heap.spans().next().is_none()))
 }

@@ -57,7 +57,8 @@ pub unsafe extern "C" fn vramp_malloc(size: usize, device: c_int, stream: CUstre
 }
 
 /// As `vramp_malloc`, but a capture that nobody announced gets no pool of its own. It allocates from
-/// its stream's cached memory, as under PyTorch, whether or not the stream is registered.
+/// its stream's cached memory, as under PyTorch, whether or not the stream is registered. It is
+/// no different if the settings need captures announced, or the stream has an L2 access policy window.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_malloc_cached(
     size: usize,
@@ -139,6 +140,8 @@ pub unsafe extern "C" fn vramp_register_stream(device: c_int, stream: CUstream) 
 
 /// Takes that back. It fails with `VRAMP_STATUS_IN_USE` while a block or a pool that used the stream
 /// is alive, and may wait as a trim does. No other thread may use the stream meanwhile.
+///
+/// Once its work has finished, its idle memory goes to a stream that is registered later.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream) -> Status {
     // SAFETY: a registered stream is live.
@@ -147,8 +150,9 @@ pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream
 
 /// Says that an unregistered stream gets no more work. Call it just before destroying the stream.
 ///
-/// Once its work has finished, a new stream takes over its memory. Without this call, that memory
-/// stays idle until a trim or a shortage. It never waits.
+/// Once its work has finished, the next unregistered stream that the library meets takes over its
+/// memory, in pools too. So no graph may name its freed blocks in the cache after that. Without
+/// this call, that memory stays idle until a trim or a shortage. It never waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_end_stream(device: c_int, stream: CUstream) -> Status {
     // SAFETY: the caller's stream is live.

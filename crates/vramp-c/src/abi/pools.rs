@@ -22,8 +22,8 @@ pub type BlockVisitor =
 /// block is reused only in that pool, and on the stream that it was allocated on. So graphs that
 /// share a pool and a stream share their scratch, and must not run side by side.
 ///
-/// Once a stream has been destroyed and another with its handle allocates from the pool, a trim may
-/// release the old one's idle memory, unless it had a live block during an announced capture.
+/// Once a stream has been destroyed and another with its handle allocates from the pool, the old
+/// one's idle memory may be released, unless it had a live block during an announced capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_retain(device: c_int, pool: PoolId) -> Status {
     guarded(|| memory(device)?.retain_pool(pool))

@@ -16,10 +16,10 @@ from vramp._releases import release_of
 
 from differential.generator import FEATURES, generate
 
-# From 2.13 PyTorch's allocator notices a capture only while its stream is current, and so breaks
-# captures in programs that are right by the earlier rules. vramp must still run those.
-HAS_THESE_RULES = release_of(version("torch")) < (2, 13)
-ALLOCATORS = ["native", "vramp"] if HAS_THESE_RULES else ["vramp"]
+ALLOCATORS = ["native", "vramp"]
+# From 2.13 PyTorch's allocator notices a capture only while its stream is current, so work on other
+# streams can break it.
+BEYOND_THE_RULES = ["beside_capture"] if release_of(version("torch")) >= (2, 13) else []
 NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "VRAMP_INSTALL"]
 
 
@@ -56,6 +56,7 @@ def main():
     parser.add_argument("--without", nargs="+", choices=FEATURES, default=[])
     parser.add_argument("--show", action="store_true", help="print the first program, and run none")
     options = parser.parse_args()
+    options.without += BEYOND_THE_RULES
     if options.show:
         print(
             *(

@@ -69,7 +69,7 @@ class Player:
         self.tensors, self.pools, self.graphs, self.pool_ids = {}, {}, {}, {}
         # For each entry of the log, the byte that it must hold and the step that wrote it.
         self.expected = []
-        self.capturing = None
+        self.capturing, self.current_stream = None, streams[0]
 
     def handle(self, stream):
         return c_void_p(self.streams[stream].cuda_stream)
@@ -125,7 +125,8 @@ class Player:
             self.tensors[name] = empty(size)
 
     def free(self, name):
-        del self.tensors[name]
+        with torch.cuda.stream(self.current_stream):
+            del self.tensors[name]
 
     def fill(self, name, stream, value):
         ptr, size = c_void_p(self.tensors[name].data_ptr()), c_size_t(len(self.tensors[name]))
@@ -208,11 +209,11 @@ class Player:
         else:
             self.pool_ids[pool] = self.pool_ids.get(pool) or torch.cuda.graph_pool_handle()
             self.capturing = AnnouncedGraph(self.streams[stream], MODES[mode], self.pool_ids[pool])
-        self.graphs[name] = self.capturing
+        self.graphs[name], self.current_stream = self.capturing, self.streams[stream]
 
     def end_capture(self, name, stream):
         self.graphs[name].end(self.streams[stream])
-        self.capturing = None
+        self.capturing, self.current_stream = None, self.streams[0]
 
     def replay(self, name, stream):
         self.graphs[name].replay(self.streams[stream])

@@ -4,7 +4,7 @@ import contextlib
 import threading
 
 import torch
-from rig import MIB, empty, limit_to
+from rig import MIB, RUNTIME, SIMULATOR, empty, limit_to, new_raw_stream
 
 has_failed, side = threading.Event(), torch.cuda.Stream()
 
@@ -23,3 +23,15 @@ empty(128 * MIB).record_stream(side)
 with torch.cuda.stream(side):
     empty(128 * MIB)
 print("served")
+
+# Nor may the stream of a failed capture be asked about once it is destroyed.
+handle = new_raw_stream()
+with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), contextlib.suppress(RuntimeError):
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    RUNTIME.cudaStreamSynchronize(handle)
+    graph.capture_end()
+RUNTIME.cudaGetLastError()
+assert RUNTIME.cudaStreamDestroy(handle) == 0
+empty(1)
+assert not SIMULATOR or SIMULATOR.simulated_hazards() == 0

@@ -48,8 +48,8 @@ class Captures {
 
   // Announces a capture into `pool` that this thread is about to begin on `stream`.
   static vramp_status begin(DeviceIndex device, std::optional<MempoolId_t> pool,
-                            cudaStream_t stream) {
-    vramp_status status = vramp_begin_capture(device, stream);
+                            CUDAStream stream) {
+    vramp_status status = vramp_begin_capture(device, handle_of(stream));
     if (status == VRAMP_STATUS_OK) {
       thread_local ThreadExit at_exit;
       std::lock_guard lock(state().mutex);
@@ -60,7 +60,7 @@ class Captures {
   }
 
   // Announces a capture that has begun on `stream`, unless it or an enclosing one is known.
-  static void begin_unless_known(DeviceIndex device, cudaStream_t stream) {
+  static void begin_unless_known(DeviceIndex device, CUDAStream stream) {
     auto covers = [&](const Capture& it) {
       return it.device == device && (it.stream == stream || it.is_own());
     };
@@ -76,7 +76,8 @@ class Captures {
 
   // The same for the capture that began on `stream`.
   static void end_if_over(DeviceIndex device, cudaStream_t stream) {
-    end_those_over([&](const Capture& it) { return it.device == device && it.stream == stream; });
+    end_those_over(
+        [&](const Capture& it) { return it.device == device && it.stream.stream() == stream; });
   }
 
   // Tidies up after this thread's captures that have ended without a word from PyTorch. Only the
@@ -85,7 +86,12 @@ class Captures {
     if (C10_LIKELY(!any())) {
       return;
     }
-    for (const Capture& capture : end_those_over(std::mem_fn(&Capture::is_own))) {
+    // An ExternalStream may have been destroyed since its capture failed, unless it is current.
+    auto is_own_and_alive = [](const Capture& it) {
+      return it.is_own() &&
+             (is_pytorchs(it.stream) || it.stream == c10::cuda::getCurrentCUDAStream(it.device));
+    };
+    for (const Capture& capture : end_those_over(is_own_and_alive)) {
       // Such a PyTorch will neither end the route nor release the pool.
       if (!kEndsFailedCaptures && capture.pool &&
           vramp_pool_end(capture.device, pool_id(*capture.pool)) == VRAMP_STATUS_OK) {
@@ -99,7 +105,7 @@ class Captures {
     DeviceIndex device;
     // None if the capture was only marked.
     std::optional<MempoolId_t> pool;
-    cudaStream_t stream;
+    CUDAStream stream;
     std::thread::id thread;
 
     bool is_own() const {

@@ -71,12 +71,17 @@ inline vramp_stats stats_of(DeviceIndex device) {
   return stats;
 }
 
-// The handle of a stream, which is registered if it is one of PyTorch's own: those have odd ids and
-// are never destroyed. The id of an ExternalStream is its address.
+// PyTorch's own streams have odd ids and are never destroyed. The id of an ExternalStream is its
+// address.
+inline bool is_pytorchs(CUDAStream stream) {
+  return stream.id() & 1;
+}
+
+// The handle of a stream, which is registered if it is one of PyTorch's own.
 inline cudaStream_t handle_of(CUDAStream stream) {
   thread_local cudaStream_t last = nullptr;
   cudaStream_t handle = stream.stream();
-  if (handle != last && (stream.id() & 1) && handle != cudaStreamLegacy) {
+  if (handle != last && is_pytorchs(stream) && handle != cudaStreamLegacy) {
     check(vramp_register_stream(stream.device_index(), handle));
     last = handle;
   }
@@ -94,7 +99,7 @@ inline bool thread_has_context() {
 
 inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  // The stream of a failed capture may be gone. That must not fail every later allocation.
+  // An error must not fail every later allocation.
   if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
     return cudaGetLastError() == cudaErrorStreamCaptureImplicit;
   }

@@ -24,7 +24,9 @@ class HostAllocator final : public HostPoolAllocator {
     if (kHasHostSnapshots && ptr != nullptr) {
       HostHistory::get().add(ptr, size, current_pool());
     }
-    if (ptr != nullptr && Captures::any() && is_capturing(c10::cuda::getCurrentCUDAStream())) {
+    // The default stream cannot be captured, and asking about it could start a context too.
+    cudaStream_t stream = Captures::any() ? c10::cuda::getCurrentCUDAStream().stream() : nullptr;
+    if (ptr != nullptr && stream != nullptr && is_capturing(stream)) {
       return share_with_capture(std::move(data));
     }
     return data;

@@ -23,7 +23,7 @@ class PoolAllocator : public DeviceInterface {
     retain_pool(device, id, /*has_own_allocator=*/false);
     vramp_status status = begin_route(device, id, std::move(filter));
     if (status == VRAMP_STATUS_OK && begins_capture) {
-      status = Captures::begin(device, id, stream);
+      status = Captures::begin(device, id, c10::cuda::getCurrentCUDAStream(device));
       if (status != VRAMP_STATUS_OK) {
         vramp_pool_end(device, pool_id(id));
       }
@@ -41,7 +41,7 @@ class PoolAllocator : public DeviceInterface {
 
   // By now a CUDAGraph's capture is announced. Other code may capture with no route of that kind.
   void markCaptureBegin(DeviceIndex device) override {
-    Captures::begin_unless_known(device, handle_of(c10::cuda::getCurrentCUDAStream(device)));
+    Captures::begin_unless_known(device, c10::cuda::getCurrentCUDAStream(device));
   }
 
   void markCaptureEnd(DeviceIndex device) override {
