@@ -34,6 +34,9 @@ class Generator:
         # The streams and tensors that work outside the open capture must leave alone.
         self.captured_streams, self.captured_tensors = [], []
         self.captured_pools = set()
+        # PyTorch records the events for a `record_stream` in a capture at its next allocation after
+        # the capture. If another library is capturing that stream by then, this breaks the capture.
+        self.has_deferred_events = False
         # Each program has a character of its own, so that some go deep on one feature.
         kinds = [self.alloc] * 5 + [self.free] * 3 + [self.use] * 2 + [self.replay] * 3
         kinds += [
@@ -80,6 +83,7 @@ class Generator:
     def new(self, stream, pool=CACHE, size=None):
         tensor = self.rules.alloc(size or self.size(), stream, pool)
         self.emit("alloc", tensor.name, tensor.size, stream, pool)
+        self.has_deferred_events &= self.rules.capture is not None
         return tensor
 
     def drop(self, tensor):
@@ -257,8 +261,9 @@ class CaptureGenerator:
         workspaces = self.random.sample(outer.tensors(), k=min(2, len(outer.tensors())))
         for tensor in workspaces:
             outer.move(tensor, tensor.stream)
-        if not graph.is_announced and self.mode != RELAXED:
+        if not graph.is_announced and (self.mode != RELAXED or outer.has_deferred_events):
             self.emit("settle")
+            outer.has_deferred_events = False
         self.emit("begin_capture", graph.name, self.main, self.mode, graph.pool)
         self.rules.capture = graph
         outer.captured_streams, outer.captured_tensors = [self.main, self.side], workspaces
@@ -313,6 +318,7 @@ class CaptureGenerator:
         # PyTorch would query the captured event of a capture that it does not know of.
         if self.graph.is_announced:
             self.emit("record_stream", passed.name, self.side)
+            self.outer.has_deferred_events = True
             self.outer.drop(passed)
         self.work(self.main)
         self.work(self.side)
