@@ -55,15 +55,22 @@ mod graph;
 mod kept;
 pub mod leak_check;
 mod legacy;
+/// For the other vramp crates alone. It may change with any version.
+#[doc(hidden)]
+pub mod lock;
 mod mapped;
 mod mark;
 mod owned;
 mod pinned;
 mod plain;
+mod pointer_table;
 mod process;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod stream;
+/// For the other vramp crates alone. It may change with any version.
+#[doc(hidden)]
+pub mod sync;
 mod transfer;
 mod wait;
 
@@ -82,10 +89,13 @@ pub use graph::{Graph, GraphExec};
 pub use kept::Attachment;
 pub use legacy::{LegacyHandle, OpenedMemory};
 pub use mapped::{AddressRange, Mapping, Page};
-pub use mark::{DeviceEnd, Mark};
+pub use mark::Mark;
 pub use owned::Resources;
 pub use pinned::{HostCaching, PinnedMemory};
 pub use plain::PlainMemory;
+/// For the other vramp crates alone. It may change with any version.
+#[doc(hidden)]
+pub use pointer_table::PointerTable;
 pub use process::Origin;
 pub use stream::{RawStream, Stream, StreamId, StreamTag};
 

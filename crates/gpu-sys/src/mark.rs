@@ -1,7 +1,5 @@
 //! Asking how far a stream has come, without breaking a capture.
 
-use std::sync::OnceLock;
-
 use crate::{Device, ErrorKind, Event, Result, Stream};
 
 /// The work that a stream had been given when it was [marked](Stream::mark).
@@ -14,16 +12,6 @@ pub enum Mark {
     Pending(Event),
     /// A capture is in the way, or the stream is out of this driver's reach. Ask again later.
     Unknown,
-}
-
-/// The work that all streams of a device had been given at some moment, or a little later.
-#[derive(Debug)]
-pub struct DeviceEnd {
-    device: Device,
-    /// The number of the first wait for the device that covers the work.
-    wait: u64,
-    /// `None` within once the work is known to have finished.
-    mark: OnceLock<Option<Event>>,
 }
 
 impl Stream {
@@ -89,31 +77,6 @@ impl Device {
         unknown_if_refused(
             self.hold_off_captures().and_then(|_hold| self.record_event()).and_then(mark),
         )
-    }
-
-    /// As [`mark`](Self::mark), but a mark that is unknown now is made by a later question.
-    pub fn present_end(&self) -> DeviceEnd {
-        let end =
-            DeviceEnd { device: self.clone(), wait: self.waits().next(), mark: OnceLock::new() };
-        end.has_passed();
-        end
-    }
-}
-
-impl DeviceEnd {
-    /// Whether that work can touch no memory any more. Never waits. Without
-    /// [device events](Device::has_device_events) it is known only once some thread has waited for the device.
-    pub fn has_passed(&self) -> bool {
-        let ask = || match self.mark.get() {
-            Some(event) => event.as_ref().map_or(Ok(true), Event::is_done),
-            None => Ok(match self.device.mark()? {
-                Mark::Finished => self.mark.get_or_init(|| None).is_none(),
-                Mark::Pending(event) => self.mark.get_or_init(|| Some(event)).is_none(),
-                Mark::Unknown => false,
-            }),
-        };
-        self.device.waits().has_finished(self.wait)
-            || ask().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
     }
 }
 

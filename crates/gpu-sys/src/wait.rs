@@ -13,20 +13,30 @@ pub(crate) struct Waits {
     begun: AtomicU64,
     /// The highest number of a wait that has returned.
     finished: AtomicU64,
+    /// The same among those that began while no capture was announced.
+    finished_outside_captures: AtomicU64,
 }
 
-impl Waits {
-    /// The number of the first wait that covers the work queued so far.
-    pub fn next(&self) -> u64 {
-        self.begun.load(SeqCst) + 1
-    }
-
-    pub fn has_finished(&self, number: u64) -> bool {
-        self.finished.load(SeqCst) >= number
-    }
+/// The first wait for the whole device that covers the work which was queued at some moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FutureWait {
+    number: u64,
+    /// Whether a capture was open at that moment. A wait during it says nothing of captured work.
+    is_from_capture: bool,
 }
 
 impl Device {
+    pub(crate) fn next_wait(&self) -> FutureWait {
+        let is_from_capture = self.has_open_capture();
+        FutureWait { number: self.waits().begun.load(SeqCst) + 1, is_from_capture }
+    }
+
+    pub(crate) fn has_finished(&self, wait: FutureWait) -> bool {
+        let Waits { finished, finished_outside_captures, .. } = self.waits();
+        let finished = if wait.is_from_capture { finished_outside_captures } else { finished };
+        finished.load(SeqCst) >= wait.number
+    }
+
     /// Waits for the work queued on all streams, dead ones too, and breaks no capture, announced or not.
     ///
     /// It frees a small allocation, since `cuMemFree` is the driver's only such wait. Other threads'
@@ -61,8 +71,12 @@ impl Device {
 
     fn count_wait(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let number = self.waits().begun.fetch_add(1, SeqCst) + 1;
+        let is_outside_captures = !self.has_open_capture();
         self.see_idle(|| wait().map(|()| true))?;
         self.waits().finished.fetch_max(number, SeqCst);
+        if is_outside_captures {
+            self.waits().finished_outside_captures.fetch_max(number, SeqCst);
+        }
         Ok(())
     }
 }

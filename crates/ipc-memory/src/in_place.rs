@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use gpu_sys::sync::SyncPoint;
 use gpu_sys::{Deferred, Device, DevicePtr, PageId};
 
 use crate::client::greet;
@@ -175,8 +176,8 @@ impl Drop for MappedPages {
         if !self.device.has_device_events() {
             return self.device.defer(UntilSynchronized(mappings));
         }
-        let end = self.device.present_end();
-        drop_when(mappings, move || end.has_passed());
+        let end = SyncPoint::end_of_device(&self.device);
+        drop_when(mappings, move || end.is_over());
     }
 }
 

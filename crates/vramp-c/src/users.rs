@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use device_cache::Instance;
-use gpu_sys::{Attachment, Device, DeviceEnd, Event, Mark, Result, Stream};
+use gpu_sys::{Attachment, Device, Event, Mark, Result, Stream};
 
 use crate::lock;
 
@@ -21,7 +21,7 @@ pub(crate) enum End {
     Passed,
     Event(Event),
     /// Whichever is known first: the stream's next sighting, or the end of the whole device's work.
-    Unregistered(SightingMark, Device, DeviceEnd),
+    Unregistered(SightingMark, Device, gpu_sys::sync::SyncPoint),
     Graph(Weak<GraphToken>),
 }
 
@@ -78,7 +78,7 @@ impl End {
         match self {
             Self::Passed => Ok(true),
             Self::Event(event) => event.is_done(),
-            Self::Unregistered(_, _, end) if end.has_passed() => Ok(true),
+            Self::Unregistered(_, _, end) if end.is_over() => Ok(true),
             Self::Unregistered(sighting, ..) => match sighting.get() {
                 Some(Some(event)) => event.is_done(),
                 mark => Ok(mark.is_some()),
@@ -131,7 +131,11 @@ impl Sightings {
     }
 
     fn end(&self) -> End {
-        End::Unregistered(lock(&self.next).clone(), self.device.clone(), self.device.present_end())
+        End::Unregistered(
+            lock(&self.next).clone(),
+            self.device.clone(),
+            gpu_sys::sync::SyncPoint::end_of_device(&self.device),
+        )
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use gpu_sys::sync::SyncPoint;
 use gpu_sys::{
     Attachment, CaptureMode, Device, Driver, ErrorKind, GraphExec, Mark, Result, Stream,
 };
@@ -370,11 +371,11 @@ fn a_wait_for_queued_work_covers_dead_streams_and_breaks_no_capture(_: &Driver, 
     dying.delay(Duration::from_millis(50)).unwrap();
     let event = dying.record_event().unwrap();
     drop(dying);
+    let end = SyncPoint::end_of_device(device);
     let capture = captured.begin_capture(CaptureMode::Global).unwrap();
-    let end = device.present_end();
-    assert!(!end.has_passed());
+    assert!(!end.is_over());
     device.wait_for_queued_work().unwrap();
-    assert!(end.has_passed() && event.is_done().unwrap());
+    assert!(end.is_over() && event.is_done().unwrap());
     capture.end().unwrap();
 
     let _guard = device.hold_off_frees();
@@ -384,11 +385,11 @@ fn a_wait_for_queued_work_covers_dead_streams_and_breaks_no_capture(_: &Driver, 
 fn where_captures_are_hidden_no_call_covers_the_whole_device(_: &Driver, device: &Device) {
     let ([stream], hidden) = (streams(device), device.expect_hidden_captures());
     stream.delay(Duration::from_millis(20)).unwrap();
-    let (event, end) = (stream.record_event().unwrap(), device.present_end());
+    let (event, end) = (stream.record_event().unwrap(), SyncPoint::end_of_device(device));
     assert_eq!(kind(device.record_event()), ErrorKind::NotSupported);
     assert!(matches!(device.mark(), Ok(Mark::Unknown)));
     assert!(device.synchronize_timeout(Duration::from_nanos(1)).unwrap());
-    assert!(end.has_passed() && event.is_done().unwrap() && !device.is_idle().unwrap());
+    assert!(end.is_over() && event.is_done().unwrap() && !device.is_idle().unwrap());
     drop(hidden);
     assert!(device.has_device_events());
 }

@@ -1,0 +1,14 @@
+//! The locks of all vramp crates. Each has a [rank], which debug builds check.
+//!
+//! None of them is poisoned by a panic, because drops take them and must not panic.
+//! Under `--cfg vramp_loom`, loom's primitives replace those of the biased lock.
+
+mod biased;
+#[cfg_attr(vramp_loom, path = "platform_loom.rs")]
+mod platform;
+pub mod rank;
+mod ranked;
+
+pub use biased::BiasedLock;
+pub use platform::thread_index;
+pub use ranked::{Guard, Mutex, MutexGuard, ReadGuard, RwLock, WriteGuard};

@@ -1,0 +1,139 @@
+//! What the biased lock needs from the system: barriers, and a slot for each thread.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
+use std::time::{Duration, Instant};
+
+pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
+pub(super) use std::sync::{Mutex, MutexGuard};
+
+use crossbeam_utils::{Backoff, CachePadded};
+use rustix::thread::MembarrierCommand::{PrivateExpedited, RegisterPrivateExpedited};
+use rustix::thread::membarrier;
+
+/// How often in a row a thread must take a lock to bias it, if no bias of it was ever revoked.
+pub(super) const FIRST_STREAK: u32 = 16;
+/// The same afterwards. It spreads the microseconds of a barrier over enough calls.
+pub(super) const LATER_STREAK: u32 = 1024;
+
+/// What other threads may read of one thread. Only that thread writes it, and it is never freed.
+#[derive(Debug)]
+pub(super) struct ThreadSlot {
+    /// The address of the lock that the thread is inside as its owner, or zero.
+    pub inside: CachePadded<AtomicUsize>,
+    index: usize,
+}
+
+/// Calls `attempt` with ever longer pauses, for some tens of microseconds.
+pub(super) fn retry_briefly<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+    /// An attempt takes the lock's cache line from its holder, so even the first pause is long.
+    const SNOOZES: usize = 8;
+    let backoff = Backoff::new();
+    (0..SNOOZES).find_map(|_| {
+        backoff.reset();
+        (0..SNOOZES).for_each(|_| backoff.snooze());
+        attempt()
+    })
+}
+
+/// Waits for a thread that leaves the lock with a plain store, and so wakes nobody. It is usually
+/// out within nanoseconds, but may be in `cuGraphLaunch` or waiting for the recorder's disk.
+pub(super) fn wait_while(is_inside: impl Fn() -> bool) {
+    let (start, backoff) = (Instant::now(), Backoff::new());
+    while is_inside() {
+        match backoff.is_completed() {
+            false => backoff.snooze(),
+            true => std::thread::sleep((start.elapsed() / 8).min(Duration::from_millis(1))),
+        }
+    }
+}
+
+/// `std`'s cell, with the interface of loom's.
+#[derive(Debug)]
+pub(super) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    #[inline(always)]
+    pub fn with_mut<R>(&self, body: impl FnOnce(*mut T) -> R) -> R {
+        body(self.0.get())
+    }
+}
+
+/// Slots of ended threads. The next holder of one inherits its biases, which is harmless.
+static VACANT_SLOTS: Mutex<Vec<&'static ThreadSlot>> = Mutex::new(Vec::new());
+static SLOTS_MADE: AtomicUsize = AtomicUsize::new(0);
+
+struct VacateOnExit;
+
+impl Drop for VacateOnExit {
+    fn drop(&mut self) {
+        let slot = SLOT.take();
+        with_vacant_slots(|slots| slots.extend(slot));
+    }
+}
+
+/// In a forked child the list may be locked for good, so it is not waited for long.
+fn with_vacant_slots<T>(body: impl FnOnce(&mut Vec<&'static ThreadSlot>) -> T) -> Option<T> {
+    let lock = || VACANT_SLOTS.try_lock().ok();
+    lock().or_else(|| retry_briefly(lock)).map(|mut slots| body(&mut slots))
+}
+
+thread_local! {
+    /// It has no destructor, so reading it is one load.
+    static SLOT: Cell<Option<&'static ThreadSlot>> = const { Cell::new(None) };
+    static VACATE_ON_EXIT: VacateOnExit = const { VacateOnExit };
+}
+
+#[inline(always)]
+pub(super) fn current_slot() -> Option<&'static ThreadSlot> {
+    SLOT.get()
+}
+
+/// A small number that no other live thread has. It is `None` until the thread has taken a biased
+/// lock, and while the thread is ending.
+#[inline(always)]
+pub fn thread_index() -> Option<usize> {
+    current_slot().map(|slot| slot.index)
+}
+
+/// The thread's slot, made on first use. A thread that is ending gets none.
+pub(super) fn take_slot() -> Option<&'static ThreadSlot> {
+    if SLOT.get().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
+        let new = || {
+            let index = SLOTS_MADE.fetch_add(1, Ordering::Relaxed);
+            &*Box::leak(Box::new(ThreadSlot { inside: CachePadded::default(), index }))
+        };
+        SLOT.set(Some(with_vacant_slots(Vec::pop).flatten().unwrap_or_else(new)));
+    }
+    SLOT.get()
+}
+
+/// Acts as a full fence against a `heavy_barrier` on another thread.
+#[inline(always)]
+pub(super) fn light_barrier() {
+    compiler_fence(Ordering::SeqCst);
+}
+
+static BARRIER_WITHDRAWN: AtomicBool = AtomicBool::new(false);
+
+/// Where the kernel or a sandbox refuses the barrier, the lock stays a plain mutex.
+pub(super) fn has_heavy_barrier() -> bool {
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| {
+        membarrier(RegisterPrivateExpedited).and_then(|()| membarrier(PrivateExpedited)).is_ok()
+    }) && !BARRIER_WITHDRAWN.load(Ordering::Relaxed)
+}
+
+pub(super) fn heavy_barrier() {
+    if membarrier(PrivateExpedited).is_err() {
+        // A sandbox has closed since the registration. No lock is biased again, and this bias ends
+        // by outwaiting the other CPU's store buffer, which drains in well under a microsecond.
+        BARRIER_WITHDRAWN.store(true, Ordering::SeqCst);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}

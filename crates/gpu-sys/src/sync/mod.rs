@@ -1,0 +1,17 @@
+//! Knowing when the GPU has finished with memory. All vramp crates do that through these types.
+
+mod accesses;
+mod deadline;
+mod long_wait;
+mod pending;
+mod pending_frees;
+mod sync_point;
+mod timeline;
+
+pub use accesses::{Access, Accesses};
+pub use deadline::Deadline;
+pub use long_wait::warn_if_long;
+pub use pending::{Pending, PendingList};
+pub use pending_frees::PendingFrees;
+pub use sync_point::SyncPoint;
+pub use timeline::{FINISHED, Scope, Timeline};
