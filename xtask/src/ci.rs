@@ -102,6 +102,7 @@ fn builds(shell: &Shell) -> Vec<Row> {
     ];
     let mut rows = vec![
         row("format", [cmd!(shell, "cargo fmt --all --check")]),
+        row("layers", [cmd!(shell, "cargo xtask layers")]),
         row("ruff and mypy", python::lint(shell)).needs(&[Need::Programs(&["ruff", "mypy"])]),
         row("the benchmarks' chart", [cmd!(shell, "cargo xtask chart --check")]),
         row("the crates alone", [cmd!(shell, "cargo xtask alone")])

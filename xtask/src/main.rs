@@ -1,3 +1,10 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. alone, api, asan, chart, layers, programs, python, qemu
+// 2. needs
+// 3. matrix, numa
+// 4. ci, torch
+// 5. pack
+
 //! The workspace's chores, run as `cargo xtask`.
 
 mod alone;
@@ -5,12 +12,14 @@ mod api;
 mod asan;
 mod chart;
 mod ci;
+mod layers;
 mod matrix;
 mod needs;
 mod numa;
 mod pack;
 mod programs;
 mod python;
+mod qemu;
 mod torch;
 
 use std::path::{Path, PathBuf};
@@ -51,6 +60,11 @@ enum Task {
         #[arg(long)]
         bless: bool,
     },
+    /// Check that each crate's imports follow the layers at the top of its lib.rs or main.rs
+    Layers {
+        /// The crates to check [default: all]
+        crates: Vec<String>,
+    },
     /// Draw the chart of docs/benchmarks.md from its tables
     Chart {
         /// Fail if it is stale, and write nothing
@@ -67,7 +81,7 @@ enum Task {
     /// Run the PyTorch tests on the simulator, once for each release
     Torch {
         /// The releases of PyTorch
-        #[arg(value_parser = torch::RELEASES, default_values = torch::RELEASES)]
+        #[arg(value_parser = needs::RELEASES, default_values = needs::RELEASES)]
         releases: Vec<String>,
         /// Flags for pytest, after `--`
         #[arg(last = true)]
@@ -95,13 +109,14 @@ fn main() -> Result<()> {
     shell.set_var("CARGO_TARGET_DIR", shell.current_dir().join("target"));
     match task {
         Task::Ci { require_gpu, quick } => ci::run(&shell, require_gpu, quick),
-        Task::Numa { fetch: true } => numa::Tools::fetch(&shell),
+        Task::Numa { fetch: true } => qemu::Tools::fetch(&shell),
         Task::Numa { fetch: false } => numa::run(&shell),
         Task::Soak { flags } => {
             Ok(cmd!(shell, "cargo run --release -p vramp-soak -- {flags...}").run()?)
         }
         Task::Alone => alone::run(&shell),
         Task::Api { bless } => api::run(&shell, bless),
+        Task::Layers { crates } => layers::run(&shell, &crates),
         Task::Chart { check } => chart::run(&shell, check),
         Task::Asan => asan::run(&shell),
         Task::Torch { releases, pytest_flags } => torch::run(&shell, &releases, &pytest_flags),

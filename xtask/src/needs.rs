@@ -4,7 +4,10 @@ use anyhow::{Result, ensure};
 use cudarc::driver::CudaContext;
 use xshell::{Shell, cmd};
 
-use crate::torch::RELEASES;
+use crate::qemu::Tools;
+
+/// The releases of PyTorch that the shim supports, as `_releases.py` in the package says.
+pub const RELEASES: [&str; 7] = ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"];
 
 /// Reads torch's file of versions, since importing all of torch takes seconds.
 const TORCH_VERSION: &str = "import importlib.util, runpy
@@ -77,7 +80,7 @@ impl Need {
                 ensure!(version.is_ok(), "chromium is not on the PATH, nor named by CHROMIUM");
             }
             Self::Root => ensure!(cmd!(shell, "id -u").read()? == "0", "this user is not root"),
-            Self::Qemu => drop(crate::numa::Tools::find(shell)?),
+            Self::Qemu => drop(Tools::find(shell)?),
             Self::Cublas => {
                 // SAFETY: loading the library runs only its own initialisers.
                 let is_present = unsafe { cudarc::cublas::sys::is_culib_present() };

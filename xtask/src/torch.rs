@@ -9,9 +9,6 @@ use crate::matrix::{self, Row, row};
 use crate::needs::Need;
 use crate::python::{self, PACKAGE};
 
-/// Those that the shim supports, as `_releases.py` in the package says.
-pub const RELEASES: [&str; 7] = ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"];
-
 /// A virtual environment with one release of PyTorch.
 struct Environment<'a> {
     shell: &'a Shell,

@@ -1,7 +1,6 @@
 //! Checking real page placement, in emulated machines with several NUMA nodes.
 
 mod machine;
-mod tools;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::needs::Need;
+use crate::qemu::Tools;
 use crate::{UNOPTIMISED, programs};
 use machine::Machine;
-pub use tools::Tools;
 
 const FOLDER: &str = "target/numa-guest";
 const PASSED: &str = "the guest's tests ended with 0";
