@@ -1,32 +1,14 @@
 //! Capturing streams into a graph.
 
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::backend::CaptureStatus;
-use crate::kept::Kept;
+use crate::device::{Collected, Retained};
+use crate::lock::Mutex;
 use crate::{
-    Attachment, CaptureNotice, Deferred, Error, ErrorKind, Graph, Result, Stream, lock,
-    unless_it_panics,
+    Attachment, CaptureId, CaptureMode, CaptureNotice, Deferred, Error, ErrorKind, Graph, Result,
+    Stream, unless_it_panics,
 };
-
-/// Whose calls the driver refuses during a capture, if they might wait for the GPU. Such a call
-/// also breaks the capture. This crate's own calls are exempt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum CaptureMode {
-    /// Those of every thread.
-    Global,
-    /// Those of the thread that began the capture.
-    #[default]
-    ThreadLocal,
-    /// Nobody's.
-    Relaxed,
-}
-
-/// Tells a process's captures apart. It is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CaptureId(u64);
 
 /// A capture that this crate has begun. Dropping it ends the capture and discards the graph.
 #[derive(Debug)]
@@ -48,12 +30,6 @@ pub struct OpenCapture {
     kept: Option<Collected>,
 }
 
-/// What a capture's graph will keep. It is taken when the capture ends.
-type Collected = Arc<Mutex<Option<Kept>>>;
-
-/// The captures that this crate has begun on a device.
-pub(crate) type OwnCaptures = Mutex<Vec<(CaptureId, Collected)>>;
-
 #[derive(Debug)]
 struct Unended {
     stream: Stream,
@@ -66,8 +42,8 @@ impl Stream {
     /// Another stream joins by waiting for this one, and must be waited for before the end.
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<Capture> {
         let mut notice = Some(self.announce_own_capture()?);
-        // Held meanwhile, so that no thread takes the capture for other code's.
-        let mut own = lock(self.device().own_captures());
+        // Locked until the capture is listed, or another thread could take it for a foreign one.
+        let mut own = self.device().own_captures().lock();
         let (id, unended) = match self.begin(mode, &mut notice) {
             Ok(begun) => begun,
             Err(error) => {
@@ -76,7 +52,7 @@ impl Stream {
                 return Err(error);
             }
         };
-        let kept = Arc::new(Mutex::new(Some(Kept::new(self.device()))));
+        let kept = Arc::new(Mutex::new(Some(Retained::new(self.device()))));
         own.push((id, kept.clone()));
         Ok(Capture::new(OpenCapture { stream: self.clone(), id, kept: Some(kept) }, unended))
     }
@@ -93,39 +69,10 @@ impl Stream {
     /// is out of reach.
     pub fn capture(&self) -> Result<Option<OpenCapture>> {
         Ok(self.capture_id()?.map(|id| {
-            let own = lock(self.device().own_captures());
+            let own = self.device().own_captures().lock();
             let kept = own.iter().find(|(known, _)| *known == id).map(|(_, kept)| kept.clone());
             OpenCapture { stream: self.clone(), id, kept }
         }))
-    }
-
-    /// The id of its [capture](Self::capture).
-    pub fn capture_id(&self) -> Result<Option<CaptureId>> {
-        let Ok(raw) = self.handle() else { return Ok(None) };
-        // SAFETY: `self` keeps the stream alive.
-        match unsafe { self.device().strict_backend()?.capture_status(raw) }? {
-            CaptureStatus::Absent | CaptureStatus::Blocked => Ok(None),
-            CaptureStatus::Active(id) => Ok(Some(CaptureId(id))),
-            CaptureStatus::Broken => Err(Error::broken_capture()),
-        }
-    }
-
-    /// Whether it is in reach and being captured, or is the default stream while a stream that
-    /// synchronises with it is. Any other query would break that capture.
-    pub fn is_capturing(&self) -> Result<bool> {
-        let Ok(raw) = self.handle() else { return Ok(false) };
-        // SAFETY: `self` keeps the stream alive.
-        unsafe { self.device().strict_backend()?.is_capturing(raw) }
-    }
-
-    /// An error if it [is being captured](Self::is_capturing).
-    pub fn refuse_capture(&self) -> Result<()> {
-        match self.is_capturing()? {
-            true => {
-                Err(Error::new(ErrorKind::Capturing, "the stream is being captured into a graph"))
-            }
-            false => Ok(()),
-        }
     }
 
     fn begin(
@@ -187,14 +134,15 @@ impl Capture {
     }
 
     fn discard(&mut self) {
-        let device = self.open.stream.device();
-        self.unended.take().into_iter().for_each(|unended| device.defer(unended));
+        if let Some(unended) = self.unended.take() {
+            self.open.stream.device().defer(unended);
+        }
     }
 
-    fn take_kept(&self) -> Option<Kept> {
+    fn take_kept(&self) -> Option<Retained> {
         let kept = self.open.kept.as_ref()?;
-        lock(self.open.stream.device().own_captures()).retain(|(id, _)| *id != self.open.id);
-        lock(kept).take()
+        self.open.stream.device().own_captures().lock().retain(|(id, _)| *id != self.open.id);
+        kept.lock().take()
     }
 }
 
@@ -251,23 +199,23 @@ impl OpenCapture {
     /// during a capture.
     pub fn attach(&self, attachment: Arc<dyn Attachment>) -> Result<()> {
         // Not under the lock, since it runs other code.
-        let is_watcher = unless_it_panics(|| attachment.watches_launches()).unwrap_or(true);
-        self.keep(|kept| kept.attach(attachment, is_watcher))
+        let watches_launches = unless_it_panics(|| attachment.watches_launches()).unwrap_or(true);
+        self.keep(|kept| kept.attach(attachment, watches_launches))
     }
 
-    fn keep(&self, add: impl FnOnce(&mut Kept)) -> Result<()> {
+    fn keep(&self, add: impl FnOnce(&mut Retained)) -> Result<()> {
         let device = self.stream.device();
         let backend = device.backend();
         if let (Some(own), Ok(_)) = (&self.kept, &backend)
-            && let Some(kept) = &mut *lock(own)
+            && let Some(kept) = &mut *own.lock()
         {
             add(kept);
             return Ok(());
         }
-        let mut kept = Kept::new(device);
+        let mut kept = Retained::new(device);
         add(&mut kept);
         // Work that was captured earlier may use it, so no failure may drop it.
-        let kept = std::mem::ManuallyDrop::new(kept.dropped_later());
+        let kept = std::mem::ManuallyDrop::new(kept.into_user_object());
         let (backend, raw) = (backend?, self.stream.handle()?);
         // SAFETY: the stream is borrowed from its owner.
         unsafe { backend.give_to_capture(raw, self.id.0, kept) }

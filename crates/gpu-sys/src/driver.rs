@@ -1,11 +1,12 @@
 //! A driver and its list of devices.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
 use crate::backend::Backend;
-use crate::{Device, Error, ErrorKind, Origin, Result, lock};
+use crate::lock::{Mutex, rank};
+use crate::{Device, Error, ErrorKind, Origin, Result};
 
 type OpenDevice = dyn Fn(usize) -> Result<Box<dyn Backend>> + Send + Sync;
 
@@ -18,7 +19,7 @@ struct Inner {
     name: &'static str,
     origin: Origin,
     open: Box<OpenDevice>,
-    devices: Vec<Mutex<Option<Device>>>,
+    devices: Vec<Mutex<rank::Devices, Option<Device>>>,
 }
 
 impl Driver {
@@ -46,7 +47,10 @@ impl Driver {
 
     #[cfg(feature = "sim")]
     pub(crate) fn owns(&self, device: &Device) -> bool {
-        self.0.devices.get(device.ordinal()).is_some_and(|slot| lock(slot).as_ref() == Some(device))
+        self.0
+            .devices
+            .get(device.ordinal())
+            .is_some_and(|slot| slot.lock().as_ref() == Some(device))
     }
 
     /// Opens a device, or returns it if it is open already.
@@ -58,7 +62,7 @@ impl Driver {
             Error::new(ErrorKind::NoDevice, message)
         })?;
         let _admission = self.0.origin.admit()?;
-        let mut slot = lock(slot);
+        let mut slot = slot.lock();
         if let Some(device) = &*slot {
             return Ok(device.clone());
         }

@@ -2,28 +2,16 @@
 
 use std::sync::Arc;
 
-use crate::backend::RawPool;
+use crate::backend::{Handle, RawPool};
+use crate::device::Owned;
 use crate::error::require;
-use crate::owned::{Handle, Owned};
-use crate::{Device, DevicePtr, Result, Stream};
+use crate::{Device, DevicePtr, PoolSharing, Result, Stream};
 
 /// A memory pool of the driver, which keeps what it has got until it is trimmed.
 #[derive(Debug)]
 pub struct DriverPool {
     raw: RawPool,
     owned: Arc<Owned>,
-}
-
-/// When the driver may give one stream's freed memory to another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PoolSharing {
-    /// Only where the program's own events order the streams.
-    WhenOrdered,
-    /// Also once the work has finished.
-    WhenFinished,
-    /// Also by adding a wait. This is the driver's default.
-    Freely,
 }
 
 /// Memory from a [`DriverPool`]. Unless it is [freed on a stream](Self::free_on), a drop leaves it

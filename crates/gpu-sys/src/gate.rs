@@ -1,9 +1,9 @@
 //! Holding a stream back, so that tests can catch it with work still queued.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::backend::Latch;
 use crate::error::require;
 use crate::{Result, Stream};
 
@@ -11,19 +11,6 @@ use crate::{Result, Stream};
 #[derive(Debug)]
 #[must_use = "dropping a gate opens it"]
 pub struct Gate(Arc<Latch>);
-
-#[derive(Debug)]
-pub(crate) struct Latch {
-    opened: AtomicBool,
-    since: Instant,
-    timeout: Duration,
-}
-
-impl Latch {
-    pub fn is_open(&self) -> bool {
-        self.opened.load(Ordering::Acquire) || self.since.elapsed() >= self.timeout
-    }
-}
 
 impl Stream {
     /// Queues a kernel of one thread that only takes `time`, at most ten seconds. This is for tests.
@@ -40,8 +27,7 @@ impl Stream {
     /// refused.
     pub fn hold(&self, timeout: Duration) -> Result<Gate> {
         self.refuse_capture()?;
-        let latch = Latch { opened: AtomicBool::new(false), since: Instant::now(), timeout };
-        let gate = Gate(Arc::new(latch));
+        let gate = Gate(Arc::new(Latch::new(timeout)));
         // SAFETY: `self` keeps the stream alive.
         unsafe { self.device().backend()?.hold_stream(self.handle()?, gate.0.clone()) }?;
         Ok(gate)
@@ -60,6 +46,6 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        self.0.opened.store(true, Ordering::Release);
+        self.0.open();
     }
 }

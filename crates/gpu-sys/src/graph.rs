@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::backend::{RawExec, RawGraph};
+use crate::backend::{Handle, RawExec, RawGraph};
+use crate::device::{Owned, Retained};
 use crate::error::require;
-use crate::kept::Kept;
-use crate::owned::{Handle, Owned};
 use crate::{Deferred, Device, Event, Mark, Result, Stream};
 
 /// The work that a [capture](Stream::begin_capture) recorded.
@@ -13,7 +12,7 @@ use crate::{Deferred, Device, Event, Mark, Result, Stream};
 pub struct Graph {
     raw: RawGraph,
     owned: Owned,
-    kept: Option<Arc<Kept>>,
+    kept: Option<Arc<Retained>>,
 }
 
 /// A graph that is ready to launch. It may outlive the [`Graph`].
@@ -24,13 +23,13 @@ pub struct Graph {
 pub struct GraphExec {
     raw: RawExec,
     owned: Owned,
-    kept: Option<Arc<Kept>>,
+    kept: Option<Arc<Retained>>,
     /// The driver orders each launch after the one before, so the last covers them all.
     last_stream: Option<Stream>,
 }
 
 struct InFlight {
-    _kept: Arc<Kept>,
+    _kept: Arc<Retained>,
     /// Until its end is marked, if it may be kept for that long.
     stream: Option<Stream>,
     end: Option<Event>,
@@ -45,7 +44,7 @@ impl Graph {
         Ok(Self { raw, owned: Owned::new(device, Handle::Graph(raw), None), kept: None })
     }
 
-    pub(crate) fn keeping(self, kept: Option<Kept>) -> Self {
+    pub(crate) fn keeping(self, kept: Option<Retained>) -> Self {
         Self { kept: kept.map(Arc::new), ..self }
     }
 
@@ -87,7 +86,7 @@ impl GraphExec {
         // SAFETY: both handles are borrowed from their owners, and the rest is the caller's.
         let launch = || unsafe { backend.launch(self.raw, raw) };
         let Some(kept) = &self.kept else { return launch() };
-        if kept.has_watchers() { kept.around_launch(stream, launch) } else { launch() }?;
+        if kept.has_launch_hooks() { kept.around_launch(stream, launch) } else { launch() }?;
         if self.last_stream.as_ref().is_none_or(|last| last.id() != stream.id()) {
             self.last_stream = Some(stream.clone());
         }

@@ -1,11 +1,8 @@
 //! Sharing plain memory by CUDA's legacy handles.
 
-use crate::owned::{Handle, Owned};
-use crate::{Device, DevicePtr, Result};
-
-/// Names another process's plain memory: the bytes of a `CUipcMemHandle`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct LegacyHandle([u8; 64]);
+use crate::backend::Handle;
+use crate::device::Owned;
+use crate::{Device, DevicePtr, LegacyHandle, Result};
 
 /// Another process's plain memory, mapped into this one.
 ///
@@ -15,18 +12,6 @@ pub struct OpenedMemory {
     ptr: DevicePtr,
     size: usize,
     owned: Owned,
-}
-
-impl LegacyHandle {
-    /// Wraps what `cuIpcGetMemHandle` or `cudaIpcGetMemHandle` gave any program.
-    pub fn from_bytes(bytes: [u8; 64]) -> Self {
-        Self(bytes)
-    }
-
-    /// What `cuIpcOpenMemHandle` takes.
-    pub fn to_bytes(self) -> [u8; 64] {
-        self.0
-    }
 }
 
 impl Device {

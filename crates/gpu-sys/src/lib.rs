@@ -1,3 +1,13 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. error, lock
+// 2. pointer_table, process
+// 3. backend
+// 4. device
+// 5. driver, driver_pool, gate, leak_check, legacy, mapped, mark, pinned, plain, transfer
+// 6. cuda, graph
+// 7. capture
+// 8. sim, sync
+
 //! CUDA devices, streams, events, graphs and memory, on the real driver or a simulated GPU.
 //!
 //! | Feature | Adds |
@@ -38,21 +48,14 @@
 
 mod backend;
 mod capture;
-mod capture_gate;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod deferred;
 mod device;
-mod directory;
-mod disorder;
 mod driver;
 mod driver_pool;
 mod error;
-mod event;
-mod free_guard;
 mod gate;
 mod graph;
-mod kept;
 pub mod leak_check;
 mod legacy;
 /// For the other vramp crates alone. It may change with any version.
@@ -60,52 +63,40 @@ mod legacy;
 pub mod lock;
 mod mapped;
 mod mark;
-mod owned;
 mod pinned;
 mod plain;
 mod pointer_table;
 mod process;
 #[cfg(feature = "sim")]
 pub mod sim;
-mod stream;
 /// For the other vramp crates alone. It may change with any version.
 #[doc(hidden)]
 pub mod sync;
 mod transfer;
-mod wait;
 
-pub use capture::{Capture, CaptureId, CaptureMode, OpenCapture};
-pub use capture_gate::{CaptureHold, CaptureNotice, HiddenCaptures};
-pub use deferred::Deferred;
-pub use device::{Device, MemoryInfo};
-pub use directory::{MappedPage, PageId};
+pub use backend::{CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PoolSharing, RawStream};
+pub use capture::{Capture, OpenCapture};
+pub use device::{
+    Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
+    HiddenCaptures, MappedPage, PageId, Resources, Stream, StreamId, StreamTag,
+};
 pub use driver::Driver;
-pub use driver_pool::{DriverPool, PoolMemory, PoolSharing};
+pub use driver_pool::{DriverPool, PoolMemory};
 pub use error::{Call, Error, ErrorKind, Result};
-pub use event::Event;
-pub use free_guard::FreeGuard;
 pub use gate::Gate;
 pub use graph::{Graph, GraphExec};
-pub use kept::Attachment;
-pub use legacy::{LegacyHandle, OpenedMemory};
+pub use legacy::OpenedMemory;
 pub use mapped::{AddressRange, Mapping, Page};
 pub use mark::Mark;
-pub use owned::Resources;
-pub use pinned::{HostCaching, PinnedMemory};
+pub use pinned::PinnedMemory;
 pub use plain::PlainMemory;
 /// For the other vramp crates alone. It may change with any version.
 #[doc(hidden)]
 pub use pointer_table::PointerTable;
 pub use process::Origin;
-pub use stream::{RawStream, Stream, StreamId, StreamTag};
 
 /// An address on a device, as CUDA's `CUdeviceptr`.
 pub type DevicePtr = u64;
-
-/// Locks a mutex whose data is valid at every point where its holder could panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// Runs code of the user's, whose panic must not skip the bookkeeping around it.
 fn unless_it_panics<T>(body: impl FnOnce() -> T) -> Option<T> {

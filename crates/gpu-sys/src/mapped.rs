@@ -3,10 +3,10 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::backend::{Backend, RawPage};
+use crate::backend::{Backend, Handle, RawPage};
+use crate::device::{Owned, Unused};
 use crate::error::require;
-use crate::owned::{Handle, Owned, Unused};
-use crate::{Device, DevicePtr, Error, ErrorKind, Result, lock};
+use crate::{Device, DevicePtr, Error, ErrorKind, Result};
 
 /// Physical memory with no address. It returns to the driver once released and unmapped everywhere.
 #[derive(Debug)]
@@ -43,7 +43,7 @@ impl Device {
     /// As [`create_page`](Self::create_page), for a page that can be [exported](Page::export).
     pub fn create_exportable_page(&self, size: usize) -> Result<Page> {
         let page = self.page_from(size, |backend| backend.create_page(size, true))?;
-        lock(self.directory()).add_exportable(page.raw);
+        self.directory().add_exportable(page.raw);
         Ok(page)
     }
 
@@ -52,7 +52,7 @@ impl Device {
     /// The driver does not tell its size. If `size` is wrong, mapping the page fails.
     pub fn import_page(&self, descriptor: BorrowedFd<'_>, size: usize) -> Result<Page> {
         let page = self.page_from(size, |backend| backend.import_page(descriptor))?;
-        lock(self.directory()).add_imported(page.raw);
+        self.directory().add_imported(page.raw);
         Ok(page)
     }
 
@@ -160,7 +160,7 @@ impl AddressRange {
         let (backend, place) = (device.backend()?, (ptr, size));
         // SAFETY: these addresses were just mapped.
         let opened = unsafe {
-            lock(device.directory()).open_mapping((&*backend, device.ordinal()), place, page.raw)
+            device.directory().open_mapping((&*backend, device.ordinal()), place, page.raw)
         };
         if let Err(error) = opened {
             device.defer(Unused(owned));

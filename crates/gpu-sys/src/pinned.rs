@@ -4,20 +4,10 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::backend::Handle;
+use crate::device::Owned;
 use crate::error::require;
-use crate::owned::{Handle, Owned};
-use crate::{Device, Result};
-
-/// How the CPU caches the memory that [`Device::alloc_pinned`] gives.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum HostCaching {
-    /// As any other memory.
-    #[default]
-    Cached,
-    /// Not at all, which may speed up uploads and makes reads by the CPU very slow.
-    WriteCombined,
-}
+use crate::{Device, HostCaching, Result};
 
 /// Host memory that every device of the driver can copy from and to in the background.
 ///

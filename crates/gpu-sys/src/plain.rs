@@ -1,7 +1,8 @@
 //! Memory from `cuMemAlloc`.
 
+use crate::backend::Handle;
+use crate::device::Owned;
 use crate::error::require;
-use crate::owned::{Handle, Owned};
 use crate::{Device, DevicePtr, LegacyHandle, Result};
 
 /// Device memory straight from the driver, aligned to 256 bytes.

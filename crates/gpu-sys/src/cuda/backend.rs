@@ -25,13 +25,10 @@ use super::status::{check, is_ready};
 use super::stream_tags;
 use super::transfers;
 use crate::backend::{
-    Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
-    poll_for,
+    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawPage,
+    RawPool, Transfer, UserObject, poll_for,
 };
 use crate::error::require;
-use crate::gate::Latch;
-use crate::kept::DroppedLater;
-use crate::owned::Handle;
 use crate::{
     Call, CaptureMode, DevicePtr, Error, ErrorKind, HostCaching, LegacyHandle, MemoryInfo,
     PoolSharing, RawStream, Result,
@@ -304,7 +301,7 @@ impl Backend for CudaDevice {
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
         let begin = || unsafe { (cu().cuStreamBeginCapture_v2)(cu_stream(stream), cu_mode(mode)) };
-        self.in_progress.apart(|_| false, || self.context.call(Call::BeginCapture, begin))
+        self.in_progress.exclusively(|_| false, || self.context.call(Call::BeginCapture, begin))
     }
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
@@ -313,7 +310,7 @@ impl Backend for CudaDevice {
                 && unsafe { self.is_capturing(other) } == Ok(true)
         };
         let end = |graph| unsafe { (cu().cuStreamEndCapture)(cu_stream(stream), graph) };
-        let end = |graph| self.in_progress.apart(is_captured, || end(graph));
+        let end = |graph| self.in_progress.exclusively(is_captured, || end(graph));
         Ok(self.context.fetch(Call::EndCapture, null_mut(), end)?.expose_provenance() as RawGraph)
     }
 
@@ -321,7 +318,7 @@ impl Backend for CudaDevice {
         &self,
         stream: RawStream,
         capture: u64,
-        kept: ManuallyDrop<DroppedLater>,
+        kept: ManuallyDrop<UserObject>,
     ) -> Result<()> {
         self.briefly(|| unsafe { graphs::give(&self.context, cu_stream(stream), capture, kept) })
     }

@@ -3,16 +3,15 @@
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
-use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode as Mode};
 
 use super::context::Context;
 use super::functions::cu;
 use super::status::check;
-use crate::backend::{CaptureStatus, RawExec, RawGraph};
-use crate::kept::DroppedLater;
-use crate::{Call, CaptureMode, Error, Result, lock};
+use crate::backend::{CaptureStatus, RawExec, RawGraph, UserObject};
+use crate::lock::{Mutex, rank};
+use crate::{Call, CaptureMode, Error, Result};
 
 pub(super) fn cu_graph(graph: RawGraph) -> sys::CUgraph {
     std::ptr::with_exposed_provenance_mut(graph as usize)
@@ -88,11 +87,11 @@ pub(super) unsafe fn give(
     context: &Context,
     stream: sys::CUstream,
     capture: u64,
-    kept: ManuallyDrop<DroppedLater>,
+    kept: ManuallyDrop<UserObject>,
 ) -> Result<()> {
     unsafe extern "C" fn destroy(kept: *mut c_void) {
         // SAFETY: this is the box below, which the driver passes back once.
-        drop(unsafe { Box::from_raw(kept.cast::<DroppedLater>()) });
+        drop(unsafe { Box::from_raw(kept.cast::<UserObject>()) });
     }
     // SAFETY: passed on to the caller.
     let graph = match unsafe { status(context, stream) }? {
@@ -116,8 +115,8 @@ pub(super) unsafe fn give(
 /// The graph must be live.
 pub(super) unsafe fn instantiate(context: &Context, graph: RawGraph) -> Result<RawExec> {
     // The driver does not lock a graph, and `Graph::instantiate` only borrows it.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = lock(&ONE_AT_A_TIME);
+    static ONE_AT_A_TIME: Mutex<rank::SerialCall, ()> = Mutex::new(());
+    let _alone = ONE_AT_A_TIME.lock();
     // SAFETY: passed on to the caller.
     let make = |exec| unsafe { (cu().cuGraphInstantiateWithFlags)(exec, cu_graph(graph), 0) };
     Ok(context.fetch(Call::Instantiate, null_mut(), make)?.expose_provenance() as RawExec)

@@ -2,14 +2,14 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use cudarc::driver::sys;
 
 use super::context::Context;
 use super::functions::cu;
-use crate::{Call, DevicePtr, Result, lock};
+use crate::lock::{Mutex, rank};
+use crate::{Call, DevicePtr, Result};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const THREADS: u32 = 256;
@@ -26,7 +26,7 @@ unsafe impl Send for Functions {}
 
 /// The kernels of one context.
 #[derive(Debug, Default)]
-pub(super) struct Kernels(Mutex<Option<Functions>>);
+pub(super) struct Kernels(Mutex<rank::SerialCall, Option<Functions>>);
 
 impl Kernels {
     /// # Safety
@@ -82,7 +82,7 @@ impl Kernels {
 
     /// The module stays loaded for as long as the context, that is for good.
     fn load(&self, context: &Context) -> Result<Functions> {
-        let mut loaded = lock(&self.0);
+        let mut loaded = self.0.lock();
         if let Some(functions) = *loaded {
             return Ok(functions);
         }

@@ -4,19 +4,19 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::sys;
 
 use super::context::Context;
 use super::functions::cu;
-use crate::backend::poll_for;
-use crate::gate::Latch;
-use crate::{Call, Result, lock};
+use crate::backend::{Latch, poll_for};
+use crate::lock::{Mutex, rank};
+use crate::{Call, Result};
 
-static QUEUED: Mutex<BTreeMap<usize, Arc<Latch>>> = Mutex::new(BTreeMap::new());
+static QUEUED: Mutex<rank::Leaf, BTreeMap<usize, Arc<Latch>>> = Mutex::new(BTreeMap::new());
 static NEXT: AtomicUsize = AtomicUsize::new(1);
 
 /// # Safety
@@ -27,14 +27,14 @@ pub(super) unsafe fn hold(
     latch: Arc<Latch>,
 ) -> Result<()> {
     let number = NEXT.fetch_add(1, Ordering::Relaxed);
-    lock(&QUEUED).insert(number, latch);
+    QUEUED.lock().insert(number, latch);
     let data = std::ptr::without_provenance_mut(number);
     // SAFETY: passed on to the caller.
     let launch = || unsafe { (cu().cuLaunchHostFunc)(stream, Some(wait), data) };
-    context.call(Call::HoldStream, launch).inspect_err(|_| drop(lock(&QUEUED).remove(&number)))
+    context.call(Call::HoldStream, launch).inspect_err(|_| drop(QUEUED.lock().remove(&number)))
 }
 
 extern "C" fn wait(number: *mut c_void) {
-    let Some(latch) = lock(&QUEUED).remove(&number.addr()) else { return };
+    let Some(latch) = QUEUED.lock().remove(&number.addr()) else { return };
     let _ = poll_for(Duration::MAX, || Ok(latch.is_open()));
 }

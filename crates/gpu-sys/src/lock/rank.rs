@@ -83,10 +83,54 @@ ranks! {
     /// The work that has used an alias mapping.
     AliasUses,
 
+    // Pinned memory. A graph's launch and a deferred release reach these from under the locks above.
+    /// The caches of all NUMA nodes, held while one is made.
+    NodeCaches,
+    /// Held by the next thread in line for `PinnedMiss`.
+    PinnedMissQueue,
+    /// Held while a pinned cache polls and pins, so that two misses do not both grow it.
+    PinnedMiss,
+    /// A pinned cache's heaps and counts.
+    PinnedPool,
+    /// The uses of one pinned buffer.
+    PinnedUses,
+
+    // Sharing between processes. The drop of any lent buffer takes `ClientState` or `SharedPool`.
+    /// Held by the thread that reads a client's socket.
+    ClientReader,
+    /// Held while a client releases buffers and reports that.
+    ClientRelease,
+    /// A client's segments and dropped buffers.
+    ClientState,
+    /// A shared pool's block table.
+    SharedPool,
+    /// The process's table of mapped segments, held while one is mapped.
+    MappedSegments,
+    /// The pages that a page server offers.
+    OfferedPages,
+
+    // Finished work.
     /// A list of pending frees.
     PendingFrees,
     /// A timeline's marks.
     Timeline,
+
+    // Inside a driver call, which may be made under any lock above.
+    /// A driver's slot for one device, held while that is opened.
+    Devices,
+    /// A device's list of its own captures, held across `cuStreamBeginCapture`.
+    OwnCaptures,
+    /// A device's pages and mappings, held across `cuMemUnmap`, `cuMemRelease` and `cuMemSetAccess`.
+    PageDirectory,
+    /// Held across a call that one thread makes at a time: loading a module or instantiating a graph.
+    SerialCall,
+    /// Keeps new CUDA calls out while a capture begins or ends.
+    CallEntry,
+    /// The list of the CUDA calls in progress.
+    CallsInProgress,
+    /// The whole state of a simulator.
+    Simulator,
+
     /// A list or a few counters, under which nothing else is locked or called.
     Leaf,
 }

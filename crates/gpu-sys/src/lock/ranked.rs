@@ -76,6 +76,12 @@ impl<R: Rank> RwLock<R> {
 }
 
 impl<R: Rank, T> MutexGuard<'_, R, T> {
+    /// As [`Condvar::wait_timeout`].
+    pub fn wait_timeout(self, condvar: &Condvar, timeout: Duration) -> Self {
+        let waited = condvar.wait_timeout(self.0, timeout);
+        Guard(waited.unwrap_or_else(PoisonError::into_inner).0, self.1)
+    }
+
     /// As [`Condvar::wait_timeout_while`]. Also says whether the time ran out.
     pub fn wait_while(
         self,

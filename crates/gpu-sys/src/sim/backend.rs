@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::captures::THREAD_MODE;
@@ -13,35 +13,33 @@ use super::order::Access::{Read, Write};
 use super::pools::Pool;
 use super::queues::{Mark, Work};
 use crate::backend::{
-    Backend, CaptureStatus, Properties, RawEvent, RawExec, RawGraph, RawPage, RawPool, Transfer,
-    poll_for,
+    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawPage,
+    RawPool, Transfer, UserObject, poll_for,
 };
-use crate::gate::Latch;
-use crate::kept::DroppedLater;
-use crate::owned::Handle;
+use crate::lock::{Mutex, rank};
 use crate::{
     Call, CaptureMode, DevicePtr, ErrorKind, HostCaching, LegacyHandle, MemoryInfo, PoolSharing,
-    RawStream, Result, lock,
+    RawStream, Result,
 };
 
 pub(super) struct SimDevice {
-    machine: Arc<Mutex<Machine>>,
+    machine: Arc<Mutex<rank::Simulator, Machine>>,
     ordinal: usize,
 }
 
 impl SimDevice {
-    pub fn open(machine: &Arc<Mutex<Machine>>, ordinal: usize) -> Result<Self> {
-        lock(machine).call(Call::OpenDevice, |_| Ok(Self { machine: machine.clone(), ordinal }))
+    pub fn open(machine: &Arc<Mutex<rank::Simulator, Machine>>, ordinal: usize) -> Result<Self> {
+        machine.lock().call(Call::OpenDevice, |_| Ok(Self { machine: machine.clone(), ordinal }))
     }
 
     fn call<T>(&self, call: Call, body: impl FnOnce(&mut Machine) -> Outcome<T>) -> Result<T> {
-        lock(&self.machine).call(call, body)
+        self.machine.lock().call(call, body)
     }
 
     /// Finishes the work before `mark`. Behind a gate it waits, with the machine unlocked.
     fn wait_for(&self, mark: &Mark, timeout: Duration) -> Result<bool> {
         poll_for(timeout, || {
-            let queues = &mut lock(&self.machine).queues;
+            let queues = &mut self.machine.lock().queues;
             Ok(queues.force(mark))
         })
     }
@@ -53,7 +51,7 @@ impl SimDevice {
             _ => Ok(machine.queues.end_of_device(self.ordinal)),
         })?;
         self.wait_for(&end, Duration::MAX)?;
-        lock(&self.machine).queues.forget_finished();
+        self.machine.lock().queues.forget_finished();
         Ok(())
     }
 
@@ -96,7 +94,7 @@ fn is_blocking(stream: RawStream) -> bool {
 
 impl Backend for SimDevice {
     fn properties(&self) -> Properties {
-        let config = &lock(&self.machine).config;
+        let config = &self.machine.lock().config;
         let (pci_bus_id, host_numa_id) = config.places.get(&self.ordinal).cloned().unzip();
         Properties {
             name: "Simulated GPU".into(),
@@ -115,7 +113,7 @@ impl Backend for SimDevice {
     }
 
     fn has_foreign_context(&self) -> bool {
-        lock(&self.machine).foreign_contexts.get(&std::thread::current().id())
+        self.machine.lock().foreign_contexts.get(&std::thread::current().id())
             == Some(&self.ordinal)
     }
 
@@ -144,7 +142,7 @@ impl Backend for SimDevice {
         let call = handle.release_call();
         if call.is_stalling_free() {
             self.wait_for_device(call)?;
-            return lock(&self.machine).resume(call, |machine| machine.release(handle));
+            return self.machine.lock().resume(call, |machine| machine.release(handle));
         }
         self.call(call, |machine| machine.release(handle))
     }
@@ -269,7 +267,7 @@ impl Backend for SimDevice {
         &self,
         _stream: RawStream,
         capture: u64,
-        kept: ManuallyDrop<DroppedLater>,
+        kept: ManuallyDrop<UserObject>,
     ) -> Result<()> {
         self.call(Call::RetainInGraph, |machine| {
             machine.captures.kept_by(capture)?.push(Arc::new(ManuallyDrop::into_inner(kept)));
@@ -385,7 +383,7 @@ impl Backend for SimDevice {
             |dst, len, word| self.submit(Call::Fill, stream, Operation::Fill { dst, len, word });
         let drain = || {
             let end =
-                lock(&self.machine).resume(Call::Copy, |it| it.end_of(self.ordinal, stream))?;
+                self.machine.lock().resume(Call::Copy, |it| it.end_of(self.ordinal, stream))?;
             self.wait_for(&end, Duration::MAX).map(drop)
         };
         match transfer {
@@ -406,14 +404,14 @@ impl Backend for SimDevice {
                 drain()
             }
             Transfer::Download { dst, src, len } => {
-                let bytes = Arc::default();
+                let bytes = Arc::new(Mutex::new(Vec::new()));
                 self.queue(Call::Copy, stream, |machine, by| {
                     let src = machine.access(by, src, len, Read)?;
                     Ok(Work::Read { src, bytes: Arc::clone(&bytes) })
                 })?;
                 drain()?;
                 // SAFETY: the safe layer has borrowed `dst` for the call, and `len` bytes were read.
-                unsafe { dst.copy_from_nonoverlapping(lock::<Vec<u8>>(&bytes).as_ptr(), len) };
+                unsafe { dst.copy_from_nonoverlapping(bytes.lock().as_ptr(), len) };
                 Ok(())
             }
             Transfer::UploadPinned { dst, src, len } => {

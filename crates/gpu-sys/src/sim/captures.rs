@@ -9,8 +9,7 @@ use super::graphs::{Recording, Step};
 use super::memory::Outcome;
 use super::operation::Operation;
 use super::order::{Clock, Point};
-use crate::backend::{CaptureStatus, RawEvent};
-use crate::kept::DroppedLater;
+use crate::backend::{CaptureStatus, RawEvent, UserObject};
 use crate::{Call, CaptureMode, ErrorKind};
 
 thread_local!(pub(super) static THREAD_MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::Global) });
@@ -21,15 +20,15 @@ struct Open {
     thread: ThreadId,
     is_broken: bool,
     /// The streams, the origin first.
-    lanes: Vec<Lane>,
+    branches: Vec<Branch>,
     recording: Recording,
 }
 
-struct Lane {
+struct Branch {
     stream: u64,
     is_blocking: bool,
     operations: u64,
-    /// The operations that its end follows, by lane.
+    /// The operations that its end follows, by branch.
     follows: Clock,
 }
 
@@ -81,7 +80,7 @@ impl Captures {
 
     /// For a call that a captured stream does not allow.
     pub fn forbid_stream(&mut self, stream: u64) -> Outcome<()> {
-        self.break_where(|open| open.lane_of(stream).is_some() || open.blocks(stream))
+        self.break_where(|open| open.branch_of(stream).is_some() || open.blocks(stream))
     }
 
     /// For a query of an event.
@@ -96,7 +95,7 @@ impl Captures {
     }
 
     pub fn status(&self, stream: u64) -> CaptureStatus {
-        match self.open.iter().find(|(_, open)| open.lane_of(stream).is_some()) {
+        match self.open.iter().find(|(_, open)| open.branch_of(stream).is_some()) {
             Some((_, open)) if open.is_broken => CaptureStatus::Broken,
             Some((&id, _)) => CaptureStatus::Active(id),
             None if self.open.values().any(|open| open.blocks(stream)) => CaptureStatus::Blocked,
@@ -116,39 +115,42 @@ impl Captures {
         if self.status(stream) != CaptureStatus::Absent {
             return Err(ErrorKind::Capturing);
         }
-        let (thread, lanes) = (std::thread::current().id(), vec![Lane::new(stream, is_blocking)]);
+        let (thread, branches) =
+            (std::thread::current().id(), vec![Branch::new(stream, is_blocking)]);
         let recording = Recording::default();
         self.begun += 1;
-        self.open
-            .insert(self.begun, Open { device, mode, thread, is_broken: false, lanes, recording });
+        self.open.insert(
+            self.begun,
+            Open { device, mode, thread, is_broken: false, branches, recording },
+        );
         Ok(())
     }
 
     pub fn end(&mut self, stream: u64) -> Outcome<Recording> {
         let may_end = |open: &Open| {
-            open.lanes[0].stream == stream
+            open.branches[0].stream == stream
                 && (open.mode == CaptureMode::Relaxed || open.thread == std::thread::current().id())
         };
         let ended = self.open.extract_if(.., |_, open| may_end(open)).next();
         let (_, open) = ended.ok_or(ErrorKind::InvalidArgument)?;
-        let is_joined = |(index, lane): (usize, &Lane)| {
-            lane.operations == 0 || open.lanes[0].follows.covers(lane.end(index))
+        let is_joined = |(index, branch): (usize, &Branch)| {
+            branch.operations == 0 || open.branches[0].follows.covers(branch.end(index))
         };
         match open.is_broken {
             true => Err(ErrorKind::CaptureBroken),
-            false if !open.lanes.iter().enumerate().all(is_joined) => {
+            false if !open.branches.iter().enumerate().all(is_joined) => {
                 Err(ErrorKind::CaptureUnjoined)
             }
-            false => Ok(Recording { lanes: open.lanes.len(), ..open.recording }),
+            false => Ok(Recording { branches: open.branches.len(), ..open.recording }),
         }
     }
 
     /// Records the operation if the stream is being captured, and says whether it is.
     pub fn record(&mut self, stream: u64, operation: &Operation) -> Outcome<bool> {
         let Some((_, open, index)) = self.active(stream)? else { return Ok(false) };
-        let lane = &mut open.lanes[index];
-        lane.operations += 1;
-        lane.follows.include(lane.end(index));
+        let branch = &mut open.branches[index];
+        branch.operations += 1;
+        branch.follows.include(branch.end(index));
         open.recording.steps.push((index, Step::Perform(operation.clone())));
         Ok(true)
     }
@@ -159,7 +161,7 @@ impl Captures {
             self.forget_event(event);
             return Ok(false);
         };
-        let (step, follows) = (open.recording.steps.len(), open.lanes[index].follows.clone());
+        let (step, follows) = (open.recording.steps.len(), open.branches[index].follows.clone());
         open.recording.steps.push((index, Step::Record));
         self.events.insert(event, Recorded { capture, step, follows });
         Ok(true)
@@ -183,28 +185,28 @@ impl Captures {
             open.is_broken = true;
             return self.forbid_stream(stream).and(Err(ErrorKind::CaptureBroken));
         }
-        let index = open.lane_of(stream).unwrap_or_else(|| {
-            open.lanes.push(Lane::new(stream, is_blocking));
-            open.lanes.len() - 1
+        let index = open.branch_of(stream).unwrap_or_else(|| {
+            open.branches.push(Branch::new(stream, is_blocking));
+            open.branches.len() - 1
         });
-        open.lanes[index].follows.join(&follows);
+        open.branches[index].follows.join(&follows);
         open.recording.steps.push((index, Step::WaitFor(step)));
         Ok(true)
     }
 
     /// What the graph of an active capture keeps.
-    pub fn kept_by(&mut self, capture: u64) -> Outcome<&mut Vec<Arc<DroppedLater>>> {
+    pub fn kept_by(&mut self, capture: u64) -> Outcome<&mut Vec<Arc<UserObject>>> {
         let open = self.open.get_mut(&capture).filter(|open| !open.is_broken);
         Ok(&mut open.ok_or(ErrorKind::CaptureBroken)?.recording.kept)
     }
 
-    /// The stream's capture and lane, for a call that adds to it.
+    /// The stream's capture and branch, for a call that adds to it.
     fn active(&mut self, stream: u64) -> Outcome<Option<(u64, &mut Open, usize)>> {
         self.break_where(|open| open.blocks(stream))?;
-        let lane_in = |(&id, open): (&u64, &'_ Open)| Some((id, open.lane_of(stream)?));
-        let Some((id, lane)) = self.open.iter().find_map(lane_in) else { return Ok(None) };
+        let branch_in = |(&id, open): (&u64, &'_ Open)| Some((id, open.branch_of(stream)?));
+        let Some((id, branch)) = self.open.iter().find_map(branch_in) else { return Ok(None) };
         let open = self.open.get_mut(&id).filter(|open| !open.is_broken);
-        Ok(Some((id, open.ok_or(ErrorKind::CaptureBroken)?, lane)))
+        Ok(Some((id, open.ok_or(ErrorKind::CaptureBroken)?, branch)))
     }
 
     fn break_where(&mut self, is_hit: impl Fn(&Open) -> bool) -> Outcome<()> {
@@ -217,17 +219,17 @@ impl Captures {
 }
 
 impl Open {
-    fn lane_of(&self, stream: u64) -> Option<usize> {
-        self.lanes.iter().position(|lane| lane.stream == stream)
+    fn branch_of(&self, stream: u64) -> Option<usize> {
+        self.branches.iter().position(|branch| branch.stream == stream)
     }
 
     /// Whether `stream` is the default stream, and would have to wait for captured work.
     fn blocks(&self, stream: u64) -> bool {
-        stream == self.device as u64 && self.lanes.iter().any(|lane| lane.is_blocking)
+        stream == self.device as u64 && self.branches.iter().any(|branch| branch.is_blocking)
     }
 }
 
-impl Lane {
+impl Branch {
     fn new(stream: u64, is_blocking: bool) -> Self {
         Self { stream, is_blocking, operations: 0, follows: Clock::default() }
     }

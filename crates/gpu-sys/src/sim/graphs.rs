@@ -8,8 +8,7 @@ use super::machine::Machine;
 use super::memory::Outcome;
 use super::operation::Operation;
 use super::queues::{Mark, Work};
-use crate::backend::{RawExec, RawGraph};
-use crate::kept::DroppedLater;
+use crate::backend::{RawExec, RawGraph, UserObject};
 
 pub(super) enum Step {
     Perform(Operation),
@@ -21,15 +20,15 @@ pub(super) enum Step {
 #[derive(Default)]
 pub(super) struct Recording {
     /// How many streams took part. The first is the origin.
-    pub lanes: usize,
-    /// In the order of the calls, each with its lane.
+    pub branches: usize,
+    /// In the order of the calls, each with its branch.
     pub steps: Vec<(usize, Step)>,
-    pub kept: Vec<Arc<DroppedLater>>,
+    pub kept: Vec<Arc<UserObject>>,
 }
 
 pub(super) struct Exec {
     recording: Arc<Recording>,
-    /// The queues that run all lanes but the first, so that branches can race as on a GPU.
+    /// The queues that run all branches but the first, so that branches can race as on a GPU.
     branches: Vec<u64>,
     last_launch: Mark,
 }
@@ -49,7 +48,7 @@ impl Machine {
     pub fn instantiate(&mut self, device: usize, graph: RawGraph) -> Outcome<RawExec> {
         let found = self.graphs.graphs.live.get(&graph).cloned();
         let recording = self.alive(found)?;
-        let branches = (1..recording.lanes).map(|_| self.queues.add_queue(device)).collect();
+        let branches = (1..recording.branches).map(|_| self.queues.add_queue(device)).collect();
         Ok(self.graphs.execs.insert(Exec { recording, branches, last_launch: Mark::default() }))
     }
 
@@ -66,8 +65,8 @@ impl Machine {
         });
         let (recording, queues) = self.alive(found)?;
         let mut records = HashMap::new();
-        for (index, (lane, step)) in recording.steps.iter().enumerate() {
-            let queue = queues[*lane];
+        for (index, (branch, step)) in recording.steps.iter().enumerate() {
+            let queue = queues[*branch];
             match step {
                 // A GPU would fault only later, so a bad access is a hazard and no error.
                 Step::Perform(operation) => drop(self.perform((device, queue), operation)),

@@ -15,8 +15,7 @@ use super::pools::Pools;
 use super::queues::{Mark, Queues, Work};
 use super::sharing::Sharing;
 use super::{Config, Hazard};
-use crate::backend::RawEvent;
-use crate::owned::Handle;
+use crate::backend::{Handle, RawEvent};
 use crate::{Call, DevicePtr, Error, ErrorKind, RawStream, Result, StreamId};
 
 pub(super) struct Machine {

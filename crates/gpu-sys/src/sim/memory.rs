@@ -267,7 +267,9 @@ impl Memory {
         let physical = self.physical.get_mut(&start).expect("a holder keeps its memory");
         physical.holders -= 1;
         if physical.holders == 0 {
-            physical.device.into_iter().for_each(|device| self.usage[device].now -= physical.len);
+            if let Some(device) = physical.device {
+                self.usage[device].now -= physical.len;
+            }
             self.returned.push(start..start + physical.len);
             self.physical.remove(&start);
         }

@@ -41,20 +41,21 @@ mod queues;
 mod shared_file;
 mod sharing;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 pub use config::{Config, Progress};
 pub use faults::Fault;
 pub use hazard::Hazard;
 
 use crate::error::require;
-use crate::{Call, Capture, CaptureMode, Device, Driver, Origin, Resources, Result, Stream, lock};
+use crate::lock::{Mutex, MutexGuard, rank};
+use crate::{Call, Capture, CaptureMode, Device, Driver, Origin, Resources, Result, Stream};
 use machine::Machine;
 
 /// A simulated machine with one or more GPUs, and the controls of a test over it.
 #[derive(Clone)]
 pub struct Simulator {
-    machine: Arc<Mutex<Machine>>,
+    machine: Arc<Mutex<rank::Simulator, Machine>>,
     driver: Driver,
 }
 
@@ -187,8 +188,8 @@ impl Simulator {
         self.machine().faults.clear()
     }
 
-    fn machine(&self) -> MutexGuard<'_, Machine> {
-        lock(&self.machine)
+    fn machine(&self) -> MutexGuard<'_, rank::Simulator, Machine> {
+        self.machine.lock()
     }
 }
 

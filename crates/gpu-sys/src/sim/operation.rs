@@ -8,7 +8,7 @@ use super::memory::Outcome;
 use super::order::Access::{Read, Write};
 use super::queues::Work;
 use crate::DevicePtr;
-use crate::gate::Latch;
+use crate::backend::Latch;
 
 #[derive(Clone)]
 pub(super) enum Operation {

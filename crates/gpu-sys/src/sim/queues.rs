@@ -1,7 +1,7 @@
 //! Streams and events, and running the work queued on them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::ThreadId;
 
 use super::Progress;
@@ -10,8 +10,8 @@ use super::graphs::Recording;
 use super::handles::Handles;
 use super::order::{Clock, Point};
 use super::pinned::HostSpan;
-use crate::gate::Latch;
-use crate::lock;
+use crate::backend::Latch;
+use crate::lock::{Mutex, rank};
 
 pub(super) enum Work {
     Wait(Point),
@@ -36,7 +36,7 @@ pub(super) enum Work {
     },
     Read {
         src: Pieces,
-        bytes: Arc<Mutex<Vec<u8>>>,
+        bytes: Arc<Mutex<rank::Leaf, Vec<u8>>>,
     },
     Upload {
         dst: Pieces,
@@ -307,7 +307,7 @@ impl Queues {
             Some(Work::Fill { dst, word }) => contents.fill(dst, *word),
             Some(Work::Copy { dst, src }) => contents.copy(dst, src),
             Some(Work::Write { dst, bytes }) => contents.write(dst, bytes.clone()),
-            Some(Work::Read { src, bytes }) => *lock(bytes) = contents.read(src),
+            Some(Work::Read { src, bytes }) => *bytes.lock() = contents.read(src),
             Some(Work::Upload { dst, src }) => contents.write(dst, src.read()),
             Some(Work::Download { dst, src }) => dst.write(&contents.read(src)),
             Some(Work::CountUnequal { src, word, counter }) => {

@@ -20,6 +20,11 @@ impl Deadline {
         Self::after(Duration::ZERO)
     }
 
+    /// Whether no time is left.
+    pub fn has_passed(self) -> bool {
+        self.left().is_zero()
+    }
+
     /// The time that is left, or [`Duration::MAX`] if there is no bound.
     pub fn left(self) -> Duration {
         match self.allowed {

@@ -5,6 +5,7 @@ mod deadline;
 mod long_wait;
 mod pending;
 mod pending_frees;
+mod stream_timelines;
 mod sync_point;
 mod timeline;
 
@@ -13,5 +14,6 @@ pub use deadline::Deadline;
 pub use long_wait::warn_if_long;
 pub use pending::{Pending, PendingList};
 pub use pending_frees::PendingFrees;
+pub use stream_timelines::StreamTimelines;
 pub use sync_point::SyncPoint;
 pub use timeline::{FINISHED, Scope, Timeline};

@@ -8,14 +8,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use crate::device::FutureWait;
 use crate::lock::{Mutex, rank};
-use crate::wait::FutureWait;
 use crate::{Attachment, Device, Event, Mark, OpenCapture, Result, Stream};
 
 /// The stamp of memory that no queued work uses.
 pub const FINISHED: u64 = 0;
 /// Beyond this many marks, a poll replaces the newest, so a stuck stream does not pile up events.
 const MAX_POLL_MARKS: usize = 16;
+/// Where each piece of work gets a mark, the finished ones are dropped once in so many marks.
+const POLL_EVERY: usize = 64;
 
 /// Whose work a timeline follows, which decides how it is marked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +162,52 @@ impl Timeline {
 
     pub(super) fn mark_in_passing(&self, stamp: u64) -> Result<()> {
         self.mark_covering(stamp, Occasion::InPassing).map(drop)
+    }
+
+    /// For a timeline that is never opened: gives the work queued on `stream` so far a stamp and a
+    /// mark of its own, by `marker`. If that fails, later questions try again if the stream may be
+    /// kept, and otherwise the next wait for the whole device finishes the stamp.
+    pub(super) fn mark_end_of(&self, stream: &Stream, marker: fn(&Stream) -> Result<Mark>) -> u64 {
+        let (_unneeded, mut state);
+        state = self.state.lock();
+        if state.unmarked.is_some() || (state.marks.len() + 1).is_multiple_of(POLL_EVERY) {
+            // The next question reports a failure.
+            let _ = self.drop_finished_marks(&mut state);
+        }
+        let stamp = self.advance();
+        let is_marked = self.add_mark(&mut state, stamp, marker(stream).unwrap_or(Mark::Unknown));
+        state.unmarked = (!is_marked).then(|| self.device.next_wait());
+        if is_marked {
+            _unneeded = state.stream.take();
+        } else if stream.may_be_kept() {
+            state.stream.get_or_insert_with(|| stream.clone());
+        }
+        stamp
+    }
+
+    /// Destroys the event that was recorded for exactly `stamp`, if a later one covers that too.
+    pub fn forget_mark(&self, stamp: u64) {
+        let marks = &mut self.state.lock().marks;
+        if let Ok(index) = marks.binary_search_by_key(&stamp, |&(marked, _)| marked)
+            && index + 1 < marks.len()
+        {
+            marks.remove(index);
+        }
+    }
+
+    /// As [`wait`](Self::wait), but only by an event, and `None` if none can be had.
+    pub fn wait_by_event(&self, stamp: u64, timeout: Duration) -> Result<Option<bool>> {
+        if self.finished() >= stamp {
+            return Ok(Some(true));
+        }
+        let Some((marked, event)) = self.mark_covering(stamp, Occasion::Named)? else {
+            return Ok((self.finished() >= stamp).then_some(true));
+        };
+        let is_done = event.wait_timeout(timeout)?;
+        if is_done {
+            self.finish(marked);
+        }
+        Ok(Some(is_done))
     }
 
     /// For an unnamed stream, which is known to be alive because a call has just passed it: marks it

@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::backend::{Backend, RawEvent, RawExec, RawGraph, RawPage, RawPool};
-use crate::{Call, Deferred, Device, DevicePtr, RawStream, Result, lock};
+use crate::backend::{Backend, Handle};
+use crate::{Call, Deferred, Device, Result};
 
 /// How many resources of each kind are alive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,42 +64,6 @@ impl Resources {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Handle {
-    Stream(RawStream),
-    Event(RawEvent),
-    Graph(RawGraph),
-    GraphExec(RawExec),
-    Plain(DevicePtr),
-    Addresses { start: DevicePtr, len: usize },
-    Page(RawPage),
-    Mapping { start: DevicePtr, len: usize },
-    Pool(RawPool),
-    PoolMemory(DevicePtr),
-    Opened(DevicePtr),
-    Pinned(usize),
-    Registration(usize),
-}
-
-impl Handle {
-    pub fn release_call(self) -> Call {
-        match self {
-            Self::Stream(_) => Call::DestroyStream,
-            Self::Event(_) => Call::DestroyEvent,
-            Self::Graph(_) => Call::DestroyGraph,
-            Self::GraphExec(_) => Call::DestroyGraphExec,
-            Self::Plain(_) | Self::PoolMemory(_) => Call::Free,
-            Self::Pool(_) => Call::DestroyPool,
-            Self::Addresses { .. } => Call::FreeAddresses,
-            Self::Page(_) => Call::ReleasePage,
-            Self::Mapping { .. } => Call::Unmap,
-            Self::Opened(_) => Call::CloseLegacy,
-            Self::Pinned(_) => Call::FreePinned,
-            Self::Registration(_) => Call::Unregister,
-        }
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Owned {
     device: Device,
@@ -117,7 +81,7 @@ impl Owned {
         handle: Handle,
         parent: Option<Arc<dyn Any + Send + Sync>>,
     ) -> Self {
-        *lock(device.ledger()).count_of(handle) += 1;
+        *device.0.resources.lock().count_of(handle) += 1;
         Self { device: device.clone(), handle: Some(handle), parent }
     }
 
@@ -138,10 +102,10 @@ impl Owned {
             match handle.release_call() {
                 call if call.is_stalling_free() => {
                     let _hold = device.hold_off_captures()?;
-                    device.frees().unless_held_off(release)
+                    device.0.frees.unless_held_off(release)
                 }
                 Call::ReleasePage | Call::Unmap => {
-                    let mut directory = lock(device.directory());
+                    let mut directory = device.directory();
                     release().map(|()| directory.forget(handle))
                 }
                 _ => release(),
@@ -155,7 +119,7 @@ impl Owned {
     ) -> Result<()> {
         let Some(handle) = self.handle else { return Ok(()) };
         release(&*self.device.backend()?, handle)?;
-        *lock(self.device.ledger()).count_of(handle) -= 1;
+        *self.device.0.resources.lock().count_of(handle) -= 1;
         (self.handle, self.parent) = (None, None);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Device, ErrorKind, Result, lock, unless_it_panics};
+use crate::{Device, ErrorKind, Result, unless_it_panics};
 
 /// One release may defer another: a graph lets go of a buffer, that of its cache, and that of its
 /// memory. Each needs a wait of its own.
@@ -25,7 +25,7 @@ impl Device {
     /// [`synchronize`](Self::synchronize). Releases that the driver refused are queued too.
     pub fn defer(&self, item: impl Deferred) {
         if self.origin().is_usable() {
-            self.release_or_queue(vec![Box::new(item)], false);
+            self.release_or_queue([Box::new(item) as _], false);
         } else {
             std::mem::forget(item);
         }
@@ -34,7 +34,7 @@ impl Device {
     /// Queues `item` without trying it, for code that must not call the driver.
     pub fn defer_untried(&self, item: impl Deferred) {
         if self.origin().is_usable() {
-            lock(self.deferred()).push(Box::new(item));
+            self.0.deferred.push(Box::new(item));
         } else {
             std::mem::forget(item);
         }
@@ -61,11 +61,13 @@ impl Device {
     /// a capture is open. Without [device events](Self::has_device_events) the wait has no bound.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
-        let finished = self.release_after(|| match self.record_event() {
-            Err(error) if error.kind() == ErrorKind::NotSupported => {
-                self.wait_until_idle().map(|()| true)
-            }
-            event => event?.wait_timeout(timeout.saturating_sub(start.elapsed())),
+        let finished = self.release_after(|| {
+            self.count_wait(|| match self.record_event() {
+                Err(error) if error.kind() == ErrorKind::NotSupported => {
+                    self.wait_until_idle().map(|()| true)
+                }
+                event => event?.wait_timeout(timeout.saturating_sub(start.elapsed())),
+            })
         });
         finished.or_else(|it| if it.kind() == ErrorKind::CaptureOpen { Ok(false) } else { Err(it) })
     }
@@ -81,10 +83,10 @@ impl Device {
             let items = self.take_deferred();
             let finished = wait();
             // The wait may have ended graphs of other code, which queue what they kept.
-            let is_more = !lock(self.deferred()).is_empty();
+            let is_more = !self.0.deferred.is_empty();
             let is_worth_another = is_more
                 | self.release_or_queue(items, finished == Ok(true))
-                | !lock(self.unretained()).is_empty();
+                | !self.0.unretained.is_empty();
             self.drop_unretained();
             if finished != Ok(true) && round == 0 {
                 return finished;
@@ -97,31 +99,32 @@ impl Device {
     }
 
     fn has_deferred(&self) -> bool {
-        let has_queued = !lock(self.deferred()).is_empty();
-        has_queued || !lock(self.unretained()).is_empty()
+        !self.0.deferred.is_empty() || !self.0.unretained.is_empty()
     }
 
+    /// It takes no lock, and allocates nothing if the queue is empty.
     fn take_deferred(&self) -> Vec<Box<dyn Deferred>> {
-        std::mem::take(&mut lock(self.deferred()))
+        (0..self.0.deferred.len()).map_while(|_| self.0.deferred.pop()).collect()
     }
 
-    /// Runs outside the queue's lock, since releasing one thing may defer another. Says whether
-    /// any item was released.
-    fn release_or_queue(&self, mut items: Vec<Box<dyn Deferred>>, after_synchronize: bool) -> bool {
-        let before = items.len();
-        let try_release = |mut item: Box<dyn Deferred>| {
+    /// Says whether any item was released.
+    fn release_or_queue(
+        &self,
+        items: impl IntoIterator<Item = Box<dyn Deferred>>,
+        after_synchronize: bool,
+    ) -> bool {
+        let mut released_any = false;
+        for mut item in items {
             match unless_it_panics(|| item.try_release(after_synchronize)) {
-                Some(false) => return Some(item),
+                Some(false) => {
+                    self.0.deferred.push(item);
+                    continue;
+                }
                 Some(true) => drop(unless_it_panics(|| drop(item))),
                 // Work may still use what it holds.
                 None => std::mem::forget(item),
             }
-            None
-        };
-        items = items.into_iter().filter_map(try_release).collect();
-        let released_any = items.len() < before;
-        if !items.is_empty() {
-            lock(self.deferred()).append(&mut items);
+            released_any = true;
         }
         released_any
     }

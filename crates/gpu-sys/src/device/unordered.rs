@@ -6,7 +6,7 @@ use crate::{Device, Error, ErrorKind, Result, Stream};
 
 /// How many pieces of such work there have been since the device was last seen idle.
 #[derive(Default)]
-pub(crate) struct Disorder(AtomicU64);
+pub(crate) struct UnorderedWork(AtomicU64);
 
 impl Stream {
     /// Waits for queued work that other streams could not be made to wait for.
@@ -18,7 +18,7 @@ impl Stream {
         self.synchronize().or_else(|_| device.wait_until_idle()).inspect_err(|_| {
             // Captured work has not run, and the failed wait leaves no graph.
             if self.is_capturing() != Ok(true) {
-                device.disorder().0.fetch_add(1, Ordering::AcqRel);
+                device.0.unordered.0.fetch_add(1, Ordering::AcqRel);
             }
         })
     }
@@ -27,7 +27,7 @@ impl Stream {
 impl Device {
     #[inline(always)]
     pub(crate) fn check_ordered(&self) -> Result<()> {
-        match self.disorder().0.load(Ordering::Acquire) {
+        match self.0.unordered.0.load(Ordering::Acquire) {
             0 => Ok(()),
             _ => self.refuse_unless_idle(),
         }
@@ -39,9 +39,9 @@ impl Device {
         self.see_idle(|| self.is_idle())?.then_some(()).ok_or(Error::new(ErrorKind::Other, why))
     }
 
-    /// Forgets the disorder from before a `wait` that says that the device was idle.
+    /// Forgets the unordered work from before a `wait` that says that the device was idle.
     pub(crate) fn see_idle(&self, wait: impl FnOnce() -> Result<bool>) -> Result<bool> {
-        let count = &self.disorder().0;
+        let count = &self.0.unordered.0;
         let (before, is_idle) = (count.load(Ordering::Acquire), wait()?);
         if is_idle {
             let _ = count.compare_exchange(before, 0, Ordering::AcqRel, Ordering::Acquire);

@@ -1,13 +1,13 @@
 //! Keeping calls that would break a graph capture apart from the captures.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::ThreadId;
 use std::time::Duration;
 
 use crate::backend::poll_for;
-use crate::{Device, Error, ErrorKind, RawStream, Result, Stream, lock};
+use crate::lock::{Mutex, rank};
+use crate::{Device, Error, ErrorKind, RawStream, Result, Stream};
 
 /// Says that a graph capture is open on a device, or about to be.
 ///
@@ -51,7 +51,7 @@ pub(crate) struct CaptureGate {
     /// Those for streams that synchronise with the default stream, which is then out of bounds.
     blocking: AtomicUsize,
     holds: AtomicUsize,
-    announced: Mutex<Vec<Announced>>,
+    announced: Mutex<rank::Leaf, Vec<Announced>>,
 }
 
 impl CaptureGate {
@@ -76,7 +76,7 @@ impl CaptureGate {
             return false;
         }
         let here = std::thread::current().id();
-        lock(&self.announced).iter().any(|it| it.thread != here && !it.is_own)
+        self.announced.lock().iter().any(|it| it.thread != here && !it.is_own)
     }
 }
 
@@ -109,7 +109,7 @@ impl Stream {
         let _admission = device.origin().admit()?;
         let (gate, thread) = (device.capture_gate(), std::thread::current().id());
         let announced = Announced { thread, is_own };
-        lock(&gate.announced).push(announced);
+        gate.announced.lock().push(announced);
         gate.blocking.fetch_add(is_blocking.into(), SeqCst);
         gate.notices.fetch_add(1, SeqCst);
         crate::process::count_capture();
@@ -150,7 +150,7 @@ impl Device {
     pub fn captures_end_within(&self, timeout: Duration) -> bool {
         let (gate, here) = (self.capture_gate(), std::thread::current().id());
         !self.origin().is_forked()
-            && lock(&gate.announced).iter().all(|it| it.thread != here)
+            && gate.announced.lock().iter().all(|it| it.thread != here)
             && poll_for(timeout, || Ok(gate.is_open())) == Ok(true)
     }
 }
@@ -176,7 +176,7 @@ impl Drop for CaptureNotice {
         crate::process::uncount_capture();
         gate.notices.fetch_sub(1, SeqCst);
         gate.blocking.fetch_sub(self.is_blocking.into(), SeqCst);
-        let mut all = lock(&gate.announced);
+        let mut all = gate.announced.lock();
         if let Some(index) = all.iter().position(|&it| it == self.announced) {
             all.swap_remove(index);
         }

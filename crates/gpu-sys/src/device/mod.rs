@@ -1,18 +1,47 @@
-//! An open device.
+//! An open device, with its streams and events.
+//!
+//! These refer to each other by nature: a stream belongs to a device, whose deferred releases wait
+//! for an event, which is itself a resource that the device releases.
+
+mod capture_gate;
+mod capture_status;
+mod deferred;
+mod directory;
+mod event;
+mod free_guard;
+mod owned;
+mod retained;
+mod stream;
+mod unordered;
+mod wait;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use crossbeam_queue::SegQueue;
 
 use crate::backend::{Backend, Properties};
-use crate::capture::OwnCaptures;
-use crate::capture_gate::CaptureGate;
-use crate::directory::Directory;
-use crate::disorder::Disorder;
-use crate::free_guard::Frees;
-use crate::kept::Unretained;
+use crate::lock::{Mutex, MutexGuard, rank};
 use crate::process::Admission;
-use crate::wait::Waits;
-use crate::{CaptureMode, Deferred, Origin, Resources, Result, lock};
+use crate::{CaptureMode, MemoryInfo, Origin, Result};
+use capture_gate::CaptureGate;
+pub use capture_gate::{CaptureHold, CaptureNotice, HiddenCaptures};
+pub use capture_status::CaptureId;
+pub use deferred::Deferred;
+use directory::Directory;
+pub use directory::{MappedPage, PageId};
+pub use event::Event;
+pub use free_guard::FreeGuard;
+use free_guard::Frees;
+pub use owned::Resources;
+pub(crate) use owned::{Owned, Unused};
+pub use retained::Attachment;
+use retained::OwnCaptures;
+pub(crate) use retained::{Collected, Retained};
+pub use stream::{Stream, StreamId, StreamTag};
+use unordered::UnorderedWork;
+pub(crate) use wait::FutureWait;
+use wait::Waits;
 
 /// One GPU. Clones are cheap, and work on any thread without changing its current context.
 #[derive(Clone)]
@@ -23,26 +52,17 @@ struct Inner {
     origin: Origin,
     ordinal: usize,
     frees: Frees,
-    disorder: Disorder,
+    unordered: UnorderedWork,
     waits: Waits,
     capture_gate: CaptureGate,
     own_captures: OwnCaptures,
-    unretained: Unretained,
+    /// Values that no graph needs any more, waiting for a safe place to be dropped.
+    unretained: SegQueue<Box<dyn Send>>,
     backend: Box<dyn Backend>,
     properties: Properties,
-    resources: Mutex<Resources>,
-    directory: Mutex<Directory>,
-    deferred: Mutex<Vec<Box<dyn Deferred>>>,
-}
-
-/// A device's memory in bytes, counting what other processes hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryInfo {
-    /// What the driver could still hand out.
-    pub free: usize,
-    /// The capacity.
-    pub total: usize,
+    resources: Mutex<rank::Leaf, Resources>,
+    directory: Mutex<rank::PageDirectory, Directory>,
+    deferred: SegQueue<Box<dyn Deferred>>,
 }
 
 impl Device {
@@ -60,7 +80,7 @@ impl Device {
             origin,
             ordinal,
             frees,
-            disorder: Disorder::default(),
+            unordered: UnorderedWork::default(),
             waits: Waits::default(),
             capture_gate,
             own_captures,
@@ -122,7 +142,7 @@ impl Device {
 
     /// What this crate has acquired on the device and not yet given back to the driver.
     pub fn resources(&self) -> Resources {
-        if self.origin().is_forked() { Resources::default() } else { *lock(&self.0.resources) }
+        if self.origin().is_forked() { Resources::default() } else { *self.0.resources.lock() }
     }
 
     /// Whether all work on the device has finished. Never waits. It is always false without
@@ -173,37 +193,12 @@ impl Device {
         &self.0.capture_gate
     }
 
-    #[inline(always)]
-    pub(crate) fn disorder(&self) -> &Disorder {
-        &self.0.disorder
-    }
-
-    pub(crate) fn waits(&self) -> &Waits {
-        &self.0.waits
-    }
-
-    pub(crate) fn unretained(&self) -> &Unretained {
-        &self.0.unretained
-    }
-
     pub(crate) fn own_captures(&self) -> &OwnCaptures {
         &self.0.own_captures
     }
 
-    pub(crate) fn frees(&self) -> &Frees {
-        &self.0.frees
-    }
-
-    pub(crate) fn ledger(&self) -> &Mutex<Resources> {
-        &self.0.resources
-    }
-
-    pub(crate) fn directory(&self) -> &Mutex<Directory> {
-        &self.0.directory
-    }
-
-    pub(crate) fn deferred(&self) -> &Mutex<Vec<Box<dyn Deferred>>> {
-        &self.0.deferred
+    pub(crate) fn directory(&self) -> MutexGuard<'_, rank::PageDirectory, Directory> {
+        self.0.directory.lock()
     }
 
     /// Whether both come from one driver, and so can share events and pinned memory.

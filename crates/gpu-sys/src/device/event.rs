@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::backend::RawEvent;
+use crate::backend::{Handle, RawEvent};
+use crate::device::Owned;
 use crate::error::require;
-use crate::owned::{Handle, Owned};
 use crate::{Device, Error, ErrorKind, Result, Stream};
 
 /// A point in a stream's work. It outlives that stream, and reads as done until recorded.

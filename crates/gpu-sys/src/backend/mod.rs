@@ -1,22 +1,26 @@
 //! The seam between the safe layer and a driver.
 
+mod handle;
+mod latch;
+mod types;
+
 use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::gate::Latch;
-use crate::kept::DroppedLater;
-use crate::owned::Handle;
-use crate::{
-    CaptureMode, DevicePtr, HostCaching, LegacyHandle, MemoryInfo, PoolSharing, RawStream, Result,
-};
+use crate::{DevicePtr, Result};
+pub(crate) use handle::Handle;
+pub(crate) use latch::Latch;
+pub use types::{CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PoolSharing, RawStream};
 
 pub(crate) type RawEvent = u64;
 pub(crate) type RawExec = u64;
 pub(crate) type RawGraph = u64;
 pub(crate) type RawPage = u64;
 pub(crate) type RawPool = u64;
+/// What a graph owns, as a `CUuserObject`. The driver may drop it on a thread of its own.
+pub(crate) type UserObject = Box<dyn Send + Sync>;
 
 /// What never changes about a device.
 #[derive(Clone, Debug)]
@@ -92,7 +96,7 @@ pub(crate) trait Backend: Send + Sync {
         &self,
         stream: RawStream,
         capture: u64,
-        kept: ManuallyDrop<DroppedLater>,
+        kept: ManuallyDrop<UserObject>,
     ) -> Result<()>;
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec>;
     unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()>;

@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::backend::Backend;
-use crate::owned::{Handle, Owned};
+use crate::backend::{Backend, Handle};
+use crate::device::Owned;
 use crate::{Device, ErrorKind, HostCaching, Result};
 
 /// Numbers a device's waits, so that code which did not wait can tell that one has covered its work.
@@ -28,11 +28,11 @@ pub(crate) struct FutureWait {
 impl Device {
     pub(crate) fn next_wait(&self) -> FutureWait {
         let is_from_capture = self.has_open_capture();
-        FutureWait { number: self.waits().begun.load(SeqCst) + 1, is_from_capture }
+        FutureWait { number: self.0.waits.begun.load(SeqCst) + 1, is_from_capture }
     }
 
     pub(crate) fn has_finished(&self, wait: FutureWait) -> bool {
-        let Waits { finished, finished_outside_captures, .. } = self.waits();
+        let Waits { finished, finished_outside_captures, .. } = &self.0.waits;
         let finished = if wait.is_from_capture { finished_outside_captures } else { finished };
         finished.load(SeqCst) >= wait.number
     }
@@ -44,7 +44,7 @@ impl Device {
     /// [`FreeGuard`](crate::FreeGuard). It makes no deferred release.
     pub fn wait_for_queued_work(&self) -> Result<()> {
         let backend = self.backend()?;
-        self.frees().unless_held_off(|| {
+        self.0.frees.unless_held_off(|| {
             let handle = match backend.alloc(1) {
                 // `cuMemFreeHost` waits in the same way, and needs no room on a full device.
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
@@ -55,7 +55,7 @@ impl Device {
             let mut owned = Owned::new(self, handle, None);
             // SAFETY: `owned` is the handle's only owner, and forgets it after a success.
             let free = |backend: &dyn Backend, handle| unsafe { backend.release(handle) };
-            self.count_wait(|| owned.release_by(free))
+            self.count_wait(|| owned.release_by(free).map(|()| true)).map(drop)
         })
     }
 
@@ -65,18 +65,21 @@ impl Device {
         let _hold = self.hold_off_captures()?;
         match self.expects_hidden_captures() {
             true => self.wait_for_queued_work(),
-            false => self.count_wait(|| backend.synchronize()),
+            false => self.count_wait(|| backend.synchronize().map(|()| true)).map(drop),
         }
     }
 
-    fn count_wait(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
-        let number = self.waits().begun.fetch_add(1, SeqCst) + 1;
+    /// `wait` says whether all the work that was queued before it has finished.
+    pub(super) fn count_wait(&self, wait: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let number = self.0.waits.begun.fetch_add(1, SeqCst) + 1;
         let is_outside_captures = !self.has_open_capture();
-        self.see_idle(|| wait().map(|()| true))?;
-        self.waits().finished.fetch_max(number, SeqCst);
-        if is_outside_captures {
-            self.waits().finished_outside_captures.fetch_max(number, SeqCst);
+        if !self.see_idle(wait)? {
+            return Ok(false);
         }
-        Ok(())
+        self.0.waits.finished.fetch_max(number, SeqCst);
+        if is_outside_captures {
+            self.0.waits.finished_outside_captures.fetch_max(number, SeqCst);
+        }
+        Ok(true)
     }
 }

@@ -1,10 +1,11 @@
 //! Holding off the frees that wait for the whole device.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::Condvar;
 use std::thread::ThreadId;
 use std::time::Duration;
 
-use crate::{Device, Error, ErrorKind, Result, lock};
+use crate::lock::{Mutex, rank};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// While it lives, this crate frees no plain or pinned memory on its device.
 ///
@@ -16,7 +17,7 @@ pub struct FreeGuard(Device, ThreadId);
 
 #[derive(Default)]
 pub(crate) struct Frees {
-    counts: Mutex<Counts>,
+    counts: Mutex<rank::Leaf, Counts>,
     changed: Condvar,
 }
 
@@ -34,11 +35,10 @@ impl Device {
     pub fn hold_off_frees(&self) -> FreeGuard {
         let thread = std::thread::current().id();
         if !self.origin().is_forked() {
-            let frees = self.frees();
-            let mut counts = lock(&frees.counts);
+            let frees = &self.0.frees;
+            let mut counts = frees.counts.lock();
             counts.guards.push(thread);
-            let waited = frees.changed.wait_while(counts, |counts| counts.under_way > 0);
-            drop(waited.unwrap_or_else(PoisonError::into_inner));
+            drop(counts.wait_while(&frees.changed, Duration::MAX, |counts| counts.under_way > 0));
         }
         FreeGuard(self.clone(), thread)
     }
@@ -49,11 +49,10 @@ impl Device {
         if self.origin().is_forked() {
             return false;
         }
-        let (frees, thread) = (self.frees(), std::thread::current().id());
+        let (frees, thread) = (&self.0.frees, std::thread::current().id());
         let only_others =
             |counts: &mut Counts| !counts.guards.is_empty() && !counts.guards.contains(&thread);
-        let waited = frees.changed.wait_timeout_while(lock(&frees.counts), timeout, only_others);
-        waited.unwrap_or_else(PoisonError::into_inner).0.guards.is_empty()
+        frees.counts.lock().wait_while(&frees.changed, timeout, only_others).0.guards.is_empty()
     }
 
     /// Whether a [`FreeGuard`] is alive.
@@ -65,14 +64,14 @@ impl Device {
 impl Frees {
     pub fn unless_held_off(&self, free: impl FnOnce() -> Result<()>) -> Result<()> {
         {
-            let mut counts = lock(&self.counts);
+            let mut counts = self.counts.lock();
             if !counts.guards.is_empty() {
                 return Err(Error::new(ErrorKind::HeldOff, "frees are held off by a guard"));
             }
             counts.under_way += 1;
         }
         let outcome = free();
-        lock(&self.counts).under_way -= 1;
+        self.counts.lock().under_way -= 1;
         self.changed.notify_all();
         outcome
     }
@@ -81,8 +80,8 @@ impl Frees {
 impl Drop for FreeGuard {
     fn drop(&mut self) {
         if !self.0.origin().is_forked() {
-            let frees = self.0.frees();
-            let guards = &mut lock(&frees.counts).guards;
+            let frees = &self.0.0.frees;
+            let guards = &mut frees.counts.lock().guards;
             if let Some(index) = guards.iter().position(|&thread| thread == self.1) {
                 guards.swap_remove(index);
             }

@@ -5,36 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::ThreadId;
 
+use crate::backend::Handle;
+use crate::device::Owned;
 use crate::error::require;
-use crate::owned::{Handle, Owned};
-use crate::{Device, Error, ErrorKind, Event, Result};
-
-/// A driver's stream handle: a `CUstream` as an integer. The driver reuses these.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(transparent)]
-pub struct RawStream(usize);
-
-impl RawStream {
-    /// The legacy default stream.
-    pub const DEFAULT: Self = Self(0);
-    /// The calling thread's default stream, which is another on each thread.
-    pub const PER_THREAD_DEFAULT: Self = Self(2);
-
-    /// Wraps a `CUstream`.
-    pub fn from_ptr(stream: *mut std::ffi::c_void) -> Self {
-        Self(stream.expose_provenance())
-    }
-
-    /// The `CUstream`.
-    pub fn as_ptr(self) -> *mut std::ffi::c_void {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
-
-    /// The driver also knows that stream as `CU_STREAM_LEGACY`.
-    pub(crate) fn is_legacy_default(self) -> bool {
-        self.0 <= 1
-    }
-}
+use crate::{Device, Error, ErrorKind, Event, RawStream, Result};
 
 /// Tells a driver's streams apart. Unlike a handle, it is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
-use crate::backend::{Backend, RawPage};
+use crate::backend::{Backend, Handle, RawPage};
 use crate::error::require;
-use crate::owned::Handle;
-use crate::{Device, DevicePtr, Error, ErrorKind, Result, lock};
+use crate::{Device, DevicePtr, Error, ErrorKind, Result};
 
 /// Its lock is held while a page is released or unmapped, so every entry can be passed to the driver.
 #[derive(Default)]
@@ -88,7 +87,7 @@ impl Device {
     /// Plain memory is not affected. After an error, some of the mappings may be open to it.
     pub fn allow_peer(&self, peer: &Device) -> Result<()> {
         require(self.shares_driver_with(peer), "the devices differ in driver")?;
-        let (backend, mut directory) = (self.backend()?, lock(self.directory()));
+        let (backend, mut directory) = (self.backend()?, self.directory());
         if peer != self && !directory.peers.contains(&peer.ordinal()) {
             for (&ptr, &(size, _)) in &directory.mappings {
                 // SAFETY: the directory lists only live mappings.
@@ -101,7 +100,7 @@ impl Device {
 
     /// The [exportable](Self::create_exportable_page) pages behind `len` bytes at `ptr`, in order.
     pub fn pages_under(&self, ptr: DevicePtr, len: usize) -> Result<Vec<MappedPage>> {
-        let (_admitted, directory) = (self.strict_backend()?, lock(self.directory()));
+        let (_admitted, directory) = (self.strict_backend()?, self.directory());
         let (mut pages, mut at) = (Vec::new(), ptr);
         while at < ptr.saturating_add(len as u64) {
             match directory.mappings.range(..=at).next_back() {
@@ -120,7 +119,7 @@ impl Device {
 
     /// As [`Page::export`](crate::Page::export). It is `None` once the page has been released.
     pub fn export_page(&self, id: PageId) -> Result<Option<OwnedFd>> {
-        let (backend, directory) = (self.backend()?, lock(self.directory()));
+        let (backend, directory) = (self.backend()?, self.directory());
         let found = directory.exportable.iter().find(|&(_, &known)| known == id);
         // SAFETY: the directory lists only live pages.
         found.map(|(&page, _)| unsafe { backend.export_page(page) }).transpose()
@@ -128,6 +127,6 @@ impl Device {
 
     /// Whether the page has not been released.
     pub fn has_page(&self, id: PageId) -> bool {
-        self.origin().is_usable() && lock(self.directory()).exportable.values().any(|&it| it == id)
+        self.origin().is_usable() && self.directory().exportable.values().any(|&it| it == id)
     }
 }

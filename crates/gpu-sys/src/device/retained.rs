@@ -1,9 +1,11 @@
 //! What a graph keeps alive.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::{Deferred, Device, Error, Result, Stream, lock, unless_it_panics};
+use crate::backend::UserObject;
+use crate::lock::{Mutex, rank};
+use crate::{CaptureId, Deferred, Device, Error, Result, Stream, unless_it_panics};
 
 /// Something that a graph [keeps](crate::OpenCapture::attach), and tells of its launches.
 ///
@@ -27,43 +29,46 @@ pub trait Attachment: Send + Sync {
 }
 
 /// Dropping it lets go of everything, so no launch may be running by then.
-pub(crate) struct Kept {
+pub(crate) struct Retained {
     device: Device,
     /// The lock only makes them `Sync`.
-    values: Mutex<Vec<Box<dyn Send>>>,
+    values: Mutex<rank::Leaf, Vec<Box<dyn Send>>>,
     /// Those of the attachments that are told of launches.
-    watchers: Vec<Arc<dyn Attachment>>,
+    launch_hooks: Vec<Arc<dyn Attachment>>,
     attachments: Vec<Arc<dyn Attachment>>,
 }
 
 /// Hands what it holds to the deferred queue. The driver drops it on a thread that must not call it.
-pub(crate) struct DroppedLater(Option<Kept>);
+struct DroppedLater(Option<Retained>);
 
-/// Values that no graph needs any more, waiting for a safe place to be dropped.
-pub(crate) type Unretained = Mutex<Vec<Box<dyn Send>>>;
+/// What an open capture's graph will retain. It is taken when the capture ends.
+pub(crate) type Collected = Arc<Mutex<rank::Leaf, Option<Retained>>>;
 
-impl Kept {
+/// The captures that this crate has begun on a device.
+pub(crate) type OwnCaptures = Mutex<rank::OwnCaptures, Vec<(CaptureId, Collected)>>;
+
+impl Retained {
     pub fn new(device: &Device) -> Self {
-        let (values, watchers, attachments) = Default::default();
-        Self { device: device.clone(), values, watchers, attachments }
+        let (values, launch_hooks, attachments) = Default::default();
+        Self { device: device.clone(), values, launch_hooks, attachments }
     }
 
     pub fn retain(&mut self, value: Box<dyn Send>) {
-        lock(&self.values).push(value);
+        self.values.get_mut().push(value);
     }
 
-    pub fn attach(&mut self, attachment: Arc<dyn Attachment>, is_watcher: bool) {
-        self.watchers.extend(is_watcher.then(|| attachment.clone()));
+    pub fn attach(&mut self, attachment: Arc<dyn Attachment>, watches_launches: bool) {
+        self.launch_hooks.extend(watches_launches.then(|| attachment.clone()));
         self.attachments.push(attachment);
     }
 
-    pub fn dropped_later(self) -> DroppedLater {
-        DroppedLater(Some(self))
+    pub fn into_user_object(self) -> UserObject {
+        Box::new(DroppedLater(Some(self)))
     }
 
     #[inline]
-    pub fn has_watchers(&self) -> bool {
-        !self.watchers.is_empty()
+    pub fn has_launch_hooks(&self) -> bool {
+        !self.launch_hooks.is_empty()
     }
 
     #[inline(never)]
@@ -79,26 +84,27 @@ impl Kept {
                 .unwrap_or_else(panicked)
                 .map(|()| told += 1)
         };
-        let outcome = self.watchers.iter().try_for_each(tell).and_then(|()| launch());
-        for attachment in &self.watchers[..told] {
+        let outcome = self.launch_hooks.iter().try_for_each(tell).and_then(|()| launch());
+        for attachment in &self.launch_hooks[..told] {
             unless_it_panics(|| attachment.after_launch(stream, outcome.is_ok()));
         }
         outcome
     }
 }
 
-impl Drop for Kept {
+impl Drop for Retained {
     fn drop(&mut self) {
         if !self.device.origin().is_usable() {
             let everything =
                 (std::mem::take(&mut self.values), std::mem::take(&mut self.attachments));
             return std::mem::forget(everything);
         }
-        lock(self.device.unretained()).append(&mut lock(&self.values));
+        // Reversed, so that a value is dropped before those that were retained earlier.
+        self.values.get_mut().drain(..).rev().for_each(|it| self.device.0.unretained.push(it));
     }
 }
 
-impl Deferred for Kept {
+impl Deferred for Retained {
     fn try_release(&mut self, _after_synchronize: bool) -> bool {
         true
     }
@@ -118,14 +124,14 @@ impl Device {
     /// They run other code, so only calls that say so may do this, and with no lock held.
     pub(crate) fn drop_unretained(&self) {
         while self.origin().is_usable() && !self.has_open_capture() {
-            let Some(value) = lock(self.unretained()).pop() else { return };
+            let Some(value) = self.0.unretained.pop() else { return };
             unless_it_panics(|| drop(value));
         }
     }
 }
 
-impl fmt::Debug for Kept {
+impl fmt::Debug for Retained {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Kept")
+        f.write_str("Retained")
     }
 }
