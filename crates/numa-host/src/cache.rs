@@ -3,15 +3,15 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
-use gpu_sys::Device;
+use gpu_sys::sync::Timeline;
+use gpu_sys::{Device, PointerTable};
 
-use crate::buffer::{Lease, Owner};
+use crate::buffer::{OwnedBlock, Owner};
 use crate::error::check_not_forked;
-use crate::pool::{Closing, Patience, Pool};
-use crate::raw::RawBlocks;
+use crate::pool::{Closing, MayBlock, Pool};
 use crate::source::Source;
 use crate::{ALIGNMENT, Binding, Config, Host, PinnedBuffer, Refused, Result, Stats};
 
@@ -25,7 +25,15 @@ pub struct PinnedCache(Arc<Shared>);
 
 struct Shared {
     pool: Arc<Pool>,
-    raw_blocks: RawBlocks,
+    /// It is large, so the first raw block makes it.
+    raw_blocks: OnceLock<PointerTable<RawBlock>>,
+}
+
+/// A block that foreign code knows by its pointer.
+pub(crate) struct RawBlock {
+    pub owned: OwnedBlock,
+    /// The unnamed streams that use it.
+    pub timelines: Vec<Arc<Timeline>>,
 }
 
 impl PinnedCache {
@@ -38,7 +46,7 @@ impl PinnedCache {
     pub fn with_config(device: &Device, config: Config) -> Result<Self> {
         check_not_forked(device.origin())?;
         let pool = Pool::new(Source::new(device, &config)?, config);
-        Ok(Self(Arc::new(Shared { pool, raw_blocks: RawBlocks::default() })))
+        Ok(Self(Arc::new(Shared { pool, raw_blocks: OnceLock::new() })))
     }
 
     /// The device that it was made for.
@@ -67,7 +75,7 @@ impl PinnedCache {
     #[inline(always)]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        self.alloc_with(len, Patience::Wait)
+        self.alloc_with(len, MayBlock::Yes)
     }
 
     /// Allocates `len` elements that are zero.
@@ -113,8 +121,8 @@ impl PinnedCache {
         let bytes = NonNull::slice_from_raw_parts(elements.cast(), elements.len() * size_of::<T>());
         let owner = Arc::new(owner);
         // SAFETY: passed on to the caller.
-        let lease = unsafe { Lease::register(self.pool(), bytes, &(owner.clone() as Owner)) };
-        lease.map(|lease| PinnedBuffer::new(lease, elements.len())).map_err(|error| {
+        let owned = unsafe { OwnedBlock::register(self.pool(), bytes, &(owner.clone() as Owner)) };
+        owned.map(|owned| PinnedBuffer::new(owned, elements.len())).map_err(|error| {
             Refused::new(
                 error,
                 Arc::into_inner(owner).expect("a failed registration keeps nothing"),
@@ -141,11 +149,11 @@ impl PinnedCache {
     pub(crate) fn alloc_with<T: Pod>(
         &self,
         len: usize,
-        patience: Patience,
+        may_block: MayBlock,
     ) -> Result<PinnedBuffer<T>> {
         const { assert!(align_of::<T>() <= ALIGNMENT, "the element's alignment is too high") };
-        let lease = Lease::alloc(self.pool(), len.saturating_mul(size_of::<T>()), patience)?;
-        Ok(PinnedBuffer::new(lease, len))
+        let owned = OwnedBlock::alloc(self.pool(), len.saturating_mul(size_of::<T>()), may_block)?;
+        Ok(PinnedBuffer::new(owned, len))
     }
 
     #[inline(always)]
@@ -153,7 +161,7 @@ impl PinnedCache {
         &self.0.pool
     }
 
-    pub(crate) fn raw_blocks(&self) -> &RawBlocks {
+    pub(crate) fn raw_blocks(&self) -> &OnceLock<PointerTable<RawBlock>> {
         &self.0.raw_blocks
     }
 }

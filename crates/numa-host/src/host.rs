@@ -3,10 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::plan::Wish;
-use crate::{
-    IdSet, Kernel, Linux, Location, NumaMemory, Placement, Result, Strictness, Topology, location,
-};
+use crate::{IdSet, Kernel, Linux, Result, Topology};
 
 /// A machine's [`Topology`], and the [`Kernel`] that places its pages. Clones are cheap.
 #[derive(Clone)]
@@ -42,22 +39,6 @@ impl Host {
         let with_memory = self.topology.with_memory();
         let allowed = self.kernel.allowed_nodes().map(|nodes| nodes.intersection(&with_memory));
         allowed.filter(|nodes| !nodes.is_empty()).unwrap_or(with_memory)
-    }
-
-    /// Allocates `len` zeroed bytes that are placed and touched, but not pinned. It needs no GPU.
-    pub fn alloc(
-        &self,
-        len: usize,
-        placement: Placement,
-        strictness: Strictness,
-    ) -> Result<NumaMemory> {
-        NumaMemory::new(self, Wish { placement, strictness, device_node: None }, len)
-    }
-
-    /// Asks the kernel where the pages of any memory of this process are. It reads none of them.
-    pub fn locate<T>(&self, memory: *const [T]) -> Location {
-        let len = memory.len().saturating_mul(size_of::<T>());
-        location::find(self, memory.addr()..memory.addr().saturating_add(len))
     }
 
     pub(crate) fn kernel(&self) -> &dyn Kernel {

@@ -1,3 +1,17 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. id_set, tracking
+// 2. kernel, obstacle
+// 3. error, workers
+// 4. order, topology
+// 5. host, placement
+// 6. config, location, plan
+// 7. memory
+// 8. source
+// 9. pool
+// 10. buffer
+// 11. cache
+// 12. cudarc, nodes, raw, staging
+
 //! Pinned host memory for CUDA, on the right NUMA node and at its true size.
 //!
 //! A [`PinnedCache`] pins memory near a GPU and keeps it for reuse. A [`PinnedBuffer`] knows its
@@ -39,15 +53,16 @@
 mod buffer;
 mod cache;
 mod config;
-mod crew;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
 mod error;
 mod host;
+mod id_set;
 mod kernel;
 mod location;
 mod memory;
 mod nodes;
+mod obstacle;
 mod order;
 mod placement;
 mod plan;
@@ -57,6 +72,7 @@ mod source;
 mod staging;
 mod topology;
 mod tracking;
+mod workers;
 
 pub use buffer::{PinnedBuffer, ReadGuard, View, ViewMut, WriteGuard};
 pub use bytemuck::{self, Pod};
@@ -65,20 +81,17 @@ pub use config::{Backing, Config};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use gpu_sys;
 pub use host::Host;
+pub use id_set::IdSet;
 pub use kernel::{Kernel, Linux, Policy};
 pub use location::Location;
 pub use memory::NumaMemory;
 pub use nodes::NodeCaches;
+pub use obstacle::Obstacle;
 pub use order::Completion;
-pub use placement::{Binding, Obstacle, Placement, Strictness};
-pub use topology::{IdSet, Node, PciAddress, Topology};
+pub use placement::{Binding, Placement, Strictness};
+pub use topology::{Node, PciAddress, Topology};
 pub use tracking::{Allocation, Observer, Stats};
 
 /// Every allocated buffer starts at a multiple of this many bytes. One of 4,096 bytes or more
 /// starts at a multiple of 4,096. That is what a read with `O_DIRECT` needs.
 pub const ALIGNMENT: usize = 512;
-
-/// Ignores poisoning, because drops take these locks and must not panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

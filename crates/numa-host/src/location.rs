@@ -42,7 +42,15 @@ impl Location {
     }
 }
 
-pub(crate) fn find(host: &Host, addresses: Range<usize>) -> Location {
+impl Host {
+    /// Asks the kernel where the pages of any memory of this process are. It reads none of them.
+    pub fn locate<T>(&self, memory: *const [T]) -> Location {
+        let len = memory.len().saturating_mul(size_of::<T>());
+        find(self, memory.addr()..memory.addr().saturating_add(len))
+    }
+}
+
+fn find(host: &Host, addresses: Range<usize>) -> Location {
     page_by_page(host, &addresses).unwrap_or_else(|_| {
         let mut location = Location { len: addresses.len(), ..Location::default() };
         match (std::fs::read("/proc/self/numa_maps"), host.topology().with_memory().only()) {
@@ -61,8 +69,10 @@ fn page_by_page(host: &Host, addresses: &Range<usize>) -> io::Result<Location> {
     while pages.peek().is_some() {
         let batch: Vec<_> = pages.by_ref().take(BATCH).collect();
         for (&start, node) in batch.iter().zip(host.kernel().locate(&batch)?) {
-            let end = start.saturating_add(page).min(addresses.end);
-            node.into_iter().for_each(|node| location.add(node, end - start.max(addresses.start)));
+            if let Some(node) = node {
+                let end = start.saturating_add(page).min(addresses.end);
+                location.add(node, end - start.max(addresses.start));
+            }
         }
     }
     Ok(location)

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::Mutex;
 
 use memmap2::{Advice, MmapMut, MmapOptions};
 
+use gpu_sys::lock::{Mutex, rank};
+
 use crate::error::system;
 use crate::kernel::page_size;
-use crate::plan::{Plan, Wish};
-use crate::{Binding, Host, IdSet, Location, Result, crew, lock};
+use crate::plan::{PlacementRequest, Plan};
+use crate::{Binding, Host, IdSet, Location, Placement, Result, Strictness, workers};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// What a thread touches at a time, and the least that is worth starting it for.
@@ -26,31 +27,47 @@ pub struct NumaMemory {
     host: Host,
 }
 
+impl Host {
+    /// Allocates `len` zeroed bytes that are placed and touched, but not pinned. It needs no GPU.
+    pub fn alloc(
+        &self,
+        len: usize,
+        placement: Placement,
+        strictness: Strictness,
+    ) -> Result<NumaMemory> {
+        NumaMemory::new(self, PlacementRequest { placement, strictness, device_node: None }, len)
+    }
+}
+
 impl NumaMemory {
-    pub(crate) fn new(host: &Host, wish: Wish, len: usize) -> Result<Self> {
-        Self::mapped_by(MmapMut::map_anon, host, wish, len)
+    pub(crate) fn new(host: &Host, request: PlacementRequest, len: usize) -> Result<Self> {
+        Self::mapped_by(MmapMut::map_anon, host, request, len)
     }
 
     /// As `new`, for memory that forked children share.
     ///
     /// # Safety
     /// No child may use it while this process does.
-    pub(crate) unsafe fn shared(host: &Host, wish: Wish, len: usize) -> Result<Self> {
+    pub(crate) unsafe fn shared(
+        host: &Host,
+        request: PlacementRequest,
+        len: usize,
+    ) -> Result<Self> {
         let map = |len| {
             let zeros = std::fs::File::options().read(true).write(true).open("/dev/zero")?;
             // SAFETY: each mapping of this file is new memory.
             unsafe { MmapOptions::new().len(len).map_mut(&zeros) }
         };
-        Self::mapped_by(map, host, wish, len)
+        Self::mapped_by(map, host, request, len)
     }
 
     fn mapped_by(
         map: impl FnOnce(usize) -> std::io::Result<MmapMut>,
         host: &Host,
-        wish: Wish,
+        request: PlacementRequest,
         len: usize,
     ) -> Result<Self> {
-        let mut plan = Plan::new(host, wish, len)?;
+        let mut plan = Plan::new(host, request, len)?;
         let align = if len < HUGE_PAGE { page_size() } else { HUGE_PAGE };
         let padded = len.max(1).checked_next_multiple_of(page_size()).unwrap_or(usize::MAX);
         let mut map = map(padded.saturating_add(align)).map_err(system("mmap"))?;
@@ -82,11 +99,11 @@ fn touch(bytes: &mut [u8], plan: &Plan) {
     let threads = match (bytes.len() / TOUCH_STEP).min(MAX_TOUCH_THREADS) {
         // Unbound pages go to the node of the CPU that touches them, which the caller's may not be.
         0 | 1 => usize::from(plan.binding.policy.is_none() && !cpus.is_empty()),
-        threads => threads.min(crew::capacity(cpus)),
+        threads => threads.min(workers::capacity(cpus)),
     };
-    let (steps, page) = (Mutex::new(bytes.chunks_mut(TOUCH_STEP)), page_size());
-    let next_step = || lock(&steps).next();
-    crew::run(threads, cpus, || {
+    let (steps, page) = (Mutex::<rank::Leaf, _>::new(bytes.chunks_mut(TOUCH_STEP)), page_size());
+    let next_step = || steps.lock().next();
+    workers::run(threads, cpus, || {
         for step in std::iter::from_fn(next_step) {
             step.iter_mut().step_by(page).for_each(|byte| *std::hint::black_box(byte) = 0);
         }

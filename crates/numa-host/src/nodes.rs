@@ -1,12 +1,12 @@
 //! One cache for each node.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
 use gpu_sys::Device;
+use gpu_sys::lock::{Mutex, rank};
 
 use crate::error::check_not_forked;
-use crate::{Config, ErrorKind, Host, PinnedCache, Placement, Result, lock};
+use crate::{Config, ErrorKind, Host, PinnedCache, Placement, Result};
 
 /// A [`PinnedCache`] for each NUMA node, made on first use and shared by the GPUs of that node.
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub struct NodeCaches {
     host: Host,
     config: Config,
     /// `None` serves the GPUs whose node is unknown.
-    caches: Mutex<BTreeMap<Option<u32>, PinnedCache>>,
+    caches: Mutex<rank::NodeCaches, BTreeMap<Option<u32>, PinnedCache>>,
 }
 
 impl NodeCaches {
@@ -46,13 +46,13 @@ impl NodeCaches {
     pub fn all(&self) -> Vec<PinnedCache> {
         match self.first_device.origin().is_forked() {
             true => Vec::new(),
-            false => lock(&self.caches).values().cloned().collect(),
+            false => self.caches.lock().values().cloned().collect(),
         }
     }
 
     fn cache(&self, device: &Device, node: Option<u32>) -> Result<PinnedCache> {
         check_not_forked(device.origin())?;
-        let mut caches = lock(&self.caches);
+        let mut caches = self.caches.lock();
         if let Some(cache) = caches.get(&node) {
             return Ok(cache.clone());
         }

@@ -8,7 +8,7 @@ use crate::{
 
 /// A placement, with the device that it may refer to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Wish {
+pub(crate) struct PlacementRequest {
     pub placement: Placement,
     pub strictness: Strictness,
     pub device_node: Option<u32>,
@@ -22,18 +22,18 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub fn new(host: &Host, wish: Wish, len: usize) -> Result<Self> {
+    pub fn new(host: &Host, request: PlacementRequest, len: usize) -> Result<Self> {
         let (topology, usable) = (host.topology(), host.allowed_nodes());
         let mut plan = Self {
-            strictness: wish.strictness,
+            strictness: request.strictness,
             binding: Binding::default(),
             cpus: IdSet::default(),
         };
         let near = |node| topology.memory_near(node);
-        match wish.placement {
+        match request.placement {
             Placement::None => {}
             Placement::Interleaved => plan.choose(Policy::Interleave, usable.clone()),
-            Placement::NearDevice => plan.aim_at(host, near(wish.device_node), &usable)?,
+            Placement::NearDevice => plan.aim_at(host, near(request.device_node), &usable)?,
             Placement::NearPci(at) => plan.aim_at(host, near(topology.node_of_pci(at)), &usable)?,
             Placement::Node(node) if topology.node(node).is_none() => {
                 return Err(ErrorKind::NoSuchNode { node, present: topology.ids() }.into());

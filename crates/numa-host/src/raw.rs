@@ -1,17 +1,15 @@
 //! Bare pointers, for foreign code.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use gpu_sys::Stream;
+use gpu_sys::sync::{SyncPoint, Timeline};
 
-use crate::buffer::Lease;
+use crate::buffer::OwnedBlock;
+use crate::cache::RawBlock;
 use crate::error::check_not_forked;
-use crate::pool::Patience;
-use crate::{ErrorKind, PinnedCache, Result, lock};
-
-/// By address.
-pub(crate) type RawBlocks = Mutex<BTreeMap<usize, Lease>>;
+use crate::pool::MayBlock;
+use crate::{ErrorKind, PinnedCache, Result};
 
 impl PinnedCache {
     /// Allocates `len` bytes, as [`alloc`](Self::alloc) does. Zero bytes give null.
@@ -19,12 +17,13 @@ impl PinnedCache {
     /// The block lives until [`raw_delete`](Self::raw_delete), or until the cache's last clone is dropped.
     #[track_caller]
     pub fn raw_alloc(&self, len: usize) -> Result<*mut u8> {
-        let lease = Lease::alloc(self.pool(), len, Patience::Wait)?;
+        let owned = OwnedBlock::alloc(self.pool(), len, MayBlock::Yes)?;
         if len == 0 {
             return Ok(std::ptr::null_mut());
         }
-        let ptr = lease.as_ptr();
-        lock(self.raw_blocks()).insert(ptr.addr(), lease);
+        let ptr = owned.as_ptr();
+        let block = RawBlock { owned, timelines: Vec::new() };
+        self.raw_blocks().get_or_init(Default::default).insert(ptr.addr() as u64, block);
         Ok(ptr)
     }
 
@@ -35,13 +34,19 @@ impl PinnedCache {
         if ptr.is_null() || self.pool().origin.is_forked() {
             return Ok(());
         }
-        let lease = lock(self.raw_blocks()).remove(&ptr.addr());
-        lease.map(drop).ok_or_else(|| ErrorKind::UnknownPointer(ptr.addr()).into())
+        let block = self.raw_blocks().get().and_then(|table| table.remove(ptr.addr() as u64));
+        let RawBlock { owned, timelines } = block.ok_or(ErrorKind::UnknownPointer(ptr.addr()))?;
+        for timeline in &timelines {
+            owned.usage_in(self.pool()).delay_reuse(SyncPoint::marked_now(timeline));
+        }
+        Ok(())
     }
 
     /// The live raw block that `ptr` points into.
     pub fn raw_block(&self, ptr: *const u8) -> Result<*mut [u8]> {
-        self.with_raw_block(ptr, |it| Ok(std::ptr::slice_from_raw_parts_mut(it.as_ptr(), it.len())))
+        self.with_raw_block(ptr, |RawBlock { owned, .. }| {
+            Ok(std::ptr::slice_from_raw_parts_mut(owned.as_ptr(), owned.len()))
+        })
     }
 
     /// Keeps the whole raw block that `ptr` points into from being reused before the work that
@@ -53,19 +58,47 @@ impl PinnedCache {
             return Ok(());
         }
         self.with_raw_block(ptr, |it| {
-            it.usage_on(stream)?.map_or(Ok(()), |usage| usage.declare(stream))
+            it.owned.usage_on(stream)?.map_or(Ok(()), |usage| usage.declare(stream))
         })
+    }
+
+    /// As [`raw_record_use`](Self::raw_record_use), for a stream that is known only by a timeline of
+    /// `Scope::UnnamedStream`. A trim or a shortage waits for it, if need be for the whole device.
+    ///
+    /// For the other vramp crates alone. It may change with any version.
+    #[doc(hidden)]
+    pub fn raw_record_timeline(&self, ptr: *const u8, timeline: &Arc<Timeline>) -> Result<()> {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        self.with_raw_block(ptr, |block| {
+            if !timeline.device().shares_driver_with(self.device()) {
+                return Err(ErrorKind::WrongDriver.into());
+            }
+            if !block.timelines.iter().any(|known| Arc::ptr_eq(known, timeline)) {
+                block.timelines.push(timeline.clone());
+            }
+            Ok(())
+        })
+    }
+
+    /// Waits for the freed blocks of unnamed streams if they exceed 1 GiB. Those of a destroyed stream
+    /// would otherwise pile up, since the host has no shortage that would end that.
+    ///
+    /// For the other vramp crates alone. It may change with any version.
+    #[doc(hidden)]
+    pub fn wait_if_crowded(&self) -> Result<()> {
+        check_not_forked(self.pool().origin).and_then(|()| self.pool().wait_if_crowded())
     }
 
     fn with_raw_block<T>(
         &self,
         ptr: *const u8,
-        body: impl FnOnce(&Lease) -> Result<T>,
+        body: impl FnOnce(&mut RawBlock) -> Result<T>,
     ) -> Result<T> {
         check_not_forked(self.pool().origin)?;
-        match lock(self.raw_blocks()).range(..=ptr.addr()).next_back() {
-            Some((&base, lease)) if ptr.addr() - base < lease.len() => body(lease),
-            _ => Err(ErrorKind::UnknownPointer(ptr.addr()).into()),
-        }
+        let table = self.raw_blocks().get();
+        let found = table.and_then(|it| it.around(ptr.addr() as u64, |it| it.owned.len(), body));
+        found.ok_or(ErrorKind::UnknownPointer(ptr.addr()))?
     }
 }

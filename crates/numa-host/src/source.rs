@@ -4,23 +4,24 @@ use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
+use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{Device, HostCaching, PinnedMemory};
 
 use crate::kernel::page_size;
-use crate::plan::{Plan, Wish};
-use crate::{Backing, Binding, Config, Host, IdSet, NumaMemory, Obstacle, Placement, Result, lock};
+use crate::plan::{PlacementRequest, Plan};
+use crate::{Backing, Binding, Config, Host, IdSet, NumaMemory, Obstacle, Placement, Result};
 
 pub(crate) struct Source {
     pub device: Device,
     pub host: Host,
-    wish: Wish,
+    request: PlacementRequest,
     /// `Auto` stands for mapping until the driver has refused that.
-    backing: Mutex<Backing>,
+    backing: Mutex<rank::Leaf, Backing>,
     /// That of the latest memory.
-    binding: Mutex<Binding>,
+    binding: Mutex<rank::Leaf, Binding>,
     cpus: IdSet,
     is_shared_with_forks: bool,
 }
@@ -30,24 +31,30 @@ impl Source {
     pub fn new(device: &Device, config: &Config) -> Result<Self> {
         let host = config.host.clone().map_or_else(Host::new, Ok)?;
         let Config { placement, strictness, .. } = *config;
-        let wish = Wish { placement, strictness, device_node: host.topology().node_of_gpu(device) };
+        let request = PlacementRequest {
+            placement,
+            strictness,
+            device_node: host.topology().node_of_gpu(device),
+        };
         let is_numa_off = placement == Placement::None || !host.topology().is_numa();
         let backing = match config.backing {
             Backing::Auto if is_numa_off => Backing::Driver,
             backing => backing,
         };
         let binding = match backing {
-            Backing::Auto | Backing::Mapped => NumaMemory::new(&host, wish, 1)?.binding().clone(),
-            Backing::Driver | Backing::WriteCombined => binding_by_driver(&host, wish, 1)?,
+            Backing::Auto | Backing::Mapped => {
+                NumaMemory::new(&host, request, 1)?.binding().clone()
+            }
+            Backing::Driver | Backing::WriteCombined => binding_by_driver(&host, request, 1)?,
         };
-        let cpus = Plan::new(&host, wish, 1)?.cpus;
+        let cpus = Plan::new(&host, request, 1)?.cpus;
         let (backing, binding) = (Mutex::new(backing), Mutex::new(binding));
         let (device, is_shared_with_forks) = (device.clone(), config.shared_with_forks);
-        Ok(Self { device, host, wish, backing, binding, cpus, is_shared_with_forks })
+        Ok(Self { device, host, request, backing, binding, cpus, is_shared_with_forks })
     }
 
     pub fn binding(&self) -> Binding {
-        lock(&self.binding).clone()
+        self.binding.lock().clone()
     }
 
     /// The allowed CPUs that are nearest its memory, or none if any will do.
@@ -57,7 +64,7 @@ impl Source {
 
     /// Pins `len` new bytes, which is a whole number of pages.
     pub fn pin(&self, len: usize) -> Result<PinnedMemory> {
-        let backing = *lock(&self.backing);
+        let backing = *self.backing.lock();
         let (memory, binding) = match backing {
             Backing::Driver => self.allocate(len, HostCaching::Cached),
             Backing::WriteCombined => self.allocate(len, HostCaching::WriteCombined),
@@ -65,11 +72,11 @@ impl Source {
             Backing::Auto => match self.map(len) {
                 Err(error) if error.driver_kind() == Some(gpu_sys::ErrorKind::NotSupported) => self
                     .allocate(len, HostCaching::Cached)
-                    .inspect(|_| *lock(&self.backing) = Backing::Driver),
+                    .inspect(|_| *self.backing.lock() = Backing::Driver),
                 outcome => outcome,
             },
         }?;
-        *lock(&self.binding) = binding;
+        *self.binding.lock() = binding;
         Ok(memory)
     }
 
@@ -83,8 +90,11 @@ impl Source {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Result<PinnedMemory> {
         let addresses = memory.addr().get()..memory.addr().get().saturating_add(memory.len());
-        let kept =
-            Arc::new(Kept { addresses, is_hidden: AtomicBool::new(false), owner: Some(owner) });
+        let kept = Arc::new(RegisteredOwner {
+            addresses,
+            is_hidden: AtomicBool::new(false),
+            owner: Some(owner),
+        });
         // SAFETY: `kept` holds the owner, and the rest is the caller's.
         let pinned = unsafe { self.device.register_host(memory, kept.clone()) }?;
         kept.is_hidden.store(true, Relaxed);
@@ -95,8 +105,8 @@ impl Source {
     fn map(&self, len: usize) -> Result<(PinnedMemory, Binding)> {
         let mut memory = match self.is_shared_with_forks {
             // SAFETY: the caller of `share_with_forks` has promised that.
-            true => unsafe { NumaMemory::shared(&self.host, self.wish, len) },
-            false => NumaMemory::new(&self.host, self.wish, len),
+            true => unsafe { NumaMemory::shared(&self.host, self.request, len) },
+            false => NumaMemory::new(&self.host, self.request, len),
         }?;
         let (bytes, binding) = (NonNull::from(&mut *memory), memory.binding().clone());
         // SAFETY: the mapping does not move with its owner, which nothing else can reach.
@@ -110,7 +120,7 @@ impl Source {
     }
 
     fn allocate(&self, len: usize, caching: HostCaching) -> Result<(PinnedMemory, Binding)> {
-        let binding = binding_by_driver(&self.host, self.wish, len)?;
+        let binding = binding_by_driver(&self.host, self.request, len)?;
         let memory = self.device.alloc_pinned(len, caching)?;
         let start = memory.as_ptr().addr();
         set_inherited(&(start..start + len), self.is_shared_with_forks);
@@ -118,11 +128,11 @@ impl Source {
     }
 }
 
-fn binding_by_driver(host: &Host, wish: Wish, len: usize) -> Result<Binding> {
-    let mut plan = Plan::new(host, wish, len)?;
+fn binding_by_driver(host: &Host, request: PlacementRequest, len: usize) -> Result<Binding> {
+    let mut plan = Plan::new(host, request, len)?;
     // A sandbox may hide the nodes from sysfs, and still name them here.
     let allowed = host.kernel().allowed_nodes().unwrap_or_default();
-    if wish.placement != Placement::None
+    if request.placement != Placement::None
         && host.topology().with_memory().len().max(allowed.len()) > 1
     {
         plan.give_up(Obstacle::DriverAllocated)?;
@@ -131,13 +141,13 @@ fn binding_by_driver(host: &Host, wish: Wish, len: usize) -> Result<Binding> {
 }
 
 /// What a registration holds until it has ended.
-struct Kept {
+struct RegisteredOwner {
     addresses: Range<usize>,
     is_hidden: AtomicBool,
     owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
-impl Drop for Kept {
+impl Drop for RegisteredOwner {
     fn drop(&mut self) {
         if *self.is_hidden.get_mut() {
             set_inherited(&self.addresses, true);

@@ -4,28 +4,27 @@
 //! drains their other.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 
 use bytemuck::Pod;
+use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{DevicePtr, RawStream, Stream};
 
 use crate::error::check_not_forked;
-use crate::order::Fence;
-use crate::pool::Patience;
-use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, crew, lock};
+use crate::pool::MayBlock;
+use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, workers};
 
 const CHUNK: usize = 2 << 20;
 const MIN_CHUNK: usize = 4096;
-const CHUNKS_PER_LANE: usize = 2;
+const CHUNKS_PER_THREAD: usize = 2;
 
 type Chunk = PinnedBuffer<u8>;
 
 /// The parts that no thread has taken yet, each with its device address.
-struct Parts<I>(Mutex<Option<I>>);
+struct Parts<I>(Mutex<rank::Leaf, Option<I>>);
 
 impl<I: Iterator> Parts<I> {
     fn next(&self) -> Option<I::Item> {
-        lock(&self.0).as_mut()?.next()
+        self.0.lock().as_mut()?.next()
     }
 }
 
@@ -45,10 +44,10 @@ impl PinnedCache {
         dst: DevicePtr,
     ) -> Result<Completion> {
         let src: &[u8] = bytemuck::cast_slice(src);
-        let (lanes, step) = self.lanes(stream, dst, src.len())?;
-        self.run(lanes, src.chunks(step).zip((dst..).step_by(step)), |mut chunks, parts| {
-            for (turn, (part, dst)) in std::iter::from_fn(|| parts.next()).enumerate() {
-                let index = turn % chunks.len();
+        let (by_thread, step) = self.alloc_chunks(stream, dst, src.len())?;
+        self.run(by_thread, src.chunks(step).zip((dst..).step_by(step)), |mut chunks, parts| {
+            for (count, (part, dst)) in std::iter::from_fn(|| parts.next()).enumerate() {
+                let index = count % chunks.len();
                 let mut chunk = chunks[index].slice_mut(..part.len())?;
                 chunk.write()?.copy_from_slice(part)?;
                 // SAFETY: passed on to the caller.
@@ -56,8 +55,12 @@ impl PinnedCache {
             }
             Ok(())
         })?;
-        let end = (!src.is_empty()).then(|| Fence::at_end_of(stream)).flatten();
-        Ok(Completion::new(end.into_iter().collect(), self.pool().origin, &self.pool().watcher))
+        let end = (!src.is_empty()).then(|| self.pool().timelines.end_of(stream)).flatten();
+        Ok(Completion::new(
+            end.into_iter().map(Into::into).collect(),
+            self.pool().origin,
+            &self.pool().poller,
+        ))
     }
 
     /// Copies from `src` to ordinary memory in the same way, and waits for that.
@@ -72,8 +75,8 @@ impl PinnedCache {
         dst: &mut [T],
     ) -> Result<()> {
         let dst: &mut [u8] = bytemuck::cast_slice_mut(dst);
-        let (lanes, step) = self.lanes(stream, src, dst.len())?;
-        self.run(lanes, dst.chunks_mut(step).zip((src..).step_by(step)), |mut idle, parts| {
+        let (by_thread, step) = self.alloc_chunks(stream, src, dst.len())?;
+        self.run(by_thread, dst.chunks_mut(step).zip((src..).step_by(step)), |mut idle, parts| {
             let mut under_way = VecDeque::new();
             loop {
                 while let Some((mut chunk, (part, src))) =
@@ -92,7 +95,7 @@ impl PinnedCache {
 
     /// The chunks of each thread, and their length. It makes do with one if memory is short.
     #[track_caller]
-    fn lanes(
+    fn alloc_chunks(
         &self,
         stream: &Stream,
         ptr: DevicePtr,
@@ -107,40 +110,41 @@ impl PinnedCache {
         // Powers of two, so that copies of all lengths share a few sizes.
         let room = 1 << (pool.config.limit - self.stats().live_bytes).max(1).ilog2();
         let step = len.min(CHUNK).next_power_of_two().min(room).max(MIN_CHUNK);
-        let threads = match pool.config.staging_threads.min(len / (CHUNKS_PER_LANE * CHUNK)) {
+        let threads = match pool.config.staging_threads.min(len / (CHUNKS_PER_THREAD * CHUNK)) {
             // On another thread that handle means another stream.
             _ if stream.as_raw() == RawStream::PER_THREAD_DEFAULT => 1,
             0 | 1 => 1,
-            threads => threads.min(crew::capacity(pool.source.cpus())),
+            threads => threads.min(workers::capacity(pool.source.cpus())),
         };
-        let mut lanes: Vec<Vec<Chunk>> = Vec::new();
-        for index in 0..len.div_ceil(step).min(threads * CHUNKS_PER_LANE) {
+        let mut by_thread: Vec<Vec<Chunk>> = Vec::new();
+        for index in 0..len.div_ceil(step).min(threads * CHUNKS_PER_THREAD) {
             match (
-                self.alloc_with(step, if index == 0 { Patience::Wait } else { Patience::Fail }),
+                self.alloc_with(step, if index == 0 { MayBlock::Yes } else { MayBlock::No }),
                 index,
             ) {
                 (Err(error), 0) => return Err(error),
                 (Err(_), _) => break,
-                (Ok(chunk), _) if index < threads => lanes.push(vec![chunk]),
-                (Ok(chunk), _) => lanes[index % threads].push(chunk),
+                (Ok(chunk), _) if index < threads => by_thread.push(vec![chunk]),
+                (Ok(chunk), _) => by_thread[index % threads].push(chunk),
             }
         }
-        Ok((lanes, step))
+        Ok((by_thread, step))
     }
 
     fn run<I: Iterator + Send>(
         &self,
-        lanes: Vec<Vec<Chunk>>,
+        by_thread: Vec<Vec<Chunk>>,
         parts: I,
         work: impl Fn(Vec<Chunk>, &Parts<I>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let threads = if lanes.len() > 1 { lanes.len() } else { 0 };
-        let (lanes, parts) = (Mutex::new(lanes), Parts(Mutex::new(Some(parts))));
-        let outcomes = crew::run(threads, self.pool().source.cpus(), || {
-            let chunks = lock(&lanes).pop();
+        let threads = if by_thread.len() > 1 { by_thread.len() } else { 0 };
+        let (by_thread, parts) =
+            (Mutex::<rank::Leaf, _>::new(by_thread), Parts(Mutex::new(Some(parts))));
+        let outcomes = workers::run(threads, self.pool().source.cpus(), || {
+            let chunks = by_thread.lock().pop();
             chunks
                 .map_or(Ok(()), |chunks| work(chunks, &parts))
-                .inspect_err(|_| *lock(&parts.0) = None)
+                .inspect_err(|_| *parts.0.lock() = None)
         });
         outcomes.into_iter().collect()
     }

@@ -51,18 +51,18 @@ pub struct Allocation {
 }
 
 /// Reports the free when it is dropped.
-pub(crate) struct Ticket {
+pub(crate) struct FreeReport {
     observer: Arc<dyn Observer>,
     allocation: Allocation,
 }
 
-impl Ticket {
+impl FreeReport {
     pub fn new(observer: &Arc<dyn Observer>, allocation: Allocation) -> Self {
         Self { observer: observer.clone(), allocation }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for FreeReport {
     fn drop(&mut self) {
         if catch_unwind(AssertUnwindSafe(|| self.observer.freed(&self.allocation))).is_err() {
             tracing::warn!("an observer of pinned memory has panicked");

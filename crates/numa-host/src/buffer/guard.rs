@@ -6,9 +6,10 @@ use std::ops::Deref;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::Pod;
+use gpu_sys::sync::Access;
 
 use super::{View, ViewMut};
-use crate::order::{Access, Usage};
+use crate::order::Usage;
 use crate::{ErrorKind, Result};
 
 /// Lets the host read a buffer. No copy writes it meanwhile.
@@ -27,8 +28,8 @@ pub struct WriteGuard<'a, T>(ReadGuard<'a, T>, std::marker::PhantomData<&'a mut 
 
 impl<'a, T: Pod> ReadGuard<'a, T> {
     pub(super) fn open(view: View<'a, T>, access: Access) -> Result<Self> {
-        view.lease.usable_pool()?;
-        let usage = view.lease.usage().map(|usage| &**usage);
+        view.owned.usable_pool()?;
+        let usage = view.owned.usage().map(|usage| &**usage);
         usage.map_or(Ok(()), |usage| usage.open_on_host(access))?;
         Ok(Self { view, usage })
     }
@@ -77,7 +78,7 @@ impl<'a, T: Pod> ReadGuard<'a, T> {
     }
 
     fn elements(&self) -> &[T] {
-        // SAFETY: the view lies in its lease, any bytes are a `T`, and nothing writes while this is open.
+        // SAFETY: the view lies in its block, any bytes are a `T`, and nothing writes while this is open.
         unsafe { &*self.view.as_raw() }
     }
 }
@@ -143,7 +144,7 @@ impl<'a, T> Deref for WriteGuard<'a, T> {
 
 impl<T> Drop for ReadGuard<'_, T> {
     fn drop(&mut self) {
-        if let (Some(usage), Ok(_)) = (self.usage, self.view.lease.usable_pool()) {
+        if let (Some(usage), Ok(_)) = (self.usage, self.view.owned.usable_pool()) {
             usage.close_on_host();
         }
     }

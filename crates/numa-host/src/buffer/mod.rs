@@ -1,7 +1,7 @@
 //! Typed buffers of pinned memory.
 
 mod guard;
-mod lease;
+mod owned;
 mod view;
 
 use std::any::Any;
@@ -11,14 +11,15 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use gpu_sys::sync::Access;
 use gpu_sys::{DevicePtr, Stream};
 
-use crate::order::{Access, Holder};
+use crate::order::BorrowKind;
 use crate::{Completion, Location, Refused, Result};
 #[cfg(feature = "cuda")]
 pub(crate) use guard::check_same_len;
 pub use guard::{ReadGuard, WriteGuard};
-pub(crate) use lease::{Lease, Owner};
+pub(crate) use owned::{OwnedBlock, Owner};
 pub use view::{View, ViewMut};
 
 /// An array of `T` in pinned memory.
@@ -28,20 +29,20 @@ pub use view::{View, ViewMut};
 /// memory is not reused while a copy or a graph may use it.
 ///
 /// # In a graph
-/// A captured copy ties the memory to the graph. If `gpu-sys` launches that, each launch counts as
+/// The graph keeps the memory of a captured copy. If `gpu-sys` launches that, each launch counts as
 /// the copy, and is refused while a guard conflicts with it. Launches by other code cannot be seen,
 /// so conflicting guards are refused until that graph is destroyed.
 pub struct PinnedBuffer<T> {
-    pub(crate) lease: Lease,
+    pub(crate) owned: OwnedBlock,
     len: usize,
     elements: PhantomData<T>,
 }
 
 impl<T> PinnedBuffer<T> {
-    /// The lease must hold exactly `len` elements, and be aligned for them.
+    /// The block must hold exactly `len` elements, and be aligned for them.
     #[inline(always)]
-    pub(crate) fn new(lease: Lease, len: usize) -> Self {
-        Self { lease, len, elements: PhantomData }
+    pub(crate) fn new(owned: OwnedBlock, len: usize) -> Self {
+        Self { owned, len, elements: PhantomData }
     }
 
     /// The number of elements.
@@ -58,35 +59,39 @@ impl<T> PinnedBuffer<T> {
     /// [`record_use`](Self::record_use) and [`completion`](Self::completion).
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut T {
-        self.lease.as_ptr().cast()
+        self.owned.as_ptr().cast()
     }
 
     /// Asks the kernel where its pages are.
     pub fn location(&self) -> Location {
         let elements = std::ptr::slice_from_raw_parts(self.as_ptr(), self.len);
-        self.lease.pool().map(|pool| pool.source.host.locate(elements)).unwrap_or_default()
+        self.owned.pool().map(|pool| pool.source.host.locate(elements)).unwrap_or_default()
     }
 
     /// The end of all its copies that are queued so far, and of the launches that contain one.
     pub fn completion(&self) -> Result<Completion> {
-        let (Some(pool), Some(usage)) = (self.lease.usable_pool()?, self.lease.usage()) else {
+        let (Some(pool), Some(usage)) = (self.owned.usable_pool()?, self.owned.usage()) else {
             return Ok(Completion::DONE);
         };
-        Ok(Completion::new(usage.fences(Access::Write, Holder::Shared), pool.origin, &pool.watcher))
+        Ok(Completion::new(
+            usage.conflicts(Access::Write, BorrowKind::Shared),
+            pool.origin,
+            &pool.poller,
+        ))
     }
 
     /// Treats the work that `queue` puts on `stream` as a copy into the buffer. This is for kernels
     /// and libraries that take its address, which `queue` is given. Meanwhile a graph that copies
     /// the buffer can be launched only on `stream`.
     pub fn record_use<R>(&mut self, stream: &Stream, queue: impl FnOnce(*mut T) -> R) -> Result<R> {
-        let Some(usage) = self.lease.usage_on(stream)? else { return Ok(queue(self.as_ptr())) };
+        let Some(usage) = self.owned.usage_on(stream)? else { return Ok(queue(self.as_ptr())) };
         usage.around(stream, || queue(self.as_ptr()))
     }
 
     /// Unpins [registered](crate::PinnedCache::register) memory, and gives back its owner, whose
     /// type is `O`. This waits for the buffer's copies, and then for all work on the cache's device.
     pub fn unregister<O: Any + Send + Sync>(mut self) -> Result<O, Refused<Self>> {
-        match self.lease.unregister() {
+        match self.owned.unregister() {
             Ok(owner) => {
                 Ok(Arc::into_inner(owner).expect("only the registration shared the owner"))
             }

@@ -5,16 +5,16 @@ use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 
 use bytemuck::Pod;
+use gpu_sys::sync::Access;
 use gpu_sys::{DevicePtr, Stream};
 
-use super::{Lease, PinnedBuffer, ReadGuard, WriteGuard};
-use crate::order::Access;
+use super::{OwnedBlock, PinnedBuffer, ReadGuard, WriteGuard};
 use crate::{Completion, ErrorKind, Result};
 
 /// Some elements of a [`PinnedBuffer`], to read. Copies are ordered by the whole buffer.
 #[derive(Clone, Copy)]
 pub struct View<'a, T> {
-    pub(crate) lease: &'a Lease,
+    pub(crate) owned: &'a OwnedBlock,
     start: usize,
     len: usize,
     elements: PhantomData<&'a [T]>,
@@ -26,7 +26,7 @@ pub struct ViewMut<'a, T>(pub(crate) View<'a, T>, PhantomData<&'a mut [T]>);
 
 impl<'a, T: Pod> View<'a, T> {
     pub(super) fn of(buffer: &'a PinnedBuffer<T>) -> Self {
-        Self { lease: &buffer.lease, start: 0, len: buffer.len(), elements: PhantomData }
+        Self { owned: &buffer.owned, start: 0, len: buffer.len(), elements: PhantomData }
     }
 
     /// The number of elements.
@@ -60,7 +60,7 @@ impl<'a, T: Pod> View<'a, T> {
     }
 
     pub(crate) fn as_raw(&self) -> *mut [T] {
-        let start = self.lease.as_ptr().cast::<T>().wrapping_add(self.start);
+        let start = self.owned.as_ptr().cast::<T>().wrapping_add(self.start);
         std::ptr::slice_from_raw_parts_mut(start, self.len)
     }
 
@@ -70,12 +70,12 @@ impl<'a, T: Pod> View<'a, T> {
         access: Access,
         copy: impl FnOnce(*mut u8, usize) -> gpu_sys::Result<()>,
     ) -> Result<Completion> {
-        let (Some(usage), Some(pool)) = (self.lease.usage_on(stream)?, self.lease.pool()) else {
+        let (Some(usage), Some(pool)) = (self.owned.usage_on(stream)?, self.owned.pool()) else {
             return Ok(Completion::DONE);
         };
-        let fence = usage
+        let point = usage
             .queue(stream, access, || copy(self.as_raw().cast(), self.len * size_of::<T>()))?;
-        Ok(Completion::new(fence.into_iter().collect(), pool.origin, &pool.watcher))
+        Ok(Completion::new(point.into_iter().collect(), pool.origin, &pool.poller))
     }
 }
 
@@ -143,6 +143,6 @@ fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
 
 impl<T> fmt::Debug for View<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "View({} elements from {} at {:p})", self.len, self.start, self.lease.as_ptr())
+        write!(f, "View({} elements from {} at {:p})", self.len, self.start, self.owned.as_ptr())
     }
 }

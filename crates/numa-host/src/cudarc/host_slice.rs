@@ -7,15 +7,15 @@ use bytemuck::Pod;
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
 use gpu_sys::RawStream;
+use gpu_sys::sync::Access;
 
 use super::{device_of, raw_of, share};
-use crate::buffer::Lease;
-use crate::order::Access;
+use crate::buffer::OwnedBlock;
 use crate::{ErrorKind, PinnedBuffer, Result, View, ViewMut};
 
 /// Orders one copy that is about to be queued. It is false if the host must wait for that.
-fn track(lease: &Lease, cuda_stream: &CudaStream, access: Access) -> Result<bool> {
-    let Some(pool) = lease.usable_pool()? else { return Ok(true) };
+fn track(owned: &OwnedBlock, cuda_stream: &CudaStream, access: Access) -> Result<bool> {
+    let Some(pool) = owned.usable_pool()? else { return Ok(true) };
     let (raw, adopted) = (raw_of(cuda_stream), pool.adopted.find(cuda_stream));
     let can_keep = adopted.is_some() || raw == RawStream::DEFAULT;
     let stream = match adopted {
@@ -23,7 +23,7 @@ fn track(lease: &Lease, cuda_stream: &CudaStream, access: Access) -> Result<bool
         // SAFETY: no clone outlives this call, but of the default stream, which is never destroyed.
         None => unsafe { device_of(cuda_stream)?.borrow_stream(raw) }?,
     };
-    let Some(usage) = lease.usage_on(&stream)? else { return Ok(true) };
+    let Some(usage) = owned.usage_on(&stream)? else { return Ok(true) };
     let is_tracked = usage.expect(&stream, access, can_keep)?;
     if !is_tracked && stream.device().has_open_capture() {
         return Err(ErrorKind::Cudarc(
@@ -44,7 +44,7 @@ fn begin<'a, T: Pod>(
     stream: &'a CudaStream,
     access: Access,
 ) -> (*mut [T], SyncOnDrop<'a>) {
-    match track(view.lease, stream, access) {
+    match track(view.owned, stream, access) {
         Ok(is_tracked) => (view.as_raw(), SyncOnDrop::Sync((!is_tracked).then_some(stream))),
         Err(error) => {
             tracing::warn!(%error, "a copy by cudarc is refused");

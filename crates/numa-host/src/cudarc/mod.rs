@@ -28,24 +28,13 @@
 mod copies;
 mod host_slice;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use gpu_sys::{Device, Driver, RawStream, Stream};
 
 use crate::error::check_not_forked;
-use crate::{ErrorKind, PinnedCache, Result, lock};
-
-/// cudarc lends a stream without its owner, so only one that is found here can be kept.
-#[derive(Default)]
-pub(crate) struct Adopted(Mutex<Vec<Weak<CudaStream>>>);
-
-impl Adopted {
-    /// A weak count keeps the allocation, so an address that matches is not a recycled one.
-    fn find(&self, stream: &CudaStream) -> Option<Arc<CudaStream>> {
-        lock(&self.0).iter().find(|known| std::ptr::eq(known.as_ptr(), stream))?.upgrade()
-    }
-}
+use crate::{ErrorKind, PinnedCache, Result};
 
 impl PinnedCache {
     /// Lets cudarc's copies on `stream` run in the background with this cache's buffers. The stream
@@ -65,9 +54,7 @@ impl PinnedCache {
             )
             .into());
         }
-        let (mut streams, stream) = (lock(&self.pool().adopted.0), Arc::downgrade(stream));
-        streams.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&stream));
-        streams.push(stream);
+        self.pool().adopted.add(stream);
         Ok(())
     }
 }

@@ -2,15 +2,17 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpu_sys::Origin;
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::{Deadline, SyncPoint};
 
-use super::{Fences, Watcher};
+use super::Poller;
 use crate::error::check_not_forked;
-use crate::{Result, lock};
+use crate::{ErrorKind, Result};
 
 /// The end of some copies. It is also a [`Future`], which needs no particular runtime.
 ///
@@ -19,23 +21,23 @@ use crate::{Result, lock};
 pub struct Completion(Option<Arc<Awaited>>);
 
 pub(super) struct Awaited {
-    fences: Fences,
+    points: Vec<Arc<SyncPoint>>,
     origin: Origin,
-    watcher: Arc<Watcher>,
-    /// It is set while the watcher knows of this.
-    pub waker: Mutex<Option<Waker>>,
+    poller: Arc<Poller>,
+    /// It is set while the poller knows of this.
+    pub waker: Mutex<rank::Leaf, Option<Waker>>,
 }
 
 impl Awaited {
     pub fn is_done(&self) -> Result<bool> {
-        self.all(|fence| fence.is_done())
+        self.all(|point| Ok(point.is_done()?))
     }
 
-    fn all(&self, is_done: impl Fn(&super::Fence) -> Result<bool>) -> Result<bool> {
+    fn all(&self, is_done: impl Fn(&SyncPoint) -> Result<bool>) -> Result<bool> {
         check_not_forked(self.origin)?;
-        self.fences
+        self.points
             .iter()
-            .map(|fence| is_done(fence))
+            .map(|point| is_done(point))
             .find(|it| it != &Ok(true))
             .unwrap_or(Ok(true))
     }
@@ -44,10 +46,10 @@ impl Awaited {
 impl Completion {
     pub(crate) const DONE: Self = Self(None);
 
-    pub(crate) fn new(fences: Fences, origin: Origin, watcher: &Arc<Watcher>) -> Self {
+    pub(crate) fn new(points: Vec<Arc<SyncPoint>>, origin: Origin, poller: &Arc<Poller>) -> Self {
         let awaited =
-            |fences| Awaited { fences, origin, watcher: watcher.clone(), waker: Mutex::default() };
-        Self((!fences.is_empty()).then(|| Arc::new(awaited(fences))))
+            |points| Awaited { points, origin, poller: poller.clone(), waker: Mutex::default() };
+        Self((!points.is_empty()).then(|| Arc::new(awaited(points))))
     }
 
     /// Whether the copies have finished. Never waits.
@@ -62,9 +64,16 @@ impl Completion {
 
     /// Waits for at most `timeout`, and says whether they have finished.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
-        let (Some(awaited), start) = (&self.0, Instant::now()) else { return Ok(true) };
-        awaited.all(|fence| fence.wait(timeout.saturating_sub(start.elapsed())))
+        let (Some(awaited), deadline) = (&self.0, Deadline::after(timeout)) else {
+            return Ok(true);
+        };
+        awaited.all(|point| wait_by_event(point, deadline.left()))
     }
+}
+
+/// Waits for at most `timeout`, and never for later work. It is an error if no event follows the work.
+pub(crate) fn wait_by_event(point: &SyncPoint, timeout: Duration) -> Result<bool> {
+    point.timeline.wait_by_event(point.stamp, timeout)?.ok_or_else(|| ErrorKind::Unordered.into())
 }
 
 impl Future for Completion {
@@ -72,9 +81,10 @@ impl Future for Completion {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let (Some(awaited), false) = (&self.0, self.is_done()?) else { return Poll::Ready(Ok(())) };
-        let earlier = lock(&awaited.waker).replace(context.waker().clone());
+        let waker = context.waker().clone();
+        let earlier = awaited.waker.lock().replace(waker);
         if earlier.is_none() {
-            awaited.watcher.watch(awaited);
+            awaited.poller.watch(awaited);
         }
         Poll::Pending
     }

@@ -1,11 +1,12 @@
-//! A graph's hold on a buffer that it copies.
+//! A graph's reference to a buffer that it copies.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpu_sys::sync::Access;
 use gpu_sys::{Attachment, CaptureId, Device, Event, OpenCapture, Stream, StreamId};
 
-use super::{Access, Holder, Usage};
+use super::{BorrowKind, Usage};
 use crate::Result;
 
 /// Two launches that share two buffers may each wait for the other, so that wait must end.
@@ -30,25 +31,26 @@ pub(super) enum Tail {
 }
 
 /// The graph drops this once it is destroyed and its launches have finished.
-struct Hold {
+struct GraphRef {
     usage: Arc<Usage>,
     id: CaptureId,
     device: Device,
 }
 
-pub(super) fn tie(
+/// Makes the graph of `capture` keep the buffer.
+pub(super) fn keep_alive(
     usage: &Arc<Usage>,
     capture: &OpenCapture,
     device: &Device,
     access: Access,
 ) -> Result<()> {
-    let (id, mut users) = (capture.id(), usage.users());
-    if let Some(known) = users.graphs.iter_mut().find(|graph| graph.id == id) {
+    let (id, mut state) = (capture.id(), usage.state());
+    if let Some(known) = state.graphs.iter_mut().find(|graph| graph.id == id) {
         known.access = known.access.max(access);
         return Ok(());
     }
-    capture.attach(Arc::new(Hold { usage: usage.clone(), id, device: device.clone() }))?;
-    users.graphs.push(GraphUse {
+    capture.attach(Arc::new(GraphRef { usage: usage.clone(), id, device: device.clone() }))?;
+    state.graphs.push(GraphUse {
         id,
         device: device.clone(),
         access,
@@ -60,8 +62,8 @@ pub(super) fn tie(
 
 /// Makes `stream` follow the conflicting uses in its own capture.
 pub(super) fn order(usage: &Usage, id: CaptureId, stream: &Stream, access: Access) -> Result<()> {
-    let users = usage.users();
-    let uses = users.graphs.iter().filter(|graph| graph.id == id).flat_map(|graph| &graph.uses);
+    let state = usage.state();
+    let uses = state.graphs.iter().filter(|graph| graph.id == id).flat_map(|graph| &graph.uses);
     for (earlier, on, tail) in uses {
         match tail {
             _ if *on == stream.id() || !earlier.conflicts_with(access) => {}
@@ -75,7 +77,7 @@ pub(super) fn order(usage: &Usage, id: CaptureId, stream: &Stream, access: Acces
 
 /// Notes a captured use that has been [ordered](order).
 pub(super) fn note(usage: &Usage, id: CaptureId, stream: &Stream, access: Access, tail: Tail) {
-    if let Some(graph) = usage.users().graphs.iter_mut().find(|graph| graph.id == id) {
+    if let Some(graph) = usage.state().graphs.iter_mut().find(|graph| graph.id == id) {
         graph.uses.retain(|&(earlier, on, _)| {
             access == Access::Read && (earlier, on) != (access, stream.id())
         });
@@ -83,48 +85,48 @@ pub(super) fn note(usage: &Usage, id: CaptureId, stream: &Stream, access: Access
     }
 }
 
-impl Hold {
+impl GraphRef {
     fn access(&self, graphs: &[GraphUse]) -> Access {
         graphs.iter().find(|graph| graph.id == self.id).map_or(Access::Write, |graph| graph.access)
     }
 }
 
-impl Attachment for Hold {
+impl Attachment for GraphRef {
     fn before_launch(&self, stream: &Stream) -> gpu_sys::Result<()> {
-        let access = self.access(&self.usage.users().graphs);
-        let Some(mut users) = self.usage.try_between_launches(access, MAX_LAUNCH_WAIT) else {
+        let access = self.access(&self.usage.state().graphs);
+        let Some(mut state) = self.usage.try_between_launches(access, MAX_LAUNCH_WAIT) else {
             let reason = "another thread is launching a graph that copies the same pinned buffer";
             return Err(gpu_sys::Error::launch_refused(reason));
         };
-        if users.recording.is_some_and(|on| on != stream.id()) {
+        if state.recording.is_some_and(|on| on != stream.id()) {
             let reason = "`record_use` is queueing work on a pinned buffer that it copies";
             return Err(gpu_sys::Error::launch_refused(reason));
         }
-        if users.host.iter().any(|host| host.conflicts_with(access)) {
+        if state.host.iter().any(|host| host.conflicts_with(access)) {
             let reason = "the host is using a pinned buffer that it copies; drop that guard first";
             return Err(gpu_sys::Error::launch_refused(reason));
         }
-        let ordered = users.order(stream, access, Holder::Graph);
+        let ordered = state.order(stream, access, BorrowKind::Graph);
         ordered.map_err(|error| gpu_sys::Error::launch_refused(&error.to_string()))?;
-        users.launching.push(access);
+        state.launching.push(access);
         Ok(())
     }
 
     fn after_launch(&self, stream: &Stream, was_queued: bool) {
-        let mut users = self.usage.users();
+        let mut state = self.usage.state();
         // They are one writer or only readers, so it does not matter which is counted off.
-        users.launching.pop();
+        state.launching.pop();
         if was_queued {
-            let access = self.access(&users.graphs);
-            users.fence(stream, access);
+            let access = self.access(&state.graphs);
+            state.note_queued(stream, access);
         }
     }
 }
 
-impl Drop for Hold {
+impl Drop for GraphRef {
     fn drop(&mut self) {
         if !self.device.origin().is_forked() {
-            self.usage.users().graphs.retain(|graph| graph.id != self.id);
+            self.usage.state().graphs.retain(|graph| graph.id != self.id);
         }
     }
 }

@@ -1,9 +1,11 @@
-//! The host's turn on a buffer.
+//! The host's access to a buffer that streams and graphs also use.
 
 use std::time::{Duration, Instant};
 
+use gpu_sys::sync::Access;
+
 use super::graph::GraphUse;
-use super::{Access, Holder, Usage};
+use super::{BorrowKind, Usage, wait_by_event};
 use crate::{ErrorKind, Result};
 
 /// The driver reports a graph's end from a thread of its own, a moment after its destruction.
@@ -12,12 +14,12 @@ const GRAPH_END_DELAY: Duration = Duration::from_millis(50);
 impl Usage {
     /// Refuses conflicting launches until `close_on_host`, and waits for conflicting work.
     pub fn open_on_host(&self, access: Access) -> Result<()> {
-        self.outlast_graphs(|graph| graph.is_foreign && graph.access.conflicts_with(access))?;
-        let mut users = self.users();
+        self.wait_for_graphs(|graph| graph.is_foreign && graph.access.conflicts_with(access))?;
+        let mut state = self.state();
         // The borrow rules allow no conflicting guard, so any that is counted was forgotten.
-        users.host.retain(|guard| !guard.conflicts_with(access));
-        users.host.push(access);
-        drop(users);
+        state.host.retain(|guard| !guard.conflicts_with(access));
+        state.host.push(access);
+        drop(state);
         drop(self.between_launches(access));
         self.wait(access).inspect_err(|_| self.close_on_host())
     }
@@ -25,19 +27,19 @@ impl Usage {
     /// Waits for all work, unless a graph may make more.
     pub fn wait_until_over(&self) -> Result<()> {
         self.wait(Access::Write)?;
-        self.outlast_graphs(|_| true)?;
+        self.wait_for_graphs(|_| true)?;
         self.wait(Access::Write)
     }
 
     fn wait(&self, access: Access) -> Result<()> {
-        let fences = self.fences(access, Holder::of(access));
-        fences.iter().try_for_each(|fence| fence.wait(Duration::MAX).map(drop))
+        let points = self.conflicts(access, BorrowKind::of(access));
+        points.iter().try_for_each(|point| wait_by_event(point, Duration::MAX).map(drop))
     }
 
     /// An error if some graph that `is_in_the_way` is still alive.
-    fn outlast_graphs(&self, is_in_the_way: impl Fn(&GraphUse) -> bool) -> Result<()> {
+    fn wait_for_graphs(&self, is_in_the_way: impl Fn(&GraphUse) -> bool) -> Result<()> {
         let find =
-            || self.users().graphs.iter().find(|it| is_in_the_way(it)).map(|it| it.device.clone());
+            || self.state().graphs.iter().find(|it| is_in_the_way(it)).map(|it| it.device.clone());
         let mut first_seen = None;
         while let Some(device) = find() {
             let waited = first_seen.get_or_insert_with(Instant::now).elapsed();
@@ -52,6 +54,6 @@ impl Usage {
 
     /// The open guards are one writer or only readers, so it does not matter which is counted off.
     pub fn close_on_host(&self) {
-        self.users().host.pop();
+        self.state().host.pop();
     }
 }

@@ -1,13 +1,12 @@
 //! Ordering copies, graph launches and the host on one buffer.
 
 mod completion;
-mod fence;
 mod graph;
 mod host;
+mod poller;
 mod usage;
-mod watcher;
 
 pub use completion::Completion;
-pub(crate) use fence::{Fence, Fences, Unfinished};
-pub(crate) use usage::{Access, Holder, Usage};
-pub(crate) use watcher::Watcher;
+pub(crate) use completion::wait_by_event;
+pub(crate) use poller::Poller;
+pub(crate) use usage::{BorrowKind, Usage};

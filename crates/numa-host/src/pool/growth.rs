@@ -1,24 +1,22 @@
 //! Misses: pinning more.
 
-use std::sync::MutexGuard;
-
 use gpu_sys::{Call, PinnedMemory};
 use vramp_placement::Search;
 
 use super::shortage::is_shortage;
 use super::store::{PAGE_ALIGNMENT, Segment};
-use super::{Block, Class, Patience, Pool};
+use super::{Block, Class, MayBlock, MissGuard, Pool};
 use crate::kernel::page_size;
 use crate::{Error, ErrorKind, Result};
 
 impl Pool {
     /// Lends a block from the heap.
-    pub fn lend(&self, len: usize, patience: Patience) -> Result<Block> {
+    pub fn lend(&self, len: usize, may_block: MayBlock) -> Result<Block> {
         let class = Class::of(len);
         if let Some(block) = self.take(class, len, Search::Quick) {
             return Ok(block);
         }
-        self.with_room(len, patience, |missing| {
+        self.with_room(len, may_block, |missing| {
             let mut padding = 0;
             loop {
                 // Another thread may get to a new segment first.
@@ -41,7 +39,7 @@ impl Pool {
         len: usize,
         register: impl Fn() -> Result<PinnedMemory>,
     ) -> Result<PinnedMemory> {
-        self.with_room(len, Patience::Wait, |missing| {
+        self.with_room(len, MayBlock::Yes, |missing| {
             self.pin(len, missing, &register).inspect(|_| self.state().lend(len))
         })
     }
@@ -52,7 +50,7 @@ impl Pool {
     }
 
     /// Returns the new segment's address.
-    fn grow(&self, class: Class, len: usize, missing: &MutexGuard<'_, ()>) -> Result<usize> {
+    fn grow(&self, class: Class, len: usize, missing: &MissGuard<'_>) -> Result<usize> {
         let needed = class.round(len).next_multiple_of(page_size());
         let wanted = self.state().store.segment_len(class, needed);
         // Spare room serves only one class, so it must not take much of the limit.
@@ -72,7 +70,7 @@ impl Pool {
     fn pin(
         &self,
         len: usize,
-        _missing: &MutexGuard<'_, ()>,
+        _missing: &MissGuard<'_>,
         acquire: impl FnOnce() -> Result<PinnedMemory>,
     ) -> Result<PinnedMemory> {
         if len > self.room() {

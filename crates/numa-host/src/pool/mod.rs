@@ -1,20 +1,25 @@
 //! One cache's memory: lending blocks, and taking them back.
 
+#[cfg(feature = "cuda")]
+mod adopted;
 mod growth;
+mod pending;
 mod shelf;
 mod shortage;
 mod store;
 mod trim;
 
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
+use gpu_sys::lock::{Mutex, MutexGuard, rank};
+use gpu_sys::sync::{PendingList, StreamTimelines};
 use gpu_sys::{Origin, PinnedMemory};
 
-use crate::order::{Unfinished, Usage, Watcher};
+use crate::order::{Poller, Usage};
 use crate::source::Source;
-use crate::{Config, Stats, lock};
+use crate::{Config, Stats};
 use shelf::{SLOTS, Shelf, Slot};
-pub(crate) use shortage::Patience;
+pub(crate) use shortage::MayBlock;
 use store::Store;
 pub(crate) use store::{Block, Class};
 pub(crate) use trim::Closing;
@@ -24,17 +29,18 @@ pub(crate) struct Pool {
     pub origin: Origin,
     pub config: Config,
     pub source: Source,
-    pub watcher: Arc<Watcher>,
+    pub poller: Arc<Poller>,
     #[cfg(feature = "cuda")]
-    pub adopted: crate::cudarc::Adopted,
-    /// It is never held across a driver call.
-    state: Mutex<State>,
-    /// Held while polling and while pinning, so that two misses do not both grow.
-    missing: Mutex<()>,
-    /// Held by the next in line for `missing`.
-    next_in_line: Mutex<()>,
+    pub adopted: adopted::Adopted,
+    pub timelines: Arc<StreamTimelines>,
+    state: Mutex<rank::PinnedPool, State>,
+    missing: Mutex<rank::PinnedMiss, ()>,
+    next_in_line: Mutex<rank::PinnedMissQueue, ()>,
     this: Weak<Pool>,
 }
+
+/// Shows that no other thread is polling this pool or pinning for it.
+type MissGuard<'a> = MutexGuard<'a, rank::PinnedMiss, ()>;
 
 /// Memory that a buffer can hold.
 pub(crate) enum Piece {
@@ -55,7 +61,10 @@ struct State {
     store: Store,
     /// The block of each slot of the shelf, idle or lent.
     shelved: Box<[Option<Block>; SLOTS]>,
-    pending: Vec<(Piece, Arc<Usage>)>,
+    /// Dropped buffers that queued work may still use.
+    pending: PendingList<Piece>,
+    /// Dropped buffers that a graph keeps. Each launch adds work, so what they wait for is not known yet.
+    in_graphs: Vec<(Piece, Arc<Usage>)>,
     /// Callers' memory that only waits to be unregistered.
     retired: Vec<PinnedMemory>,
     /// The threads that are unpinning idle memory, which is meanwhile in none of the above.
@@ -113,7 +122,8 @@ impl Pool {
         let state = State {
             store: Store::default(),
             shelved: Box::new([None; SLOTS]),
-            pending: Vec::new(),
+            pending: PendingList::default(),
+            in_graphs: Vec::new(),
             retired: Vec::new(),
             unpinning: 0,
             counts: Stats::default(),
@@ -124,9 +134,10 @@ impl Pool {
             origin: source.device.origin(),
             config,
             source,
-            watcher: Arc::default(),
+            poller: Arc::default(),
             #[cfg(feature = "cuda")]
             adopted: Default::default(),
+            timelines: Arc::default(),
             state: Mutex::new(state),
             missing: Mutex::default(),
             next_in_line: Mutex::default(),
@@ -160,20 +171,6 @@ impl Pool {
         block
     }
 
-    /// Ends a loan. With a usage, the memory waits for that to be over.
-    pub fn take_back(&self, piece: Piece, usage: Option<Arc<Usage>>) {
-        let mut state = self.state();
-        state.end_loan(piece.size());
-        match (piece, usage) {
-            (piece, Some(usage)) => {
-                state.counts.pending_bytes += piece.size();
-                state.pending.push((piece, usage));
-            }
-            (Piece::Block(block), None) => state.shelve(&self.shelf, block),
-            (piece, None) => state.put(piece),
-        }
-    }
-
     pub fn stats(&self) -> Stats {
         let state = self.state();
         let (mut stats, mut live_buffers) = (state.counts, state.live_buffers);
@@ -190,31 +187,13 @@ impl Pool {
         stats
     }
 
-    /// Returns shelved blocks, and those whose copies have finished, to the heap. Never waits.
-    fn collect(&self, _missing: &MutexGuard<'_, ()>) {
-        let (mut pending, mut unfinished) =
-            (std::mem::take(&mut self.state().pending), Unfinished::default());
-        let over = pending.extract_if(.., |(_, usage)| usage.is_over(&mut unfinished));
-        let over: Vec<_> = over.map(|(piece, _)| piece).collect();
-        let mut state = self.state();
-        pending.append(&mut state.pending);
-        state.pending = pending;
-        for piece in over {
-            state.counts.pending_bytes -= piece.size();
-            state.put(piece);
-        }
-        for index in 0..SLOTS {
-            state.evict(&self.shelf, index);
-        }
+    /// One mutex alone would let a thread that keeps missing starve all others.
+    fn lock_for_miss(&self) -> MissGuard<'_> {
+        let _place = self.next_in_line.lock();
+        self.missing.lock()
     }
 
-    /// Locks `missing`. A mutex alone would let a thread that keeps missing starve all others.
-    fn take_turn(&self) -> MutexGuard<'_, ()> {
-        let _place = lock(&self.next_in_line);
-        lock(&self.missing)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    fn state(&self) -> MutexGuard<'_, rank::PinnedPool, State> {
+        self.state.lock()
     }
 }

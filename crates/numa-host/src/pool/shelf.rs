@@ -6,6 +6,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use crossbeam_utils::CachePadded;
+
 const SET_BITS: u32 = 5;
 const WAYS: usize = 8;
 pub(super) const SLOTS: usize = WAYS << SET_BITS;
@@ -15,7 +17,6 @@ const EMPTY: usize = 0;
 const LENT: usize = 1;
 
 #[derive(Default)]
-#[repr(align(64))]
 pub(crate) struct Slot {
     state: AtomicUsize,
     address: AtomicUsize,
@@ -23,7 +24,7 @@ pub(crate) struct Slot {
     hits: AtomicU64,
 }
 
-pub(super) struct Shelf([Slot; SLOTS]);
+pub(super) struct Shelf([CachePadded<Slot>; SLOTS]);
 
 impl Slot {
     /// Makes its block idle. The pool may be freed as soon as this has stored.
@@ -59,7 +60,7 @@ impl Slot {
 
 impl Shelf {
     pub fn new() -> Self {
-        Self(std::array::from_fn(|_| Slot::default()))
+        Self(std::array::from_fn(|_| CachePadded::default()))
     }
 
     #[inline(always)]

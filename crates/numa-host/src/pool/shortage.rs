@@ -1,11 +1,12 @@
 //! Making room when no more can be pinned.
 
-use std::sync::MutexGuard;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpu_sys::PinnedMemory;
+use gpu_sys::sync::Deadline;
 
-use super::{Closing, Pool};
+use super::{Closing, MissGuard, Pool};
+use crate::order::wait_by_event;
 use crate::{Error, ErrorKind, Result};
 
 /// How long to wait for one buffer's copies before looking at all others again.
@@ -13,9 +14,9 @@ const WAIT_SLICE: Duration = Duration::from_millis(1);
 
 /// Whether a request that is short of memory may wait for the GPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
-    Wait,
-    Fail,
+pub(crate) enum MayBlock {
+    Yes,
+    No,
 }
 
 impl Pool {
@@ -24,14 +25,13 @@ impl Pool {
     pub(super) fn with_room<T>(
         &self,
         len: usize,
-        patience: Patience,
-        attempt: impl Fn(&MutexGuard<'_, ()>) -> Result<T>,
+        may_block: MayBlock,
+        attempt: impl Fn(&MissGuard<'_>) -> Result<T>,
     ) -> Result<T> {
-        let start = Instant::now();
-        let time_left = || self.config.max_wait.saturating_sub(start.elapsed());
+        let deadline = Deadline::after(self.config.max_wait);
         let try_once = || {
             self.poll_graphs();
-            let missing = self.take_turn();
+            let missing = self.lock_for_miss();
             self.collect(&missing);
             attempt(&missing)
         };
@@ -39,10 +39,10 @@ impl Pool {
             let outcome = try_once();
             let Err(error) = &outcome else { return outcome };
             let cannot_fit = || self.stats().live_bytes.saturating_add(len) > self.config.limit;
-            if patience == Patience::Fail || !is_shortage(error) || cannot_fit() {
+            if may_block == MayBlock::No || !is_shortage(error) || cannot_fit() {
                 return outcome;
             }
-            if !self.wait_for_any_pending(time_left) && !self.unpin_for(error, time_left) {
+            if !self.wait_for_any_pending(deadline) && !self.unpin_for(error, deadline) {
                 // Another thread may have made the room that this one found nothing to make with.
                 return try_once();
             }
@@ -50,11 +50,11 @@ impl Pool {
     }
 
     /// Unpins idle memory after `shortage`, and says whether another attempt may succeed.
-    fn unpin_for(&self, shortage: &Error, time_left: impl Fn() -> Duration) -> bool {
+    fn unpin_for(&self, shortage: &Error, deadline: Deadline) -> bool {
         let has_made_room = match shortage.kind() {
             ErrorKind::LimitReached { requested, .. } => {
                 let lacking = requested.saturating_sub(self.room());
-                lacking == 0 || self.unpin_some(lacking, &time_left)
+                lacking == 0 || self.unpin_some(lacking, deadline)
             }
             _ => {
                 // Only callers' memory can be in the way of a registration, and that goes first.
@@ -64,13 +64,13 @@ impl Pool {
                     }
                     _ => usize::MAX,
                 };
-                self.unpin_some(wanted, &time_left) || self.unpin_closed(&time_left)
+                self.unpin_some(wanted, deadline) || self.unpin_closed(deadline)
             }
         };
         if has_made_room {
             return true;
         }
-        let others_are_unpinning = self.state().unpinning > 0 && !time_left().is_zero();
+        let others_are_unpinning = self.state().unpinning > 0 && !deadline.has_passed();
         if others_are_unpinning {
             std::thread::sleep(WAIT_SLICE);
         }
@@ -78,25 +78,25 @@ impl Pool {
     }
 
     /// Unpins up to about `wanted` idle bytes if it may, and says whether any have gone.
-    fn unpin_some(&self, wanted: usize, time_left: &impl Fn() -> Duration) -> bool {
+    fn unpin_some(&self, wanted: usize, deadline: Deadline) -> bool {
         let device = &self.source.device;
         wanted > 0
             && self.stats().cached_bytes > 0
-            && device.captures_end_within(time_left())
-            && device.frees_are_allowed_within(time_left())
+            && device.captures_end_within(deadline.left())
+            && device.frees_are_allowed_within(deadline.left())
             && self.release_idle(wanted).0 > 0
     }
 
     /// Unpins what dropped caches still hold, since nobody can trim those.
-    fn unpin_closed(&self, time_left: &impl Fn() -> Duration) -> bool {
+    fn unpin_closed(&self, deadline: Deadline) -> bool {
         Closing::pools_of(&self.source.device).iter().any(|pool| {
             loop {
                 pool.poll_graphs();
-                pool.collect(&pool.take_turn());
-                if pool.unpin_some(usize::MAX, time_left) {
+                pool.collect(&pool.lock_for_miss());
+                if pool.unpin_some(usize::MAX, deadline) {
                     return true;
                 }
-                if !pool.wait_for_any_pending(time_left) {
+                if !pool.wait_for_any_pending(deadline) {
                     return false;
                 }
             }
@@ -104,22 +104,24 @@ impl Pool {
     }
 
     /// Waits until one more dropped buffer is free of copies, and says whether one is.
-    fn wait_for_any_pending(&self, time_left: impl Fn() -> Duration) -> bool {
-        let mut waitable = self.pending_fences();
+    fn wait_for_any_pending(&self, deadline: Deadline) -> bool {
+        let mut waitable = self.pending_work();
         while !waitable.is_empty() {
-            for index in (0..waitable.len()).rev() {
-                if time_left().is_zero() {
+            let mut unfinished = Vec::new();
+            for until in waitable {
+                if deadline.has_passed() {
                     return false;
                 }
-                let mut outcomes = waitable[index].iter().map(|fence| fence.wait(WAIT_SLICE));
+                let mut outcomes = until.iter().map(|point| wait_by_event(point, WAIT_SLICE));
                 match outcomes.find(|outcome| outcome != &Ok(true)) {
                     None => return true,
-                    Some(Err(_)) => drop(waitable.remove(index)),
-                    Some(Ok(_)) => {}
+                    Some(Ok(_)) => unfinished.push(until),
+                    Some(Err(_)) => {}
                 }
             }
+            waitable = unfinished;
         }
-        false
+        self.wait_for_unnamed(deadline) == Ok(true)
     }
 }
 

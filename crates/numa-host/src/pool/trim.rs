@@ -1,23 +1,25 @@
 //! Giving memory back.
 
-use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::sync::{Arc, Weak};
 
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::Deadline;
 use gpu_sys::{Deferred, Device, PinnedMemory};
 
 use super::Pool;
-use crate::order::{Access, Fences, Holder, Usage};
-use crate::{Result, lock};
+use crate::Result;
+use crate::order::wait_by_event;
 
 impl Pool {
     pub fn trim(&self) -> Result<usize> {
-        let start = Instant::now();
-        for fence in self.pending_fences().iter().flatten() {
+        let deadline = Deadline::after(self.config.max_wait);
+        for point in self.pending_work().iter().flatten() {
             // A block whose copies cannot be waited for stays pending.
-            let _ = fence.wait(self.config.max_wait.saturating_sub(start.elapsed()));
+            let _ = wait_by_event(point, deadline.left());
         }
+        self.wait_for_unnamed(deadline)?;
         self.poll_graphs();
-        self.collect(&self.take_turn());
+        self.collect(&self.lock_for_miss());
         let (released, outcome) = self.release_idle(usize::MAX);
         outcome.map(|()| released)
     }
@@ -53,33 +55,6 @@ impl Pool {
         }
         Ok(memory.size())
     }
-
-    /// Lets graphs that have ended drop their holds. That runs other code's drops, so no lock is held.
-    pub(super) fn poll_graphs(&self) {
-        let mut devices = Vec::new();
-        for device in self.pending_usages().iter().flat_map(|usage| usage.graph_devices()) {
-            if !devices.contains(&device) {
-                device.poll_deferred();
-                devices.push(device);
-            }
-        }
-    }
-
-    /// The work behind each dropped buffer, the latest dropped first. One that only a graph holds
-    /// has nothing to wait for, and is left out.
-    pub(super) fn pending_fences(&self) -> Vec<Fences> {
-        let work_behind = |usage: Arc<Usage>| {
-            let fences = usage.fences(Access::Write, Holder::Sole);
-            (!fences.is_empty() || usage.graph_devices().is_empty()).then_some(fences)
-        };
-        self.pending_usages().into_iter().rev().filter_map(work_behind).collect()
-    }
-
-    fn pending_usages(&self) -> Vec<Arc<Usage>> {
-        // A poll on another thread has the list to itself.
-        let _missing = self.take_turn();
-        self.state().pending.iter().map(|(_, usage)| usage.clone()).collect()
-    }
 }
 
 struct Unpinning<'a>(&'a Pool);
@@ -103,12 +78,12 @@ pub(crate) struct Closing(Arc<Pool>);
 
 /// The device's queue is emptied only by a wait that would break other code's captures, so a
 /// shortage finds them here.
-static CLOSING: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+static CLOSING: Mutex<rank::Leaf, Vec<Weak<Pool>>> = Mutex::new(Vec::new());
 
 impl Closing {
     pub fn new(pool: Arc<Pool>) -> Self {
         if !pool.origin.is_forked() {
-            let mut closing = lock(&CLOSING);
+            let mut closing = CLOSING.lock();
             closing.retain(|pool| pool.strong_count() > 0);
             closing.push(Arc::downgrade(&pool));
         }
@@ -117,7 +92,7 @@ impl Closing {
 
     /// Those of this device's driver.
     pub fn pools_of(device: &Device) -> Vec<Arc<Pool>> {
-        let mut pools: Vec<_> = lock(&CLOSING).iter().filter_map(Weak::upgrade).collect();
+        let mut pools: Vec<_> = CLOSING.lock().iter().filter_map(Weak::upgrade).collect();
         pools.retain(|pool| {
             !pool.origin.is_forked() && pool.source.device.shares_driver_with(device)
         });
@@ -129,9 +104,9 @@ impl Deferred for Closing {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
         let pool = &self.0;
         if after_synchronize {
-            pool.collect(&pool.take_turn());
+            pool.collect(&pool.lock_for_miss());
             if let (_, Err(error)) = pool.release_idle(usize::MAX) {
-                tracing::warn!(%error, "unpinning put off");
+                tracing::warn!(%error, "unpinning is deferred");
             }
         }
         pool.state().counts.registrations == 0

@@ -2,7 +2,6 @@
 
 #[cfg(feature = "hwloc")]
 mod hwloc;
-mod ids;
 mod pci;
 mod sysfs;
 
@@ -12,7 +11,7 @@ use std::fmt;
 use bytesize::ByteSize;
 use gpu_sys::Device;
 
-pub use ids::IdSet;
+use crate::IdSet;
 pub use pci::PciAddress;
 use sysfs::MemInfo;
 

@@ -21,6 +21,7 @@ mod registered;
 mod staging;
 mod stress;
 mod topology;
+mod unnamed;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

@@ -10,9 +10,9 @@ use gpu_sys::{PinnedMemory, Stream};
 use vramp_placement::BlockId;
 
 use crate::error::check_not_forked;
-use crate::order::{Access, Holder, Usage};
-use crate::pool::{Block, Class, Patience, Piece, Pool};
-use crate::tracking::Ticket;
+use crate::order::Usage;
+use crate::pool::{Block, Class, MayBlock, Piece, Pool};
+use crate::tracking::FreeReport;
 use crate::{ALIGNMENT, Allocation, ErrorKind, Result};
 
 pub(crate) type Owner = Arc<dyn Any + Send + Sync>;
@@ -20,18 +20,19 @@ pub(crate) type Owner = Arc<dyn Any + Send + Sync>;
 const MAX_LEN: usize = isize::MAX as usize;
 
 /// The cold paths take and give its fields one by one, so that a hit can stay in registers.
-pub(crate) struct Lease {
+pub(crate) struct OwnedBlock {
     address: usize,
     /// In bytes, as asked for.
     len: usize,
     /// `None` if it is empty. A pool lives while any of its memory is lent.
     pool: Option<NonNull<Pool>>,
-    home: Home,
+    kind: BlockKind,
     extras: ManuallyDrop<OnceLock<Box<Extras>>>,
 }
 
+/// Where its memory goes back to.
 #[derive(Clone, Copy)]
-enum Home {
+enum BlockKind {
     Slot(u32),
     Heap(BlockId, Class),
     /// It is empty or registered.
@@ -42,29 +43,29 @@ enum Home {
 struct Extras {
     registration: Option<Box<PinnedMemory>>,
     owner: Option<Owner>,
-    ticket: Option<Ticket>,
+    free_report: Option<FreeReport>,
     usage: OnceLock<Arc<Usage>>,
 }
 
 // SAFETY: the pointer stands for a `&Pool`, and that is `Sync`.
-unsafe impl Send for Lease where Pool: Sync {}
+unsafe impl Send for OwnedBlock where Pool: Sync {}
 // SAFETY: as above.
-unsafe impl Sync for Lease where Pool: Sync {}
+unsafe impl Sync for OwnedBlock where Pool: Sync {}
 
-impl Lease {
+impl OwnedBlock {
     #[inline(always)]
     #[track_caller]
-    pub fn alloc(pool: &Pool, len: usize, patience: Patience) -> Result<Self> {
+    pub fn alloc(pool: &Pool, len: usize, may_block: MayBlock) -> Result<Self> {
         let may_hit = (1..=MAX_LEN).contains(&len) && !pool.origin.is_forked();
-        let (address, home) = match may_hit.then(|| pool.hit(len)).flatten() {
-            Some((slot, address)) => (address, Home::Slot(slot as u32)),
-            None => miss(pool, len, patience)?,
+        let (address, kind) = match may_hit.then(|| pool.hit(len)).flatten() {
+            Some((slot, address)) => (address, BlockKind::Slot(slot as u32)),
+            None => miss(pool, len, may_block)?,
         };
         let extras = match pool.config.observer {
             None => None,
-            Some(_) => report((pool, address, len, home), None, Location::caller()),
+            Some(_) => report((pool, address, len, kind), None, Location::caller()),
         };
-        Ok(Self::new((pool, address, len, home), extras))
+        Ok(Self::new((pool, address, len, kind), extras))
     }
 
     /// # Safety
@@ -84,7 +85,7 @@ impl Lease {
             owner: Some(owner.clone()),
             ..Extras::default()
         };
-        let loan = (pool, address, memory.len(), Home::Elsewhere);
+        let loan = (pool, address, memory.len(), BlockKind::Elsewhere);
         Ok(Self::new(loan, report(loan, Some(Box::new(extras)), Location::caller())))
     }
 
@@ -104,9 +105,9 @@ impl Lease {
     }
 
     #[inline(always)]
-    fn new((pool, address, len, home): Loan<'_>, extras: Option<Box<Extras>>) -> Self {
+    fn new((pool, address, len, kind): Loan<'_>, extras: Option<Box<Extras>>) -> Self {
         let extras = ManuallyDrop::new(extras.map_or_else(OnceLock::new, OnceLock::from));
-        Self { address, len, pool: (len > 0).then(|| pool.into()), home, extras }
+        Self { address, len, pool: (len > 0).then(|| pool.into()), kind, extras }
     }
 
     #[inline(always)]
@@ -120,7 +121,7 @@ impl Lease {
 
     #[inline(always)]
     pub fn pool(&self) -> Option<&Pool> {
-        // SAFETY: this lease's memory is lent, which keeps the pool in its device's queue.
+        // SAFETY: its memory is lent, which keeps the pool in its device's queue.
         self.pool.map(|pool| unsafe { pool.as_ref() })
     }
 
@@ -140,19 +141,27 @@ impl Lease {
         if !pool.source.device.shares_driver_with(stream.device()) {
             return Err(ErrorKind::WrongDriver.into());
         }
-        Ok(Some(self.extras.get_or_init(Box::default).usage.get_or_init(Arc::default)))
+        Ok(Some(self.usage_in(pool)))
+    }
+
+    /// Makes it on first use. `pool` is its own.
+    pub fn usage_in(&self, pool: &Pool) -> &Arc<Usage> {
+        let extras = self.extras.get_or_init(Box::default);
+        extras.usage.get_or_init(|| Arc::new(Usage::new(&pool.timelines)))
     }
 }
 
-/// The pool, the address, the length and the home.
-type Loan<'a> = (&'a Pool, usize, usize, Home);
+/// The pool, the address, the length and the kind.
+type Loan<'a> = (&'a Pool, usize, usize, BlockKind);
 
 #[cold]
-fn miss(pool: &Pool, len: usize, patience: Patience) -> Result<(usize, Home)> {
+fn miss(pool: &Pool, len: usize, may_block: MayBlock) -> Result<(usize, BlockKind)> {
     check_not_forked(pool.origin)?;
     match len {
-        0 => Ok((ALIGNMENT, Home::Elsewhere)),
-        1..=MAX_LEN => pool.lend(len, patience).map(|it| (it.address, Home::Heap(it.id, it.class))),
+        0 => Ok((ALIGNMENT, BlockKind::Elsewhere)),
+        1..=MAX_LEN => {
+            pool.lend(len, may_block).map(|it| (it.address, BlockKind::Heap(it.id, it.class)))
+        }
         _ => Err(ErrorKind::SizeOverflow.into()),
     }
 }
@@ -168,47 +177,49 @@ fn report(
     let Some(observer) = pool.config.observer.as_ref().filter(|_| len > 0) else { return extras };
     let mut extras = extras.unwrap_or_default();
     let allocation = Allocation { address, len, is_registered: extras.owner.is_some(), caller };
-    extras.ticket = Some(Ticket::new(observer, allocation));
-    let mut lease = Lease::new(loan, Some(extras));
+    extras.free_report = Some(FreeReport::new(observer, allocation));
+    let mut owned = OwnedBlock::new(loan, Some(extras));
     observer.allocated(&allocation);
-    lease.pool = None;
-    lease.extras.take()
+    owned.pool = None;
+    owned.extras.take()
 }
 
-/// The pool comes by count, since it may otherwise be freed as soon as it has the memory back.
+/// It takes an `Arc`, since the pool may otherwise be freed as soon as it has the memory back.
 #[cold]
-fn wind_up(pool: Arc<Pool>, address: usize, len: usize, home: Home, extras: Option<Box<Extras>>) {
+fn free_slowly(
+    pool: Arc<Pool>,
+    address: usize,
+    len: usize,
+    kind: BlockKind,
+    extras: Option<Box<Extras>>,
+) {
     if pool.origin.is_forked() {
         return std::mem::forget(extras);
     }
-    // The rest of them go here, so that the observer is told before the memory can be reused.
+    // The other extras are dropped here, so that the observer is told before the memory can be reused.
     let (registration, usage) =
         extras.map_or((None, None), |it| (it.registration, it.usage.into_inner()));
-    let piece = match (home, registration) {
-        (Home::Slot(slot), _) => Piece::Block(pool.unshelve(slot as usize)),
-        (Home::Heap(id, class), _) => {
+    let piece = match (kind, registration) {
+        (BlockKind::Slot(slot), _) => Piece::Block(pool.unshelve(slot as usize)),
+        (BlockKind::Heap(id, class), _) => {
             Piece::Block(Block { id, class, address, size: class.round(len) })
         }
-        (Home::Elsewhere, Some(memory)) => Piece::Registered(memory),
-        (Home::Elsewhere, None) => return,
+        (BlockKind::Elsewhere, Some(memory)) => Piece::Registered(memory),
+        (BlockKind::Elsewhere, None) => return,
     };
-    // Asking also ends the open uses, so that no stream is kept longer than it must be.
-    let is_busy = |usage: &Arc<Usage>| {
-        !usage.fences(Access::Write, Holder::Sole).is_empty() || !usage.graph_devices().is_empty()
-    };
-    pool.take_back(piece, usage.filter(is_busy));
+    pool.take_back(piece, usage.as_ref());
 }
 
-impl Drop for Lease {
+impl Drop for OwnedBlock {
     #[inline(always)]
     fn drop(&mut self) {
-        match (self.extras.take(), self.pool(), self.home) {
+        match (self.extras.take(), self.pool(), self.kind) {
             // In a forked child this only writes the child's copy of the shelf.
-            (None, Some(pool), Home::Slot(slot)) => {
+            (None, Some(pool), BlockKind::Slot(slot)) => {
                 pool.slot(slot as usize).put_back(Class::of(self.len).round(self.len));
             }
-            (extras, Some(pool), home) => {
-                wind_up(pool.keep(), self.address, self.len, home, extras)
+            (extras, Some(pool), kind) => {
+                free_slowly(pool.keep(), self.address, self.len, kind, extras)
             }
             (extras, None, _) => drop(extras),
         }

@@ -3,25 +3,26 @@
 //! A callback from the driver would hold up its stream. So a thread polls, while anything is awaited.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use gpu_sys::lock::{Mutex, rank};
+
 use super::completion::Awaited;
-use crate::lock;
 
 const INTERVAL: Duration = Duration::from_micros(50);
 
 /// It holds a list while its thread runs.
 #[derive(Default)]
-pub(crate) struct Watcher(Mutex<Option<Vec<Weak<Awaited>>>>);
+pub(crate) struct Poller(Mutex<rank::Leaf, Option<Vec<Weak<Awaited>>>>);
 
-impl Watcher {
+impl Poller {
     pub(super) fn watch(self: &Arc<Self>, awaited: &Arc<Awaited>) {
-        let mut list = lock(&self.0);
+        let mut list = self.0.lock();
         if list.is_none() {
-            let (watcher, thread) =
+            let (poller, thread) =
                 (self.clone(), std::thread::Builder::new().name("numa-host".into()));
-            *list = thread.spawn(move || watcher.run()).ok().map(|_| Vec::new());
+            *list = thread.spawn(move || poller.run()).ok().map(|_| Vec::new());
         }
         if let Some(list) = &mut *list {
             return list.push(Arc::downgrade(awaited));
@@ -36,7 +37,7 @@ impl Watcher {
         loop {
             std::thread::sleep(INTERVAL);
             {
-                let mut list = lock(&self.0);
+                let mut list = self.0.lock();
                 watched.extend(list.iter_mut().flat_map(std::mem::take));
                 if watched.is_empty() {
                     *list = None;
@@ -56,7 +57,7 @@ impl Watcher {
 }
 
 fn wake(awaited: &Awaited) {
-    let waker = lock(&awaited.waker).take();
+    let waker = awaited.waker.lock().take();
     // One task's waker must not end the thread that serves the others.
     let _ = catch_unwind(AssertUnwindSafe(|| waker.map(std::task::Waker::wake)));
 }
