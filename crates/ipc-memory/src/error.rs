@@ -27,7 +27,7 @@ pub enum ErrorKind {
     #[error("the peer is another user's process: both sides must allow that with `allow_user`")]
     AccessDenied,
     /// A ticket or a peer has this version of the format, which is not ours.
-    #[error("the ticket or peer has version {0} of the format, and this is version {ours}", ours = crate::wire::VERSION)]
+    #[error("the ticket or peer has version {0} of the format, and this is version {ours}", ours = crate::VERSION)]
     Version(u16),
     /// A ticket or message is cut short, altered, or out of place.
     #[error("a ticket or message is {0}")]

@@ -7,22 +7,23 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use gpu_sys::sync::SyncPoint;
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::{Deadline, SyncPoint};
 use gpu_sys::{Deferred, Device, DevicePtr, PageId};
 
 use crate::client::greet;
 use crate::error::{check_not_forked, require};
-use crate::pacing::{Deadline, drop_when};
+use crate::pacing::drop_when;
 use crate::segment::{MAX_LEN, Unmapping};
-use crate::server::{Agenda, PeerId, Peers, Server, Service, Signals, random_id};
+use crate::server::{NextWait, PeerId, Peers, Server, Service, Signals, random_id};
 use crate::wire::{Channel, Message, Refusal, Role};
-use crate::{Config, ErrorKind, Result, lock};
+use crate::{Config, ErrorKind, Result};
 
 const ENTRY_LEN: usize = 16;
 
-type Offered = Arc<Mutex<BTreeMap<u64, PageId>>>;
+type Offered = Arc<Mutex<rank::OfferedPages, BTreeMap<u64, PageId>>>;
 
 /// Lets other processes of this user map memory that lies in
 /// [exportable](device_cache::Config::exportable) pages.
@@ -81,7 +82,7 @@ impl PageServer {
         check_not_forked(&self.device)?;
         require(len > 0, ErrorKind::InvalidArgument("there are no bytes to share"))?;
         let pages = self.device.pages_under(ptr, len)?;
-        let mut offered = lock(&self.offered);
+        let mut offered = self.offered.lock();
         if pages.iter().any(|page| !offered.contains_key(&page.id.into())) {
             offered.retain(|_, &mut id| self.device.has_page(id));
             offered.extend(pages.iter().map(|page| (page.id.into(), page.id)));
@@ -98,7 +99,7 @@ impl Service for Exporter {
         let (Message::Fetch { request, page }, true) = (message, channel.is_drained()) else {
             return Err(Refusal::Malformed);
         };
-        let id = lock(&self.offered).get(&page).copied();
+        let id = self.offered.lock().get(&page).copied();
         let (answer, descriptor) = match id.map_or(Ok(None), |id| self.device.export_page(id)) {
             Ok(None) => (Message::Refused { request, reason: Refusal::StaleTicket }, None),
             Ok(found) => (Message::Granted { request, segment_len: 0, legacy: None }, found),
@@ -112,8 +113,8 @@ impl Service for Exporter {
 
     fn peer_left(&mut self, _: PeerId, _: bool) {}
 
-    fn tick(&mut self, _: &Peers, is_stopping: bool) -> Agenda {
-        Agenda { drops_peers: is_stopping, is_over: is_stopping, ..Agenda::default() }
+    fn tick(&mut self, _: &Peers, is_stopping: bool) -> NextWait {
+        NextWait { drops_peers: is_stopping, is_over: is_stopping, ..NextWait::default() }
     }
 }
 

@@ -1,3 +1,10 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. config, error
+// 2. pacing
+// 3. segment, wire
+// 4. client, connection, registry, server
+// 5. allocation, importer, in_place, legacy, pool
+
 //! Share GPU memory between processes, with no leak when a peer hangs up or is killed.
 //!
 //! | To | One side has | The other has |
@@ -50,7 +57,6 @@ mod pool;
 mod registry;
 mod segment;
 mod server;
-mod ticket;
 mod wire;
 
 pub use allocation::{AllocationClient, AllocationService, ServiceStats};
@@ -63,9 +69,7 @@ pub use importer::{Imported, Importer};
 pub use in_place::{MappedPages, PageServer};
 pub use legacy::open_legacy;
 pub use pool::{PoolStats, Shared, SharedPool};
-pub use ticket::Ticket;
+pub use wire::Ticket;
 
-/// Ignores poisoning, because drops take these locks and must not panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+/// The version of the wire format, which tickets share.
+const VERSION: u16 = 2;

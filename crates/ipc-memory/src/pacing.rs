@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use device_cache::Fence;
+use gpu_sys::sync::Deadline;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use crate::error::failed_to;
@@ -15,35 +16,25 @@ use crate::{ErrorKind, Result};
 /// several times as long as a whole hand-off.
 pub(crate) const SPIN: Duration = Duration::from_micros(100);
 
-#[derive(Clone, Copy)]
-pub(crate) struct Deadline {
-    start: Instant,
-    allowed: Duration,
+/// The time that is left, or `Timeout`.
+pub(crate) fn time_left(deadline: Deadline) -> Result<Duration> {
+    Some(deadline.left()).filter(|left| !left.is_zero()).ok_or_else(|| ErrorKind::Timeout.into())
 }
 
-impl Deadline {
-    pub fn after(allowed: Duration) -> Self {
-        Self { start: Instant::now(), allowed }
-    }
-
-    /// The time that is left, or `Timeout`.
-    pub fn left(self) -> Result<Duration> {
-        let left = self.allowed.saturating_sub(self.start.elapsed());
-        if left.is_zero() { Err(ErrorKind::Timeout.into()) } else { Ok(left) }
-    }
-
-    /// Polls until `is_done`. The driver has no bounded wait of its own.
-    pub fn poll(self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-        let start = Instant::now();
-        while !is_done()? {
-            let left = self.left()?;
-            match start.elapsed() {
-                waited if waited < SPIN => std::thread::yield_now(),
-                waited => std::thread::sleep(gpu_pause(waited).min(left)),
-            }
+/// Polls until `is_done`, or fails with `Timeout`. The driver has no bounded wait of its own.
+pub(crate) fn poll_until(
+    deadline: Deadline,
+    mut is_done: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    let start = Instant::now();
+    while !is_done()? {
+        let left = time_left(deadline)?;
+        match start.elapsed() {
+            waited if waited < SPIN => std::thread::yield_now(),
+            waited => std::thread::sleep(gpu_pause(waited).min(left)),
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// How long to sleep before asking again about GPU work that has been `waited` for.
@@ -51,10 +42,10 @@ pub(crate) fn gpu_pause(waited: Duration) -> Duration {
     (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(2))
 }
 
-/// Whether the work can touch no memory any more.
+/// Whether the work can touch no memory any more: it has finished, or its device is lost.
 pub(crate) fn has_ended(fence: &Fence) -> bool {
     fence.is_done().unwrap_or_else(
-        |error| matches!(error.kind(), device_cache::ErrorKind::Driver(it) if is_lost(it)),
+        |error| matches!(error.kind(), device_cache::ErrorKind::Driver(it) if it.kind() == gpu_sys::ErrorKind::DeviceLost),
     )
 }
 
@@ -107,12 +98,7 @@ pub(crate) fn spawn<T: Send + 'static>(
     std::thread::Builder::new().name(name.into()).spawn(body).map_err(failed_to("start a thread"))
 }
 
-/// A lost device runs nothing, so its work counts as ended.
-pub(crate) fn is_lost(error: &gpu_sys::Error) -> bool {
-    error.kind() == gpu_sys::ErrorKind::DeviceLost
-}
-
-/// Takes a thread for that unless the work has ended, since the program may never call again.
+/// Drops `memory` once its work has ended. A thread waits for that, since the program may never call again.
 pub(crate) fn drop_when(
     memory: impl Send + 'static,
     has_ended: impl Fn() -> bool + Send + 'static,

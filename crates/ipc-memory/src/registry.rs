@@ -1,11 +1,12 @@
 //! The segments that this process has mapped, so that none is mapped twice.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{Device, LegacyHandle};
 
+use crate::Result;
 use crate::segment::Segment;
-use crate::{Result, lock};
 
 /// Neither kind of name is ever used again for other memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,7 +17,7 @@ pub(crate) enum Name {
 
 type Mapped = Vec<(Name, Weak<Segment>)>;
 
-static MAPPED: Mutex<Mapped> = Mutex::new(Vec::new());
+static MAPPED: Mutex<rank::MappedSegments, Mapped> = Mutex::new(Vec::new());
 
 fn find_in(mapped: &Mapped, name: Name, device: &Device) -> Option<Arc<Segment>> {
     let named = mapped.iter().filter(|(known, _)| *known == name);
@@ -24,7 +25,7 @@ fn find_in(mapped: &Mapped, name: Name, device: &Device) -> Option<Arc<Segment>>
 }
 
 pub(crate) fn find(name: Name, device: &Device) -> Option<Arc<Segment>> {
-    find_in(&lock(&MAPPED), name, device)
+    find_in(&MAPPED.lock(), name, device)
 }
 
 pub(crate) fn find_or_add(
@@ -32,7 +33,7 @@ pub(crate) fn find_or_add(
     device: &Device,
     map: impl FnOnce() -> Result<Segment>,
 ) -> Result<Arc<Segment>> {
-    let mut mapped = lock(&MAPPED);
+    let mut mapped = MAPPED.lock();
     if let Some(segment) = find_in(&mapped, name, device) {
         return Ok(segment);
     }

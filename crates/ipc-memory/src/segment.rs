@@ -4,12 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use device_cache::{Buffer, Instance};
-use gpu_sys::{
-    Device, DevicePtr, Event, LegacyHandle, Mapping, OpenedMemory, Page, PlainMemory, Stream,
-};
+use gpu_sys::sync::SyncPoint;
+use gpu_sys::{Device, DevicePtr, LegacyHandle, Mapping, OpenedMemory, Page, PlainMemory, Stream};
 
 use crate::error::require;
-use crate::pacing::{drop_when, has_ended, is_lost};
+use crate::pacing::{drop_when, has_ended};
 use crate::{Backing, ErrorKind, Result};
 
 /// Below this, the driver would put other plain memory behind the same legacy handle.
@@ -24,8 +23,8 @@ pub(crate) struct Segment {
     pub len: usize,
     /// Shared only with a thread that waits for the zeroing.
     memory: Arc<Memory>,
-    /// Follows the zeroing of a new one.
-    zeroed: Option<Event>,
+    /// The end of the zeroing of a new one.
+    zeroed: Option<SyncPoint>,
 }
 
 enum Memory {
@@ -46,32 +45,24 @@ pub(crate) fn granule(device: &Device, backing: Backing) -> usize {
 }
 
 impl Segment {
+    fn new(device: &Device, ptr: DevicePtr, len: usize, memory: Memory) -> Self {
+        Self { device: device.clone(), ptr, len, memory: Arc::new(memory), zeroed: None }
+    }
+
     /// Gets memory, and queues zeroing it: it may hold what this process had kept there in private.
     pub fn create(stream: &Stream, len: usize, backing: Backing) -> Result<Self> {
-        let (device, zeroed) = (stream.device(), stream.device().new_event()?);
+        let device = stream.device();
         let mut segment = match backing {
             Backing::Pages => Self::mapped(device, device.create_exportable_page(len)?)?,
             Backing::Legacy => {
                 let memory = device.alloc(len)?;
                 let (ptr, handle) = (memory.ptr(), memory.legacy_handle()?);
-                Self {
-                    device: device.clone(),
-                    ptr,
-                    len,
-                    memory: Arc::new(Memory::Plain(memory, handle)),
-                    zeroed: None,
-                }
+                Self::new(device, ptr, len, Memory::Plain(memory, handle))
             }
         };
-        // SAFETY: the memory is new, and nothing uses or unmaps it before the event.
+        // SAFETY: the memory is new, and nothing uses or unmaps it before the fill has ended.
         unsafe { stream.fill(segment.ptr, len, 0) }?;
-        if let Err(error) = zeroed.record(stream) {
-            // Nothing else would keep the drop from unmapping it under the fill.
-            let stream = stream.clone();
-            drop_when(segment, move || stream.is_idle().unwrap_or_else(|it| is_lost(&it)));
-            return Err(error.into());
-        }
-        segment.zeroed = Some(zeroed);
+        segment.zeroed = Some(SyncPoint::end_of(stream));
         Ok(segment)
     }
 
@@ -83,13 +74,7 @@ impl Segment {
                 let memory = device.open_legacy(LegacyHandle::from_bytes(handle))?;
                 let (ptr, size) = (memory.ptr(), memory.size());
                 require(len <= size, ErrorKind::Malformed("longer than its memory"))?;
-                Ok(Self {
-                    device: device.clone(),
-                    ptr,
-                    len: size,
-                    memory: Arc::new(Memory::Opened(memory)),
-                    zeroed: None,
-                })
+                Ok(Self::new(device, ptr, size, Memory::Opened(memory)))
             }
             (None, Some(descriptor)) => {
                 require(len as u64 <= MAX_LEN, ErrorKind::Malformed("longer than any memory"))?;
@@ -103,13 +88,7 @@ impl Segment {
         let addresses = device.reserve_addresses(page.size())?;
         let mapping = addresses.map(addresses.start(), &page)?;
         let (ptr, len) = (mapping.ptr(), mapping.size());
-        Ok(Self {
-            device: device.clone(),
-            ptr,
-            len,
-            memory: Arc::new(Memory::Page { _mapping: Unmapping(mapping), page }),
-            zeroed: None,
-        })
+        Ok(Self::new(device, ptr, len, Memory::Page { _mapping: Unmapping(mapping), page }))
     }
 
     /// Whether a new one may be used and exported. Never waits.
@@ -138,10 +117,10 @@ impl Segment {
         !matches!(*self.memory, Memory::Page { .. })
     }
 
-    /// Lets go of it, and says whether it could. Freeing or closing legacy memory waits for all work,
+    /// Drops this reference, and says whether it could. Freeing or closing legacy memory waits for all work,
     /// so the last holder does that only on an idle device, unless it `may_wait` or the driver cannot
     /// say. A plain drop would leave it to the next synchronisation.
-    pub fn try_let_go(this: &mut Option<Arc<Self>>, may_wait: bool) -> bool {
+    pub fn try_release(this: &mut Option<Arc<Self>>, may_wait: bool) -> bool {
         let Some(mut segment) = this.take().and_then(Arc::into_inner) else { return true };
         let may_wait = may_wait || !segment.device.has_device_events();
         let is_free_to = !segment.is_legacy() || may_wait || segment.device.is_idle() != Ok(false);
@@ -178,9 +157,7 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         if let Some(zeroed) = self.zeroed.take().filter(|_| self.device.origin().is_usable()) {
-            drop_when(self.memory.clone(), move || {
-                zeroed.is_done().unwrap_or_else(|it| is_lost(&it))
-            });
+            drop_when(self.memory.clone(), move || zeroed.is_over());
         }
     }
 }

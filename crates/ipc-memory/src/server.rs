@@ -11,15 +11,16 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use gpu_sys::Origin;
+use gpu_sys::sync::Deadline;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::error::failed_to;
-use crate::pacing::{Deadline, SPIN, Waker, gpu_pause, spawn, wait_for};
+use crate::pacing::{SPIN, Waker, gpu_pause, spawn, wait_for};
 use crate::wire::{Bound, Channel, Message, Refusal, Role, SocketFile};
 use crate::{Config, ErrorKind, Result};
 
-/// How many messages or new peers are taken in a row, before the others get their turn.
-const TURN: usize = 32;
+/// How many messages or new peers are taken in a row, before the other peers are served.
+const MAX_BATCH: usize = 32;
 /// How long to leave new peers waiting when this process has no descriptor for them.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -36,7 +37,7 @@ pub(crate) type Peers = BTreeMap<PeerId, Peer>;
 
 /// When a service next has something to do by itself.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Agenda {
+pub(crate) struct NextWait {
     pub awaits_gpu: bool,
     pub alarm: Option<Duration>,
     /// Only a service that is stopping asks for these.
@@ -50,7 +51,7 @@ pub(crate) trait Service: Send + 'static {
     /// Called once for each peer that has greeted. Without a goodbye, its work may still be running.
     fn peer_left(&mut self, peer: PeerId, said_goodbye: bool);
     /// Does what is due. It follows every message and every wake.
-    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> Agenda;
+    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> NextWait;
 }
 
 /// Dropping it tells the thread to stop, and removes the socket's file.
@@ -114,7 +115,9 @@ impl Server {
     pub fn stop(mut self) {
         let thread = self.thread.take_if(|_| !self.origin.is_forked());
         drop(self);
-        thread.into_iter().for_each(|thread| drop(thread.join()));
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -135,28 +138,23 @@ impl<S: Service> Loop<S> {
             let quiet = last_event.elapsed();
             let waker = (quiet >= SPIN).then(|| signals.waker.arm());
             self.socket.take_if(|_| signals.is_stopping());
-            let agenda = self.service.tick(&self.peers, self.socket.is_none());
-            if agenda.drops_peers && !self.peers.is_empty() {
-                self.peers
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|id| self.dismiss(id, None));
+            let next = self.service.tick(&self.peers, self.socket.is_none());
+            if next.drops_peers && !self.peers.is_empty() {
+                while let Some(&id) = self.peers.keys().next() {
+                    self.disconnect(id, None);
+                }
                 continue;
             }
-            if agenda.is_over {
+            if next.is_over {
                 return;
             }
             let timeout = match &waker {
-                Some(_) => [
-                    agenda.awaits_gpu.then(|| gpu_pause(quiet)),
-                    agenda.alarm,
-                    self.next_deadline(),
-                ]
-                .into_iter()
-                .flatten()
-                .min(),
+                Some(_) => {
+                    [next.awaits_gpu.then(|| gpu_pause(quiet)), next.alarm, self.next_deadline()]
+                        .into_iter()
+                        .flatten()
+                        .min()
+                }
                 None => Some(Duration::ZERO),
             };
             if self.serve(waker, timeout) {
@@ -170,12 +168,12 @@ impl<S: Service> Loop<S> {
     fn next_deadline(&self) -> Option<Duration> {
         let deadlines =
             self.peers.values().filter_map(|peer| peer.greeting).chain(self.accepts_from);
-        deadlines.map(|deadline| deadline.left().unwrap_or_default()).min()
+        deadlines.map(|deadline| deadline.left()).min()
     }
 
     /// Waits for the sockets and serves them. Says whether anything happened.
     fn serve(&mut self, waker: Option<PollFd<'_>>, timeout: Option<Duration>) -> bool {
-        self.accepts_from.take_if(|deadline| deadline.left().is_err());
+        self.accepts_from.take_if(|deadline| deadline.has_passed());
         // A peer that does not read its answers is not heard, which bounds what waits for it.
         let mut interests: Vec<_> =
             self.peers.values().flat_map(|it| it.channel.interests(it.channel.flush())).collect();
@@ -191,7 +189,7 @@ impl<S: Service> Loop<S> {
         let is_due = |(_, peer): &(&PeerId, &Peer), interests| {
             peer.channel.note(interests)
                 || is_blind && peer.channel.flush()
-                || peer.greeting.is_some_and(|it| it.left().is_err())
+                || peer.greeting.is_some_and(|it| it.has_passed())
         };
         let due: Vec<_> = self
             .peers
@@ -200,7 +198,7 @@ impl<S: Service> Loop<S> {
             .filter(|(peer, it)| is_due(peer, it))
             .map(|((&id, _), _)| id)
             .collect();
-        due.into_iter().for_each(|id| self.hear(id));
+        due.into_iter().for_each(|id| self.receive_from(id));
         if has_newcomer {
             self.admit_newcomers();
         }
@@ -208,7 +206,7 @@ impl<S: Service> Loop<S> {
     }
 
     fn admit_newcomers(&mut self) {
-        for _ in 0..TURN {
+        for _ in 0..MAX_BATCH {
             let channel = match self.socket.as_ref().map(Bound::accept) {
                 Some(Ok(Some(channel))) => channel,
                 Some(Err(error)) => {
@@ -228,7 +226,7 @@ impl<S: Service> Loop<S> {
                     self.admitted,
                     Peer { channel, greeting: Some(Deadline::after(self.config.timeout)) },
                 );
-                self.hear(self.admitted);
+                self.receive_from(self.admitted);
             }
         }
     }
@@ -240,19 +238,19 @@ impl<S: Service> Loop<S> {
         let most = self.config.max_peers - if has_one { self.config.max_peers / 4 } else { 0 };
         let silent = self.peers.iter().find(|(_, peer)| peer.greeting.is_some());
         if let Some((&id, _)) = silent.filter(|_| self.peers.len() == most) {
-            self.dismiss(id, Some(Refusal::Busy));
+            self.disconnect(id, Some(Refusal::Busy));
         }
         self.peers.len() < most
     }
 
-    fn hear(&mut self, id: PeerId) {
-        for _ in 0..TURN {
+    fn receive_from(&mut self, id: PeerId) {
+        for _ in 0..MAX_BATCH {
             let Some(peer) = self.peers.get_mut(&id) else { return };
             let outcome = match (peer.channel.receive(), self.hello) {
-                (Ok(None), _) if peer.greeting.is_none_or(|it| it.left().is_ok()) => return,
-                (Ok(None), _) => return self.dismiss(id, None),
+                (Ok(None), _) if peer.greeting.is_none_or(|it| !it.has_passed()) => return,
+                (Ok(None), _) => return self.disconnect(id, None),
                 (Err(error), _) if error.kind() == &ErrorKind::PeerGone => {
-                    return self.dismiss(id, None);
+                    return self.disconnect(id, None);
                 }
                 // The answer's frame tells a peer of another version which one this is.
                 (Err(_), _) => Err(Refusal::Malformed),
@@ -273,16 +271,16 @@ impl<S: Service> Loop<S> {
             };
             if let Err(reason) = outcome {
                 tracing::warn!(?reason, pid = peer.channel.pid, "a peer was dismissed");
-                return self.dismiss(id, Some(reason));
+                return self.disconnect(id, Some(reason));
             }
         }
     }
 
-    fn dismiss(&mut self, id: PeerId, reason: Option<Refusal>) {
+    fn disconnect(&mut self, id: PeerId, reason: Option<Refusal>) {
         let Some(peer) = self.peers.remove(&id) else { return };
-        reason
-            .into_iter()
-            .for_each(|reason| peer.channel.send(Message::Refused { request: 0, reason }, None));
+        if let Some(reason) = reason {
+            peer.channel.send(Message::Refused { request: 0, reason }, None);
+        }
         if peer.greeting.is_none() {
             self.service.peer_left(id, false);
         }

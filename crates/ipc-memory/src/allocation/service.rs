@@ -1,16 +1,17 @@
-//! Allocating for peers. A peer's connection is its lease.
+//! Allocating for peers. A peer's allocations last as long as its connection.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{Device, Stream};
 
 use crate::segment::{Segment, granule};
-use crate::server::{self, Agenda, PeerId, Peers, Server, Service, Signals};
+use crate::server::{self, NextWait, PeerId, Peers, Server, Service, Signals};
 use crate::wire::{Channel, Message, Refusal, Role};
-use crate::{Backing, Config, Result, lock};
+use crate::{Backing, Config, Result};
 
 /// Allocates on its device for other processes, from a thread of its own.
 ///
@@ -18,7 +19,7 @@ use crate::{Backing, Config, Result, lock};
 pub struct AllocationService {
     server: Server,
     device: Device,
-    stats: Arc<Mutex<ServiceStats>>,
+    stats: Arc<Mutex<rank::Leaf, ServiceStats>>,
 }
 
 /// A service's figures at one moment.
@@ -40,11 +41,11 @@ struct Leases {
     quota: usize,
     limit: usize,
     /// By peer and request.
-    held: BTreeMap<(PeerId, u64), Lease>,
+    held: BTreeMap<(PeerId, u64), Allocation>,
     /// Those that nobody wants any more. They count until their zeroing has let them go.
-    void: Vec<Lease>,
+    void: Vec<Allocation>,
     lost_peers: u64,
-    stats: Arc<Mutex<ServiceStats>>,
+    stats: Arc<Mutex<rank::Leaf, ServiceStats>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +55,7 @@ enum Holder {
     Connection(PeerId),
 }
 
-struct Lease {
+struct Allocation {
     segment: Segment,
     /// Whose quota it counts against.
     holder: Holder,
@@ -64,9 +65,9 @@ struct Lease {
 impl AllocationService {
     /// Serves on a Unix socket at `path`.
     pub fn bind(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
-        let (stream, stats) = (device.new_stream()?, Arc::<Mutex<_>>::default());
+        let (stream, stats) = (device.new_stream()?, Arc::<Mutex<_, _>>::default());
         let (quota, limit) = (config.quota.unwrap_or(device.total_memory() / 4), config.limit);
-        let leases = Leases {
+        let allocations = Leases {
             stream,
             quota,
             limit,
@@ -80,14 +81,14 @@ impl AllocationService {
             (device, config),
             (Role::Allocation, 0),
             Signals::new()?,
-            leases,
+            allocations,
         )?;
         Ok(Self { server, device: device.clone(), stats })
     }
 
     /// The figures as of its last message. In a forked child they are all zero.
     pub fn stats(&self) -> ServiceStats {
-        if self.device.origin().is_forked() { ServiceStats::default() } else { *lock(&self.stats) }
+        if self.device.origin().is_forked() { ServiceStats::default() } else { *self.stats.lock() }
     }
 
     /// Hangs up on all peers and lets go of all memory. A drop does the same, without waiting for
@@ -98,7 +99,7 @@ impl AllocationService {
 }
 
 impl Leases {
-    fn all(&self) -> impl Iterator<Item = &Lease> {
+    fn all(&self) -> impl Iterator<Item = &Allocation> {
         self.held.values().chain(&self.void)
     }
 
@@ -106,11 +107,11 @@ impl Leases {
         let granule = granule(self.stream.device(), Backing::Pages);
         let len =
             usize::try_from(len).ok().and_then(|len| len.max(1).checked_next_multiple_of(granule));
-        let fits = |most: usize, counts: &dyn Fn(&&Lease) -> bool| {
+        let fits = |most: usize, counts: &dyn Fn(&&Allocation) -> bool| {
             let held: usize = self.all().filter(counts).map(|it| it.segment.len).sum();
             len.filter(|&len| len <= most.saturating_sub(held))
         };
-        fits(self.quota, &|lease| lease.holder == holder).ok_or(Refusal::Quota)?;
+        fits(self.quota, &|allocation| allocation.holder == holder).ok_or(Refusal::Quota)?;
         let len = fits(self.limit, &|_| true).ok_or(Refusal::OutOfMemory)?;
         Ok(Segment::create(&self.stream, len, Backing::Pages)?)
     }
@@ -129,8 +130,10 @@ impl Service for Leases {
                 };
                 match self.allocate(holder, len) {
                     Ok(segment) => {
-                        self.held
-                            .insert((peer, request), Lease { segment, holder, is_granted: false });
+                        self.held.insert(
+                            (peer, request),
+                            Allocation { segment, holder, is_granted: false },
+                        );
                     }
                     Err(reason) => channel.send(Message::Refused { request, reason }, None),
                 }
@@ -149,11 +152,11 @@ impl Service for Leases {
     fn peer_left(&mut self, peer: PeerId, said_goodbye: bool) {
         self.lost_peers += u64::from(!said_goodbye);
         let its = self.held.extract_if((peer, 0)..=(peer, u64::MAX), |_, _| true);
-        self.void.extend(its.map(|(_, lease)| lease));
+        self.void.extend(its.map(|(_, allocation)| allocation));
     }
 
-    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> Agenda {
-        self.held.retain(|&(peer, request), Lease { segment, is_granted, .. }| {
+    fn tick(&mut self, peers: &Peers, is_stopping: bool) -> NextWait {
+        self.held.retain(|&(peer, request), Allocation { segment, is_granted, .. }| {
             let channel = &peers[&peer].channel;
             if *is_granted || !channel.is_drained() {
                 return true;
@@ -177,15 +180,15 @@ impl Service for Leases {
             }
             true
         });
-        self.void.retain(|lease| lease.segment.is_zeroed() == Ok(false));
-        *lock(&self.stats) = ServiceStats {
-            reserved_bytes: self.all().map(|lease| lease.segment.len).sum(),
+        self.void.retain(|allocation| allocation.segment.is_zeroed() == Ok(false));
+        *self.stats.lock() = ServiceStats {
+            reserved_bytes: self.all().map(|allocation| allocation.segment.len).sum(),
             allocations: self.all().count(),
             peers: server::count(peers),
             lost_peers: self.lost_peers,
         };
-        let awaits_gpu = self.all().any(|lease| !lease.is_granted);
-        Agenda { awaits_gpu, alarm: None, drops_peers: is_stopping, is_over: is_stopping }
+        let awaits_gpu = self.all().any(|allocation| !allocation.is_granted);
+        NextWait { awaits_gpu, alarm: None, drops_peers: is_stopping, is_over: is_stopping }
     }
 }
 

@@ -8,14 +8,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use device_cache::{Buffer, Instance};
+use gpu_sys::sync::Deadline;
 use gpu_sys::{Device, DevicePtr};
 
 use crate::error::check_not_forked;
-use crate::pacing::{Deadline, spawn};
+use crate::pacing::{poll_until, spawn};
 use crate::segment::{Export, Segment};
 use crate::wire::{self, Channel, Message, Role};
-use crate::{Config, ErrorKind, Result, lock};
-use link::{Leaving, Link};
+use crate::{Config, ErrorKind, Result};
+use link::{Link, PendingRelease};
 
 /// How often requests look for buffers that dropped graphs kept. A look can cost as much as a hand-off.
 const POLL_EVERY: Duration = Duration::from_millis(100);
@@ -77,11 +78,11 @@ impl Client {
     /// An error if the connection has ended.
     pub fn check(&self) -> Result<()> {
         check_not_forked(self.device())?;
-        lock(&self.link.state).failure.clone().map_or(Ok(()), Err)
+        self.link.state.lock().failure.clone().map_or(Ok(()), Err)
     }
 
     pub fn cached(&self, segment: u64) -> Option<Arc<Segment>> {
-        lock(&self.link.state).cached.get(&segment).cloned()
+        self.link.state.lock().cached.get(&segment).cloned()
     }
 
     /// As a drop, and waits for the thread's goodbye.
@@ -90,7 +91,7 @@ impl Client {
         let (thread, deadline) = (self.thread.take(), Deadline::after(self.link.timeout));
         let device = self.device().clone();
         drop(self);
-        deadline.poll(|| {
+        poll_until(deadline, || {
             // A graph that was dropped in flight may keep buffers.
             device.poll_deferred();
             Ok(thread.as_ref().is_none_or(JoinHandle::is_finished))
@@ -101,7 +102,7 @@ impl Client {
     /// Releases now what the thread would release next.
     pub fn release_finished(&self) {
         self.device().poll_deferred();
-        self.link.let_go();
+        self.link.release();
         // The thread may have seen nothing to wait for while this one had it all.
         self.link.waker.wake();
     }
@@ -122,8 +123,8 @@ impl Client {
         }
         self.requests += 1;
         let (link, number) = (&self.link, self.requests);
-        let (_reading, deadline) = (lock(&link.reading), Deadline::after(link.timeout));
-        lock(&link.state).last_event = Instant::now();
+        let (_reading, deadline) = (link.reading.lock(), Deadline::after(link.timeout));
+        link.state.lock().last_event = Instant::now();
         link.channel.send(request(number), None);
         let mut grant = Grant { link, request: Some(number) };
         loop {
@@ -138,7 +139,7 @@ impl Client {
                     return Err(reason.into());
                 }
                 Err(error) if error.kind() == &ErrorKind::Timeout => return Err(error),
-                unasked => link.take_in(unasked)?,
+                unasked => link.handle_unrequested(unasked)?,
             }
         }
     }
@@ -147,7 +148,7 @@ impl Client {
 impl Grant<'_> {
     /// Keeps a pool's segment mapped for later tickets. That pool will say when to let go.
     pub fn cache(&self, number: u64, segment: &Arc<Segment>) {
-        lock(&self.link.state).cached.entry(number).or_insert_with(|| segment.clone());
+        self.link.state.lock().cached.entry(number).or_insert_with(|| segment.clone());
     }
 
     /// A buffer that is released to the service once it is dropped and its work has ended.
@@ -163,15 +164,15 @@ impl Grant<'_> {
         let (link, then) =
             (self.link.clone(), Message::Released { request: self.request.unwrap_or_default() });
         let give_back = move |fence| {
-            let mut state = lock(&link.state);
+            let mut state = link.state.lock();
             (state.loans, state.last_event) = (state.loans - 1, Instant::now());
-            state.leaving.push(Leaving { after: Some(fence), segment: Some(segment), then });
+            state.pending.push(PendingRelease { after: Some(fence), segment: Some(segment), then });
             drop(state);
             link.waker.wake();
         };
         // SAFETY: passed on to the caller.
         let buffer = unsafe { instance.wrap(ptr, len, give_back) }?;
-        lock(&self.link.state).loans += 1;
+        self.link.state.lock().loans += 1;
         self.request = None;
         Ok(buffer)
     }
@@ -192,7 +193,7 @@ impl Drop for Client {
             return std::mem::forget(self.thread.take());
         }
         // Half, so that `close` is still waiting when the thread gives up on an idle device.
-        lock(&self.link.state).closing = Some(Deadline::after(self.link.timeout / 2));
+        self.link.state.lock().closing = Some(Deadline::after(self.link.timeout / 2));
         self.link.waker.wake();
     }
 }

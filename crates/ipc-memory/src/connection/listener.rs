@@ -4,11 +4,12 @@ use std::fmt;
 use std::path::Path;
 
 use device_cache::Instance;
+use gpu_sys::sync::Deadline;
 use rustix::event::{PollFd, PollFlags};
 
 use super::Connection;
 use crate::error::check_not_forked;
-use crate::pacing::{Deadline, wait_for};
+use crate::pacing::{time_left, wait_for};
 use crate::wire::{Bound, Message, Refusal, SocketFile};
 use crate::{Config, Result};
 
@@ -44,7 +45,7 @@ impl Listener {
                     .send(Message::Refused { request: 0, reason: Refusal::AccessDenied }, None),
                 None => {}
             }
-            wait_for(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(deadline.left()?));
+            wait_for(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(time_left(deadline)?));
         }
     }
 }

@@ -10,9 +10,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use device_cache::Instance;
+use gpu_sys::sync::Deadline;
 
 use crate::error::check_not_forked;
-use crate::pacing::Deadline;
 use crate::segment::Segment;
 use crate::wire::{self, Channel, Message, Role};
 use crate::{Config, Error, ErrorKind, Result};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Connection;
 use super::side::buffer_over;
+use crate::pacing::poll_until;
 use crate::segment::{Segment, granule};
 use crate::wire::{Message, Role};
 use crate::{Backing, ErrorKind, Result};
@@ -62,7 +63,7 @@ impl Connection {
         let inbox_len = self.config.segment_size.max(1).checked_next_multiple_of(granule);
         let create = |len| Segment::create(&stream, len, Backing::Pages);
         let segments = [create(granule)?, create(inbox_len.ok_or(ErrorKind::OutOfMemory)?)?];
-        self.deadline().poll(|| Ok(segments[0].is_zeroed()? && segments[1].is_zeroed()?))?;
+        poll_until(self.deadline(), || Ok(segments[0].is_zeroed()? && segments[1].is_zeroed()?))?;
         let segments = segments.map(Arc::new);
         self.inbox = Some(segments[1].clone());
         for (segment, side) in segments.into_iter().zip([&mut self.send, &mut self.receive]) {

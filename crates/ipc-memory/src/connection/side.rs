@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use device_cache::{Buffer, Instance};
 use gpu_sys::DevicePtr;
+use gpu_sys::sync::Deadline;
 
 use crate::Result;
-use crate::pacing::Deadline;
+use crate::pacing::poll_until;
 use crate::segment::Segment;
 
 /// One side of a [`Connection`](crate::Connection). It owns both its mappings, each in a field of
@@ -56,7 +57,7 @@ impl Region {
 
 pub(super) fn finish(buffer: &Buffer, deadline: Deadline) -> Result<()> {
     let work = buffer.fence()?;
-    deadline.poll(|| Ok(work.is_done()?))
+    poll_until(deadline, || Ok(work.is_done()?))
 }
 
 pub(super) fn buffer_over(segment: Arc<Segment>, instance: &Instance) -> Result<Buffer> {

@@ -1,11 +1,11 @@
 //! Messages of device memory. Each inbox holds one at a time.
 
 use device_cache::Buffer;
+use gpu_sys::sync::Deadline;
 
 use super::side::finish;
 use super::{Connection, Stage};
 use crate::error::{check_not_forked, require};
-use crate::pacing::Deadline;
 use crate::wire::Message;
 use crate::{ErrorKind, Result};
 

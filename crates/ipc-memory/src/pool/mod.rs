@@ -1,30 +1,34 @@
 //! A pool whose buffers other processes can open.
 
-mod books;
+mod block_table;
 mod service;
 mod shared;
 mod tickets;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
 use device_cache::{ALIGNMENT, Buffer, Instance};
+use gpu_sys::lock::{Mutex, MutexGuard, rank};
+use gpu_sys::sync::Deadline;
 use gpu_sys::{Device, DevicePtr, Stream};
 
 use crate::error::{check_not_forked, check_same_device};
-use crate::pacing::Deadline;
+use crate::pacing::{poll_until, time_left};
 use crate::registry::{self, Name};
 use crate::segment::{Segment, granule};
 use crate::server::{Server, Signals, random_id};
 use crate::wire::Role;
-use crate::{Config, ErrorKind, Refused, Result, Ticket, lock};
-use books::Books;
+use crate::{Config, ErrorKind, Refused, Result, Ticket};
+use block_table::BlockTable;
 pub use shared::Shared;
-use tickets::{Issued, Tickets};
+use tickets::{IssuedTicket, Tickets};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
+
+type TableGuard<'a> = MutexGuard<'a, rank::SharedPool, BlockTable>;
 
 /// Memory that other processes can map, and the socket on which it is served. Clones share it.
 ///
@@ -46,7 +50,7 @@ struct Core {
     /// Zeroes new segments.
     stream: Stream,
     signals: Arc<Signals>,
-    books: Mutex<Books>,
+    table: Mutex<rank::SharedPool, BlockTable>,
     /// Signalled when a block has lost a holder, or a segment has gone.
     released: Condvar,
 }
@@ -75,14 +79,14 @@ impl SharedPool {
     /// Makes an empty pool, and serves it on a Unix socket at `path` from a thread of its own.
     pub fn bind(path: impl AsRef<Path>, device: &Device, config: Config) -> Result<Self> {
         let (stream, signals, id) = (device.new_stream()?, Signals::new()?, random_id()?);
-        let (books, released) = Default::default();
+        let (table, released) = Default::default();
         let core = Arc::new(Core {
             id,
             device: device.clone(),
             config: config.clone(),
             stream,
             signals: signals.clone(),
-            books,
+            table,
             released,
         });
         let service = service::PoolService::new(core.clone());
@@ -104,12 +108,12 @@ impl SharedPool {
         let (ptr, core) =
             (self.core.place(size.ok_or(ErrorKind::OutOfMemory)?)?, self.core.clone());
         let give_back = move |fence| {
-            core.books().note_drop(ptr, fence);
+            core.table().note_drop(ptr, fence);
             core.signals.waker.wake();
         };
         // SAFETY: all work on the block has finished, and it is not placed again before `give_back`.
         let buffer = unsafe { instance.wrap(ptr, len, give_back) };
-        Ok(buffer.inspect_err(|_| self.core.books().let_go(ptr))?)
+        Ok(buffer.inspect_err(|_| self.core.table().release(ptr))?)
     }
 
     /// Makes a buffer of this pool read-only, so that tickets can be issued for it.
@@ -138,25 +142,25 @@ impl SharedPool {
     pub fn trim(&self) -> Result<usize> {
         check_not_forked(&self.core.device)?;
         self.core.device.poll_deferred();
-        let mut books = self.core.books();
-        books.free_finished();
-        let released = books.retire_idle();
-        drop(books);
+        let mut table = self.core.table();
+        table.free_finished();
+        let released = table.retire_idle();
+        drop(table);
         self.core.signals.waker.wake();
         Ok(released)
     }
 
     /// The present figures. In a forked child they are all zero.
     pub fn stats(&self) -> PoolStats {
-        check_not_forked(&self.core.device).map(|()| self.core.books().stats()).unwrap_or_default()
+        check_not_forked(&self.core.device).map(|()| self.core.table().stats()).unwrap_or_default()
     }
 
-    fn revoke_each(&self, mut next: impl FnMut(&mut Tickets) -> Option<Issued>) -> usize {
-        let Ok(mut books) = check_not_forked(&self.core.device).map(|()| self.core.books()) else {
+    fn revoke_each(&self, mut next: impl FnMut(&mut Tickets) -> Option<IssuedTicket>) -> usize {
+        let Ok(mut table) = check_not_forked(&self.core.device).map(|()| self.core.table()) else {
             return 0;
         };
-        let revoked: Vec<_> = std::iter::from_fn(|| next(&mut books.tickets)).collect();
-        revoked.iter().for_each(|issued| books.remove_ticket(issued.block, false));
+        let revoked: Vec<_> = std::iter::from_fn(|| next(&mut table.tickets)).collect();
+        revoked.iter().for_each(|issued| table.remove_ticket(issued.block, false));
         self.core.signals.waker.wake();
         revoked.len()
     }
@@ -164,7 +168,7 @@ impl SharedPool {
     fn check_shareable(&self, buffer: &Buffer) -> Result<()> {
         check_not_forked(&self.core.device)?;
         let refusal = if buffer.stream().device() != &self.core.device
-            || !self.core.books().has_block(buffer.ptr())
+            || !self.core.table().has_block(buffer.ptr())
         {
             "the buffer is not of this pool: copy it into one that is"
         } else if buffer.is_kept_by_graph() {
@@ -177,8 +181,8 @@ impl SharedPool {
 }
 
 impl Core {
-    fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+    fn table(&self) -> TableGuard<'_> {
+        self.table.lock()
     }
 
     fn capacity(&self) -> usize {
@@ -186,18 +190,13 @@ impl Core {
     }
 
     /// Waits a while for `released`, or fails with `Timeout`.
-    fn wait<'a>(
-        &self,
-        mut books: MutexGuard<'a, Books>,
-        deadline: Deadline,
-    ) -> Result<MutexGuard<'a, Books>> {
+    fn wait<'a>(&self, mut table: TableGuard<'a>, deadline: Deadline) -> Result<TableGuard<'a>> {
         // Nothing signals memory that other programs return to the device.
-        let left = deadline.left()?.min(10 * RETRY_PAUSE);
-        books.waiters += 1;
-        let mut books =
-            self.released.wait_timeout(books, left).unwrap_or_else(PoisonError::into_inner).0;
-        books.waiters -= 1;
-        Ok(books)
+        let left = time_left(deadline)?.min(10 * RETRY_PAUSE);
+        table.waiters += 1;
+        let mut table = table.wait_timeout(&self.released, left);
+        table.waiters -= 1;
+        Ok(table)
     }
 
     fn place(&self, size: usize) -> Result<DevicePtr> {
@@ -206,28 +205,28 @@ impl Core {
         let least = size.next_multiple_of(granule);
         let mut wanted =
             self.config.segment_size.min(self.capacity()).next_multiple_of(granule).max(least);
-        let (mut books, mut has_polled) = (self.books(), false);
+        let (mut table, mut has_polled) = (self.table(), false);
         loop {
-            if let Some(ptr) = books.place(size) {
+            if let Some(ptr) = table.place(size) {
                 return Ok(ptr);
             }
             let len =
-                wanted.min(self.capacity().saturating_sub(books.reserved()) / granule * granule);
+                wanted.min(self.capacity().saturating_sub(table.reserved()) / granule * granule);
             if len >= least {
-                let number = books.begin_growth(len);
-                drop(books);
+                let number = table.begin_growth(len);
+                drop(table);
                 let segment = self.create_segment(number, len, deadline);
-                books = self.books();
-                books.end_growth(len, segment.as_ref().ok().map(|segment| (number, segment)));
+                table = self.table();
+                table.end_growth(len, segment.as_ref().ok().map(|segment| (number, segment)));
                 self.released.notify_all();
                 match segment {
                     Err(error) if error.kind() != &ErrorKind::OutOfMemory => return Err(error),
                     Err(_) if len == least => {
                         // Or two waiters would keep waking each other to ask a full device.
-                        drop(books);
+                        drop(table);
                         std::thread::sleep(RETRY_PAUSE);
-                        books = self.books();
-                        if let Some(ptr) = books.place(size) {
+                        table = self.table();
+                        if let Some(ptr) = table.place(size) {
                             return Ok(ptr);
                         }
                     }
@@ -240,17 +239,17 @@ impl Core {
             }
             if !std::mem::replace(&mut has_polled, true) {
                 // A graph that was dropped in flight may keep buffers, whose drops take the lock.
-                drop(books);
+                drop(table);
                 self.device.poll_deferred();
-                books = self.books();
-            } else if books.retire_idle() > 0 {
+                table = self.table();
+            } else if table.retire_idle() > 0 {
                 self.signals.waker.wake();
-            } else if !books.expects_memory() {
+            } else if !table.expects_memory() {
                 return Err(ErrorKind::OutOfMemory.into());
-            } else if books.is_deserted() {
+            } else if table.has_only_orphaned_tickets() {
                 return Err(ErrorKind::PeerGone.into());
             } else {
-                books = self.wait(books, deadline).or(Err(ErrorKind::OutOfMemory))?;
+                table = self.wait(table, deadline).or(Err(ErrorKind::OutOfMemory))?;
                 has_polled = false;
             }
         }
@@ -259,8 +258,8 @@ impl Core {
     fn create_segment(&self, number: u64, len: usize, deadline: Deadline) -> Result<Arc<Segment>> {
         let segment = Segment::create(&self.stream, len, self.config.backing)?;
         // Even with no time to wait, the zeroing gets a moment.
-        let patience = deadline.left().unwrap_or_default().max(Duration::from_secs(1));
-        Deadline::after(patience).poll(|| segment.is_zeroed())?;
+        let allowed = deadline.left().max(Duration::from_secs(1));
+        poll_until(Deadline::after(allowed), || segment.is_zeroed())?;
         // An importer in this process then uses the same mapping.
         let name =
             Name::InPool { process: std::process::id() as i32, pool: self.id, segment: number };

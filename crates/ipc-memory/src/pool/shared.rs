@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use device_cache::Buffer;
 use gpu_sys::LegacyHandle;
+use gpu_sys::sync::Deadline;
 
 use super::Core;
-use super::tickets::Issued;
+use super::tickets::IssuedTicket;
 use crate::error::{check_not_forked, require};
-use crate::pacing::Deadline;
 use crate::{ErrorKind, Refused, Result, Ticket};
 
 /// A buffer of a [`SharedPool`](crate::SharedPool) that tickets can be issued for, and that its
@@ -30,22 +30,22 @@ impl Shared {
     /// A ticket for one consumer. It opens once the work queued on the buffer so far has finished.
     pub fn ticket(&self) -> Result<Ticket> {
         let (core, ready, block) = (&*self.core, self.buffer.fence()?, self.buffer.ptr());
-        let mut books = core.books();
+        let mut table = core.table();
         // Under the lock, so that the thread cannot have made its last round.
         require(!core.signals.is_stopping(), ErrorKind::Closed)?;
-        let generation = books.tickets.next_number();
-        let (segment, memory) = books.segment_of(block);
+        let generation = table.tickets.next_number();
+        let (segment, memory) = table.segment_of(block);
         let (device, offset, len) =
             (core.device.uuid(), block - memory.ptr, self.buffer.len() as u64);
         let ticket = Ticket { device, pool: core.id, segment, offset, len, generation };
-        books.add_ticket(block);
-        books.tickets.put(Issued {
+        table.add_ticket(block);
+        table.tickets.put(IssuedTicket {
             ticket,
             block,
             ready,
             expiry: Deadline::after(core.config.ticket_lifetime),
         });
-        drop(books);
+        drop(table);
         core.signals.waker.wake();
         Ok(ticket)
     }
@@ -54,8 +54,8 @@ impl Shared {
     /// program that does not use this crate. Keep the buffer until that one has closed the handle.
     pub fn legacy_handle(&self) -> Option<(LegacyHandle, usize)> {
         check_not_forked(&self.core.device).ok()?;
-        let books = self.core.books();
-        let (_, segment) = books.segment_of(self.buffer.ptr());
+        let table = self.core.table();
+        let (_, segment) = table.segment_of(self.buffer.ptr());
         Some((segment.legacy_handle()?, (self.buffer.ptr() - segment.ptr) as usize))
     }
 
@@ -71,9 +71,9 @@ impl Shared {
 
     fn wait_for_consumers(&self) -> Result<()> {
         check_not_forked(&self.core.device)?;
-        let (mut books, deadline) = (self.core.books(), Deadline::after(self.core.config.timeout));
-        while books.tickets_of(self.buffer.ptr()).ok_or(ErrorKind::PeerGone)? > 0 {
-            books = self.core.wait(books, deadline)?;
+        let (mut table, deadline) = (self.core.table(), Deadline::after(self.core.config.timeout));
+        while table.tickets_of(self.buffer.ptr()).ok_or(ErrorKind::PeerGone)? > 0 {
+            table = self.core.wait(table, deadline)?;
         }
         Ok(())
     }

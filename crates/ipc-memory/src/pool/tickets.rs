@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use device_cache::Fence;
 use gpu_sys::DevicePtr;
+use gpu_sys::sync::Deadline;
 
 use crate::Ticket;
-use crate::pacing::Deadline;
 
 /// A ticket as its pool knows it. It holds its block.
-pub(super) struct Issued {
+pub(super) struct IssuedTicket {
     pub ticket: Ticket,
     pub block: DevicePtr,
     /// The producer's work on the buffer.
@@ -21,7 +21,7 @@ pub(super) struct Issued {
 #[derive(Default)]
 pub(super) struct Tickets {
     /// By generation, and so by expiry.
-    unopened: BTreeMap<u64, Issued>,
+    unopened: BTreeMap<u64, IssuedTicket>,
     numbers: u64,
 }
 
@@ -36,24 +36,25 @@ impl Tickets {
         self.unopened.len()
     }
 
-    pub fn put(&mut self, issued: Issued) {
+    pub fn put(&mut self, issued: IssuedTicket) {
         self.unopened.insert(issued.ticket.generation, issued);
     }
 
     /// Takes the one that is the same in every field.
-    pub fn take(&mut self, ticket: &Ticket) -> Option<Issued> {
-        let is_valid = |issued: &&Issued| issued.ticket == *ticket && issued.expiry.left().is_ok();
+    pub fn take(&mut self, ticket: &Ticket) -> Option<IssuedTicket> {
+        let is_valid =
+            |issued: &&IssuedTicket| issued.ticket == *ticket && !issued.expiry.has_passed();
         self.unopened.get(&ticket.generation).filter(is_valid)?;
         self.unopened.remove(&ticket.generation)
     }
 
     /// Takes the oldest, if it has expired or `all` are wanted.
-    pub fn take_expired(&mut self, all: bool) -> Option<Issued> {
+    pub fn take_expired(&mut self, all: bool) -> Option<IssuedTicket> {
         let oldest = self.unopened.first_entry();
-        oldest.filter(|it| all || it.get().expiry.left().is_err()).map(|it| it.remove())
+        oldest.filter(|it| all || it.get().expiry.has_passed()).map(|it| it.remove())
     }
 
     pub fn until_next_expiry(&self) -> Option<Duration> {
-        self.unopened.values().next().map(|issued| issued.expiry.left().unwrap_or_default())
+        self.unopened.values().next().map(|issued| issued.expiry.left())
     }
 }

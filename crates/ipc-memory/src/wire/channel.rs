@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::Deadline;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
@@ -18,8 +19,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use super::message::MAX_LEN;
 use super::{Message, Role};
 use crate::error::failed_to;
-use crate::pacing::{Deadline, SPIN, wait_for};
-use crate::{ErrorKind, Result, lock};
+use crate::pacing::{SPIN, time_left, wait_for};
+use crate::{ErrorKind, Result};
 
 /// A peer that lets more messages than this pile up is taken to be gone.
 const MAX_BACKLOG: usize = 1 << 16;
@@ -38,7 +39,7 @@ pub(crate) struct Channel {
     was_dead: bool,
     own_process: u32,
     /// What the socket has had no room for.
-    backlog: Mutex<VecDeque<(Vec<u8>, Option<OwnedFd>)>>,
+    backlog: Mutex<rank::Leaf, VecDeque<(Vec<u8>, Option<OwnedFd>)>>,
 }
 
 impl Channel {
@@ -97,7 +98,7 @@ impl Channel {
 
     /// Sends it now or, if the socket is full, in a later `flush`. A failure shows as a hang-up.
     pub fn send(&self, message: Message, descriptor: Option<OwnedFd>) {
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         if backlog.len() == MAX_BACKLOG {
             self.hang_up();
         }
@@ -124,7 +125,7 @@ impl Channel {
 
     /// Says whether everything has been sent.
     pub fn flush(&self) -> bool {
-        let mut backlog = lock(&self.backlog);
+        let mut backlog = self.backlog.lock();
         while let Some((bytes, descriptor)) = backlog.front() {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = SendAncillaryBuffer::new(&mut space);
@@ -182,7 +183,7 @@ impl Channel {
             if let Some(received) = self.receive()? {
                 return Ok(received);
             }
-            let left = deadline.left()?;
+            let left = time_left(deadline)?;
             if start.elapsed() < SPIN {
                 std::thread::yield_now();
                 continue;

@@ -8,9 +8,8 @@ use postcard::fixint;
 use serde::{Deserialize, Serialize};
 
 use crate::error::require;
-use crate::{Error, ErrorKind, Result, Ticket};
+use crate::{Error, ErrorKind, Result, Ticket, VERSION};
 
-pub(crate) const VERSION: u16 = 2;
 /// No message is longer.
 pub(super) const MAX_LEN: usize = 128;
 const MAGIC: [u8; 4] = *b"VRMP";

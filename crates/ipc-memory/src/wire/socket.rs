@@ -5,13 +5,14 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpu_sys::sync::Deadline;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Channel;
 use crate::error::{failed_to, require};
-use crate::pacing::Deadline;
+use crate::pacing::time_left;
 use crate::{Config, ErrorKind, Result};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -134,7 +135,7 @@ pub(crate) fn connect(path: &Path, config: &Config) -> Result<Channel> {
             Err(Errno::PROTOTYPE) => return Err(ErrorKind::WrongService.into()),
             // The listener's queue is full.
             Err(Errno::AGAIN | Errno::INTR) => {
-                std::thread::sleep(deadline.left()?.min(Duration::from_millis(1)))
+                std::thread::sleep(time_left(deadline)?.min(Duration::from_millis(1)))
             }
             Err(error) => return Err(failed_to("connect")(error)),
         }

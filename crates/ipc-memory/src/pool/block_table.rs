@@ -14,7 +14,7 @@ use crate::segment::Segment;
 use crate::server::PeerId;
 
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct BlockTable {
     segments: BTreeMap<u64, Entry>,
     blocks: HashMap<DevicePtr, Block>,
     /// Blocks that only their own buffer's last work still holds.
@@ -57,7 +57,7 @@ pub(super) struct Retired {
     pub kept: Option<Arc<Segment>>,
 }
 
-impl Books {
+impl BlockTable {
     pub fn reserved(&self) -> usize {
         let kept = self.retired.iter().flat_map(|retired| &retired.kept);
         self.segments.values().map(|it| &it.segment).chain(kept).map(|it| it.len).sum::<usize>()
@@ -82,7 +82,7 @@ impl Books {
     }
 
     /// Whether only tickets hold memory, and their likely consumer has died before opening them.
-    pub fn is_deserted(&self) -> bool {
+    pub fn has_only_orphaned_tickets(&self) -> bool {
         self.was_last_peer_lost
             && self.counts.peers == 0
             && self.tickets.unopened() > 0
@@ -166,12 +166,12 @@ impl Books {
     /// Frees the blocks whose work has ended, and says whether others still wait for theirs.
     pub fn free_finished(&mut self) -> bool {
         let ended: Vec<_> = self.finishing.extract_if(.., |(_, work)| has_ended(work)).collect();
-        ended.into_iter().for_each(|(ptr, _)| self.let_go(ptr));
+        ended.into_iter().for_each(|(ptr, _)| self.release(ptr));
         !self.finishing.is_empty()
     }
 
     /// Frees a block that nothing holds.
-    pub fn let_go(&mut self, ptr: DevicePtr) {
+    pub fn release(&mut self, ptr: DevicePtr) {
         if let Some(block) = self.blocks.remove(&ptr) {
             self.segments.entry(block.segment).and_modify(|entry| entry.heap.free(block.id, 0));
             self.retire_where(|entry| entry.is_tainted);

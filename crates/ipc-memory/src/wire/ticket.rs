@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::wire::Message;
+use super::Message;
 use crate::{Error, ErrorKind, Result};
 
 /// The right to [open](crate::Importer::open) a shared buffer once.
