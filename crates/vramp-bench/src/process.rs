@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 
-use crate::Args;
 use crate::allocator::Allocator;
+use crate::args::Args;
 
 pub fn run_worker<T: DeserializeOwned>(
     args: &Args,

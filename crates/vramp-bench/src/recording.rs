@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use device_cache::{Config, DeviceCache};
 use gpu_sys::Stream;
 
-use crate::Args;
+use crate::args::Args;
 use crate::markdown::{Bound, print_table, print_verdicts};
 use crate::output::print_line;
 use crate::sampling::{ROUND, median};

@@ -7,14 +7,7 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Snapshot, pytorch};
-
-/// The version of the JSON format that this crate writes, and the highest that it reads.
-pub const VERSION: u64 = 1;
-/// The longest file that is read. It has room for some ten million blocks.
-pub const MAX_FILE_BYTES: u64 = 2 << 30;
-/// What the JSON format has under the key `format`.
-pub const FORMAT_NAME: &str = "vramp-snapshot";
+use crate::{Error, FORMAT_NAME, MAX_FILE_BYTES, Snapshot, VERSION, pytorch};
 
 /// The forms in which a snapshot is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

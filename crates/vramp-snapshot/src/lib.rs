@@ -1,3 +1,9 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. constants, model, pickle
+// 2. error, runs
+// 3. check, pytorch, text
+// 4. file
+
 //! Where an allocator's memory was at one moment. There is no GPU code here.
 //!
 //! A [`Snapshot`] is plain data. It is saved as versioned JSON or for PyTorch's memory viewer, and
@@ -16,6 +22,7 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod constants;
 mod error;
 mod file;
 mod model;
@@ -24,8 +31,9 @@ mod pytorch;
 mod runs;
 mod text;
 
+pub use constants::{FORMAT_NAME, MAX_FILE_BYTES, VERSION};
 pub use error::Error;
-pub use file::{FORMAT_NAME, Format, MAX_FILE_BYTES, VERSION};
+pub use file::Format;
 pub use model::{
     Backing, BackingKind, Block, Device, Free, Pending, Pool, PoolKind, Refusal, Site, Snapshot,
     Stream,

@@ -1,11 +1,13 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. refusal, tally
+// 2. site
+// 3. actor
+// 4. world
+
 //! Runs random programs over all crates, and names the seed of one that goes wrong.
 
 mod actor;
-mod buffers;
-mod graphs;
-mod pinned;
 mod refusal;
-mod sharing;
 mod site;
 mod tally;
 mod world;

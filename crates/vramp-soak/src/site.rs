@@ -11,11 +11,10 @@ use gpu_sys::{Device, DevicePtr, PlainMemory, Stream};
 use ipc_memory::{AllocationService, SharedPool};
 use numa_host::{Backing, PinnedCache};
 
-use crate::buffers::Item;
 use crate::refusal::Result;
 
 pub const MIB: usize = 1 << 20;
-const MAX_LANES: usize = 1 << 14;
+const MAX_STREAMS: usize = 1 << 14;
 
 pub struct Site {
     /// The cache, and a named pool of it.
@@ -26,7 +25,7 @@ pub struct Site {
     /// Buffers on their way to another thread.
     pub mail: Mutex<Vec<Item>>,
     counters: DevicePtr,
-    lanes: AtomicUsize,
+    streams: AtomicUsize,
 }
 
 pub struct Services {
@@ -38,7 +37,7 @@ pub struct Services {
 
 /// A stream, with the counter of the wrong words that it has read.
 #[derive(Clone)]
-pub struct Lane {
+pub struct CheckedStream {
     pub instance: Instance,
     counter: DevicePtr,
 }
@@ -48,7 +47,7 @@ pub struct Counters(PlainMemory, Stream);
 
 impl Counters {
     pub fn new(device: &Device) -> Result<Self> {
-        let (memory, stream) = (device.alloc(8 * MAX_LANES)?, device.new_stream()?);
+        let (memory, stream) = (device.alloc(8 * MAX_STREAMS)?, device.new_stream()?);
         // SAFETY: the memory is new, and the fill has finished before anything else uses it.
         unsafe { stream.fill(memory.ptr(), memory.size(), 0) }?;
         stream.synchronize()?;
@@ -90,7 +89,7 @@ impl Site {
             services: folder.map(|folder| Services::new(device, folder)).transpose()?,
             mail: Mutex::default(),
             counters: counters.0.ptr(),
-            lanes: AtomicUsize::new(0),
+            streams: AtomicUsize::new(0),
         })
     }
 
@@ -99,15 +98,15 @@ impl Site {
     }
 
     /// On a stream that the cache makes, or on one that it is given.
-    pub fn new_lane(&self, random: &mut Rng) -> Result<Lane> {
+    pub fn new_stream(&self, random: &mut Rng) -> Result<CheckedStream> {
         let cache = &self.caches[usize::from(random.u8(..5) == 0)];
         let instance = match random.bool() {
             true => cache.new_instance()?,
             false => cache.instance(&self.device().new_stream()?)?,
         };
-        let index = self.lanes.fetch_add(1, Relaxed);
-        assert!(index < MAX_LANES, "the world is too long for its counters");
-        Ok(Lane { instance, counter: self.counters + 8 * index as u64 })
+        let index = self.streams.fetch_add(1, Relaxed);
+        assert!(index < MAX_STREAMS, "the world is too long for its counters");
+        Ok(CheckedStream { instance, counter: self.counters + 8 * index as u64 })
     }
 }
 
@@ -124,7 +123,7 @@ impl Services {
     }
 }
 
-impl Lane {
+impl CheckedStream {
     pub fn stream(&self) -> &Stream {
         self.instance.stream()
     }
@@ -161,4 +160,11 @@ fn cache_config(random: &mut Rng, strategy: Option<Strategy>, may_queue_at_free:
         .max_pending(pick(random, &[None, None, Some(40)]))
         .track(random.u8(..8) == 0)
         .max_wait(Duration::from_millis(200))
+}
+
+/// A buffer of one stream, in which every byte is `value`.
+pub struct Item {
+    pub buffer: Buffer,
+    pub checked: CheckedStream,
+    pub value: u8,
 }

@@ -1,39 +1,16 @@
 //! Reading a file of any kind.
 
-use std::fmt;
+use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 
 use vramp_snapshot::Snapshot;
 
 use crate::document::Document;
 use crate::input::Input;
 use crate::table::Table;
-use crate::{Cause, Error, Reader, Still, torch};
-
-/// The kinds of file that can be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Format {
-    /// A trace of ours, of any version.
-    Trace,
-    /// A log of RMM's `logging_resource_adaptor`.
-    Rmm,
-    /// A memory snapshot of PyTorch, as a pickle or as JSON.
-    Torch,
-    /// A snapshot of ours, as JSON.
-    Snapshot,
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Trace => "trace",
-            Self::Rmm => "RMM log",
-            Self::Torch => "PyTorch snapshot",
-            Self::Snapshot => "vramp snapshot",
-        })
-    }
-}
+use crate::torch::{self, Recorded};
+use crate::{Cause, Error, Reader, Still};
 
 /// What a file holds.
 #[derive(Debug)]
@@ -63,7 +40,10 @@ impl<'a> Contents<'a> {
                 document => document,
             },
         };
-        torch::read(&document, device)
+        Ok(match torch::read(&document, device)? {
+            Recorded::History(cursor) => Self::Calls(Reader::from_history(*cursor)),
+            Recorded::Still(still) => Self::Still(still),
+        })
     }
 
     /// The calls, or an error that says how to get some.
@@ -72,6 +52,20 @@ impl<'a> Contents<'a> {
             Self::Calls(reader) => Ok(reader),
             Self::Still(still) => Err(still.into()),
         }
+    }
+}
+
+impl Reader<'static> {
+    /// As [`new`](Self::new), for a file.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::new(File::open(path).map_err(Cause::Io)?)
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// Reads as [`Contents::read`] does, and refuses a snapshot with no history.
+    pub fn new(input: impl Read + 'a) -> Result<Self, Error> {
+        Contents::read(input, None)?.into_reader()
     }
 }
 

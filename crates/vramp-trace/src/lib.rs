@@ -1,3 +1,11 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. format, limits, note, op, site
+// 2. error, layout
+// 3. document, input, live, still
+// 4. table, torch
+// 5. reader
+// 6. contents
+
 //! Reads records of GPU memory: our traces and snapshots, RMM's logs and PyTorch's snapshots.
 //! There is no GPU code here.
 //!
@@ -19,6 +27,7 @@
 mod contents;
 mod document;
 mod error;
+mod format;
 mod input;
 mod layout;
 mod limits;
@@ -31,8 +40,9 @@ mod still;
 mod table;
 mod torch;
 
-pub use contents::{Contents, Format};
+pub use contents::Contents;
 pub use error::{Cause, Error, Limit, Place};
+pub use format::Format;
 pub use layout::{Region, Span, State};
 pub use limits::MAX_STREAMS;
 pub use note::Note;

@@ -1,13 +1,9 @@
 //! The operations of a file, one at a time.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
 use crate::live::Live;
 use crate::table::Table;
 use crate::torch::Cursor;
-use crate::{Cause, Contents, Error, Format, Note, Op, Original, Place, Region, Site};
+use crate::{Error, Format, Note, Op, Original, Place, Region, Site};
 
 /// The operations of a trace, a log or a snapshot's history, in order. It ends after the first error.
 pub struct Reader<'a>(Box<Inner<'a>>);
@@ -24,22 +20,12 @@ enum Source<'a> {
 }
 
 impl Reader<'static> {
-    /// As [`new`](Self::new), for a file.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::new(File::open(path).map_err(Cause::Io)?)
-    }
-
     pub(crate) fn from_history(cursor: Cursor) -> Self {
         Self::from_source(Source::History(cursor))
     }
 }
 
 impl<'a> Reader<'a> {
-    /// Reads as [`Contents::read`] does, and refuses a snapshot with no history.
-    pub fn new(input: impl Read + 'a) -> Result<Self, Error> {
-        Contents::read(input, None)?.into_reader()
-    }
-
     pub(crate) fn from_table(table: Table<'a>) -> Self {
         Self::from_source(Source::Table(Box::new(table)))
     }

@@ -1,3 +1,11 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. failure, progress
+// 2. gpu, input, output
+// 3. doctor, player, settings
+// 4. leak_check, replay, survey
+// 5. compare
+// 6. report
+
 //! The `vramp` command.
 
 mod compare;

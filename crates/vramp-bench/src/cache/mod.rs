@@ -15,8 +15,9 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::allocator::Allocator;
+use crate::args::Args;
 use crate::process::run_worker;
-use crate::{Args, shims};
+use crate::shims;
 use figures::Run;
 
 pub fn run(mut args: Args) -> Result<()> {

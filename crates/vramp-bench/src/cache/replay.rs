@@ -79,7 +79,9 @@ impl Trace {
                 block.iter().for_each(|block| after_alloc(index, row, block));
                 return block.is_none();
             }
-            block.take().into_iter().for_each(|it| subject.free(it, row.bytes, row.stream.into()));
+            if let Some(block) = block.take() {
+                subject.free(block, row.bytes, row.stream.into());
+            }
             false
         });
         let elapsed = start.elapsed();

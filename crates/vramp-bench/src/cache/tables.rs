@@ -16,7 +16,9 @@ pub fn print(run: &Run) {
         print_pairs(run);
         print_busy(run);
     }
-    run.of(Allocator::Vramp).into_iter().for_each(print_ours);
+    if let Some(ours) = run.of(Allocator::Vramp) {
+        print_ours(ours);
+    }
     print_line("");
     run.skipped
         .iter()

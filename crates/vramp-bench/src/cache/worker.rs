@@ -8,8 +8,8 @@ use gpu_sys::Stream;
 use super::figures::{Busy, Figures};
 use super::replay::{self, Trace};
 use super::{busy, launches, pairs, scale, threads};
-use crate::Args;
 use crate::allocator::Allocator;
+use crate::args::Args;
 use crate::subjects::Subject;
 use crate::subjects::{driver_pool::DriverPool, ours::Ours, shim::Shim};
 

@@ -93,7 +93,9 @@ struct Tensor<'a>(Option<Box<dyn FnOnce() + 'a>>);
 
 impl Drop for Tensor<'_> {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|free| free());
+        if let Some(free) = self.0.take() {
+            free();
+        }
     }
 }
 

@@ -10,10 +10,11 @@ use anyhow::Result;
 use device_cache::{Config, DeviceCache};
 
 use crate::allocator::Allocator;
+use crate::args::Args;
 use crate::markdown::{Bound, print_table, print_verdicts};
 use crate::output::print_line;
 use crate::process::run_worker;
-use crate::{Args, shims};
+use crate::shims;
 use memory::Held;
 
 const MIB: f64 = (1 << 20) as f64;

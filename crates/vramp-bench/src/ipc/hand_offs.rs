@@ -7,8 +7,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use gpu_sys::Device;
 
-use super::roles::{self, Producer, Role, WORDS};
-use crate::Args;
+use super::roles::{self, Producer, WORDS};
+use crate::args::{Args, Role};
 
 const WARM_UP: u32 = 500;
 

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use gpu_sys::Device;
 use ipc_memory::ErrorKind;
 
-use super::roles::{self, Consumer, Producer, REPORT, Role};
-use crate::Args;
+use super::roles::{self, Consumer, Producer, REPORT};
+use crate::args::{Args, Role};
 
 const HANG: Duration = Duration::from_secs(20);
 

@@ -10,10 +10,9 @@ use anyhow::{Result, ensure};
 use gpu_sys::Device;
 use gpu_sys::sim::{self, Progress, Simulator};
 
-use crate::Args;
+use crate::args::Args;
 use crate::markdown::{Bound, print_table, print_verdicts};
 use crate::output::print_line;
-pub use roles::Role;
 
 const TORCH: &str = include_str!("../../peers/torch_handoff.py");
 

@@ -11,7 +11,7 @@ use gpu_sys::Device;
 use ipc_memory::{Config, Importer, SharedPool, Ticket};
 use serde::{Deserialize, Serialize};
 
-use crate::Args;
+use crate::args::{Args, Role};
 
 /// The length of a buffer, and how many may be under way.
 pub const WORDS: usize = 64 << 10;
@@ -19,14 +19,6 @@ pub const WINDOW: usize = 128;
 /// In place of a ticket: the consumer is to report its `Counts`.
 pub const REPORT: [u8; Ticket::LEN] = [0; Ticket::LEN];
 const SOCKET: &str = "pool";
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Role {
-    /// Writes tickets to its standard output
-    Producer,
-    /// Reads them from its standard input
-    Consumer,
-}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Counts {

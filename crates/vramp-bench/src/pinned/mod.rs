@@ -12,23 +12,13 @@ use gpu_sys::Driver;
 use numa_host::{Backing, Config, PinnedCache};
 use serde::Serialize;
 
+use crate::args::{Args, Pinner};
 use crate::markdown::{Bound, print_table, print_verdicts};
 use crate::output::print_line;
 use crate::process::run_process;
-use crate::{Args, shims};
+use crate::shims;
 use measure::{Figures, Speeds};
 use subjects::{Raw, Torch};
-
-/// Where the pinned memory comes from.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
-pub enum Pinner {
-    Vramp,
-    VrampRaw,
-    HostAlloc,
-    Cudarc,
-    Torch,
-    TorchRegister,
-}
 
 impl Pinner {
     fn name(self) -> String {

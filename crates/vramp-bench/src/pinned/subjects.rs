@@ -140,8 +140,10 @@ impl Subject for Torch {
     }
 
     fn free(&self, (_, context, deleter): Self::Block) {
-        // SAFETY: each block is freed once, and after its copies.
-        deleter.into_iter().for_each(|delete| unsafe { delete(context) });
+        if let Some(delete) = deleter {
+            // SAFETY: each block is freed once, and after its copies.
+            unsafe { delete(context) };
+        }
     }
 
     fn trim(&self) -> Result<()> {

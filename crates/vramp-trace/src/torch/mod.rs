@@ -8,14 +8,20 @@ mod reserved;
 use std::collections::BTreeSet;
 
 use crate::document::{Document, Value};
-use crate::{Cause, Contents, Error, Format, Place, Reader, Refusal, Still};
+use crate::{Cause, Error, Format, Place, Refusal, Still};
 pub(crate) use cursor::Cursor;
 pub use cursor::Original;
 use history::{History, Step};
 use parse::{Action, Parser};
 use reserved::Reserved;
 
-pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Contents<'static>, Error> {
+/// What a snapshot holds of one device.
+pub(crate) enum Recorded {
+    History(Box<Cursor>),
+    Still(Still),
+}
+
+pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Recorded, Error> {
     let (segments, histories) = top_level(document)?;
     let mut parser = Parser::new(document);
     let segment = |(index, &value)| {
@@ -35,7 +41,7 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Contents<
     let history = History::new(&mut parser, &segments, reserved, entries)?;
     let recorded = || history.steps.iter().filter(|step| step.place != Place::Start);
     if recorded().any(|step| step.entry.action != Action::Refused) {
-        return Ok(Contents::Calls(Reader::from_history(Cursor::new(history.into()))));
+        return Ok(Recorded::History(Box::new(Cursor::new(history.into()))));
     }
     let refusal = recorded().next_back().map(|Step { entry, place, .. }| Refusal {
         bytes: entry.size(),
@@ -44,7 +50,7 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Contents<
     });
     let regions: Vec<_> = segments.into_iter().map(|segment| segment.region).collect();
     let requested_bytes = regions.iter().flat_map(|it| &it.spans).map(|it| it.requested).sum();
-    Ok(Contents::Still(Still { format: Format::Torch, regions, requested_bytes, refusal }))
+    Ok(Recorded::Still(Still { format: Format::Torch, regions, requested_bytes, refusal }))
 }
 
 /// The segments, and the history of each device.

@@ -2,10 +2,9 @@
 
 use ipc_memory::{AllocationClient, Importer};
 
-use crate::actor::Actor;
-use crate::buffers::Item;
+use super::Actor;
 use crate::refusal::Result;
-use crate::site::{Lane, MIB, sharing_config};
+use crate::site::{CheckedStream, Item, MIB, sharing_config};
 
 /// Connections, which are made when needed and dropped after a refusal.
 #[derive(Default)]
@@ -15,7 +14,7 @@ pub struct Peer {
 }
 
 impl Actor<'_> {
-    pub fn hand_over(&mut self, producer: &Lane) -> Result {
+    pub fn hand_over(&mut self, producer: &CheckedStream) -> Result {
         let Some(services) = &self.site.services else { return self.copy(producer) };
         let connect =
             || Importer::connect(&services.pool_path, self.site.device(), sharing_config());
@@ -27,7 +26,7 @@ impl Actor<'_> {
         if self.random.u8(..8) > 0 {
             producer.stream().synchronize()?;
         }
-        let consumer = self.lane();
+        let consumer = self.any_stream();
         let imported = importer.open(&ticket, &consumer.instance);
         services.pool.revoke(&ticket);
         // SAFETY: it is the imported buffer's own stream.
@@ -37,13 +36,13 @@ impl Actor<'_> {
         Ok(())
     }
 
-    pub fn allocate_remotely(&mut self, lane: &Lane) -> Result {
-        let Some(services) = &self.site.services else { return self.copy(lane) };
+    pub fn allocate_remotely(&mut self, checked: &CheckedStream) -> Result {
+        let Some(services) = &self.site.services else { return self.copy(checked) };
         let (path, device) = (&services.service_path, self.site.device());
         let connect = || AllocationClient::connect(path, device, sharing_config());
         let mut client = self.peer.client.take().map_or_else(connect, Ok)?;
-        let buffer = client.alloc(&lane.instance, self.len().min(MIB))?;
-        let item = self.filled(buffer, lane)?;
+        let buffer = client.alloc(&checked.instance, self.len().min(MIB))?;
+        let item = self.filled(buffer, checked)?;
         self.items.push(item);
         self.peer.client = Some(client);
         Ok(())
@@ -52,8 +51,12 @@ impl Actor<'_> {
     pub fn reconnect(&mut self) {
         let Peer { importer, client } = std::mem::take(&mut self.peer);
         if self.random.bool() {
-            importer.into_iter().for_each(Importer::abort);
-            client.into_iter().for_each(AllocationClient::abort);
+            if let Some(importer) = importer {
+                importer.abort();
+            }
+            if let Some(client) = client {
+                client.abort();
+            }
         }
     }
 }

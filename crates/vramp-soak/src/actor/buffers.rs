@@ -2,16 +2,9 @@
 
 use device_cache::Buffer;
 
-use crate::actor::{Actor, take};
+use super::{Actor, take};
 use crate::refusal::Result;
-use crate::site::{Lane, MIB};
-
-/// A buffer of the lane's stream, in which every byte is `value`.
-pub struct Item {
-    pub buffer: Buffer,
-    pub lane: Lane,
-    pub value: u8,
-}
+use crate::site::{CheckedStream, Item, MIB};
 
 impl Actor<'_> {
     pub fn len(&mut self) -> usize {
@@ -24,49 +17,49 @@ impl Actor<'_> {
         4 * self.random.usize(1..=most / 4)
     }
 
-    pub fn filled(&mut self, mut buffer: Buffer, lane: &Lane) -> Result<Item> {
+    pub fn filled(&mut self, mut buffer: Buffer, checked: &CheckedStream) -> Result<Item> {
         let value = self.value();
         buffer.fill(value)?;
-        Ok(Item { buffer, lane: lane.clone(), value })
+        Ok(Item { buffer, checked: checked.clone(), value })
     }
 
-    pub fn check(&mut self, Item { buffer, lane, value }: &Item) -> Result {
+    pub fn check(&mut self, Item { buffer, checked, value }: &Item) -> Result {
         // SAFETY: it is the buffer's own stream.
-        unsafe { lane.check(buffer, *value) }.map(|()| self.tally.checks += 1)
+        unsafe { checked.check(buffer, *value) }.map(|()| self.tally.checks += 1)
     }
 
-    pub fn alloc_or_free(&mut self, lane: &Lane) -> Result {
+    pub fn alloc_or_free(&mut self, checked: &CheckedStream) -> Result {
         let wanted = self.random.usize(..24);
         if let Some(item) = take(&mut self.random, &mut self.items, wanted) {
             self.check(&item)?;
             if self.random.u8(..8) == 0 {
-                item.buffer.free_on(&lane.instance)?;
+                item.buffer.free_on(&checked.instance)?;
             }
             return Ok(());
         }
         let len = self.len();
         let buffer = match self.random.u8(..20) {
-            0 => lane.instance.try_alloc(len),
-            1 => lane.instance.alloc_aligned(len, 1 << self.random.u8(9..22)),
-            _ => lane.instance.alloc(len),
+            0 => checked.instance.try_alloc(len),
+            1 => checked.instance.alloc_aligned(len, 1 << self.random.u8(9..22)),
+            _ => checked.instance.alloc(len),
         };
-        let item = self.filled(buffer?, lane)?;
+        let item = self.filled(buffer?, checked)?;
         self.items.push(item);
         Ok(())
     }
 
-    pub fn copy(&mut self, lane: &Lane) -> Result {
+    pub fn copy(&mut self, checked: &CheckedStream) -> Result {
         let Some(source) = take(&mut self.random, &mut self.items, 0) else { return Ok(()) };
-        let mut buffer = lane.instance.alloc(source.buffer.len())?;
+        let mut buffer = checked.instance.alloc(source.buffer.len())?;
         buffer.copy_from(&source.buffer)?;
-        self.items.push(Item { buffer, lane: lane.clone(), value: source.value });
+        self.items.push(Item { buffer, checked: checked.clone(), value: source.value });
         self.items.extend(self.random.bool().then_some(source));
         Ok(())
     }
 
-    pub fn read_elsewhere(&mut self, reader: &Lane) -> Result {
+    pub fn read_elsewhere(&mut self, reader: &CheckedStream) -> Result {
         let Some(mut item) = take(&mut self.random, &mut self.items, 0) else { return Ok(()) };
-        reader.instance.wait_for(&item.lane.instance)?;
+        reader.instance.wait_for(&item.checked.instance)?;
         item.buffer.record_use(&reader.instance)?;
         // SAFETY: the read follows the wait and is recorded, and the buffer is not written again.
         unsafe { reader.check(&item.buffer, item.value) }?;
@@ -85,13 +78,13 @@ impl Actor<'_> {
         Ok(())
     }
 
-    pub fn use_raw_pointer(&mut self, lane: &Lane) -> Result {
+    pub fn use_raw_pointer(&mut self, checked: &CheckedStream) -> Result {
         let (cache, len) = (&self.site.caches[0], self.len());
-        let instance = cache.instance(lane.stream())?;
+        let instance = cache.instance(checked.stream())?;
         let _current = instance.make_current();
         let ptr = cache.raw_alloc(len)?;
         // SAFETY: the block is of this stream, and is freed after the call.
-        let filled = unsafe { lane.stream().fill(ptr, len, 0) };
+        let filled = unsafe { checked.stream().fill(ptr, len, 0) };
         cache.raw_delete(ptr)?;
         Ok(filled?)
     }

@@ -2,9 +2,9 @@
 
 use numa_host::PinnedBuffer;
 
-use crate::actor::{Actor, take};
-use crate::buffers::Item;
+use super::{Actor, take};
 use crate::refusal::Result;
+use crate::site::Item;
 
 const MAX_WORDS: usize = 1024;
 
@@ -14,10 +14,10 @@ pub struct Download(PinnedBuffer<u32>, u32);
 impl Actor<'_> {
     /// The source is dropped at once, so that a block that is reused too soon would show.
     pub fn upload(&mut self) -> Result {
-        let (lane, value, pinned) = (self.lane(), self.value(), &self.site.pinned);
+        let (checked, value, pinned) = (self.any_stream(), self.value(), &self.site.pinned);
         let bytes = vec![value; 4 * self.random.usize(1..=MAX_WORDS)];
-        let buffer = lane.instance.alloc(bytes.len())?;
-        let (stream, dst) = (lane.stream(), buffer.ptr());
+        let buffer = checked.instance.alloc(bytes.len())?;
+        let (stream, dst) = (checked.stream(), buffer.ptr());
         // SAFETY: the buffer has that length, and this is its stream.
         unsafe {
             match self.random.u8(..50) {
@@ -28,7 +28,7 @@ impl Actor<'_> {
                 _ => drop(pinned.alloc_copy(&bytes)?.upload(stream, dst)?),
             }
         }
-        self.items.push(Item { buffer, lane, value });
+        self.items.push(Item { buffer, checked, value });
         Ok(())
     }
 
@@ -42,7 +42,7 @@ impl Actor<'_> {
         let Some(item) = take(&mut self.random, &mut self.items, 0) else { return Ok(()) };
         let mut words = self.site.pinned.alloc(MAX_WORDS.min(item.buffer.len() / 4))?;
         // SAFETY: the buffer is at least as long, and this is its stream.
-        unsafe { words.download(item.lane.stream(), item.buffer.ptr()) }?;
+        unsafe { words.download(item.checked.stream(), item.buffer.ptr()) }?;
         self.downloads.push(Download(words, u32::from_ne_bytes([item.value; 4])));
         Ok(())
     }

@@ -1,22 +1,26 @@
 //! One thread's share of a world on one device, and its choice of the next operation.
 
+mod buffers;
+mod graphs;
+mod pinned;
+mod sharing;
+
 use std::time::Duration;
 
 use fastrand::Rng;
 use graph_pool::{CaptureMode, GraphPool};
 
-use crate::buffers::Item;
-use crate::graphs::Program;
-use crate::pinned::Download;
 use crate::refusal::Result;
-use crate::sharing::Peer;
-use crate::site::{Lane, Site, pick};
+use crate::site::{CheckedStream, Item, Site, pick};
 use crate::tally::Tally;
+use graphs::Program;
+use pinned::Download;
+use sharing::Peer;
 
 pub struct Actor<'a> {
     pub site: &'a Site,
     pub random: Rng,
-    pub lanes: [Lane; 3],
+    pub streams: [CheckedStream; 3],
     pub items: Vec<Item>,
     pub downloads: Vec<Download>,
     pub graph_pool: GraphPool,
@@ -28,10 +32,10 @@ pub struct Actor<'a> {
 
 impl<'a> Actor<'a> {
     pub fn new(site: &'a Site, capture_mode: CaptureMode, mut random: Rng) -> Result<Self> {
-        let mut lane = || site.new_lane(&mut random);
+        let mut checked = || site.new_stream(&mut random);
         let (items, downloads, programs, peer, tally) = Default::default();
         Ok(Self {
-            lanes: [lane()?, lane()?, lane()?],
+            streams: [checked()?, checked()?, checked()?],
             graph_pool: GraphPool::new(&site.caches[0])?,
             site,
             capture_mode,
@@ -45,35 +49,35 @@ impl<'a> Actor<'a> {
     }
 
     pub fn step(&mut self) -> Result {
-        let lane = &self.lane();
+        let checked = &self.any_stream();
         match self.random.u16(..1000) {
-            600..660 => self.copy(lane),
-            660..730 => self.read_elsewhere(lane),
+            600..660 => self.copy(checked),
+            660..730 => self.read_elsewhere(checked),
             730..770 => self.exchange_mail(),
-            770..790 => self.use_raw_pointer(lane),
-            790..830 => Ok(lane.instance.wait_for(&self.lane().instance)?),
-            830..850 => Ok(lane.stream().synchronize()?),
+            770..790 => self.use_raw_pointer(checked),
+            790..830 => Ok(checked.instance.wait_for(&self.any_stream().instance)?),
+            830..850 => Ok(checked.stream().synchronize()?),
             850..880 => self.upload(),
             880..910 => self.download(),
-            910..918 => self.capture(lane),
-            918..960 => self.launch(lane),
-            960..970 => self.hand_over(lane),
-            970 => self.allocate_remotely(lane),
+            910..918 => self.capture(checked),
+            918..960 => self.launch(checked),
+            960..970 => self.hand_over(checked),
+            970 => self.allocate_remotely(checked),
             971..976 => {
-                self.lanes[self.random.usize(..3)] = self.site.new_lane(&mut self.random)?;
+                self.streams[self.random.usize(..3)] = self.site.new_stream(&mut self.random)?;
                 Ok(())
             }
             976..978 => self.tidy(),
             // Or a real GPU would mostly be idle, and early reuse would do no harm.
             978..1000 => {
-                Ok(lane.stream().delay(Duration::from_micros(self.random.u64(100..2000)))?)
+                Ok(checked.stream().delay(Duration::from_micros(self.random.u64(100..2000)))?)
             }
-            _ => self.alloc_or_free(lane),
+            _ => self.alloc_or_free(checked),
         }
     }
 
-    pub fn lane(&mut self) -> Lane {
-        pick(&mut self.random, &self.lanes)
+    pub fn any_stream(&mut self) -> CheckedStream {
+        pick(&mut self.random, &self.streams)
     }
 
     pub fn value(&mut self) -> u8 {

@@ -1,0 +1,97 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use gpu_sys::Driver;
+use gpu_sys::sim::Simulator;
+use serde::Serialize;
+
+use crate::allocator::Allocator;
+
+/// Run the vramp allocator beside its peers. The exit status is 1 if a target is missed
+#[derive(Parser)]
+pub struct Args {
+    /// What to measure
+    #[arg(long, value_enum, default_value_t)]
+    pub suite: Suite,
+    /// For the cache suite: traces of alloc and free rows [default: all in the folder `traces`]
+    pub traces: Vec<PathBuf>,
+    /// For the cache suite: run only these allocators
+    #[arg(long, value_delimiter = ',')]
+    pub only: Vec<Allocator>,
+    /// Run vramp alone on the simulator, whose times say nothing about a GPU
+    #[arg(long, conflicts_with = "only")]
+    pub simulated: bool,
+    /// For the cache and pinned suites: also write all figures to this file
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    /// Measure one allocator in this process, and write its figures to the --json file
+    #[arg(long, hide = true, requires = "json")]
+    pub worker: Option<Allocator>,
+    /// As --worker, in the pinned suite
+    #[arg(long, hide = true, requires = "json")]
+    pub pinner: Option<Pinner>,
+    /// Be the other process of the ipc suite
+    #[arg(long, hide = true)]
+    pub ipc_role: Option<Role>,
+    /// The worker's compiled shim
+    #[arg(long, hide = true)]
+    pub shim: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Suite {
+    /// The caching allocator, on traces and in loops
+    #[default]
+    Cache,
+    /// Graph pools
+    Graphs,
+    /// Pinned host memory
+    Pinned,
+    /// Sharing between processes
+    Ipc,
+    /// What recording a trace costs
+    Recording,
+    /// `vramp replay` on a million rows and on ten million. It needs no GPU
+    LongTraces,
+}
+
+impl Args {
+    pub fn driver(&self) -> Result<Driver> {
+        if self.simulated {
+            return Ok(Simulator::new().driver());
+        }
+        Driver::cuda().context("the benchmark needs a GPU; --simulated runs without")
+    }
+
+    pub fn refuse_unused(&self) -> Result<()> {
+        let is_cache = self.suite == Suite::Cache;
+        let is_plain = self.traces.is_empty() && self.only.is_empty();
+        ensure!(is_cache || is_plain, "only the cache suite takes traces or --only");
+        let writes_json = is_cache || self.suite == Suite::Pinned || self.worker.is_some();
+        ensure!(writes_json || self.json.is_none(), "this suite has no --json");
+        Ok(())
+    }
+}
+
+/// Where the pinned memory comes from.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+pub enum Pinner {
+    Vramp,
+    VrampRaw,
+    HostAlloc,
+    Cudarc,
+    Torch,
+    TorchRegister,
+}
+
+/// The other process of the ipc suite.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Role {
+    /// Writes tickets to its standard output
+    Producer,
+    /// Reads them from its standard input
+    Consumer,
+}
