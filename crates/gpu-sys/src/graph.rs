@@ -30,7 +30,7 @@ pub struct GraphExec {
 
 struct InFlight {
     _kept: Arc<Retained>,
-    /// Until its end is marked, if it may be kept for that long.
+    /// The last launch's stream, until an event follows that launch. `None` if it may not be kept.
     stream: Option<Stream>,
     end: Option<Event>,
 }
@@ -114,7 +114,7 @@ impl Deferred for InFlight {
             return end.is_done() == Ok(true);
         }
         let Some(stream) = self.stream.take() else { return false };
-        // One that may not be kept gets no second try.
+        // A stream that may not be kept cannot be marked later.
         let mark = if stream.may_be_kept() { Stream::mark_in_passing } else { Stream::mark };
         match mark(&stream) {
             Ok(Mark::Finished) => return true,

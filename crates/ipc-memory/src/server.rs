@@ -1,4 +1,4 @@
-//! The thread that serves a socket: admitting peers, passing on their messages, and seeing them go.
+//! The thread that serves a socket: it accepts peers, passes on their messages, and notices their end.
 //!
 //! It never waits for a peer, so none can stall it. It waits for the GPU only to free legacy memory.
 
@@ -24,12 +24,12 @@ const MAX_BATCH: usize = 32;
 /// How long to leave new peers waiting when this process has no descriptor for them.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// Never used again by one server.
+/// Names a peer. A server never reuses one.
 pub(crate) type PeerId = u64;
 
 pub(crate) struct Peer {
     pub channel: Channel,
-    /// Until when it may take to greet. `None` once it has.
+    /// The deadline for its `Hello`. `None` once that has come.
     greeting: Option<Deadline>,
 }
 
@@ -40,7 +40,7 @@ pub(crate) type Peers = BTreeMap<PeerId, Peer>;
 pub(crate) struct NextWait {
     pub awaits_gpu: bool,
     pub alarm: Option<Duration>,
-    /// Only a service that is stopping asks for these.
+    /// Whether to disconnect all peers. This and `is_over` are set only by a service that is stopping.
     pub drops_peers: bool,
     pub is_over: bool,
 }
@@ -174,7 +174,7 @@ impl<S: Service> Loop<S> {
     /// Waits for the sockets and serves them. Says whether anything happened.
     fn serve(&mut self, waker: Option<PollFd<'_>>, timeout: Option<Duration>) -> bool {
         self.accepts_from.take_if(|deadline| deadline.has_passed());
-        // A peer that does not read its answers is not heard, which bounds what waits for it.
+        // A peer that does not read its answers is not read from, which bounds its backlog.
         let mut interests: Vec<_> =
             self.peers.values().flat_map(|it| it.channel.interests(it.channel.flush())).collect();
         let socket = self.socket.as_ref().filter(|_| self.accepts_from.is_none());
@@ -252,7 +252,7 @@ impl<S: Service> Loop<S> {
                 (Err(error), _) if error.kind() == &ErrorKind::PeerGone => {
                     return self.disconnect(id, None);
                 }
-                // The answer's frame tells a peer of another version which one this is.
+                // The refusal's frame carries our version, which a peer of another one can report.
                 (Err(_), _) => Err(Refusal::Malformed),
                 (Ok(Some((Message::Hello { role, .. }, _))), Message::Hello { role: ours, .. })
                     if peer.greeting.is_some() =>

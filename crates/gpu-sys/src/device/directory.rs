@@ -7,7 +7,7 @@ use crate::backend::{Backend, Handle, RawPage};
 use crate::error::require;
 use crate::{Device, DevicePtr, Error, ErrorKind, Result};
 
-/// Its lock is held while a page is released or unmapped, so every entry can be passed to the driver.
+/// Every entry is live in the driver, since `cuMemUnmap` and `cuMemRelease` run under its lock.
 #[derive(Default)]
 pub(crate) struct Directory {
     /// The ordinals of the other devices that may use every mapping.

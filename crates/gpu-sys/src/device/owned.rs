@@ -133,7 +133,10 @@ impl Deferred for Owned {
             .map(Handle::release_call)
             .is_some_and(|it| it.is_stalling_free() || it == Call::Unmap);
         (after_synchronize || !needs_idle)
-            && self.release().inspect_err(|error| tracing::warn!(%error, "release put off")).is_ok()
+            && self
+                .release()
+                .inspect_err(|error| tracing::warn!(%error, "a release is deferred"))
+                .is_ok()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The locks of all vramp crates. Each has a [rank], which debug builds check.
+//! The locks of all vramp crates. Each has a rank, which debug builds check.
 //!
 //! None of them is poisoned by a panic, because drops take them and must not panic.
 //! Under `--cfg vramp_loom`, loom's primitives replace those of the biased lock.

@@ -1,6 +1,6 @@
 //! Pinned host memory, and the driver's rules for it.
 //!
-//! The bytes are the host's real ones. A copy reads or writes them when its turn comes.
+//! The bytes are the host's real ones. A copy reads or writes them when it runs.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

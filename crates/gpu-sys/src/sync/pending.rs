@@ -19,6 +19,9 @@ pub struct Pending<T> {
     pub serial: u64,
 }
 
+/// By stamp, and then by serial.
+type Queue<T> = BTreeMap<(u64, u64), Pending<T>>;
+
 /// Values that wait for queued work. Taking those whose work has finished costs no more with many
 /// that are still waiting.
 ///
@@ -26,7 +29,7 @@ pub struct Pending<T> {
 /// timeline at a time, sorted by stamp, and a look at a queue ends at its first unfinished stamp.
 #[derive(Debug)]
 pub struct PendingList<T> {
-    queues: Vec<(Arc<Timeline>, BTreeMap<(u64, u64), Pending<T>>)>,
+    queues: Vec<(Arc<Timeline>, Queue<T>)>,
     awaited: Vec<SyncPoint>,
     bytes: u64,
     pushes: u64,

@@ -25,7 +25,7 @@ impl StreamTimelines {
 
     /// The same for a stream that it has not named, and which another thread may be capturing.
     pub fn end_in_passing(&self, stream: &Stream) -> Option<SyncPoint> {
-        // One that may not be kept gets no second chance.
+        // A stream that may not be kept cannot be marked later.
         let marker = if stream.may_be_kept() { Stream::mark_in_passing } else { Stream::mark };
         self.marked_by(marker, stream)
     }

@@ -1,4 +1,4 @@
-//! Allocating for peers. A peer's allocations last as long as its connection.
+//! Allocating for peers. A peer's allocations end with its connection at the latest.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -42,7 +42,7 @@ struct Leases {
     limit: usize,
     /// By peer and request.
     held: BTreeMap<(PeerId, u64), Allocation>,
-    /// Those that nobody wants any more. They count until their zeroing has let them go.
+    /// Freed allocations. They count against the limits until their zeroing has finished.
     void: Vec<Allocation>,
     lost_peers: u64,
     stats: Arc<Mutex<rank::Leaf, ServiceStats>>,

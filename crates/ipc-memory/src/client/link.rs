@@ -16,7 +16,7 @@ use crate::segment::Segment;
 use crate::wire::{Channel, Message, Received};
 use crate::{Error, Result};
 
-/// For this long after a request, the thread looks for work by the clock. Waking it for each answer
+/// For this long after a request, the thread polls instead of sleeping. Waking it for each answer
 /// and each drop would cost more than the rest of a hand-off.
 const BUSY_FOR: Duration = Duration::from_millis(5);
 
@@ -97,7 +97,7 @@ impl Link {
             if is_unused && !awaits_gpu && !has_cache {
                 self.channel.send(Message::Goodbye, None);
                 let sent = poll_until(Deadline::after(self.timeout), || {
-                    // The service hears nobody who does not read.
+                    // The service stops reading from a peer that leaves its answers unread.
                     while let Ok(Some(_)) = self.channel.receive() {}
                     Ok(self.channel.flush())
                 });

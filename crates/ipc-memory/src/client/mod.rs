@@ -103,7 +103,7 @@ impl Client {
     pub fn release_finished(&self) {
         self.device().poll_deferred();
         self.link.release();
-        // The thread may have seen nothing to wait for while this one had it all.
+        // The thread may have found the list empty meanwhile, and gone to sleep.
         self.link.waker.wake();
     }
 

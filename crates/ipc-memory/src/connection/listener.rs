@@ -36,7 +36,7 @@ impl Listener {
         let deadline = Deadline::after(self.config.timeout);
         loop {
             match self.socket.accept()? {
-                // Such as another `bind`, which has asked whether the socket is dead.
+                // The peer has left already, as another `bind` does after probing for a dead socket.
                 Some(channel) if channel.has_ended() => {}
                 Some(channel) if self.config.allows(channel.uid) => {
                     return Ok(Connection::new(channel, instance, self.config.clone()));

@@ -111,7 +111,7 @@ impl Connection {
     fn fail(&mut self, error: Error) -> Error {
         self.channel.hang_up();
         if error.kind() == &ErrorKind::Timeout {
-            // A caller that repeats a late call must learn that this is no use.
+            // A timeout invites a retry, so later calls get another error.
             self.failure.get_or_insert(ErrorKind::Closed.into());
             return error;
         }

@@ -17,7 +17,7 @@ use crate::server::PeerId;
 pub(super) struct BlockTable {
     segments: BTreeMap<u64, Entry>,
     blocks: HashMap<DevicePtr, Block>,
-    /// Blocks that only their own buffer's last work still holds.
+    /// Blocks with no buffer and no ticket, which wait only for queued work.
     finishing: Vec<(DevicePtr, Fence)>,
     pub retired: Vec<Retired>,
     pub tickets: Tickets,
@@ -33,7 +33,7 @@ struct Entry {
     segment: Arc<Segment>,
     heap: Heap,
     seen_by: BTreeSet<PeerId>,
-    /// A peer that could see it has left without a word, and its kernels may still be running.
+    /// A peer that could see it has left without a `Goodbye`, and its kernels may still be running.
     is_tainted: bool,
 }
 

@@ -25,6 +25,9 @@ use crate::{ErrorKind, Result};
 /// A peer that lets more messages than this pile up is taken to be gone.
 const MAX_BACKLOG: usize = 1 << 16;
 
+/// An encoded message, and the descriptor to send with it.
+type Unsent = (Vec<u8>, Option<OwnedFd>);
+
 /// A message, and the descriptor that came with it.
 pub(crate) type Received = (Message, Option<OwnedFd>);
 
@@ -35,11 +38,11 @@ pub(crate) struct Channel {
     pub uid: u32,
     /// Ready once the peer's process has ended. A child that it forked may keep its socket open.
     peer_process: Option<OwnedFd>,
-    /// It had ended before it could be watched.
+    /// Whether the peer's process had ended before its pidfd could be opened.
     was_dead: bool,
     own_process: u32,
     /// What the socket has had no room for.
-    backlog: Mutex<rank::Leaf, VecDeque<(Vec<u8>, Option<OwnedFd>)>>,
+    backlog: Mutex<rank::Leaf, VecDeque<Unsent>>,
 }
 
 impl Channel {
@@ -206,7 +209,7 @@ impl Channel {
         [PollFd::new(&self.socket, flags), ended]
     }
 
-    /// Takes in how a wait for its `interests` ended, and says whether there is anything to receive.
+    /// Reads the result of a `poll` on its `interests`, and says whether there is anything to receive.
     pub fn note(&self, interests: &[PollFd<'_>]) -> bool {
         let has_ended = !interests[1].revents().is_empty();
         if has_ended {

@@ -19,7 +19,7 @@ pub(crate) type Owner = Arc<dyn Any + Send + Sync>;
 
 const MAX_LEN: usize = isize::MAX as usize;
 
-/// The cold paths take and give its fields one by one, so that a hit can stay in registers.
+/// The cold paths get its fields as separate arguments, so that a hit can stay in registers.
 pub(crate) struct OwnedBlock {
     address: usize,
     /// In bytes, as asked for.

@@ -12,7 +12,7 @@ use super::completion::Awaited;
 
 const INTERVAL: Duration = Duration::from_micros(50);
 
-/// It holds a list while its thread runs.
+/// The newly awaited completions, or `None` while no thread is polling.
 #[derive(Default)]
 pub(crate) struct Poller(Mutex<rank::Leaf, Option<Vec<Weak<Awaited>>>>);
 

@@ -1,4 +1,4 @@
-//! Who is using a buffer: streams, graphs and the host.
+//! What is using a buffer: streams, graphs and the host.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

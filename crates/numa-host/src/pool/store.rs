@@ -98,7 +98,8 @@ impl Store {
     /// How long a new segment for a block of `size` should be.
     ///
     /// A large block gets exactly its size. But segments never merge, so a request that creeps up
-    /// would leave one behind at every step. Each that it outgrows therefore earns it room to grow.
+    /// would leave one behind at every step. So a new segment gets the size of one outgrown
+    /// segment on top, and each of those counts once.
     pub fn segment_len(&mut self, class: Class, size: usize) -> usize {
         if class == Class::Small {
             return HUGE_PAGE;
