@@ -22,7 +22,7 @@ const MILLION: &str = "browser::a_million";
 const PICKLE: &str = "python_reads_the_pickle";
 
 /// The loom model that takes longer than all others together.
-const THREE_THREADS: &str = "lock::model::a_third_thread";
+const THREE_THREADS: &str = "loom_model::a_third_thread";
 
 pub fn run(shell: &Shell, require_gpu: bool, is_quick: bool) -> Result<()> {
     if require_gpu {
@@ -107,7 +107,7 @@ fn builds(shell: &Shell) -> Vec<Row> {
         row("the benchmarks' chart", [cmd!(shell, "cargo xtask chart --check")]),
         row("the crates alone", [cmd!(shell, "cargo xtask alone")])
             .needs(&[Need::Programs(&["git", "tar"])]),
-        row("loom, two threads", [loom(&["lock::model", "--skip", THREE_THREADS])]),
+        row("loom, two threads", [loom(&["loom_model", "--skip", THREE_THREADS])]),
         row("loom, three threads", [loom(&[THREE_THREADS])]).slow(),
         row(format!("cudarc bindings {}", BINDINGS.join(", ")), BINDINGS.map(check_with)).slow(),
         row("candle's cudarc features", with_candle).slow(),

@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
-use gpu_sys::{Device, RawStream, Stream};
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::{Device, PointerTable, RawStream, Stream};
 
-use crate::error::check_not_forked;
-use crate::family::Family;
-use crate::lock::{BiasedLock, lock};
+use crate::buffer::Buffer;
+use crate::config::{Config, Strategy};
+use crate::error::{ErrorKind, Result, check_not_forked};
+use crate::events::Event;
+use crate::instance::Instance;
 use crate::pool::Pool;
-use crate::raw::RawBlocks;
-use crate::record::Event;
-use crate::{Config, ErrorKind, Instance, Result, Site, Stats, Strategy};
+use crate::stats::Stats;
+use crate::tracking::Site;
 
 /// A pool of one device's memory, which serves all streams. Clones are cheap and share it.
 ///
@@ -21,19 +23,20 @@ use crate::{Config, ErrorKind, Instance, Result, Site, Stats, Strategy};
 /// is not `paged`, the release is [deferred](Device::defer). To be sure of it,
 /// [`trim`](Self::trim) before the drop or [synchronise](Device::synchronize) after it.
 #[derive(Clone)]
-pub struct DeviceCache(Arc<Front>);
+pub struct DeviceCache(Arc<Handle>);
 
 /// What holds instances or buffers, and so cannot be held by the pool.
-struct Front {
+struct Handle {
     pool: Arc<Pool>,
     default_instance: OnceLock<Instance>,
     shared: Arc<Shared>,
 }
 
 /// The part of that which named pools share with their cache.
+#[derive(Default)]
 struct Shared {
-    raw_blocks: RawBlocks,
-    named: Mutex<BTreeMap<Box<str>, Weak<Front>>>,
+    raw_blocks: OnceLock<PointerTable<Buffer>>,
+    named: Mutex<rank::NamedPools, BTreeMap<Box<str>, Weak<Handle>>>,
 }
 
 impl DeviceCache {
@@ -44,13 +47,8 @@ impl DeviceCache {
 
     /// A cache with exactly these settings.
     pub fn with_config(device: &Device, config: Config) -> Result<Self> {
-        check_not_forked(device.origin())?;
-        let pool = Pool::new(device, Arc::new(Family::new(device, &config)), config, None)?;
-        let shared = Arc::new(Shared {
-            raw_blocks: BiasedLock::new(BTreeMap::new()),
-            named: Mutex::default(),
-        });
-        Ok(Self(Arc::new(Front { pool, default_instance: OnceLock::new(), shared })))
+        let (pool, shared) = (Pool::new(device, config, None)?, Arc::default());
+        Ok(Self(Arc::new(Handle { pool, default_instance: OnceLock::new(), shared })))
     }
 
     /// A named pool: a cache with memory, settings, statistics and trims of its own.
@@ -62,11 +60,11 @@ impl DeviceCache {
         if self.find_pool(name).is_some() {
             return Err(ErrorKind::PoolExists(name.into()).into());
         }
-        let family = self.pool().family.clone();
-        let pool = Pool::new(self.device(), family, config, Some((name, self.pool())))?;
+
+        let pool = Pool::new(self.device(), config, Some((name, self.pool())))?;
         let shared = self.0.shared.clone();
-        let front = Arc::new(Front { pool, default_instance: OnceLock::new(), shared });
-        let mut named = lock(&self.0.shared.named);
+        let front = Arc::new(Handle { pool, default_instance: OnceLock::new(), shared });
+        let mut named = self.0.shared.named.lock();
         named.retain(|_, front| front.strong_count() > 0);
         if named.contains_key(name) {
             return Err(ErrorKind::PoolExists(name.into()).into());
@@ -78,7 +76,7 @@ impl DeviceCache {
     /// The pool of this name, if there is one.
     pub fn find_pool(&self, name: &str) -> Option<Self> {
         self.check_not_forked().ok()?;
-        lock(&self.0.shared.named).get(name)?.upgrade().map(Self)
+        self.0.shared.named.lock().get(name)?.upgrade().map(Self)
     }
 
     /// Its name, if it is a named pool.
@@ -109,7 +107,7 @@ impl DeviceCache {
         if stream.device() != self.device() {
             return Err(ErrorKind::WrongDevice.into());
         }
-        let instance = self.pool().instance(stream);
+        let instance = self.pool().with_shard(stream, |it| Instance::new(self.pool(), it, stream));
         if stream.as_raw() == RawStream::DEFAULT {
             self.0.default_instance.get_or_init(|| instance.clone());
         }
@@ -135,21 +133,21 @@ impl DeviceCache {
     /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for nothing and
     /// releases only mapped pages. While a graph capture is open, it too releases only those.
     ///
-    /// It covers what no buffer or graph uses of the [private pools](crate::graphs) made from this.
+    /// It covers what no buffer or graph uses of the [graph pools](crate::graphs) made from this.
     pub fn trim(&self) -> Result<usize> {
         self.check_not_forked()?;
         let (pool, deadline) = (self.pool(), self.pool().deadline());
-        pool.note(|pool| Event::Trim { pool });
-        let private = pool.private_pools();
-        let reserved = || private.iter().map(|arena| arena.reserved()).sum::<u64>();
+        pool.events.emit(Event::Trimmed);
+        let members = pool.members();
+        let reserved = || members.iter().map(|member| member.stats().reserved_bytes).sum::<usize>();
         let before = reserved();
-        if !private.is_empty() {
+        if !members.is_empty() {
             // Graphs that were dropped in flight may keep buffers of this pool.
             pool.release_deferred(deadline)?;
         }
         let released = pool.trim(deadline)?;
-        private.iter().try_for_each(|arena| arena.trim(deadline))?;
-        Ok((released + before.saturating_sub(reserved())) as usize)
+        members.iter().try_for_each(|member| member.trim(deadline))?;
+        Ok(released as usize + before.saturating_sub(reserved()))
     }
 
     /// The present figures. In a forked child they are all zero.
@@ -167,7 +165,7 @@ impl DeviceCache {
     /// Sets a limit over the cache and all its pools, in place of the last one set here. The first
     /// cache's [`Config::limit`] holds besides. What is reserved already stays until a trim.
     pub fn set_limit(&self, bytes: Option<usize>) {
-        self.pool().family.budget.set_limit(bytes.map_or(u64::MAX, |bytes| bytes as u64));
+        self.pool().group.budget.set_limit(bytes.map_or(u64::MAX, |bytes| bytes as u64));
     }
 
     /// How many more bytes it could reserve now, within its limits and the device's free memory.
@@ -199,21 +197,40 @@ impl DeviceCache {
         self.pool().check().map_err(|broken| ErrorKind::Corrupt(broken.into()).into())
     }
 
-    pub(crate) fn pool(&self) -> &Arc<Pool> {
+    /// The file that it [records](crate::Config::record) to, whose name may have got a number.
+    pub fn recording_path(&self) -> Option<&std::path::Path> {
+        self.pool().events.tap.as_ref().map(|tap| tap.path())
+    }
+
+    /// Waits until the trace has every call so far, or says why recording has stopped.
+    ///
+    /// The last drop and a normal exit do so too. It is needed before `_exit`, `exec` or `abort`.
+    pub fn flush_recording(&self) -> Result<()> {
+        self.check_not_forked()?;
+        Ok(self.pool().events.tap.as_ref().map_or(Ok(()), |tap| tap.flush())?)
+    }
+
+    /// For the crate `graph-pool` alone.
+    #[doc(hidden)]
+    pub fn pool(&self) -> &Arc<Pool> {
         &self.0.pool
     }
 
-    pub(crate) fn raw_blocks(&self) -> &RawBlocks {
-        &self.0.shared.raw_blocks
+    /// The raw blocks of the cache and its named pools. For the crate `graph-pool` alone.
+    #[doc(hidden)]
+    pub fn raw_blocks(&self) -> &PointerTable<Buffer> {
+        self.0.shared.raw_blocks.get_or_init(PointerTable::default)
     }
 
-    /// A lock that another thread held at the fork stays locked in the child.
-    pub(crate) fn check_not_forked(&self) -> Result<()> {
+    /// An error in a forked child, where a lock that another thread held at the fork stays locked.
+    /// For the crate `graph-pool` alone.
+    #[doc(hidden)]
+    pub fn check_not_forked(&self) -> Result<()> {
         check_not_forked(self.device().origin())
     }
 }
 
-impl Drop for Front {
+impl Drop for Handle {
     fn drop(&mut self) {
         // Another thread may have been half-way through changing it at the fork.
         if self.pool.device.origin().is_forked() {

@@ -1,12 +1,10 @@
 //! What can go wrong.
 
-use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 use bytesize::ByteSize;
 use gpu_sys::DevicePtr;
-
-use crate::{ConfigError, FileError};
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -122,6 +120,53 @@ pub enum CaptureError {
     WrongPool,
 }
 
+/// A setting that is unknown or has a bad value.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ConfigError {
+    pub(crate) key: Box<str>,
+    pub(crate) message: Box<str>,
+}
+
+impl ConfigError {
+    /// The key at fault, as it was written.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    pub(crate) fn bad_value(key: &str, value: impl fmt::Display, valid: &str) -> Self {
+        Self {
+            key: key.into(),
+            message: format!("bad value `{value}` for `{key}`: expected {valid}").into(),
+        }
+    }
+}
+
+/// A trace or a snapshot cannot be written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot write {}: {message}", path.display())]
+pub struct FileError {
+    path: PathBuf,
+    kind: io::ErrorKind,
+    message: Box<str>,
+}
+
+impl FileError {
+    pub(crate) fn new(path: &Path, error: &io::Error) -> Self {
+        Self { path: path.into(), kind: error.kind(), message: error.to_string().into() }
+    }
+
+    /// The file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The kind of the cause.
+    pub fn kind(&self) -> io::ErrorKind {
+        self.kind
+    }
+}
+
 #[inline]
 pub(crate) fn check_not_forked(origin: gpu_sys::Origin) -> Result<()> {
     if origin.is_forked() { Err(ErrorKind::Forked.into()) } else { Ok(()) }
@@ -187,7 +232,7 @@ pub struct OutOfMemory {
     pub headroom: usize,
     /// Reserved by the cache's other pools, named or private.
     pub other_pools: usize,
-    /// The file with the [snapshot](crate::Config::oom_snapshot) of this moment, if one was written.
+    /// The file with the [snapshot](crate::Config::oom_snapshot) of this point, if one was written.
     pub snapshot: Option<PathBuf>,
 }
 

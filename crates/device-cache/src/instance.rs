@@ -1,19 +1,23 @@
 //! Allocating on one stream.
 
+use std::any::Any;
 use std::fmt;
-use std::panic::Location;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Weak};
 
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::{Scope, SyncPoint, Timeline};
 use gpu_sys::{Mark, OpenCapture, Origin, RawStream, Stream};
+use vramp_placement::size_for;
 
-use crate::error::check_not_forked;
-use crate::holding::Holding;
-use crate::pool::{Patience, Pool};
-use crate::record::Event;
-use crate::request::{ALIGNMENT, Request};
-use crate::shard::Shard;
-use crate::timeline::{Moment, Timeline};
-use crate::{Buffer, CaptureError, ErrorKind, Result};
+use crate::buffer::{Allocation, Buffer, Owner};
+use crate::captures::{PoolBuffer, is_persistent};
+use crate::error::{CaptureError, ErrorKind, Result};
+use crate::events::Event;
+use crate::lease::Lease;
+use crate::placement::{Pieces, Placement};
+use crate::pool::Pool;
+use crate::request::{ALIGNMENT, BlockRequest, MayBlock};
+use crate::shard::{ScratchOwner, SharedShard};
 
 /// A cache on one stream. Clones are cheap, and any thread may use them.
 ///
@@ -26,53 +30,33 @@ pub struct Instance(pub(crate) Arc<Handle>);
 /// What the clones of an instance share. It counts as one user of a lease.
 pub(crate) struct Handle {
     /// The same as the lease's, one pointer closer.
-    shard: Arc<Shard>,
+    shard: SharedShard,
     /// Longer requests, and all when the pool tracks or poisons, take the general path.
     largest_hit: u64,
     origin: Origin,
     lease: Arc<Lease>,
-    pub scratch: Mutex<Option<Buffer>>,
-}
-
-/// A shard's hold on its stream and its pool, for as long as it has users.
-pub(crate) struct Lease {
-    pub shard: Arc<Shard>,
-    pub origin: Origin,
-    pub stream: Stream,
-    pub pool: Arc<Pool>,
-    #[cfg(feature = "cuda")]
-    pub adopted: crate::cudarc::Adopted,
+    pub scratch: Mutex<rank::Scratch, Option<Buffer>>,
 }
 
 impl Instance {
     /// The caller holds the pool's lock, so that the shard is not retired meanwhile.
-    pub(crate) fn new(pool: &Arc<Pool>, shard: &Arc<Shard>, stream: &Stream) -> Self {
-        let (handle, lease) = shard.state.with(|state| {
-            let handle = state.handle.upgrade();
-            state.handles += usize::from(handle.is_none());
-            (handle, state.lease.clone())
+    pub(crate) fn new(pool: &Arc<Pool>, shard: &SharedShard, stream: &Stream) -> Self {
+        let (known, lease) = shard.state.with(|state| {
+            let known = state.instance.as_ref().and_then(Weak::upgrade);
+            state.instances += usize::from(known.is_none());
+            (known, state.lease.clone())
         });
-        if let Some(handle) = handle {
-            return Self(handle);
+        if let Some(handle) = known {
+            return Self(downcast(handle));
         }
-        let origin = pool.device.origin();
-        let lease = lease.unwrap_or_else(|| {
-            shard.timeline.open(stream);
-            Arc::new(Lease {
-                shard: shard.clone(),
-                origin,
-                stream: stream.clone(),
-                pool: pool.clone(),
-                #[cfg(feature = "cuda")]
-                adopted: Default::default(),
-            })
-        });
+        let lease = lease.map_or_else(|| Lease::new(pool, shard, stream), downcast);
         let is_plain = !pool.config.track && !pool.config.poison;
-        let largest_hit = if is_plain { pool.placer.largest_hit() } else { 0 };
-        let scratch = Mutex::default();
+        let largest_hit = if is_plain { pool.largest_hit() } else { 0 };
+        let (origin, scratch) = (lease.origin, Mutex::default());
         let handle = Arc::new(Handle { shard: shard.clone(), largest_hit, origin, lease, scratch });
         shard.state.with(|state| {
-            (state.handle, state.lease) = (Arc::downgrade(&handle), Some(handle.lease.clone()));
+            state.instance = Some(Arc::<Handle>::downgrade(&handle));
+            state.lease = Some(handle.lease.clone());
         });
         Self(handle)
     }
@@ -89,24 +73,23 @@ impl Instance {
     /// short this may make the stream wait for others, and before refusing may wait on the host for
     /// [`max_wait`](crate::Config::max_wait) and call the [callback](crate::Config::on_pressure).
     ///
-    /// During a capture that has a [private pool](crate::graphs), the memory comes from there.
+    /// During a capture that has a [graph pool](crate::graphs), the memory comes from there.
     #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         let handle = &*self.0;
         let may_hit =
             (len as u64).wrapping_sub(1) < handle.largest_hit && handle.origin.is_undisturbed();
-        let holding = match if may_hit { handle.shard.try_alloc(len) } else { None } {
-            Some(block) => Holding::block(block),
+        let allocation = match if may_hit { handle.shard.try_alloc(len) } else { None } {
+            Some(block) => Allocation::plain(block),
             None => {
                 // Moved field by field, or the hit's result would pass through memory too.
-                let Holding { ptr, block, general } =
-                    self.place(len, ALIGNMENT, Patience::Bounded)?;
-                Holding { ptr, block, general }
+                let Allocation { ptr, block, extras } = self.place(len)?;
+                Allocation { ptr, block, extras }
             }
         };
         // SAFETY: both ways have counted the buffer.
-        Ok(unsafe { Buffer::new(&handle.lease, len, holding) })
+        Ok(unsafe { Buffer::new(&handle.lease, len, allocation) })
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align`, which must be a power of two.
@@ -115,14 +98,14 @@ impl Instance {
         if align.is_power_of_two() && align <= ALIGNMENT {
             return self.alloc(len);
         }
-        self.alloc_general(len, align, Patience::Bounded)
+        self.alloc_general(len, align, MayBlock::Yes)
     }
 
     /// As [`alloc`](Self::alloc), but refuses rather than wait, on the host or on the GPU, or call
     /// the callback. It may still call the driver for more memory.
     #[track_caller]
     pub fn try_alloc(&self, len: usize) -> Result<Buffer> {
-        self.alloc_general(len, ALIGNMENT, Patience::None)
+        self.alloc_general(len, ALIGNMENT, MayBlock::No)
     }
 
     /// Makes later work on this stream wait for what `other` has queued so far. The host does not wait.
@@ -135,72 +118,40 @@ impl Instance {
     /// wait for a stream outside it.
     pub fn wait_for(&self, other: &Instance) -> Result<()> {
         self.lease().check_not_forked()?;
-        let (stream, graphs) = (self.stream(), &other.lease().pool.family.graphs);
+        let (stream, captures) = (self.stream(), &other.lease().captures);
         match (stream.capture_id()?, other.stream().capture()?) {
             // A stream that it synchronises with is being captured.
             (None, None) if stream.as_raw() == RawStream::DEFAULT && stream.is_capturing()? => {
                 Err(ErrorKind::Unordered.into())
             }
             // Its timeline's events are on the whole device, which may wait for this very stream.
-            (None, None) if other.timeline().covers_device => match other.stream().mark()? {
-                Mark::Finished => Ok(()),
-                Mark::Pending(event) => Ok(stream.wait_event(&event)?),
-                _ => Err(ErrorKind::Unordered.into()),
-            },
-            (None, None) => self.wait_until(&Moment::now(other.timeline())),
+            (None, None) if other.timeline().scope() == Scope::Device => {
+                match other.stream().mark()? {
+                    Mark::Finished => Ok(()),
+                    Mark::Pending(event) => Ok(stream.wait_event(&event)?),
+                    _ => Err(ErrorKind::Unordered.into()),
+                }
+            }
+            (None, None) => self.wait_until(&other.lease().now()),
             (None, Some(_)) if stream.as_raw() == RawStream::DEFAULT => {
                 Err(CaptureError::DefaultStream.into())
             }
             (own, Some(capture)) if own.is_none_or(|own| own == capture.id()) => {
-                let _turn = graphs.turns.shared();
-                graphs.wait_in(&capture, stream, other.stream())
+                let _submitting = captures.submit_lock.shared();
+                captures.wait_in(&capture, stream, other.stream())
             }
             _ => Err(ErrorKind::Unordered.into()),
         }?;
         let (stream, awaited) = (stream.id(), other.stream().id());
         if stream != awaited && self.stream().device() == other.stream().device() {
-            self.lease().pool.note(|_| Event::Wait { stream, awaited });
-        }
-        Ok(())
-    }
-
-    pub(crate) fn wait_until(&self, moment: &Moment) -> Result<()> {
-        let timeline = self.timeline();
-        if !timeline.follows(moment) && timeline.follow(self.stream(), moment)? < moment.stamp {
-            return Err(ErrorKind::Unordered.into());
+            self.lease().pool.events.emit(Event::Waited { stream, awaited });
         }
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn lease(&self) -> &Lease {
+    pub(crate) fn lease(&self) -> &Arc<Lease> {
         &self.0.lease
-    }
-
-    #[inline]
-    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
-        &self.0.shard.timeline
-    }
-
-    #[track_caller]
-    fn alloc_general(&self, len: usize, align: usize, patience: Patience) -> Result<Buffer> {
-        let holding = self.place(len, align, patience)?;
-        // SAFETY: `place` has counted the buffer.
-        Ok(unsafe { Buffer::new(self.lease(), len, holding) })
-    }
-
-    /// Places and counts any buffer.
-    #[cold]
-    #[track_caller]
-    fn place(&self, len: usize, align: usize, patience: Patience) -> Result<Holding> {
-        let request = Request::new(len, align)?;
-        self.lease().check_not_forked()?;
-        let capture = if len > 0 { self.announced_capture()? } else { None };
-        let buffer = match &capture {
-            Some(capture) => self.alloc_in_capture(capture, (len, request), patience),
-            None => self.alloc_uncaptured(len, request, patience),
-        };
-        buffer.map(Buffer::into_holding)
     }
 
     /// The capture that its stream belongs to. It costs one load when none is announced.
@@ -209,68 +160,112 @@ impl Instance {
         Ok(if stream.device().has_open_capture() { stream.capture()? } else { None })
     }
 
-    /// Allocates from the cache's own pool.
+    /// The rest of `alloc`, if that is no hit.
+    #[cold]
     #[track_caller]
-    pub(crate) fn alloc_uncaptured(
-        &self,
-        len: usize,
-        request: Request,
-        patience: Patience,
-    ) -> Result<Buffer> {
-        let lease @ Lease { shard, pool, .. } = self.lease();
-        let site = pool.site_at(Location::caller());
-        let at_hand = shard.state.with(|state| {
-            let holding = match len as u64 {
-                0 => Holding::empty(),
-                len if len > pool.placer.largest_hit() => return None,
-                _ => Holding::block(state.place_at_hand(request)?),
-            };
-            shard.admit(state, &holding, len, site.as_ref());
-            Some(holding)
-        });
-        let from_pool = || pool.alloc(lease, (len, request), patience, site.as_ref());
-        let mut holding = at_hand.map_or_else(from_pool, Ok)?;
-        if pool.config.poison {
-            holding.generalise(len);
+    fn place(&self, len: usize) -> Result<Allocation> {
+        self.alloc_general(len, ALIGNMENT, MayBlock::Yes).map(Buffer::into_allocation)
+    }
+
+    #[track_caller]
+    fn alloc_general(&self, len: usize, align: usize, may_block: MayBlock) -> Result<Buffer> {
+        self.serve(&self.lease().pool.request(self.stream(), len, align, may_block)?)
+    }
+
+    pub(crate) fn serve(&self, request: &BlockRequest<'_>) -> Result<Buffer> {
+        let capture = if request.len > 0 { self.announced_capture()? } else { None };
+        let Some(capture) = capture else { return self.alloc_from_cache(request) };
+        match self.lease().captures.session_of(&capture)?.filter(|_| !is_persistent()) {
+            Some(session) => Ok(self.adopt_block(session.alloc(request)?, Some(request))),
+            None => {
+                let buffer = self.alloc_from_cache(request)?;
+                buffer.use_in(&capture, None).map(|()| buffer)
+            }
         }
+    }
+
+    fn alloc_from_cache(&self, request: &BlockRequest<'_>) -> Result<Buffer> {
+        let lease @ Lease { shard, pool, .. } = &**self.lease();
+        let at_hand = shard.state.with(|state| {
+            let placement = match request.len as u64 {
+                0 => Placement::Other(Pieces::uncounted(0, 0)),
+                len if len > pool.largest_hit() => return None,
+                _ => Placement::Plain(state.place_at_hand(request.shape)?),
+            };
+            shard.admit(state, &placement, request);
+            Some(placement)
+        });
+        let placement = at_hand.map_or_else(|| pool.alloc(shard, request), Ok)?;
         // SAFETY: both ways have counted the buffer.
-        let mut buffer = unsafe { Buffer::new(lease, len, holding) };
-        buffer.track(site);
+        let mut buffer = unsafe { Buffer::new(lease, request.len, placement.into()) };
+        if pool.config.poison {
+            // A buffer with no extras would be freed as by a hit.
+            buffer.extras_mut();
+        }
+        buffer.track(request.site.as_ref());
         Ok(buffer)
     }
 }
 
-impl Lease {
+// For the crates `graph-pool` and `vramp-c` alone. These may change with any version.
+#[doc(hidden)]
+impl Instance {
+    /// The buffer for a block that a graph pool has placed for its stream.
+    pub fn adopt_block(&self, placed: PoolBuffer, request: Option<&BlockRequest<'_>>) -> Buffer {
+        let PoolBuffer { ptr, len, keep_alive, block } = placed;
+        let pieces = Pieces::uncounted(ptr, size_for(len));
+        // SAFETY: the shard holds the lease of a live instance.
+        let mut buffer =
+            unsafe { Buffer::uncounted(self.lease(), len, pieces, Owner::GraphPool(block)) };
+        buffer.extras_mut().keep_alive = keep_alive.into();
+        buffer.track(request.and_then(|request| request.site.as_ref()));
+        buffer
+    }
+
+    /// The clock by which its frees are stamped.
+    #[inline]
+    pub fn timeline(&self) -> &Arc<Timeline> {
+        &self.0.shard.timeline
+    }
+
+    /// Makes its stream wait on the GPU for `point`, unless it follows that already.
+    pub fn wait_until(&self, point: &SyncPoint) -> Result<()> {
+        let (timeline, SyncPoint { timeline: other, stamp }) = (self.timeline(), point);
+        if !point.precedes(timeline) && timeline.follow(self.stream(), other, *stamp)? < *stamp {
+            return Err(ErrorKind::Unordered.into());
+        }
+        Ok(())
+    }
+
+    /// An error in a forked child.
     #[inline]
     pub fn check_not_forked(&self) -> Result<()> {
-        check_not_forked(self.origin)
+        self.lease().check_not_forked()
+    }
+}
+
+/// A shard holds its lease and its instance without knowing their types.
+fn downcast<T: Any + Send + Sync>(held: Arc<dyn Any + Send + Sync>) -> Arc<T> {
+    held.downcast().expect("only `Instance::new` sets them")
+}
+
+impl ScratchOwner for Handle {
+    fn release_scratch(&self) -> bool {
+        let kept = self.scratch.lock().take();
+        kept.is_some()
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        drop(self.scratch.get_mut().unwrap_or_else(PoisonError::into_inner).take());
+        drop(self.scratch.get_mut().take());
         // In a forked child the shard then keeps the lease, so nothing more is dropped.
         if !self.origin.is_forked() {
             drop(self.shard.state.with(|state| {
-                state.handles -= 1;
+                state.instances -= 1;
                 state.take_unused_lease()
             }));
         }
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.shard.timeline.close();
-        #[cfg(feature = "cuda")]
-        self.adopted.let_go(self.origin);
-    }
-}
-
-impl fmt::Debug for Lease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} on {:?}", self.stream.id(), self.stream.device())
     }
 }
 

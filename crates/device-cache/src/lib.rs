@@ -1,3 +1,20 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. error, once_box, scoped, stats
+// 2. output, tracking, watcher
+// 3. config, request
+// 4. placement
+// 5. record
+// 6. events
+// 7. shard
+// 8. pool
+// 9. captures
+// 10. lease
+// 11. buffer
+// 12. instance
+// 13. cache, external, scratch, uses
+// 14. graphs, raw, snapshot, transfer
+// 15. cudarc, loom_model
+
 //! A stream-aware caching allocator for CUDA device memory.
 //!
 //! A [`DeviceCache`] holds one device's memory. An [`Instance`] allocates from it on one stream,
@@ -28,25 +45,25 @@
 //! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`]. The first also adds the
 //! module `cudarc`, with typed buffers for programs that use that crate.
 
-mod backing;
 mod buffer;
 mod cache;
+mod captures;
 mod config;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
 mod error;
+mod events;
 mod external;
-mod family;
 pub mod graphs;
-mod holding;
 mod instance;
-mod lock;
-mod observer;
+mod lease;
+#[cfg(all(test, vramp_loom))]
+mod loom_model;
 mod once_box;
 mod output;
+mod placement;
 mod pool;
 mod raw;
-mod recent;
 mod record;
 mod request;
 mod scoped;
@@ -54,28 +71,18 @@ mod scratch;
 mod shard;
 pub mod snapshot;
 mod stats;
-mod strategy;
-mod timeline;
 mod tracking;
 mod transfer;
+mod uses;
 mod watcher;
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Fence, POISON};
 pub use cache::DeviceCache;
-pub use config::{Config, ConfigError, Reuse, Strategy};
-pub use error::{CaptureError, Error, ErrorKind, OutOfMemory, Result};
-pub use external::Fence;
+pub use config::{Config, Reuse, Strategy};
+pub use error::{CaptureError, ConfigError, Error, ErrorKind, FileError, OutOfMemory, Result};
 pub use gpu_sys;
-pub use holding::POISON;
 pub use instance::Instance;
-/// For the crate `vramp-c` alone. It may change with any version.
-#[doc(hidden)]
-pub use lock::BiasedLock;
-pub use output::FileError;
 pub use raw::{CurrentGuard, RawBlock};
-/// For the crate `vramp-c` alone. It may change with any version.
-#[doc(hidden)]
-pub use record::padding::with_padding;
 pub use request::ALIGNMENT;
 pub use scratch::Scratch;
 pub use stats::Stats;

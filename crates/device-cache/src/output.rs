@@ -6,33 +6,10 @@ use std::path::{Path, PathBuf};
 
 use gpu_sys::Device;
 
+use crate::error::FileError;
+
 /// How many names are tried for one file.
 const MAX_NUMBER: u32 = 100_000;
-
-/// A trace or a snapshot cannot be written.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot write {}: {message}", path.display())]
-pub struct FileError {
-    path: PathBuf,
-    kind: io::ErrorKind,
-    message: Box<str>,
-}
-
-impl FileError {
-    pub(crate) fn new(path: &Path, error: &io::Error) -> Self {
-        Self { path: path.into(), kind: error.kind(), message: error.to_string().into() }
-    }
-
-    /// The file.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The kind of the cause.
-    pub fn kind(&self) -> io::ErrorKind {
-        self.kind
-    }
-}
 
 /// Fills in `{pid}` and `{device}`, and fixes the folder, since the program may move to another.
 pub(crate) fn resolve(pattern: &Path, device: &Device) -> Result<PathBuf, FileError> {

@@ -1,18 +1,16 @@
 //! Bare pointers, for foreign code.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpu_sys::DevicePtr;
 
-use crate::lock::BiasedLock;
+use crate::buffer::Buffer;
+use crate::cache::DeviceCache;
+use crate::error::{ErrorKind, Result};
+use crate::instance::Instance;
 use crate::scoped::{self, Scope, Stack};
-use crate::{Buffer, DeviceCache, ErrorKind, Instance, Result};
 
 thread_local!(static CURRENT: Stack<Instance> = const { Stack::new() });
-
-/// The raw blocks of a cache and its named pools, by address.
-pub(crate) type RawBlocks = BiasedLock<BTreeMap<DevicePtr, Buffer>>;
 
 /// A block from [`DeviceCache::raw_alloc`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +20,14 @@ pub struct RawBlock {
     pub base: DevicePtr,
     /// The bytes asked for.
     pub len: usize,
+}
+
+impl RawBlock {
+    /// For the crate `graph-pool` alone.
+    #[doc(hidden)]
+    pub fn new(base: DevicePtr, len: usize) -> Self {
+        Self { base, len }
+    }
 }
 
 /// Keeps a stream [current](Instance::make_current) on this thread.
@@ -58,7 +64,7 @@ impl DeviceCache {
         };
         let buffer = instance.alloc(len)?;
         let ptr = buffer.ptr();
-        self.raw_blocks().with(|blocks| blocks.insert(ptr, buffer));
+        self.raw_blocks().insert(ptr, buffer);
         Ok(ptr)
     }
 
@@ -69,7 +75,7 @@ impl DeviceCache {
         if ptr == 0 || self.device().origin().is_forked() {
             return Ok(());
         }
-        let buffer = self.raw_blocks().with(|blocks| blocks.remove(&ptr));
+        let buffer = self.raw_blocks().remove(ptr);
         buffer.map(drop).ok_or_else(|| ErrorKind::UnknownPointer(ptr).into())
     }
 
@@ -89,9 +95,7 @@ impl DeviceCache {
         body: impl FnOnce(&mut Buffer) -> Result<T>,
     ) -> Result<T> {
         self.check_not_forked()?;
-        self.raw_blocks().with(|blocks| match blocks.range_mut(..=ptr).next_back() {
-            Some((&base, buffer)) if ptr - base < buffer.len() as u64 => body(buffer),
-            _ => Err(ErrorKind::UnknownPointer(ptr).into()),
-        })
+        let outcome = self.raw_blocks().around(ptr, Buffer::len, body);
+        outcome.unwrap_or_else(|| Err(ErrorKind::UnknownPointer(ptr).into()))
     }
 }

@@ -3,9 +3,10 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use crate::instance::Handle;
-use crate::lock::lock;
-use crate::{Buffer, Instance, Result};
+use crate::buffer::Buffer;
+use crate::error::Result;
+use crate::instance::Instance;
+use crate::shard::ScratchOwner;
 
 /// An instance's scratch buffer, on loan. It goes back to the instance when dropped.
 #[derive(Debug)]
@@ -25,7 +26,7 @@ impl Instance {
     pub fn scratch(&self, len: usize) -> Result<Scratch<'_>> {
         self.lease().check_not_forked()?;
         let is_captured = self.announced_capture()?.is_some();
-        let kept = if is_captured { None } else { lock(&self.0.scratch).take() };
+        let kept = if is_captured { None } else { self.0.scratch.lock().take() };
         let buffer = match kept.filter(|buffer| buffer.len() >= len) {
             Some(buffer) => buffer,
             None => self.alloc(len)?,
@@ -38,14 +39,6 @@ impl Instance {
         if self.lease().check_not_forked().is_ok() {
             self.0.release_scratch();
         }
-    }
-}
-
-impl Handle {
-    /// Says whether there was any.
-    pub fn release_scratch(&self) -> bool {
-        let kept = lock(&self.scratch).take();
-        kept.is_some()
     }
 }
 
@@ -73,7 +66,7 @@ impl Drop for Scratch<'_> {
                 && !buffer.is_shared()
         };
         let Some(buffer) = self.buffer.take().filter(can_keep) else { return };
-        let mut kept = lock(&self.instance.0.scratch);
+        let mut kept = self.instance.0.scratch.lock();
         if kept.as_ref().is_none_or(|kept| kept.len() < buffer.len()) {
             *kept = Some(buffer);
         }

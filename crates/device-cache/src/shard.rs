@@ -1,96 +1,111 @@
 //! One stream's share of a pool. A hit touches nothing else.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use gpu_sys::{Stream, StreamId};
+use crossbeam_utils::CachePadded;
+use gpu_sys::lock::{BiasedLock, rank};
+use gpu_sys::sync::{PendingList, Scope, SyncPoint, Timeline};
+use gpu_sys::{DevicePtr, RawStream, Stream, StreamId};
 use rustc_hash::FxHashMap;
-use vramp_placement::{Block, BlockId, Heap, Search};
+use vramp_placement::{Block, BlockId, Class, Heaps, Request, size_for};
 
-use crate::holding::{Holding, Key};
-use crate::instance::{Handle, Lease};
-use crate::lock::BiasedLock;
-use crate::observer::Observer;
-use crate::recent::Recent;
-use crate::request::{ByClass, Class, Request, size_for};
-use crate::snapshot::Described;
+use crate::events::{Event, Events};
+use crate::placement::{Key, Pieces, Placement};
+use crate::request::BlockRequest;
 use crate::stats::Usage;
-use crate::timeline::{Moment, Timeline};
 use crate::tracking::CallSite;
 
-/// Aligned, so that threads on different streams share no cache line.
-#[derive(Debug)]
-#[repr(align(128))]
+/// Padded, so that threads on different streams share no cache line.
+pub(crate) type SharedShard = Arc<CachePadded<Shard>>;
+
+/// What keeps a shard's stream and pool alive. It is a `Lease`, which a shard need not know.
+pub(crate) type AnyLease = Arc<dyn Any + Send + Sync>;
+
+/// The part of an instance that the pool may ask for memory.
+pub(crate) trait ScratchOwner: Any + Send + Sync {
+    /// Frees the scratch that is not on loan, and says whether there was any.
+    fn release_scratch(&self) -> bool;
+}
+
+/// What can be done with a stream depends on how it is known, and not only on which it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ShardKey {
+    pub stream: StreamId,
+    is_in_reach: bool,
+    may_be_kept: bool,
+}
+
 pub(crate) struct Shard {
-    /// Its stream, and whether that was in reach.
-    pub key: (StreamId, [bool; 2]),
+    pub key: ShardKey,
+    pub handle: RawStream,
     pub timeline: Arc<Timeline>,
     /// Written only under the lock.
     pub usage: Usage,
     /// How many buffers it has placed. Written only under the lock.
     placed: AtomicU64,
-    /// Whether `lingering` may have entries. It lets a miss pass by without taking the lock.
-    has_lingering: AtomicBool,
+    /// Whether `pending` may have entries. It lets a miss pass by without taking the lock.
+    has_pending: AtomicBool,
     /// Set if the pool keeps exact peaks or records. One test in a hit covers both.
-    observer: Option<Box<Observer>>,
-    /// Never held across a driver call, or together with another shard's.
-    pub state: BiasedLock<ShardState>,
+    events: Option<Box<Events>>,
+    /// Never held across a driver call.
+    pub state: BiasedLock<rank::Shard, ShardState>,
 }
 
-#[derive(Debug)]
+#[derive(Default)]
 pub(crate) struct ShardState {
     /// Their stamps are of this shard's timeline.
-    pub heaps: ByClass<Heap>,
-    pub recent: Recent,
-    pub lingering: Vec<Lingering>,
-    /// Set when another stream's turn began. The next large request then goes to the pool, even if
-    /// it would fit in what has been freed here since.
-    pub out_of_turn: bool,
+    pub heaps: Heaps,
+    /// Freed buffers that other streams may still use. Their blocks count as used in the heaps.
+    pub pending: PendingList<PendingFree>,
+    /// Set when another stream has taken all idle memory for a phase of its own. The next large
+    /// request then goes to the pool, even if it would fit in what has been freed here since.
+    pub phase_has_ended: bool,
     pub buffers: usize,
     /// Instances whose drop has not got here yet, and the latest of them.
-    pub handles: usize,
-    pub handle: Weak<Handle>,
-    /// Set while there is a buffer or a handle, which spares buffers a reference count.
-    pub lease: Option<Arc<Lease>>,
+    pub instances: usize,
+    pub instance: Option<Weak<dyn ScratchOwner>>,
+    /// Set while there is a buffer or an instance, which spares buffers a reference count.
+    pub lease: Option<AnyLease>,
     pub described: FxHashMap<Key, Described>,
 }
 
-/// A freed buffer that other streams may still use. Its blocks count as used in their heap.
-#[derive(Debug)]
-pub(crate) struct Lingering {
+pub(crate) struct PendingFree {
     pub class: Class,
-    pub size: u64,
     pub blocks: Vec<BlockId>,
-    pub until: Vec<Moment>,
+}
+
+/// For snapshots: what the heaps do not know of a live buffer that is tracked, or is no plain block.
+pub(crate) struct Described {
+    pub ptr: DevicePtr,
+    pub len: usize,
+    pub class: Class,
+    /// Empty if the driver's pool has the memory.
+    pub blocks: Vec<BlockId>,
+    pub capacity: u64,
+    pub site: Option<Arc<CallSite>>,
+}
+
+impl ShardKey {
+    pub fn of(stream: &Stream) -> Self {
+        let (is_in_reach, may_be_kept) = (stream.is_in_reach(), stream.may_be_kept());
+        Self { stream: stream.id(), is_in_reach, may_be_kept }
+    }
 }
 
 impl Shard {
-    pub fn new(stream: &Stream, hidden_waits: bool, observer: Option<Observer>) -> Self {
-        let state = ShardState {
-            heaps: ByClass::default(),
-            recent: Recent::new(),
-            lingering: Vec::new(),
-            out_of_turn: false,
-            buffers: 0,
-            handles: 0,
-            handle: Weak::new(),
-            lease: None,
-            described: FxHashMap::default(),
-        };
-        Self {
-            key: Self::key_of(stream),
-            timeline: Arc::new(Timeline::new(stream.device(), hidden_waits)),
+    pub fn new(stream: &Stream, scope: Scope, events: &Events) -> SharedShard {
+        Arc::new(CachePadded::new(Self {
+            key: ShardKey::of(stream),
+            handle: stream.as_raw(),
+            timeline: Timeline::new(stream.device(), scope),
             usage: Usage::default(),
             placed: AtomicU64::new(0),
-            has_lingering: AtomicBool::new(false),
-            observer: observer.map(Box::new),
-            state: BiasedLock::new(state),
-        }
-    }
-
-    /// What can be done with a stream depends on how it is known, not only on which it is.
-    pub fn key_of(stream: &Stream) -> (StreamId, [bool; 2]) {
-        (stream.id(), [stream.is_in_reach(), stream.may_be_kept()])
+            has_pending: AtomicBool::new(false),
+            events: events.usage.is_some().then(|| Box::new(events.clone())),
+            state: BiasedLock::default(),
+        }))
     }
 
     /// Places and counts a buffer of `len` bytes, not zero, if the shard has room at hand.
@@ -100,132 +115,106 @@ impl Shard {
             #[inline(always)]
             move |state| {
                 let size = size_for(len);
-                let class = Class::of(size);
-                let kept = if class == Class::Small { state.recent.take(size) } else { None };
-                let block = match kept {
-                    Some(block) => block,
-                    None => state.heap_at_hand(class)?.alloc(size)?,
-                };
-                self.count_alloc(state, block.start, len, size, None);
+                let block = state.heaps_for(size)?.alloc(size)?;
+                self.count_placed(state, len, size);
+                if let Some(events) = &self.events {
+                    self.emit_hit(events, block.start, len);
+                }
                 Some(block)
             },
         )
     }
 
-    /// Takes back a buffer that only this stream used. The result is that of `count_free`.
+    /// Takes back a buffer that only this stream used. The result is that of `count_gone`.
     #[inline(always)]
-    pub fn free(&self, block: Block, len: usize) -> Option<Arc<Lease>> {
+    pub fn free(&self, block: Block, len: usize) -> Option<AnyLease> {
         self.state.with(
             #[inline(always)]
             move |state| {
                 let size = size_for(len);
-                match Class::of(size) {
-                    Class::Small if state.recent.keep(block, size) => {}
-                    Class::Small => self.flush_and_free(state, block.id),
-                    class => state.heaps[class].free(block.id, self.timeline.now()),
-                }
+                state.heaps.free(block, size, || self.timeline.now());
                 self.count_free(state, block.start, len, size)
             },
         )
     }
 
-    #[cold]
-    fn flush_and_free(&self, state: &mut ShardState, block: BlockId) {
-        self.flush_recent(state);
-        state.heaps[Class::Small].free(block, self.timeline.now());
+    /// Takes back any other buffer, whose blocks are reused only after the work `until`.
+    #[inline(never)]
+    pub fn free_pieces(
+        &self,
+        pieces: &mut Pieces,
+        len: usize,
+        until: Vec<SyncPoint>,
+    ) -> Option<AnyLease> {
+        let freed = PendingFree { class: pieces.class, blocks: std::mem::take(&mut pieces.blocks) };
+        self.state.with(|state| {
+            if len > 0 {
+                state.described.remove(&pieces.key);
+            }
+            if until.is_empty() || freed.blocks.is_empty() {
+                self.free_blocks(state, &freed);
+            } else {
+                state.pending.push(freed, pieces.size, until);
+                self.has_pending.store(true, Relaxed);
+            }
+            self.count_free(state, pieces.key, len, pieces.size)
+        })
+    }
+
+    /// Frees the pending blocks whose work has finished, or is ordered ahead of this stream's.
+    pub fn free_passed(&self) {
+        self.state.with(|state| {
+            for passed in state.pending.take_passed(|other| self.timeline.followed(other)) {
+                self.free_blocks(state, &passed.value);
+            }
+            self.has_pending.store(!state.pending.is_empty(), Relaxed);
+        });
+    }
+
+    /// Runs `body` with all idle blocks in the heaps, the recent ones too.
+    pub fn with_flushed<T>(&self, body: impl FnOnce(&mut ShardState) -> T) -> T {
+        self.state.with(|state| {
+            state.heaps.flush_recent(self.timeline.now());
+            body(state)
+        })
     }
 
     #[inline(always)]
     pub fn placed(&self) -> u64 {
-        self.placed.load(Ordering::Relaxed)
+        self.placed.load(Relaxed)
     }
 
     /// Whether it has no memory, live or idle.
     pub fn is_empty(&self) -> bool {
-        self.state.with(|state| state.heaps.0.iter().all(|heap| heap.spans().next().is_none()))
+        self.state.with(|state| state.heaps.all().iter().all(|heap| heap.spans().next().is_none()))
     }
 
-    pub fn has_lingering(&self) -> bool {
-        self.has_lingering.load(Ordering::Relaxed)
-    }
-
-    /// Takes back any other buffer. The result is that of `count_free`.
-    #[inline(never)]
-    pub fn free_general(&self, freed: Lingering, key: Key, len: usize) -> Option<Arc<Lease>> {
-        let size = freed.size;
-        self.state.with(|state| {
-            if len > 0 {
-                state.described.remove(&key);
-            }
-            if freed.until.is_empty() {
-                state.free_all(freed.class, &freed.blocks, self.timeline.now());
-            } else {
-                state.lingering.push(freed);
-                self.has_lingering.store(true, Ordering::Relaxed);
-            }
-            self.count_free(state, key, len, size)
-        })
-    }
-
-    /// Frees the lingering blocks whose every moment `has_passed`.
-    pub fn free_lingering(&self, has_passed: impl Fn(&Moment) -> bool) {
-        self.state.with(|state| {
-            let mut lingering = std::mem::take(&mut state.lingering);
-            for passed in lingering.extract_if(.., |it| it.until.iter().all(&has_passed)) {
-                state.free_all(passed.class, &passed.blocks, self.timeline.now());
-            }
-            self.has_lingering.store(!lingering.is_empty(), Ordering::Relaxed);
-            state.lingering = lingering;
-        });
-    }
-
-    pub fn flush_recent(&self, state: &mut ShardState) {
-        state.recent.flush(&mut state.heaps[Class::Small], self.timeline.now());
+    pub fn has_pending(&self) -> bool {
+        self.has_pending.load(Relaxed)
     }
 
     /// Counts any new buffer, and keeps what a snapshot could not tell from the heaps.
-    pub fn admit(
-        &self,
-        state: &mut ShardState,
-        holding: &Holding,
-        len: usize,
-        site: Option<&Arc<CallSite>>,
-    ) {
-        if let Some(described) = Described::if_needed(holding, len, site) {
-            state.described.insert(holding.key(), described);
+    pub fn admit(&self, state: &mut ShardState, placement: &Placement, request: &BlockRequest<'_>) {
+        let BlockRequest { len, shape, ref site, .. } = *request;
+        let mut describe =
+            |&Pieces { ptr, key, size, capacity, class, ref blocks, .. }: &Pieces| {
+                if len > 0 {
+                    let (blocks, site) = (blocks.clone(), site.clone());
+                    state
+                        .described
+                        .insert(key, Described { ptr, len, class, blocks, capacity, site });
+                }
+                (key, size)
+            };
+        let (key, size) = match placement {
+            Placement::Plain(block) if site.is_none() => (block.start, shape.size),
+            Placement::Plain(block) => describe(&Pieces::plain(*block, shape.size)),
+            Placement::Other(pieces) => describe(pieces),
+        };
+        self.count_placed(state, len, size);
+        if let Some(events) = &self.events {
+            events.emit(Event::allocated(request, key, size));
         }
-        self.count_alloc(state, holding.key(), len, holding.size(len), site);
-    }
-
-    #[inline(always)]
-    fn count_alloc(
-        &self,
-        state: &mut ShardState,
-        key: Key,
-        len: usize,
-        size: u64,
-        site: Option<&Arc<CallSite>>,
-    ) {
-        self.placed.store(self.placed() + 1, Ordering::Relaxed);
-        self.count_live(state, len, size);
-        if let Some(observer) = &self.observer {
-            observer.allocated(key, len, size, site);
-        }
-    }
-
-    /// The result is that of `count_gone`.
-    #[inline(always)]
-    fn count_free(
-        &self,
-        state: &mut ShardState,
-        key: Key,
-        len: usize,
-        size: u64,
-    ) -> Option<Arc<Lease>> {
-        if let Some(observer) = &self.observer {
-            observer.freed(key, len, size);
-        }
-        self.count_gone(state, len, size)
     }
 
     /// Counts a buffer in this shard alone: the pool's sums stay as they are.
@@ -238,37 +227,62 @@ impl Shard {
     /// Undoes `count_live`. Returns the lease if this was its last user, which the caller drops
     /// outside the lock.
     #[inline(always)]
-    pub fn count_gone(&self, state: &mut ShardState, len: usize, size: u64) -> Option<Arc<Lease>> {
+    pub fn count_gone(&self, state: &mut ShardState, len: usize, size: u64) -> Option<AnyLease> {
         state.buffers -= 1;
         self.usage.sub_locked(len, size);
         state.take_unused_lease()
     }
-}
 
-impl ShardState {
-    /// The heap in which a request may be placed without asking the pool.
-    #[inline(always)]
-    fn heap_at_hand(&mut self, class: Class) -> Option<&mut Heap> {
-        (class == Class::Small || !self.out_of_turn).then(|| &mut self.heaps[class])
+    fn free_blocks(&self, state: &mut ShardState, freed: &PendingFree) {
+        freed.blocks.iter().for_each(|&id| state.heaps[freed.class].free(id, self.timeline.now()));
     }
 
     #[inline(always)]
-    pub fn take_unused_lease(&mut self) -> Option<Arc<Lease>> {
-        if self.handles | self.buffers == 0 { self.lease.take() } else { None }
+    fn count_placed(&self, state: &mut ShardState, len: usize, size: u64) {
+        self.placed.store(self.placed() + 1, Relaxed);
+        self.count_live(state, len, size);
+    }
+
+    #[inline(always)]
+    fn count_free(
+        &self,
+        state: &mut ShardState,
+        key: Key,
+        len: usize,
+        size: u64,
+    ) -> Option<AnyLease> {
+        if let Some(events) = &self.events {
+            emit_free(events, key, len, size);
+        }
+        self.count_gone(state, len, size)
+    }
+
+    #[inline(never)]
+    fn emit_hit(&self, events: &Events, key: Key, len: usize) {
+        let (size, stream) = (size_for(len), self.key.stream);
+        events.emit(Event::Allocated { key, len, traced_len: len, size, stream, site: None });
+    }
+}
+
+#[inline(never)]
+fn emit_free(events: &Events, key: Key, len: usize, size: u64) {
+    events.emit(Event::Freed { key, len, size });
+}
+
+impl ShardState {
+    /// The heaps, if a block of `size` may be placed in them without asking the pool.
+    #[inline(always)]
+    fn heaps_for(&mut self, size: u64) -> Option<&mut Heaps> {
+        (Class::of(size) == Class::Small || !self.phase_has_ended).then_some(&mut self.heaps)
     }
 
     /// Places a request of any alignment without asking the pool.
     pub fn place_at_hand(&mut self, request: Request) -> Option<Block> {
-        let is_plain_small = request.class() == Class::Small && request.span() == request.size;
-        let kept = is_plain_small.then(|| self.recent.take(request.size)).flatten();
-        kept.or_else(|| request.place(self.heap_at_hand(request.class())?, Search::Quick))
+        self.heaps_for(request.size)?.alloc_aligned(request)
     }
 
-    pub fn free_all(&mut self, class: Class, blocks: &[BlockId], stamp: u64) {
-        blocks.iter().for_each(|&id| self.heaps[class].free(id, stamp));
-    }
-
-    pub fn lingering_bytes(&self) -> u64 {
-        self.lingering.iter().map(|lingering| lingering.size).sum()
+    #[inline(always)]
+    pub fn take_unused_lease(&mut self) -> Option<AnyLease> {
+        if self.instances | self.buffers == 0 { self.lease.take() } else { None }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A cache's figures at one moment. Sizes are in bytes.
+/// A cache's figures at one point. Sizes are in bytes.
 ///
 /// Peaks of requested and allocated bytes are exact with one stream or with
 /// [`Config::exact_peaks`](crate::Config::exact_peaks) or while recording, and otherwise lower bounds.
@@ -34,6 +34,48 @@ pub struct Stats {
     pub pages_moved: u64,
     /// Requests refused for lack of memory.
     pub out_of_memory: u64,
+}
+
+/// Tells a process's graph pools apart. It is never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PoolId(u64);
+
+impl PoolId {
+    /// The number by which a [snapshot](crate::snapshot::PoolKind::Private) names the pool.
+    pub fn get(self) -> u64 {
+        self.0
+    }
+
+    pub(crate) fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
+/// A graph pool's figures at one moment. The pool is deleted when both `users` and
+/// `driver_allocations` are zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Which pool this is.
+    pub id: PoolId,
+    /// Its handle, saved layouts, open capture and graphs. A dropped graph counts until its last
+    /// launch is seen to have finished.
+    pub users: usize,
+    /// Pages or segments got from the driver and not yet returned.
+    pub driver_allocations: usize,
+    /// Driver calls that got, mapped or returned memory or addresses.
+    pub driver_calls: u64,
+    /// Device memory held, in bytes.
+    pub reserved_bytes: usize,
+    /// The highest `reserved_bytes`.
+    pub peak_reserved_bytes: usize,
+    /// What live buffers occupy, in bytes.
+    pub allocated_bytes: usize,
+    /// The highest `allocated_bytes`.
+    pub peak_allocated_bytes: usize,
+    /// Live buffers, with those that only a graph keeps.
+    pub live_buffers: usize,
 }
 
 /// A number of bytes and its peak, which any thread may read.

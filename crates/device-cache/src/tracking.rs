@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
-use crate::lock::lock;
+use gpu_sys::lock::{Mutex, rank};
+
 use crate::scoped::{self, Scope, Stack};
 use crate::stats::Gauge;
 
@@ -45,9 +46,9 @@ pub struct Site {
 
 /// A line of code under one tag, and what it has allocated.
 #[derive(Debug)]
-pub(crate) struct CallSite {
-    pub tag: Option<Arc<str>>,
-    pub location: &'static Location<'static>,
+pub struct CallSite {
+    pub(crate) tag: Option<Arc<str>>,
+    pub(crate) location: &'static Location<'static>,
     bytes: Gauge,
     live: AtomicU64,
     total: AtomicU64,
@@ -56,10 +57,10 @@ pub(crate) struct CallSite {
 type Key = (Option<Arc<str>>, &'static Location<'static>);
 
 #[derive(Default)]
-pub(crate) struct Tracker(Mutex<HashMap<Key, Arc<CallSite>>>);
+pub(crate) struct Tracker(Mutex<rank::Leaf, HashMap<Key, Arc<CallSite>>>);
 
 /// Counts one buffer as live until it is dropped.
-pub(crate) struct Ticket {
+pub(crate) struct SiteCount {
     site: Arc<CallSite>,
     len: u64,
 }
@@ -72,7 +73,7 @@ impl Tracker {
             Arc::new(CallSite { tag: tag.clone(), location, bytes, live, total })
         };
         let key = (scoped::latest(&TAGS, |_| true), location);
-        lock(&self.0).entry(key).or_insert_with_key(new).clone()
+        self.0.lock().entry(key).or_insert_with_key(new).clone()
     }
 
     /// Those with the most live bytes first.
@@ -86,7 +87,7 @@ impl Tracker {
             live_buffers: counts.live.load(Relaxed),
             allocations: counts.total.load(Relaxed),
         };
-        let mut sites: Vec<_> = lock(&self.0).values().map(site).collect();
+        let mut sites: Vec<_> = self.0.lock().values().map(site).collect();
         // A site is made before its request is granted.
         sites.retain(|site| site.allocations > 0);
         sites.sort_by_key(|site| {
@@ -96,7 +97,7 @@ impl Tracker {
     }
 }
 
-impl Ticket {
+impl SiteCount {
     pub fn new(site: Arc<CallSite>, len: usize) -> Self {
         site.bytes.add_shared(len as u64);
         site.live.fetch_add(1, Relaxed);
@@ -105,9 +106,17 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for SiteCount {
     fn drop(&mut self) {
         self.site.bytes.sub_shared(self.len);
         self.site.live.fetch_sub(1, Relaxed);
+    }
+}
+
+impl From<&CallSite> for vramp_snapshot::Site {
+    fn from(CallSite { tag, location, .. }: &CallSite) -> Self {
+        let mut site = Self::new(location.file(), location.line(), location.column());
+        site.tag = tag.as_deref().map(Into::into);
+        site
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! In a capture, the graph keeps the buffers of a fill or a copy alive.
 
+use gpu_sys::sync::Access;
 use gpu_sys::{DevicePtr, Stream};
 
-use crate::graphs::{Access, Toucher};
-use crate::{Buffer, CaptureError, ErrorKind, Result};
+use crate::buffer::Buffer;
+use crate::error::{CaptureError, ErrorKind, Result};
 
 impl Buffer {
     /// Queues setting every byte to `value`.
@@ -40,11 +41,11 @@ impl Buffer {
             return Err(ErrorKind::WrongDevice.into());
         }
         let (dst, stream, theirs) = (self.ptr_to(0, src.len())?, self.stream(), src.stream());
-        let graphs = &self.lease().pool.family.graphs;
+        let captures = &self.lease().captures;
         let is_either = |id: &_| [stream.id(), theirs.id()].contains(id);
         self.queue(&[(self, Access::Write), (src, Access::Read)], |capture| {
             let wait = |later: &Stream, earlier: &Stream| match capture {
-                Some(capture) => graphs.wait_in(capture, later, earlier),
+                Some(capture) => captures.wait_in(capture, later, earlier),
                 None => Ok(later.wait_stream(earlier)?),
             };
             // SAFETY: this stream follows the source's work, and its later work follows the copy.
@@ -55,7 +56,7 @@ impl Buffer {
                 (None, Some(_)) => return Err(CaptureError::Capturing.into()),
                 _ if stream.id() == theirs.id() => return copy(),
                 // A capture that began after the copy would swallow the wait for it.
-                (None, None) if graphs.routed_streams().iter().any(is_either) => {
+                (None, None) if captures.routed_streams().iter().any(is_either) => {
                     return Err(CaptureError::Capturing.into());
                 }
                 _ => wait(stream, theirs).and_then(|()| copy())?,
@@ -73,9 +74,9 @@ impl Buffer {
     /// Runs a copy from or to the host, with no launch across streams coming between.
     pub(crate) fn with_host(&self, copy: impl FnOnce() -> gpu_sys::Result<()>) -> Result<()> {
         self.lease().check_not_forked()?;
-        let Some(tie) = self.existing_tie() else { return Ok(copy()?) };
+        let Some(keep_alive) = self.existing_keep_alive() else { return Ok(copy()?) };
         self.catch_up()?;
-        Ok(tie.with_host(copy)?)
+        Ok(keep_alive.with_host(copy)?)
     }
 
     /// Calls `work`, which queues these accesses on this buffer's stream and is told its capture.
@@ -85,30 +86,28 @@ impl Buffer {
         work: impl FnOnce(Option<&gpu_sys::OpenCapture>) -> Result<()>,
     ) -> Result<()> {
         self.lease().check_not_forked()?;
-        let (stream, turns) = (self.stream(), &self.lease().pool.family.graphs.turns);
+        let (stream, submit_lock) = (self.stream(), &self.lease().captures.submit_lock);
         // Neither a launch that writes the source nor a capture may come between the steps.
         let is_across = |(buffer, _): &(&Buffer, _)| buffer.stream().id() != stream.id();
-        let _turn = match accesses.iter().any(is_across) {
-            true => (None, Some(turns.exclusive())),
-            false => (Some(turns.shared()), None),
+        let _submitting = match accesses.iter().any(is_across) {
+            true => (None, Some(submit_lock.exclusive())),
+            false => (Some(submit_lock.shared()), None),
         };
         let declare = |capture| {
-            accesses.iter().try_for_each(|&(buffer, access)| {
-                buffer.access_in(capture, (stream, Toucher::Named(stream.clone())), access)
-            })
+            accesses
+                .iter()
+                .try_for_each(|&(buffer, access)| buffer.access_in(capture, stream.into(), access))
         };
         if let Some(capture) = &stream.capture()? {
             return declare(capture).and_then(|()| work(Some(capture)));
         }
         accesses.iter().try_for_each(|(buffer, _)| buffer.catch_up())?;
         work(None)?;
-        // Another thread may have begun a capture meanwhile, which our turn keeps from ending.
+        // Another thread may have begun a capture meanwhile, which the submit lock keeps from ending.
         if stream.device().has_open_capture()
             && let Ok(Some(capture)) = &stream.capture()
         {
-            return accesses
-                .iter()
-                .try_for_each(|(it, _)| it.use_in(capture, stream, Some(stream)));
+            return accesses.iter().try_for_each(|(it, _)| it.use_in(capture, Some(stream)));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use gpu_sys::DevicePtr;
 
-use crate::graphs::PoolId;
+use crate::stats::PoolId;
 
 /// Is told of the pages or segments of a pool, and of the private pools made from it.
 ///
@@ -16,15 +16,6 @@ pub trait Watcher: Send + Sync {
     fn released(&self, _reservation: &Reservation) {}
     /// A request has found no room at hand. No lock is held, and buffers that this drops may serve it.
     fn missed(&self) {}
-    /// A trim or a shortage waits for queued work in `wait`, which this must call. No lock is held.
-    fn around_wait(&self, wait: &mut dyn FnMut()) {
-        wait();
-    }
-    /// The bytes of a pool's live buffers that their owner has freed, and holds only for queued work.
-    /// A refusal reports them as pending. No lock is held.
-    fn held_for_work(&self, _private_pool: Option<PoolId>) -> usize {
-        0
-    }
 }
 
 /// One page or segment.

@@ -1,9 +1,9 @@
 //! A capture that other code begins and ends.
 
-use device_cache::graphs::Route;
-use device_cache::{Buffer, Instance};
+use device_cache::{Buffer, Instance, Result};
 
-use crate::{GraphPool, Result};
+use crate::pool::GraphPool;
+use crate::route::Route;
 
 /// Says that other code captures a stream. Keep it from before that begins until after it ends.
 ///
@@ -18,7 +18,7 @@ impl GraphPool {
     /// Announces that other code, such as cudarc's `begin_capture`, is about to capture the stream
     /// of `instance`.
     pub fn announce(&self, instance: &Instance) -> Result<Announcement> {
-        self.0.open_route(instance, gpu_sys::Stream::announce_capture).map(Announcement)
+        Route::open(self, instance, gpu_sys::Stream::announce_capture).map(Announcement)
     }
 }
 

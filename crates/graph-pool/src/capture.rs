@@ -1,9 +1,11 @@
 //! A capture that this crate begins and ends.
 
-use device_cache::graphs::Route;
-use device_cache::{Buffer, Instance};
+use device_cache::{Buffer, Instance, Result};
+use gpu_sys::CaptureMode;
 
-use crate::{CaptureMode, Graph, GraphPool, Result};
+use crate::graph::Graph;
+use crate::pool::GraphPool;
+use crate::route::Route;
 
 /// An open capture. Dropping it, on an early return or a panic too, discards the capture and leaves
 /// its streams and its pool usable.
@@ -26,7 +28,7 @@ impl GraphPool {
 
     /// As [`capture`](Self::capture), in any mode.
     pub fn capture_in_mode(&self, instance: &Instance, mode: CaptureMode) -> Result<Capture> {
-        let route = self.0.open_route(instance, gpu_sys::Stream::announce_own_capture)?;
+        let route = Route::open(self, instance, gpu_sys::Stream::announce_own_capture)?;
         let open = Some((instance.stream().begin_capture(mode)?, route));
         let capture = Capture { open, pool: self.clone() };
         capture.open().1.capture()?;

@@ -1,10 +1,12 @@
 //! A graph that is ready to launch.
 
-use device_cache::Instance;
-use device_cache::graphs::LaunchOrder;
+use std::sync::Arc;
+
+use device_cache::{Instance, Result};
 use gpu_sys::GraphExec;
 
-use crate::{GraphPool, Result};
+use crate::pool::GraphPool;
+use crate::sequencer::LaunchSequencer;
 
 /// Captured work. It keeps alive its pool, the earlier buffers that it uses, and what was retained.
 ///
@@ -12,12 +14,12 @@ use crate::{GraphPool, Result};
 #[derive(Debug)]
 pub struct Graph {
     exec: GraphExec,
-    order: LaunchOrder,
+    sequencer: Arc<LaunchSequencer>,
 }
 
 impl Graph {
     pub(crate) fn new(exec: GraphExec, pool: &GraphPool) -> Self {
-        Self { exec, order: pool.0.launch_order() }
+        Self { exec, sequencer: pool.arena().sequencer.clone() }
     }
 
     /// Queues the work on the stream of `instance`, which need not be the one that was captured.
@@ -30,9 +32,9 @@ impl Graph {
     /// this call runs, if the two streams differ.
     #[inline]
     pub fn launch(&mut self, instance: &Instance) -> Result<()> {
-        // SAFETY: the graph keeps the buffers that our safe calls named, and the order covers the
+        // SAFETY: the graph keeps the buffers that our safe calls named, and the sequencer covers the
         // work on those. Any other call that can be captured vouches for its own memory.
-        self.order.launch(instance, || unsafe { self.exec.launch(instance.stream()) })
+        self.sequencer.launch(instance, || unsafe { self.exec.launch(instance.stream()) })
     }
 
     /// The driver's `CUgraphExec`. Launches made with it are not ordered, and must have finished

@@ -1,3 +1,10 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. clocks, routes, sequencer
+// 2. memory
+// 3. pool, session
+// 4. graph, layout, route
+// 5. announcement, capture, framework
+
 //! Allocate freely inside CUDA graph capture, with graphs that keep alive what they use.
 //!
 //! While a [`Capture`] is open, ordinary allocations on its streams come from its [`GraphPool`] and
@@ -34,13 +41,24 @@
 
 mod announcement;
 mod capture;
+mod clocks;
+/// For the crate `vramp-c` alone. It may change with any version.
+#[doc(hidden)]
+pub mod framework;
 mod graph;
+mod layout;
+mod memory;
 mod pool;
+mod route;
+mod routes;
+mod sequencer;
+mod session;
 
 pub use announcement::Announcement;
 pub use capture::Capture;
-pub use device_cache::graphs::{Aliased, Layout, PoolId, PoolStats, Restored, persistent};
+pub use device_cache::graphs::{PoolId, PoolStats, persistent};
 pub use device_cache::{self, CaptureError, Error, ErrorKind, Result};
 pub use gpu_sys::{self, CaptureMode};
 pub use graph::Graph;
-pub use pool::GraphPool;
+pub use layout::{Layout, Restored};
+pub use pool::{Aliased, GraphPool};

@@ -1,33 +1,68 @@
 //! Memory for one or more graphs.
 
-use device_cache::graphs::PrivatePool;
-use device_cache::{Buffer, DeviceCache};
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
 
-use crate::{Aliased, Layout, PoolStats, Restored, Result};
+use device_cache::graphs::PoolStats;
+use device_cache::graphs::internal::{Event, GroupMember};
+use device_cache::{DeviceCache, Result};
+use gpu_sys::DevicePtr;
+
+use crate::memory::{Arena, PoolRef};
 
 /// Memory for one or more graphs. Clones are cheap and share it, and it may be dropped before them.
 ///
 /// Graphs that share a pool share their scratch, so together they need about as much as the
 /// largest. Their launches never overlap, and one may [overwrite](Self::aliased_buffers) another's
 /// output.
-#[derive(Clone, Debug)]
-pub struct GraphPool(pub(crate) PrivatePool);
+#[derive(Clone)]
+pub struct GraphPool(pub(crate) Arc<Handle>);
+
+/// All clones together are one user of the pool.
+pub(crate) struct Handle {
+    pub user: PoolRef,
+    pub cache: DeviceCache,
+}
+
+/// A live buffer whose bytes some graph also uses for something else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Aliased {
+    /// Its first address.
+    pub ptr: DevicePtr,
+    /// The bytes asked for.
+    pub len: usize,
+    /// Where it was allocated.
+    pub location: &'static Location<'static>,
+}
 
 impl GraphPool {
     /// A pool under the cache's limit. It reserves nothing until a capture allocates.
     pub fn new(cache: &DeviceCache) -> Result<Self> {
-        PrivatePool::new(cache).map(Self)
+        cache.check_not_forked()?;
+        let arena = Arena::new(cache);
+        let user = arena.add_user(&mut arena.state(), false);
+        Ok(Self(Arc::new(Handle { user, cache: cache.clone() })))
     }
 
     /// The present figures. [`DeviceCache::private_pools`] has them after the last clone has gone.
+    /// In a forked child they are all zero.
     pub fn stats(&self) -> PoolStats {
-        self.0.stats()
+        self.0.cache.check_not_forked().map(|()| self.arena().stats()).unwrap_or_default()
     }
 
     /// Returns the memory that no buffer, graph or saved layout uses, and says how many bytes that
     /// was. It waits as [`DeviceCache::trim`] does, which covers this pool too.
     pub fn trim(&self) -> Result<usize> {
-        self.0.trim()
+        self.0.cache.check_not_forked()?;
+        let (arena, parent, before) =
+            (self.arena(), self.0.cache.pool(), self.stats().reserved_bytes);
+        arena.emit(Event::Trimmed);
+        let deadline = parent.deadline();
+        parent.release_deferred(deadline)?;
+        arena.trim(deadline)?;
+        Ok(before.saturating_sub(self.stats().reserved_bytes))
     }
 
     /// The live buffers whose bytes were scratch before they were allocated, in a graph that is
@@ -36,28 +71,23 @@ impl GraphPool {
     /// That is harmless for an output which is read before such a launch. A buffer whose contents
     /// must last is allocated in [`persistent`](crate::persistent), or before the capture.
     pub fn aliased_buffers(&self) -> Vec<Aliased> {
-        self.0.aliased_buffers()
+        if self.0.cache.check_not_forked().is_err() {
+            return Vec::new();
+        }
+        let state = self.arena().state();
+        (state.live.values())
+            .filter(|block| block.overlaps.iter().any(|graph| state.users.contains_key(graph)))
+            .map(|block| Aliased { ptr: block.place.ptr, len: block.len, location: block.location })
+            .collect()
     }
 
-    /// Saves which blocks are live, but not their contents. It is refused during a capture.
-    ///
-    /// To capture another successor of a graph whose outputs have been dropped since, restore the
-    /// layout from right after that graph: the new one then leaves those outputs alone.
-    pub fn save_layout(&self) -> Result<Layout> {
-        self.0.save_layout()
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
+        &self.0.user.arena
     }
+}
 
-    /// Makes a buffer, on its old stream, of each block of the layout that has no owner.
-    ///
-    /// Other live buffers stay. If one of them is in the way, nothing changes.
-    pub fn restore_layout(&self, layout: &Layout) -> Result<Vec<Buffer>> {
-        self.0.restore_layout(layout)
-    }
-
-    /// As [`restore_layout`](Self::restore_layout) for a program that uses
-    /// [raw blocks](DeviceCache::raw_alloc). It first frees those of the pool that are not in the
-    /// layout, and returns both lists of pointers.
-    pub fn restore_raw_layout(&self, layout: &Layout) -> Result<Restored> {
-        self.0.restore_raw_layout(layout)
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("GraphPool").field(&self.arena().membership.id).finish()
     }
 }

@@ -178,7 +178,7 @@ impl Drop for MappedPages {
             return self.device.defer(UntilSynchronized(mappings));
         }
         let end = SyncPoint::end_of_device(&self.device);
-        drop_when(mappings, move || end.is_over());
+        drop_when(mappings, vec![end]);
     }
 }
 

@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use device_cache::Fence;
 use gpu_sys::sync::Deadline;
+use gpu_sys::sync::SyncPoint;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use crate::error::failed_to;
@@ -40,13 +40,6 @@ pub(crate) fn poll_until(
 /// How long to sleep before asking again about GPU work that has been `waited` for.
 pub(crate) fn gpu_pause(waited: Duration) -> Duration {
     (waited / 8).clamp(Duration::from_micros(50), Duration::from_millis(2))
-}
-
-/// Whether the work can touch no memory any more: it has finished, or its device is lost.
-pub(crate) fn has_ended(fence: &Fence) -> bool {
-    fence.is_done().unwrap_or_else(
-        |error| matches!(error.kind(), device_cache::ErrorKind::Driver(it) if it.kind() == gpu_sys::ErrorKind::DeviceLost),
-    )
 }
 
 /// Waits until one of the descriptors is ready, or for at most `timeout`. It may return early.
@@ -98,11 +91,9 @@ pub(crate) fn spawn<T: Send + 'static>(
     std::thread::Builder::new().name(name.into()).spawn(body).map_err(failed_to("start a thread"))
 }
 
-/// Drops `memory` once its work has ended. A thread waits for that, since the program may never call again.
-pub(crate) fn drop_when(
-    memory: impl Send + 'static,
-    has_ended: impl Fn() -> bool + Send + 'static,
-) {
+/// Drops `memory` once `work` is over. A thread waits for that, since the program may never call again.
+pub(crate) fn drop_when(memory: impl Send + 'static, work: Vec<SyncPoint>) {
+    let has_ended = move || work.iter().all(SyncPoint::is_over);
     if has_ended() {
         return;
     }

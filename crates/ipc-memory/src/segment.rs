@@ -8,7 +8,7 @@ use gpu_sys::sync::SyncPoint;
 use gpu_sys::{Device, DevicePtr, LegacyHandle, Mapping, OpenedMemory, Page, PlainMemory, Stream};
 
 use crate::error::require;
-use crate::pacing::{drop_when, has_ended};
+use crate::pacing::drop_when;
 use crate::{Backing, ErrorKind, Result};
 
 /// Below this, the driver would put other plain memory behind the same legacy handle.
@@ -148,16 +148,14 @@ impl Segment {
         len: usize,
     ) -> Result<Buffer> {
         // SAFETY: passed on to the caller.
-        Ok(unsafe {
-            instance.wrap(ptr, len, move |fence| drop_when(self, move || has_ended(&fence)))
-        }?)
+        Ok(unsafe { instance.wrap(ptr, len, move |fence| drop_when(self, fence.into_points())) }?)
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
         if let Some(zeroed) = self.zeroed.take().filter(|_| self.device.origin().is_usable()) {
-            drop_when(self.memory.clone(), move || zeroed.is_over());
+            drop_when(self.memory.clone(), vec![zeroed]);
         }
     }
 }

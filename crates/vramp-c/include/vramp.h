@@ -297,8 +297,7 @@ enum vramp_status vramp_record_stream(void *ptr,
                                       int device,
                                       CUstream stream);
 
-// Describes the live block that `ptr` points into, in the caller's `size` bytes. It is slow unless
-// `ptr` is the block's start.
+// Describes the live block that `ptr` points into, in the caller's `size` bytes.
 enum vramp_status vramp_find(const void *ptr, struct vramp_block *block, size_t size);
 
 // Never reserves more than `bytes` on the device from now on, over the cache and all pools.

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::{CUstream, PoolId};
+use crate::handles::{CUstream, PoolId};
 
 /// What has happened. Later versions may add actions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,10 @@ pub(crate) fn set_reclaimer(reclaimer: Reclaimer) {
 }
 
 #[inline(always)]
+pub(crate) fn are_observed() -> bool {
+    !OBSERVER.load(Ordering::Relaxed).is_null()
+}
+
 pub(crate) fn tell(event: impl FnOnce() -> Event) {
     // SAFETY: only an `Observer` is stored there, and whoever set it vouches for it.
     unsafe {

@@ -1,50 +1,60 @@
-//! Pinned host memory near one device.
+//! Pinned host memory. Each device has a cache near it, and any device can use any block.
 
-use std::collections::hash_map::Entry;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::OnceLock;
 
 use gpu_sys::Device;
+use gpu_sys::lock::{Mutex, rank};
 use numa_host::PinnedCache;
-use rustc_hash::FxHashMap;
 
-use crate::memory::Memory;
-use crate::pending::PendingFrees;
-use crate::status::{Failure, Result};
-use crate::streams::Lane;
-use crate::users::User;
-use crate::{HostStats, Status, lock};
+use crate::counters::HostStats;
+use crate::handles::MAX_DEVICES;
+use crate::status::{Result, unknown};
+use crate::streams::NamedStream;
 
-/// Beyond this many pending bytes, the discovery of a destroyed stream makes a wait for them.
-const MAX_PENDING: usize = 1 << 30;
-
-pub(crate) struct Pinned {
-    cache: PinnedCache,
-    device: Device,
-    max_wait: Duration,
-    /// The blocks with unregistered streams, which the cache could not ask about, by address. They
-    /// have none left once they are freed.
-    unregistered: Mutex<FxHashMap<usize, Vec<User>>>,
-    /// The addresses and lengths of those that are freed.
-    pending: PendingFrees<(usize, usize)>,
-}
-
-/// Over all devices, since any of them can use any block.
-static STATS: Mutex<Option<HostStats>> = Mutex::new(None);
+static CACHES: [OnceLock<PinnedCache>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
+static STATS: Mutex<rank::HostStats, Option<HostStats>> = Mutex::new(None);
 
 pub(crate) fn with_stats<T>(body: impl FnOnce(&mut HostStats) -> T) -> T {
-    body(lock(&STATS).get_or_insert_default())
+    body(STATS.lock().get_or_insert_default())
 }
 
-pub(crate) fn all() -> impl Iterator<Item = &'static Pinned> {
-    crate::process::opened().filter_map(|memory| memory.pinned.get())
+pub(crate) fn alloc(device: &Device, len: usize) -> Result<*mut u8> {
+    let slot = &CACHES[device.ordinal()];
+    let cache = match slot.get() {
+        Some(cache) => cache,
+        None => {
+            // SAFETY: callers get bare pointers. A data loader's forked workers read pinned tensors.
+            let config = unsafe { numa_host::Config::new().share_with_forks() };
+            let cache = PinnedCache::with_config(device, config)?;
+            slot.get_or_init(|| cache)
+        }
+    };
+    let outcome = cache.raw_alloc(len);
+    with_stats(|stats| {
+        if outcome.is_ok() {
+            stats.blocks.add(1);
+            stats.requested_bytes.add(len as u64);
+        }
+        count_pinned(stats);
+    });
+    Ok(outcome?)
+}
+
+pub(crate) fn free(ptr: *const u8) -> Result<()> {
+    let (cache, block) = find(ptr)?;
+    cache.raw_delete(ptr)?;
+    with_stats(|stats| {
+        stats.blocks.remove(1);
+        stats.requested_bytes.remove(block.len() as u64);
+    });
+    Ok(())
 }
 
 /// The cache that `ptr` points into a block of, with that block.
-pub(crate) fn find(ptr: *const u8) -> Result<(&'static Pinned, *mut [u8])> {
-    let mut outcome = Err(crate::abi::unknown(ptr as _));
-    for pinned in all() {
-        outcome = pinned.cache.raw_block(ptr).map(|block| (pinned, block)).map_err(Into::into);
+pub(crate) fn find(ptr: *const u8) -> Result<(&'static PinnedCache, *mut [u8])> {
+    let mut outcome = Err(unknown(ptr.cast()));
+    for cache in caches() {
+        outcome = cache.raw_block(ptr).map(|block| (cache, block)).map_err(Into::into);
         if outcome.is_ok() {
             break;
         }
@@ -52,104 +62,33 @@ pub(crate) fn find(ptr: *const u8) -> Result<(&'static Pinned, *mut [u8])> {
     outcome
 }
 
-impl Memory {
-    pub fn pinned(&self) -> Result<&Pinned> {
-        if let Some(pinned) = self.pinned.get() {
-            return Ok(pinned);
+pub(crate) fn record_use(cache: &PinnedCache, ptr: *const u8, stream: &NamedStream) -> Result<()> {
+    Ok(match stream {
+        NamedStream::Unregistered { is_captured: false, .. } => {
+            cache.raw_record_timeline(ptr, &stream.timeline()?)
         }
-        // SAFETY: callers get bare pointers. A data loader's forked workers read pinned tensors.
-        let config = unsafe { numa_host::Config::new().share_with_forks() };
-        let cache = PinnedCache::with_config(self.device(), config)?;
-        let (device, max_wait) = (self.device().clone(), self.cache.max_wait());
-        let (unregistered, pending) = Default::default();
-        Ok(self.pinned.get_or_init(|| Pinned { cache, device, max_wait, unregistered, pending }))
-    }
+        // The block keeps the stream, unless that is being captured.
+        _ => cache.raw_record_use(ptr, stream.caller().stream()),
+    }?)
 }
 
-impl Pinned {
-    pub fn alloc(&self, len: usize) -> Result<*mut u8> {
-        self.recycle_finished();
-        let alloc = || self.cache.raw_alloc(len).map_err(Failure::from);
-        let outcome = alloc().or_else(|failure| match failure.status() {
-            Status::OutOfMemory => self.outlast_pending().and_then(|()| alloc()),
-            _ => Err(failure),
-        });
-        with_stats(|stats| {
-            if outcome.is_ok() {
-                stats.blocks.add(1);
-                stats.requested_bytes.add(len as u64);
-            }
-            count_pinned(stats);
-        });
-        outcome
-    }
+/// Follows the discovery that a stream has been destroyed.
+pub(crate) fn wait_if_crowded() -> Result<()> {
+    Ok(caches().try_for_each(PinnedCache::wait_if_crowded)?)
+}
 
-    /// Frees the block of `len` bytes that starts at `ptr`.
-    pub fn free(&self, ptr: *const u8, len: usize) -> Result<()> {
-        let users = lock(&self.unregistered).get_mut(&ptr.addr()).map(std::mem::take);
-        match users {
-            None => self.cache.raw_delete(ptr)?,
-            Some(users) if users.is_empty() => return Err(crate::abi::unknown(ptr.cast())),
-            Some(users) => {
-                self.pending.push((ptr.addr(), len), &users);
-                self.recycle_finished();
-            }
-        }
-        with_stats(|stats| {
-            stats.blocks.remove(1);
-            stats.requested_bytes.remove(len as u64);
-        });
-        Ok(())
-    }
+pub(crate) fn trim() -> Result<()> {
+    let outcome = caches().try_for_each(|cache| cache.trim().map(drop));
+    with_stats(count_pinned);
+    Ok(outcome?)
+}
 
-    /// Records a stream for the block that starts at `ptr`.
-    pub fn record_use(&self, ptr: *const u8, lane: &Lane) -> Result<()> {
-        if !matches!(lane, Lane::Unregistered(..)) {
-            // The block keeps the stream, unless that is being captured.
-            return Ok(self.cache.raw_record_use(ptr, lane.stream())?);
-        }
-        let user = lane.as_user()?;
-        match lock(&self.unregistered).entry(ptr.addr()) {
-            Entry::Occupied(freed) if freed.get().is_empty() => {
-                return Err(crate::abi::unknown(ptr.cast()));
-            }
-            Entry::Occupied(users) if users.get().contains(&user) => {}
-            users => users.or_default().push(user),
-        }
-        Ok(())
-    }
-
-    /// As [`Memory::collect_if_crowded`]. The host has no shortage that would end the pile-up.
-    pub fn collect_if_crowded(&self) -> Result<()> {
-        let bytes: usize = self.pending.map(|&(_, len)| len).into_iter().sum();
-        if bytes > MAX_PENDING { self.outlast_pending() } else { Ok(()) }
-    }
-
-    pub fn trim(&self) -> Result<()> {
-        self.outlast_pending()?;
-        let outcome = self.cache.trim();
-        with_stats(count_pinned);
-        Ok(outcome.map(drop)?)
-    }
-
-    /// After a failure the blocks stay pending.
-    fn recycle_finished(&self) {
-        let _ = self.pending.poll(|block| self.recycle(block));
-    }
-
-    fn outlast_pending(&self) -> Result<()> {
-        Ok(self.pending.outlast((&self.device, self.max_wait), |_| true, |it| self.recycle(it))?)
-    }
-
-    fn recycle(&self, (address, _): (usize, usize)) {
-        lock(&self.unregistered).remove(&address);
-        // It cannot fail, since the cache has held the block all along.
-        let _ = self.cache.raw_delete(std::ptr::without_provenance(address));
-    }
+fn caches() -> impl Iterator<Item = &'static PinnedCache> {
+    CACHES.iter().filter_map(OnceLock::get)
 }
 
 fn count_pinned(stats: &mut HostStats) {
-    let (ranges, bytes) = all().map(|it| it.cache.stats()).fold((0, 0), |sums, it| {
+    let (ranges, bytes) = caches().map(PinnedCache::stats).fold((0, 0), |sums, it| {
         (sums.0 + it.registrations as u64, sums.1 + it.pinned_bytes as u64)
     });
     stats.registrations.set(ranges);

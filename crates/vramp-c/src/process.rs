@@ -1,17 +1,17 @@
-//! What the process has once: the driver, the settings, and each device's memory.
+//! What the process has once: the driver, the settings, the live blocks, and each device's state.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use device_cache::Config;
 use gpu_sys::Driver;
+use gpu_sys::lock::{Mutex, rank};
 
-use crate::memory::Memory;
-use crate::status::Result;
-use crate::{Status, lock};
+use crate::blocks::BlockTable;
+use crate::device::DeviceState;
+use crate::handles::MAX_DEVICES;
+use crate::status::{Result, Status};
 
-const MAX_DEVICES: usize = 64;
 /// Programs count on what PyTorch's allocator does: they order streams and capture graphs unseen,
 /// replay graphs that name freed blocks, and may share any block. `max_pending` has an effect only
 /// for those who choose `reuse:finished`.
@@ -20,10 +20,9 @@ const DEFAULTS: &str = "reuse:never,hidden_waits:true,hidden_captures:true,max_w
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 /// Held while a device is opened.
-static SETTINGS: Mutex<String> = Mutex::new(String::new());
-static MEMORIES: [OnceLock<Memory>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
-/// A bit for each of those that is set.
-static OPENED: AtomicU64 = AtomicU64::new(0);
+static SETTINGS: Mutex<rank::Settings, String> = Mutex::new(String::new());
+static STATES: [OnceLock<DeviceState>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
+static BLOCKS: OnceLock<BlockTable> = OnceLock::new();
 
 /// Makes the library run on `driver`, such as a simulated one. It is refused once one is in use.
 pub fn use_driver(driver: Driver) -> bool {
@@ -32,9 +31,9 @@ pub fn use_driver(driver: Driver) -> bool {
 
 pub(crate) fn configure(text: &str) -> Result<()> {
     // Before the lock, which another thread may have held at a fork.
-    opened().try_for_each(Memory::check_not_forked)?;
-    let mut settings = lock(&SETTINGS);
-    let joined = format!("{settings},{text}");
+    check_not_forked()?;
+    let mut settings = SETTINGS.lock();
+    let joined = format!("{},{text}", *settings);
     drop(config_from(&joined)?);
     if !text.is_empty() && opened().next().is_some() {
         return Err(Status::InUse.because("settings must come before the first use of a device"));
@@ -45,50 +44,48 @@ pub(crate) fn configure(text: &str) -> Result<()> {
 
 /// Opens the device if need be, which creates its primary context.
 #[inline(always)]
-pub(crate) fn memory(device: c_int) -> Result<&'static Memory> {
-    let memory = if_opened(device).map_or_else(|| open(device), Ok)?;
-    memory.check_not_forked().map(|()| memory)
+pub(crate) fn state_of(device: c_int) -> Result<&'static DeviceState> {
+    let state =
+        STATES.get(device as usize).and_then(OnceLock::get).map_or_else(|| open(device), Ok)?;
+    state.check_not_forked().map(|()| state)
 }
 
-/// As `memory`, for calls that have nothing to do on a device that was never used.
-pub(crate) fn used_memory(device: c_int) -> Result<Option<&'static Memory>> {
-    slot(device)?.get().map(|memory| memory.check_not_forked().map(|()| memory)).transpose()
+/// As `state_of`, for calls that have nothing to do on a device that was never used.
+pub(crate) fn if_used(device: c_int) -> Result<Option<&'static DeviceState>> {
+    slot(device)?.get().map(|state| state.check_not_forked().map(|()| state)).transpose()
 }
 
+pub(crate) fn opened() -> impl Iterator<Item = &'static DeviceState> {
+    STATES.iter().filter_map(OnceLock::get)
+}
+
+/// `None` until a device has been used.
 #[inline(always)]
-pub(crate) fn if_opened(device: c_int) -> Option<&'static Memory> {
-    MEMORIES.get(device as usize)?.get()
+pub(crate) fn blocks() -> Option<&'static BlockTable> {
+    BLOCKS.get()
 }
 
-#[inline(always)]
-pub(crate) fn opened() -> impl Iterator<Item = &'static Memory> {
-    let mut left = OPENED.load(Ordering::Acquire);
-    std::iter::from_fn(move || {
-        let device = left.trailing_zeros();
-        left &= left.wrapping_sub(1);
-        if_opened(device as c_int)
-    })
+pub(crate) fn check_not_forked() -> Result<()> {
+    opened().next().map_or(Ok(()), DeviceState::check_not_forked)
 }
 
-fn slot(device: c_int) -> Result<&'static OnceLock<Memory>> {
+fn slot(device: c_int) -> Result<&'static OnceLock<DeviceState>> {
     let missing = || Status::NoDevice.because(format_args!("there is no device {device}"));
-    MEMORIES.get(device as usize).ok_or_else(missing)
+    STATES.get(device as usize).ok_or_else(missing)
 }
 
 #[cold]
-fn open(device: c_int) -> Result<&'static Memory> {
+fn open(device: c_int) -> Result<&'static DeviceState> {
     let slot = slot(device)?;
     // Before the lock, which another thread may have held at a fork: this fails in the child.
     let opened = DRIVER.get_or_init(start_driver).clone()?.device(device as usize)?;
-    let settings = lock(&SETTINGS);
-    if let Some(memory) = slot.get() {
-        return Ok(memory);
+    let settings = SETTINGS.lock();
+    if let Some(state) = slot.get() {
+        return Ok(state);
     }
-    let memory = Memory::new(&opened, config_from(&settings)?)?;
-    // The bit is set last, since a search of the opened devices ends at the first gap.
-    let memory = slot.get_or_init(|| memory);
-    OPENED.fetch_or(1 << device, Ordering::Release);
-    Ok(memory)
+    let blocks = BLOCKS.get_or_init(|| BlockTable::new(opened.origin()));
+    let state = DeviceState::new(&opened, config_from(&settings)?, blocks)?;
+    Ok(slot.get_or_init(|| state))
 }
 
 fn start_driver() -> Result<Driver> {

@@ -8,10 +8,12 @@ use std::ffi::{c_int, c_void};
 
 use device_cache::snapshot::{self, BackingKind, PoolKind, Snapshot, State};
 use gpu_sys::{DevicePtr, RawStream};
+use graph_pool::framework::PoolName;
 
-use crate::memory::Memory;
+use crate::blocks::{LiveBlock, PendingBlock};
+use crate::device::DeviceState;
+use crate::handles::{CUstream, PoolId};
 use crate::status::Result;
-use crate::{CUstream, PoolId};
 
 /// What a part of a segment is doing. Later versions may add states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,22 +76,21 @@ struct Drawing<'a> {
     segments: Vec<(Segment, Vec<SegmentBlock>)>,
 }
 
-impl Memory {
+impl DeviceState {
     pub fn visit_segments(&self, mut visit: impl FnMut(&Segment)) -> Result<()> {
-        self.recycle_finished();
-        let snapshot = &self.cache.snapshot()?;
-        let entry = |it: &crate::books::Block| (it.buffer.ptr(), (it.len, it.stream));
-        let mut known: HashMap<_, _> = self.pending.map(entry).into_iter().collect();
-        let pending = known.keys().copied().collect();
-        let parts: HashMap<_, _> = self.books.with(|books| {
-            known.extend(books.blocks().map(entry));
-            books.parts.iter().map(|(id, owner)| (id.get(), *owner)).collect()
+        self.framework.poll_deferred_frees();
+        let snapshot = &self.cache().snapshot()?;
+        let entry = |it: &LiveBlock| (it.buffer.ptr(), (it.len, it.stream));
+        let mut known: HashMap<_, _> = self.cache().pool().group.deferred_frees.inspect(|list| {
+            list.iter().filter_map(|it| PendingBlock::of(&*it.value)).map(entry).collect()
         });
+        let pending = known.keys().copied().collect();
+        self.for_each_block(|block| known.extend([entry(block)]));
         let mut drawing =
-            Drawing { snapshot, device: self.ordinal, known, pending, segments: Vec::new() };
+            Drawing { snapshot, device: self.ledger.ordinal, known, pending, segments: Vec::new() };
         for pool in &snapshot.pools {
             let id = if let PoolKind::Private { id, .. } = pool.kind { Some(id) } else { None };
-            drawing.add_pool(pool, id.and_then(|id| parts.get(&id).copied()));
+            drawing.add_pool(pool, id.and_then(|id| self.framework.owner_of(id)));
         }
         drawing.segments.sort_by_key(|(segment, _)| segment.ptr);
         for (segment, blocks) in &drawing.segments {
@@ -100,8 +101,9 @@ impl Memory {
 }
 
 impl Drawing<'_> {
-    fn add_pool(&mut self, pool: &snapshot::Pool, owner: Option<(PoolId, RawStream)>) {
-        let (id, own_stream) = (owner.map_or(PoolId::CACHE, |it| it.0), owner.map(|it| it.1));
+    fn add_pool(&mut self, pool: &snapshot::Pool, owner: Option<(PoolName, RawStream)>) {
+        let (id, own_stream) =
+            (owner.map_or(PoolName::CACHE, |it| it.0).into(), owner.map(|it| it.1));
         let device = self.device;
         let empty = |is_small, is_mapped| Segment {
             device,

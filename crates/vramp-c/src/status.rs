@@ -1,7 +1,7 @@
 //! Errors as codes with a message, and keeping panics from the caller.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_void};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -64,6 +64,11 @@ impl Failure {
     }
 }
 
+pub(crate) fn unknown(ptr: *const c_void) -> Failure {
+    let message = "is not a live block: it was never allocated here, or is freed already";
+    Status::UnknownPointer.because(format_args!("{ptr:p} {message}"))
+}
+
 /// Runs the body of an exported function.
 #[inline(always)]
 pub(crate) fn guarded(body: impl FnOnce() -> Result<()>) -> Status {
@@ -112,6 +117,15 @@ fn of_cache(error: &device_cache::Error) -> Status {
     }
 }
 
+fn of_framework(error: &graph_pool::framework::Error) -> Status {
+    use graph_pool::framework::Error::*;
+    match error {
+        Cache(error) => of_cache(error),
+        Invalid(_) => Status::InvalidArgument,
+        InUse(_) => Status::InUse,
+    }
+}
+
 fn of_host(error: &numa_host::Error) -> Status {
     use numa_host::ErrorKind::*;
     match error.kind() {
@@ -150,6 +164,7 @@ macro_rules! failures {
 failures! {
     gpu_sys::Error => of_driver,
     device_cache::Error => of_cache,
+    graph_pool::framework::Error => of_framework,
     numa_host::Error => of_host,
     ipc_memory::Error => of_sharing,
 }

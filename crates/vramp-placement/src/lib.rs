@@ -1,9 +1,18 @@
-//! Constant-time placement of blocks in address ranges.
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. heap
+// 2. request
+// 3. holes, recent, sizing
+// 4. aliases, heaps, pick
+// 5. page_map
+// 6. policy
+// 7. model
+
+//! Where blocks go, and how a pool grows. This is all arithmetic on addresses: it has no device.
 //!
-//! A [`Heap`] is a two-level segregated fit allocator that does arithmetic on addresses and never
-//! touches the memory behind them. Its ranges can be handed from one heap to another, and every
-//! free range carries a *stamp*: the latest value passed to [`Heap::free`] for any part of it.
-//! Blocks are cut from the front, so a range also remembers how much of its end was never stamped.
+//! A [`Heap`] is a two-level segregated fit allocator. Its ranges can be handed from one heap to
+//! another, and every free range carries a *stamp*: the latest value passed to [`Heap::free`] for any
+//! part of it. Blocks are cut from the front, so a range also remembers how much of its end was
+//! never stamped.
 //!
 //! ```
 //! use vramp_placement::{Extent, Heap};
@@ -17,17 +26,29 @@
 //! let merged = heap.free_ranges(0).next().expect("one free range");
 //! assert_eq!((merged.len, merged.stamp), (1024, 7));
 //! ```
+//!
+//! The module [`policy`] decides what to do when no free range fits. The cache runs it on real pages,
+//! and a [`Model`] runs the same code on none, to try a change of policy on a trace.
 
 #![forbid(unsafe_code)]
 
-mod bins;
-mod check;
+mod aliases;
 mod heap;
-mod nodes;
-mod shortcuts;
-mod spans;
+mod heaps;
+mod holes;
+mod model;
+mod page_map;
+mod pick;
+pub mod policy;
+mod recent;
+mod request;
+mod sizing;
 
-pub use check::Corruption;
-pub use heap::{Block, FreeRange, Heap, Search};
-pub use nodes::BlockId;
-pub use spans::Extent;
+pub use aliases::{Alias, Aliases, Run};
+pub use heap::{Block, BlockId, Corruption, Extent, FreeRange, Heap, Search};
+pub use heaps::Heaps;
+pub use model::{Model, ModelBlock};
+pub use page_map::{Page, PageMap, PageState, Purpose};
+pub use pick::Pick;
+pub use request::{ALIGNMENT, ByClass, Class, MAX_LEN, MIB, ReclaimLevel, Request, size_for};
+pub use sizing::{GRANULE, UNSPLIT_SLACK};

@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use parse::ConfigError;
-
-use crate::{OutOfMemory, Watcher};
+use crate::error::OutOfMemory;
+use crate::watcher::Watcher;
 
 pub(crate) const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(10);
 

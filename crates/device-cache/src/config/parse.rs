@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use gpu_sys::Device;
 
 use super::{Config, Reuse, Strategy, unless_empty};
+use crate::error::ConfigError;
 
 const VARIABLE: &str = "VRAMP_CONF";
 
@@ -49,28 +50,6 @@ const KEYS: [(&str, Setter); 19] = [
     ("max_bin", |config, text| bound(text).map(|it| config.max_bin = it.unwrap_or(usize::MAX))),
     ("max_cached", |config, text| bound(text).map(|it| config.max_cached = it)),
 ];
-
-/// A setting that is unknown or has a bad value.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct ConfigError {
-    key: Box<str>,
-    message: Box<str>,
-}
-
-impl ConfigError {
-    /// The key at fault, as it was written.
-    pub fn key(&self) -> &str {
-        &self.key
-    }
-
-    fn bad_value(key: &str, value: impl fmt::Display, valid: &str) -> Self {
-        Self {
-            key: key.into(),
-            message: format!("bad value `{value}` for `{key}`: expected {valid}").into(),
-        }
-    }
-}
 
 impl Config {
     /// The defaults, changed by the environment variable `VRAMP_CONF` if that is set.

@@ -4,34 +4,33 @@
 //! present end of the earlier stream, and the borrow rules see that the earlier work is queued by then.
 
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, SyncOnDrop};
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::{Access, Accesses};
 use gpu_sys::{Deferred, Device, DevicePtr, Stream};
 
-use super::adopt::Current;
+use super::adopt::{Current, cuda_stream_of, find_adopted};
 use super::capture;
-use crate::graphs::{Access, Tie};
-use crate::lock::lock;
+use crate::captures::KeepAlive;
 use crate::{Buffer, Instance};
 
 /// A buffer, and who has touched it besides its own stream.
 pub(super) struct Tracked {
     buffer: ManuallyDrop<Buffer>,
     /// Unset while only its own stream has, outside any capture.
-    sharing: OnceLock<Box<Mutex<Users>>>,
+    sharing: OnceLock<Box<Sharing>>,
 }
 
-/// An adopted stream, or `None` for the buffer's own.
-type User = Option<Instance>;
+type Sharing = Mutex<rank::TypedAccesses, Users>;
 
-#[derive(Default)]
+/// An adopted stream, or `None` for the buffer's own.
+struct User(Option<Instance>);
+
 struct Users {
-    /// The memory's last owner counts as a writer on the own stream.
-    writer: User,
-    /// Streams that have waited for the writer, and read since.
-    readers: Vec<User>,
+    accesses: Accesses<User>,
     /// Other devices, on which some stream has read since.
     peers: Vec<Device>,
     /// Whether the buffer has been told of all these users' last work.
@@ -41,7 +40,7 @@ struct Users {
 impl Users {
     fn declare_to(&mut self, buffer: &mut Buffer) {
         if !std::mem::replace(&mut self.are_declared, true) {
-            for user in self.readers.iter().chain([&self.writer]).flatten() {
+            for user in self.accesses.streams().flat_map(|user| &user.0) {
                 // That fails only for another device or in a forked child, and neither gets here.
                 let _ = buffer.record_last_eager_use(user);
             }
@@ -49,9 +48,18 @@ impl Users {
     }
 }
 
-fn is_same(left: &User, right: &User) -> bool {
-    let id = |user: &User| user.as_ref().map(|instance| instance.stream().id());
-    id(left) == id(right)
+impl Default for Users {
+    /// The memory's last owner counts as a writer on the own stream.
+    fn default() -> Self {
+        Self { accesses: Accesses::written_by(User(None)), peers: Vec::new(), are_declared: false }
+    }
+}
+
+impl PartialEq for User {
+    fn eq(&self, other: &Self) -> bool {
+        let id = |user: &User| user.0.as_ref().map(|instance| instance.stream().id());
+        id(self) == id(other)
+    }
 }
 
 /// Orders `later`, which is `None` if it cannot wait on the GPU, after the present end of `earlier`.
@@ -69,7 +77,7 @@ fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
 
 /// Keeps a buffer until all that a device has queued so far is known to have finished.
 struct Unfinished {
-    _tie: Arc<Tie>,
+    _keep_alive: Arc<KeepAlive>,
 }
 
 impl Deferred for Unfinished {
@@ -96,7 +104,7 @@ fn order_after_device(device: &Device, later: Option<&Stream>) -> bool {
 impl Tracked {
     #[inline]
     pub fn new(buffer: Buffer) -> Self {
-        let sharing = match buffer.existing_tie() {
+        let sharing = match buffer.existing_keep_alive() {
             Some(_) => OnceLock::from(Box::default()),
             None => OnceLock::new(),
         };
@@ -110,7 +118,7 @@ impl Tracked {
 
     #[inline]
     pub fn own_stream(&self) -> &Arc<CudaStream> {
-        self.buffer.lease().adopted.stream()
+        cuda_stream_of(self.buffer.lease())
     }
 
     /// Makes `stream` safe for one access at `ptr`, to be queued before the result is dropped.
@@ -152,7 +160,7 @@ impl Tracked {
         match Current::beside(stream.context()) {
             Current::SameOrNone => {}
             Current::Primary(device) => {
-                let peers = &mut lock(self.sharing.get_or_init(Box::default)).peers;
+                let peers = &mut self.sharing.get_or_init(Box::default).lock().peers;
                 peers.extend((!peers.contains(&device)).then_some(device));
             }
             Current::Other => return refuse(stream),
@@ -171,13 +179,12 @@ impl Tracked {
         let sharing = self.sharing.get_or_init(Box::default);
         stream.context().bind_to_thread().ok()?;
         let same_context = stream.context().cu_ctx() == self.own_stream().context().cu_ctx();
-        let user: Option<User> =
-            match same_context && stream.cu_stream() == self.own_stream().cu_stream() {
-                true => Some(None),
-                false => {
-                    same_context.then(|| lease.pool.family.adopted.find(stream)).flatten().map(Some)
-                }
-            };
+        let user: Option<User> = match same_context
+            && stream.cu_stream() == self.own_stream().cu_stream()
+        {
+            true => Some(User(None)),
+            false => same_context.then(|| find_adopted(stream)).flatten().map(|it| User(Some(it))),
+        };
         let adopted = user.as_ref().map(|user| self.stream_of(user));
         let capture = match capture::is_uncaptured(stream) {
             true => self.buffer.catch_up().map(|()| None),
@@ -186,81 +193,68 @@ impl Tracked {
         let capture = capture.ok()?;
         let later = adopted.filter(|_| capture.is_none());
 
-        let mut users = lock(sharing);
+        let mut users = sharing.lock();
         users.are_declared = false;
-        if let Some(tie) = self.buffer.existing_tie() {
-            let earlier = users.readers.iter().chain([&users.writer]).map(|it| self.stream_of(it));
-            earlier.chain(later).for_each(|stream| tie.add_stream(stream));
+        if let Some(keep_alive) = self.buffer.existing_keep_alive() {
+            let earlier = users.accesses.streams().map(|it| self.stream_of(it));
+            earlier.chain(later).for_each(|stream| keep_alive.add_stream(stream));
         }
         if access == Access::Write {
             users.peers.iter().all(|peer| order_after_device(peer, later)).then_some(())?;
         }
-        // Our own launches wait for the streams that the tie knows.
+        // Our own launches wait for the streams that the keep-alive knows.
         if capture.as_ref().is_some_and(|capture| !capture.is_foreign()) {
             return Some(true);
         }
-        let is_user = |other: &User| user.as_ref().is_some_and(|user| is_same(user, other));
-        let follows_writer = is_user(&users.writer) || users.readers.iter().any(is_user);
-        let readers = if access == Access::Write { &users.readers[..] } else { &[] };
-        for earlier in readers
-            .iter()
-            .chain((!follows_writer || access == Access::Write).then_some(&users.writer))
-        {
-            if !is_user(earlier) {
-                order(self.stream_of(earlier), later, capture.is_some()).then_some(())?;
-            }
+        for earlier in users.accesses.conflicts(user.as_ref(), access) {
+            order(self.stream_of(earlier), later, capture.is_some()).then_some(())?;
         }
-        match user {
-            // A captured access happens only at a launch, and has ordered nothing that runs now.
-            _ if capture.is_some() => {}
-            Some(user) if access == Access::Write => {
-                let writer = self.stream_of(&user).id();
-                let earlier =
-                    std::mem::replace(&mut *users, Users { writer: user, ..Users::default() });
-                // A launch that follows the new writer follows these too.
-                let done = earlier.readers.iter().chain([&earlier.writer]).flatten();
-                for id in done.map(|it| it.stream().id()).filter(|&id| id != writer) {
-                    self.buffer
-                        .existing_tie()
-                        .into_iter()
-                        .for_each(|tie| tie.remove_stream(id, &[]));
-                }
-            }
-            Some(user) if !follows_writer => users.readers.push(user),
-            Some(_) => {}
-            None => return Some(false),
+        // A captured access happens only at a launch, and has ordered nothing that runs now.
+        if capture.is_some() {
+            return Some(true);
+        }
+        let Some(user) = user else { return Some(false) };
+        let id = self.stream_of(&user).id();
+        let superseded = users.accesses.note(user, access);
+        if access == Access::Write {
+            users.peers.clear();
+        }
+        // A launch that follows the new writer follows these too.
+        if let Some(keep_alive) = self.buffer.existing_keep_alive() {
+            let done = superseded.streams().flat_map(|it| &it.0).map(|it| it.stream().id());
+            done.filter(|&other| other != id)
+                .for_each(|other| keep_alive.remove_stream(other, &[]));
         }
         Some(true)
     }
 
     fn stream_of<'a>(&'a self, user: &'a User) -> &'a Stream {
-        user.as_ref().map_or(self.buffer.stream(), Instance::stream)
+        user.0.as_ref().map_or(self.buffer.stream(), Instance::stream)
     }
 
     pub fn record_last_uses(&mut self) {
         if let Some(sharing) =
             self.sharing.get().filter(|_| !self.buffer.lease().origin.is_forked())
         {
-            lock(sharing).declare_to(&mut self.buffer);
+            sharing.lock().declare_to(&mut self.buffer);
             let own = self.buffer.stream().id();
-            self.buffer
-                .private()
-                .into_iter()
-                .for_each(|block| drop(block.close_uses(|user| user.id() != own)));
+            if let Some(block) = self.buffer.pool_block() {
+                block.close_uses(&|user| user.id() != own);
+            }
         }
     }
 
     /// Declares every user to the buffer.
     #[cold]
-    fn wind_up(buffer: &mut Buffer, sharing: Box<Mutex<Users>>) {
+    fn wind_up(buffer: &mut Buffer, sharing: Box<Sharing>) {
         if buffer.lease().origin.is_forked() {
             return std::mem::forget(sharing);
         }
-        let mut users = lock(&sharing);
+        let mut users = sharing.lock();
         users.declare_to(buffer);
         for peer in users.peers.iter().filter(|peer| !follow_device(buffer.stream(), peer)) {
             // It may still be reading, and a drop must not wait.
-            peer.defer_untried(Unfinished { _tie: buffer.tie().clone() });
+            peer.defer_untried(Unfinished { _keep_alive: buffer.keep_alive().clone() });
         }
     }
 
@@ -312,7 +306,7 @@ mod tests {
         let [own, peer] = [0, 1].map(|ordinal| simulator.driver().device(ordinal).unwrap());
         let cache = DeviceCache::with_config(&own, Config::new()).unwrap();
         let tracked = Tracked::new(cache.new_instance().unwrap().alloc(1024).unwrap());
-        lock(tracked.sharing.get_or_init(Box::default)).peers.push(peer.clone());
+        tracked.sharing.get_or_init(Box::default).lock().peers.push(peer.clone());
         let reader = peer.new_stream().unwrap();
         reader.delay(Duration::from_millis(1)).unwrap();
 

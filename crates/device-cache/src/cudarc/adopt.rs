@@ -1,54 +1,38 @@
 //! Using cudarc's contexts and streams.
 
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
-use gpu_sys::{Device, Driver, Origin, RawStream};
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::{Device, Driver, RawStream};
 
 use crate::instance::Handle;
-use crate::lock::lock;
+use crate::lease::Lease;
 use crate::{Config, DeviceCache, ErrorKind, Instance, Result};
 
 /// An [`Instance`] on a stream of cudarc, which also allocates [typed buffers](super::TypedBuffer).
 #[derive(Clone, Debug)]
 pub struct CudaInstance(Instance);
 
-/// cudarc's name for a lease's stream.
-#[derive(Default)]
-pub(crate) struct Adopted(OnceLock<Arc<CudaStream>>);
+/// The process's adopted streams, each with its device's ordinal. cudarc lends a stream without its
+/// owner, so only one that is found here can be named later.
+static ADOPTED: Mutex<rank::Leaf, Vec<((usize, RawStream), Weak<Handle>)>> = Mutex::new(Vec::new());
 
-impl Adopted {
-    #[inline]
-    pub fn stream(&self) -> &Arc<CudaStream> {
-        self.0.get().expect("typed buffers come from adopted streams")
-    }
-
-    /// The stream's drop would call the driver, which is not always allowed.
-    pub fn let_go(&mut self, origin: Origin) {
-        if !origin.is_usable() {
-            std::mem::forget(self.0.take());
-        }
-    }
+/// An instance keeps its stream, so a handle that matches is not a recycled one.
+pub(super) fn find_adopted(stream: &CudaStream) -> Option<Instance> {
+    let (key, adopted) = ((stream.context().ordinal(), raw_of(stream)), ADOPTED.lock());
+    adopted.iter().filter(|(it, _)| *it == key).find_map(|(_, it)| it.upgrade()).map(Instance)
 }
 
-/// The adopted streams of a cache and its pools. cudarc lends a stream without its owner, so only
-/// one that is found here can be named later.
-#[derive(Default)]
-pub(crate) struct AdoptedStreams(Mutex<Vec<(RawStream, Weak<Handle>)>>);
+fn note_adopted(instance: &Instance) {
+    let (mut adopted, handle) = (ADOPTED.lock(), Arc::downgrade(&instance.0));
+    adopted.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&handle));
+    adopted.push(((instance.stream().device().ordinal(), instance.stream().as_raw()), handle));
+}
 
-impl AdoptedStreams {
-    /// An instance keeps its stream, so a handle that matches is not a recycled one.
-    pub fn find(&self, stream: &CudaStream) -> Option<Instance> {
-        let streams = lock(&self.0);
-        let matches = streams.iter().filter(|(raw, _)| *raw == raw_of(stream));
-        matches.map(|(_, handle)| handle).find_map(Weak::upgrade).map(Instance)
-    }
-
-    fn add(&self, instance: &Instance) {
-        let (mut streams, handle) = (lock(&self.0), Arc::downgrade(&instance.0));
-        streams.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&handle));
-        streams.push((instance.stream().as_raw(), handle));
-    }
+#[inline]
+pub(super) fn cuda_stream_of(lease: &Lease) -> &Arc<CudaStream> {
+    lease.adopted.get().expect("typed buffers come from adopted streams")
 }
 
 /// The calling thread's context, compared with a stream's.
@@ -111,12 +95,12 @@ impl DeviceCache {
         }
         self.check_not_forked()?;
         // The driver would not identify it during a capture.
-        let known = self.pool().family.adopted.find(stream).map(|known| known.stream().clone());
+        let known = find_adopted(stream).map(|known| known.stream().clone());
         // SAFETY: cudarc destroys the stream only with its last owner.
         let borrow = || unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) };
         let instance = self.instance(&known.map_or_else(borrow, Ok)?)?;
-        instance.lease().adopted.0.get_or_init(|| stream.clone());
-        self.pool().family.adopted.add(&instance);
+        instance.lease().adopted.get_or_init(|| stream.clone());
+        note_adopted(&instance);
         Ok(CudaInstance(instance))
     }
 }
@@ -124,7 +108,7 @@ impl DeviceCache {
 impl CudaInstance {
     /// The adopted stream.
     pub fn cuda_stream(&self) -> &Arc<CudaStream> {
-        self.0.lease().adopted.stream()
+        cuda_stream_of(self.0.lease())
     }
 }
 

@@ -1,10 +1,11 @@
 //! A typed buffer's accesses in a capture.
 
 use cudarc::driver::{CudaStream, sys};
+use gpu_sys::sync::Access;
 use gpu_sys::{OpenCapture, Stream};
 
 use super::adopt::{device_of, raw_of};
-use crate::graphs::{Access, Toucher};
+use crate::captures::Accessor;
 use crate::{Buffer, Result};
 
 /// Whether the stream is known not to be captured.
@@ -26,13 +27,13 @@ pub(super) fn declare(
     access: Access,
 ) -> Result<Option<OpenCapture>> {
     let (named, by) = match adopted {
-        Some(adopted) => (adopted.clone(), Toucher::Named(adopted.clone())),
+        Some(adopted) => (adopted.clone(), adopted.into()),
         None => {
             // SAFETY: only the result keeps it, which the caller drops in time.
             let lent = unsafe { device_of(stream.context())?.borrow_stream(raw_of(stream)) }?;
-            (lent, Toucher::Stranger(raw_of(stream)))
+            (lent, Accessor { handle: raw_of(stream), stream: None })
         }
     };
     let Some(capture) = named.capture()? else { return Ok(None) };
-    buffer.access_in(&capture, (&named, by), access).map(|()| Some(capture))
+    buffer.access_in(&capture, by, access).map(|()| Some(capture))
 }

@@ -26,6 +26,6 @@ mod typed;
 mod view;
 
 pub use adopt::CudaInstance;
-pub(crate) use adopt::{Adopted, AdoptedStreams};
+
 pub use typed::TypedBuffer;
 pub use view::{KernelArg, View, ViewMut};

@@ -58,7 +58,8 @@ impl CudaInstance {
         // SAFETY: the elements are written below, or else are numbers.
         let typed = unsafe { self.alloc_uninit::<T>(len) }?;
         let mut buffer = typed.tracked.into_buffer();
-        let is_captured = |buffer: &Buffer| !is_number::<T>() && buffer.existing_tie().is_some();
+        let is_captured =
+            |buffer: &Buffer| !is_number::<T>() && buffer.existing_keep_alive().is_some();
         if !is_captured(&buffer) {
             buffer.fill(0)?;
         }

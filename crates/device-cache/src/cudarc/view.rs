@@ -11,9 +11,11 @@ use cudarc::driver::{
     SyncOnDrop,
 };
 
+use gpu_sys::sync::Access;
+
 use super::TypedBuffer;
 use super::access::Tracked;
-use crate::graphs::Access;
+
 use crate::{ErrorKind, Result};
 
 /// Elements of a [`TypedBuffer`], to read.

@@ -1,18 +1,18 @@
 //! The memory of streams that have no instance any more.
 
 use gpu_sys::Result;
-use vramp_placement::Heap;
+use gpu_sys::sync::Deadline;
+use vramp_placement::{Class, Heap, Pick};
 
-use super::exchange::{Pick, give};
-use super::{Deadline, Pool, State};
-use crate::request::Class;
+use super::exchange::give;
+use super::{Pool, State};
 use crate::shard::Shard;
 
 impl Pool {
     /// The idle bytes of streams that have no instance, and so cannot ask for them again.
     pub fn abandoned_bytes(&self) -> u64 {
         let idle = |shard: &Shard| {
-            shard.state.with(|state| state.heaps.0.iter().map(Heap::free_len).sum::<u64>())
+            shard.state.with(|state| state.heaps.all().iter().map(Heap::free_len).sum::<u64>())
         };
         self.state().shards.iter().filter(|it| is_abandoned(it)).map(|it| idle(it)).sum()
     }
@@ -30,14 +30,12 @@ impl Pool {
     }
 
     /// Gives `heir` all idle memory of `shard`. Its stream must follow the work on that memory.
-    pub fn bequeath(&self, shard: &Shard, heir: &Shard) {
+    pub(crate) fn transfer_idle_memory(&self, shard: &Shard, heir: &Shard) {
         // Nobody then sees the ranges in no heap.
         let _state = self.state();
         for class in Class::ALL {
-            let mut extents = shard.state.with(|state| {
-                shard.flush_recent(state);
-                Pick::All.take(&mut state.heaps[class], u64::MAX)
-            });
+            let mut extents =
+                shard.with_flushed(|state| Pick::All.take(&mut state.heaps[class], u64::MAX));
             extents.iter_mut().for_each(|extent| extent.stamp = heir.timeline.now());
             give(heir, class, extents);
         }
@@ -82,5 +80,5 @@ impl State {
 }
 
 fn is_abandoned(shard: &Shard) -> bool {
-    shard.state.with(|state| state.handles == 0)
+    shard.state.with(|state| state.instances == 0)
 }

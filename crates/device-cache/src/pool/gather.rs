@@ -1,66 +1,100 @@
-//! Bringing idle memory to the stream that needs a large block.
+//! The pool as the placement policy sees it: one stream's heaps, and what it can gather from others.
 
 use gpu_sys::Result;
-use vramp_placement::{Block, FreeRange};
+use vramp_pages::{Attempt, PageTable};
+use vramp_placement::policy::{Need, StreamMemory};
+use vramp_placement::{Block, Class, Heaps, Pick};
 
-use super::exchange::{Pick, give, pass, take_safe};
-use super::{Effort, Miss, State};
-use crate::Reuse;
-use crate::backing::{Attempt, sizing};
-use crate::request::{Class, MIB};
+use super::State;
+use super::exchange::{give, newest, pass, take_safe};
+use super::miss::Miss;
+use crate::config::Reuse;
 use crate::shard::Shard;
 
-impl State {
-    /// Places the request in the shard's own memory, or with what others can spare.
-    pub(super) fn place_in_idle(&mut self, miss: &Miss<'_>) -> Attempt<Block> {
-        let shard = miss.shard();
-        let place = || {
-            shard
-                .state
-                .with(|state| miss.request.place(&mut state.heaps[Class::Large], miss.search()))
-        };
-        give(shard, Class::Large, self.take_unowned(Class::Large));
-        let block = self.place_with_safe_memory(miss, place)?;
-        if block.is_some() {
-            return Ok(block);
-        }
-        self.reclaim_from_small(miss)?;
-        match self.reuse {
-            Reuse::Wait => self.place_by_waiting(miss, Class::Large, 0..=u64::MAX, place),
-            _ => Ok(None),
-        }
+/// The pool's lock is held.
+pub(super) struct Gatherer<'a> {
+    pub state: &'a mut State,
+    pub miss: &'a Miss<'a>,
+}
+
+impl StreamMemory for Gatherer<'_> {
+    type Backing = PageTable;
+
+    fn backing(&self) -> &PageTable {
+        &self.state.table
     }
 
-    fn place_with_safe_memory(
-        &mut self,
-        miss: &Miss<'_>,
-        place: impl Fn() -> Option<Block>,
-    ) -> Attempt<Block> {
-        let shard = miss.shard();
-        let was_out_of_turn = shard.state.with(|state| std::mem::take(&mut state.out_of_turn));
-        if self.donors(miss).next().is_none() {
+    fn backing_mut(&mut self) -> &mut PageTable {
+        &mut self.state.table
+    }
+
+    fn with_heaps<T>(&self, body: impl FnOnce(&mut Heaps, u64) -> T) -> T {
+        let shard = self.miss.shard;
+        shard.state.with(|state| body(&mut state.heaps, shard.timeline.now()))
+    }
+
+    fn allocated(&self) -> u64 {
+        self.miss.shard.usage.allocated.now()
+    }
+
+    fn demand_with(&self, len: u64) -> u64 {
+        self.state.demand.max(self.state.allocated() + len)
+    }
+
+    fn idle_small_bytes(&self) -> u64 {
+        let idle = |shard: &Shard| {
+            shard
+                .state
+                .with(|state| state.heaps[Class::Small].free_len() + state.heaps.recent_bytes())
+        };
+        let in_shards: u64 = self.state.shards.iter().map(|shard| idle(shard)).sum();
+        self.state.unowned[Class::Small].free_len() + in_shards
+    }
+
+    fn take_from_small(&self, pick: Pick<'_>) -> Result<()> {
+        let shard = self.miss.shard;
+        for holder in [shard].into_iter().chain(self.state.donors(self.miss)) {
+            give(shard, Class::Large, take_safe(holder, Class::Small, pick, Some(shard))?);
+        }
+        Ok(())
+    }
+
+    fn shares_memory(&self) -> bool {
+        self.state.reuse != Reuse::Never
+    }
+
+    fn take_unowned(&mut self, from: Class, to: Class) {
+        give(self.miss.shard, to, self.state.take_unowned(from));
+    }
+
+    fn place_large_in_idle(&mut self, need: Need) -> Attempt<Block> {
+        let Self { state, miss } = self;
+        let shard = miss.shard;
+        let place = || place_large(shard, need);
+        let phase_had_ended = shard.state.with(|it| std::mem::take(&mut it.phase_has_ended));
+        if state.donors(miss).next().is_none() {
             return Ok(place());
         }
-        if !was_out_of_turn && let Some(block) = place() {
+        if !phase_had_ended && let Some(block) = place() {
             return Ok(Some(block));
         }
-        let (stream, now) = (shard.key.0, self.placed());
+        let (stream, now) = (shard.key.stream, state.placed());
         // A stream whose own memory is still busy is running beside the others, whatever the host
         // does. What it took would merge with that memory, and be busy for nothing.
-        if self.alternation.is_turn_of(stream, now) && clear_finished_stamps(shard)? {
-            self.alternation.note_taking(stream, now);
-            for donor in self.donors(miss) {
-                donor.state.with(|state| state.out_of_turn = true);
+        if state.phases.is_phase_of(stream, now) && clear_finished_stamps(shard)? {
+            state.phases.note_taking(stream, now);
+            for donor in state.donors(miss) {
+                donor.state.with(|state| state.phase_has_ended = true);
                 pass(donor, Class::Large, Pick::All, shard)?;
             }
             return Ok(place());
         }
-        if was_out_of_turn && let Some(block) = place() {
+        if phase_had_ended && let Some(block) = place() {
             return Ok(Some(block));
         }
         let (mut took_any, mut block) = (false, None);
-        'search: for pick in [Pick::BestFit(miss.request.span(), u64::MAX), Pick::All] {
-            for donor in self.donors(miss) {
+        'search: for pick in [Pick::BestFit(need.request.span(), u64::MAX), Pick::All] {
+            for donor in state.donors(miss) {
                 if pass(donor, Class::Large, pick, shard)? {
                     (took_any, block) = (true, place());
                     if block.is_some() {
@@ -70,47 +104,44 @@ impl State {
             }
         }
         if took_any {
-            self.alternation.note_taking(stream, now);
+            state.phases.note_taking(stream, now);
         }
         Ok(block)
     }
 
-    /// Takes back what small blocks have borrowed, and their own pages if many of those are idle.
-    fn reclaim_from_small(&mut self, miss: &Miss<'_>) -> Result<()> {
-        let shard = miss.shard();
-        let has_surplus = self.store.reserved_for(Class::Small) > sizing::SMALL_ALLOWANCE
-            && self.idle_small_bytes() > sizing::SMALL_ALLOWANCE;
-        let is_borrowed = |range: &FreeRange| self.store.class_at(range.start) == Class::Large;
-        let pick = match miss.effort {
-            Effort::Utmost | Effort::LastResort => Pick::MOVABLE,
-            Effort::Usual if has_surplus => {
-                Pick::Where { min_len: sizing::GRANULE, wanted: &|_| true }
-            }
-            Effort::Usual if self.lent_to_small => {
-                Pick::Where { min_len: MIB, wanted: &is_borrowed }
-            }
-            Effort::Usual => return Ok(()),
-        };
-        for holder in [shard].into_iter().chain(self.donors(miss)) {
-            give(shard, Class::Large, take_safe(holder, Class::Small, pick, Some(shard))?);
+    fn place_large_by_waiting(&mut self, need: Need) -> Attempt<Block> {
+        if self.state.reuse != Reuse::Wait {
+            return Ok(None);
         }
-        if has_surplus || miss.effort >= Effort::Utmost {
-            give(shard, Class::Large, self.take_unowned(Class::Small));
-        }
-        Ok(())
+        let miss = Miss { need, ..*self.miss };
+        self.state
+            .place_by_waiting(&miss, Class::Large, 0..=u64::MAX, || place_large(miss.shard, need))
     }
 
-    fn idle_small_bytes(&self) -> u64 {
-        let idle = |shard: &Shard| {
-            shard.state.with(|state| state.heaps[Class::Small].free_len() + state.recent.bytes())
-        };
-        self.unowned[Class::Small].free_len() + self.shards.iter().map(|it| idle(it)).sum::<u64>()
+    fn place_small_in_others(&mut self, Need { request, level, .. }: Need) -> Attempt<Block> {
+        let shard = self.miss.shard;
+        let place =
+            || shard.with_flushed(|it| request.place(&mut it.heaps[Class::Small], level.search()));
+        for donor in self.state.donors(self.miss) {
+            if pass(donor, Class::Small, Pick::BestFit(request.span(), u64::MAX), shard)?
+                && let Some(block) = place()
+            {
+                return Ok(Some(block));
+            }
+        }
+        Ok(None)
     }
+}
+
+fn place_large(shard: &Shard, need: Need) -> Option<Block> {
+    shard
+        .state
+        .with(|state| need.request.place(&mut state.heaps[Class::Large], need.level.search()))
 }
 
 /// Says whether all of a shard's free large memory has finished, and marks as such what has.
 fn clear_finished_stamps(shard: &Shard) -> Result<bool> {
-    let Some(newest) = Pick::All.newest(shard, Class::Large) else { return Ok(true) };
+    let Some(newest) = newest(shard, Class::Large, Pick::All) else { return Ok(true) };
     let all_finished = shard.timeline.poll(newest)?;
     shard.state.with(|state| state.heaps[Class::Large].clear_stamps(shard.timeline.finished()));
     Ok(all_finished)

@@ -1,14 +1,24 @@
 //! The pool's figures, for statistics and for refusals.
 
 use vramp_placement::Heap;
+use vramp_placement::policy::Backing;
 
-use super::{Miss, Pool};
-use crate::graphs::PoolId;
+use super::Pool;
+use super::miss::Miss;
+use crate::error::OutOfMemory;
 use crate::shard::Shard;
-use crate::{OutOfMemory, Stats};
+use crate::stats::{PoolId, Stats};
+
+/// Where one pool's bytes are, for a request that it cannot place. The rest are cached.
+pub(super) struct PoolUsage {
+    pub reserved: usize,
+    pub live: usize,
+    /// Freed, but still held for queued work that the request does not follow.
+    pub pending: usize,
+}
 
 impl Pool {
-    pub fn stats(&self) -> Stats {
+    pub(crate) fn stats(&self) -> Stats {
         let mut state = self.state();
         state.sample_usage();
         state.shards.iter().for_each(|shard| state.note_peaks_of(shard));
@@ -18,13 +28,13 @@ impl Pool {
             peak_requested_bytes: state.usage.requested.peak() as usize,
             allocated_bytes: state.allocated() as usize,
             peak_allocated_bytes: state.usage.allocated.peak() as usize,
-            reserved_bytes: state.store.reserved() as usize,
-            peak_reserved_bytes: state.store.peak_reserved as usize,
+            reserved_bytes: state.pages().reserved() as usize,
+            peak_reserved_bytes: state.pages().peak_reserved as usize,
             live_buffers: state.shards.iter().map(|shard| buffers(shard)).sum(),
             allocations: state.placed(),
-            driver_allocations: state.store.outstanding(),
-            driver_calls: state.store.driver_calls() + state.views.driver_calls(),
-            pages_moved: state.views.pages_moved,
+            driver_allocations: state.pages().count(),
+            driver_calls: state.table.driver_calls(),
+            pages_moved: state.pages().aliases.pages_moved,
             out_of_memory: state.refusals,
         };
         let Some(outside) = self.placer.outside() else { return stats };
@@ -35,14 +45,15 @@ impl Pool {
         Stats { reserved_bytes, peak_reserved_bytes, driver_allocations, driver_calls, ..stats }
     }
 
-    pub fn reset_peaks(&self) {
+    pub(crate) fn reset_peaks(&self) {
         let mut state = self.state();
         for shard in &state.shards {
             shard.state.with(|_| shard.usage.reset_peaks());
         }
         state.usage.reset_peaks();
         state.sample_usage();
-        state.store.peak_reserved = state.store.reserved();
+        let pages = state.table.map_mut();
+        pages.peak_reserved = pages.reserved();
         if let Some(Err(error)) = self.placer.outside().map(|outside| outside.pool.reset_peak()) {
             tracing::warn!(%error, "the peak of reserved bytes was not reset");
         }
@@ -50,18 +61,16 @@ impl Pool {
 
     /// How much more the limits and the device allow.
     pub fn room(&self) -> gpu_sys::Result<u64> {
-        self.state().store.room(true)
+        self.state().table.room()
     }
 
-    pub fn largest_free_block(&self) -> u64 {
+    pub(crate) fn largest_free_block(&self) -> u64 {
         let longest = |heaps: &[Heap]| heaps.iter().map(Heap::longest_free).max();
         let state = self.state();
-        let in_shards = state.shards.iter().filter_map(|shard| {
-            shard.state.with(|state| {
-                shard.flush_recent(state);
-                longest(&state.heaps.0)
-            })
-        });
+        let in_shards = state
+            .shards
+            .iter()
+            .filter_map(|shard| shard.with_flushed(|state| longest(state.heaps.all())));
         in_shards.chain(longest(&state.unowned.0)).max().unwrap_or(0)
     }
 
@@ -69,49 +78,51 @@ impl Pool {
     pub(super) fn pending_bytes(&self, miss: &Miss<'_>) -> usize {
         let state = self.state();
         // If a poll fails, the report only counts more as pending.
-        let _ = state.free_finished_lingering();
+        let _ = state.free_finished_pending();
         let pending_in = |holder: &Shard| {
-            holder.state.with(|state| holder.flush_recent(state));
-            if !std::ptr::eq(holder, miss.shard()) {
+            holder.with_flushed(|_| ());
+            if !std::ptr::eq(holder, miss.shard) {
                 let _ = holder.timeline.poll(holder.timeline.now());
             }
-            let safe = miss.shard().timeline.followed(&holder.timeline);
+            let safe = miss.shard.timeline.followed(&holder.timeline);
             holder.state.with(|state| {
-                let ranges = state.heaps.0.iter().flat_map(|heap| heap.free_ranges(0));
+                let ranges = state.heaps.all().iter().flat_map(|heap| heap.free_ranges(0));
                 let busy = ranges
                     .filter(|range| range.stamp > safe)
                     .map(|range| range.stamped_end - range.start);
-                state.lingering_bytes() + busy.sum::<u64>()
+                state.pending.bytes() + busy.sum::<u64>()
             })
         };
         state.shards.iter().map(|holder| pending_in(holder)).sum::<u64>() as usize
     }
 
-    /// Says where the memory is.
-    pub(super) fn describe_shortage(&self, miss: &Miss<'_>) -> OutOfMemory {
-        let Stats { allocated_bytes: live, reserved_bytes, .. } = self.stats();
-        let pending = self.pending_bytes(miss);
-        let cached = reserved_bytes.saturating_sub(live + pending);
-        self.shortage(miss.len, [live, cached, pending], reserved_bytes, None)
+    pub(super) fn usage_for(&self, miss: &Miss<'_>) -> PoolUsage {
+        let Stats { allocated_bytes: live, reserved_bytes: reserved, .. } = self.stats();
+        PoolUsage { reserved, live, pending: self.pending_bytes(miss) }
     }
 
-    /// The report for a pool of the family that holds `reserved` bytes, in these states.
-    pub fn shortage(
+    /// The report for this pool, or for one of its graph pools.
+    pub(super) fn describe_shortage(
         &self,
         requested: usize,
-        [live, cached, pending]: [usize; 3],
-        reserved: usize,
-        private_pool: Option<PoolId>,
+        PoolUsage { reserved, live, pending }: PoolUsage,
+        graph_pool: Option<PoolId>,
     ) -> OutOfMemory {
-        let watcher = self.config.watcher.as_ref();
-        let held = watcher.map_or(0, |it| it.held_for_work(private_pool)).min(live);
-        let (live, pending) = (live - held, pending + held);
-        let general: usize = self.family.pools().iter().map(|it| it.stats().reserved_bytes).sum();
-        let private: u64 = self.family.private_pools().iter().map(|it| it.reserved()).sum();
-        let other_pools = (general + private as usize).saturating_sub(reserved);
-        let headroom = self.state().store.headroom() as usize;
-        let limit =
-            self.config.limit.unwrap_or(usize::MAX).min(self.family.budget.limit() as usize);
+        let deferred = self.group.deferred_frees.inspect(|list| {
+            list.iter()
+                .filter(|it| it.value.graph_pool() == graph_pool)
+                .map(|it| it.bytes)
+                .sum::<u64>()
+        });
+        let (cached, deferred) =
+            (reserved.saturating_sub(live + pending), live.min(deferred as usize));
+        let (live, pending) = (live - deferred, pending + deferred);
+        let general: usize = self.group.pools().iter().map(|it| it.stats().reserved_bytes).sum();
+        let of_graphs: usize =
+            self.group.members().iter().map(|it| it.stats().reserved_bytes).sum();
+        let other_pools = (general + of_graphs).saturating_sub(reserved);
+        let headroom = self.state().table.headroom() as usize;
+        let limit = self.config.limit.unwrap_or(usize::MAX).min(self.group.budget.limit() as usize);
         OutOfMemory {
             device: self.device.ordinal(),
             requested,

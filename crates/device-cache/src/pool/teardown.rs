@@ -1,25 +1,24 @@
 //! Returning all memory of a pool that has been dropped.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use gpu_sys::Deferred;
+use gpu_sys::lock::{Mutex, rank};
 
 use super::{Pool, State};
-use crate::lock::lock;
 
 /// What is left of a pool that has no user.
-struct Remains(Arc<Mutex<State>>);
+struct Remains(Arc<Mutex<rank::Pool, State>>);
 
 impl Deferred for Remains {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         let needs_no_wait = || {
-            state.store.outstanding() == 0
-                || state.store.has_pages()
-                    && state.last_uses().iter().all(|it| it.timeline.poll(it.stamp) == Ok(true))
+            state.pages().count() == 0
+                || state.pages().has_pages()
+                    && state.last_uses().iter().all(|it| it.is_done() == Ok(true))
         };
-        (after_synchronize || needs_no_wait())
-            && state.views.remove_all().and_then(|()| state.store.release_all()).is_ok()
+        (after_synchronize || needs_no_wait()) && state.table.release_all().is_ok()
     }
 }
 

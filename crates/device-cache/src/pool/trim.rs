@@ -1,24 +1,24 @@
 //! Returning idle memory to the driver.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use gpu_sys::sync::Deadline;
 use gpu_sys::{ErrorKind, Result};
 use rangemap::{RangeMap, RangeSet};
-use vramp_placement::{Extent, FreeRange, Heap};
+use vramp_placement::policy::Backing;
+use vramp_placement::{Class, Extent, FreeRange, Heap, Pick};
 
-use super::exchange::{Pick, give};
-use super::{Deadline, Pool, State};
-use crate::Reuse;
-use crate::request::Class;
-use crate::shard::Shard;
+use super::exchange::give;
+use super::{Pool, State};
+use crate::config::Reuse;
+use crate::shard::SharedShard;
 
 impl Pool {
     /// Returns the number of bytes released.
-    pub fn trim(&self, deadline: Deadline) -> Result<u64> {
+    pub(crate) fn trim(&self, deadline: Deadline) -> Result<u64> {
         // Releasing a page stalls nobody, but waiting for a collective's kernels would.
         let is_held_off = self.device.frees_are_held_off();
-        if is_held_off && !self.state().store.has_pages() {
+        if is_held_off && !self.state().pages().has_pages() {
             return Ok(0);
         }
         let deadline = if is_held_off { Deadline::now() } else { deadline };
@@ -45,39 +45,39 @@ impl Pool {
         // Freeing a segment waits for all work on the device, with no bound.
         let has_segments_to_free = {
             let state = self.state();
-            !state.store.has_pages() && state.idle_bytes() > 0
+            !state.pages().has_pages() && state.idle_bytes() > 0
         };
         if has_segments_to_free && !self.wait_for_device(deadline)? {
             return Ok(0);
         }
         let mut state = self.state();
-        let before = state.store.reserved();
-        if state.store.has_pages() || has_segments_to_free {
-            state.free_finished_lingering()?;
+        let before = state.pages().reserved();
+        if state.pages().has_pages() || has_segments_to_free {
+            state.free_finished_pending()?;
             state.retire_closed_shards()?;
             state.release_leftovers()?;
-            unless_held_off(state.store.release_stranded())?;
+            unless_held_off(state.table.release_stranded())?;
             state.release_picked(Pick::MOVABLE, |_, _| true)?;
         }
         state.reset_demand();
-        tracing::debug!(before, after = state.store.reserved(), "trimmed");
-        Ok(before - state.store.reserved())
+        tracing::debug!(before, after = state.pages().reserved(), "trimmed");
+        Ok(before - state.pages().reserved())
     }
 
-    /// Trims every pool of the family, general or private.
-    pub fn trim_family(&self, deadline: Deadline) -> Result<()> {
-        let pools = self.family.pools();
+    /// Trims every pool of the group, general or for graphs.
+    pub(crate) fn trim_group(&self, deadline: Deadline) -> Result<()> {
+        let pools = self.group.pools();
         // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
         if !self.config.hidden_waits || !self.device.poll_deferred() {
             pools.iter().try_for_each(|pool| pool.wait_for_work(deadline).map(drop))?;
         }
         pools.iter().try_for_each(|pool| pool.trim(deadline).map(drop))?;
-        self.family.private_pools().iter().try_for_each(|pool| pool.trim(deadline))
+        self.group.members().iter().try_for_each(|pool| pool.trim(deadline))
     }
 }
 
 /// What a guard or a capture held off at the last moment stays, for the next trim.
-pub(crate) fn unless_held_off(outcome: Result<()>) -> Result<()> {
+pub fn unless_held_off(outcome: Result<()>) -> Result<()> {
     outcome.or_else(|error| match error.kind() {
         ErrorKind::HeldOff | ErrorKind::CaptureOpen => Ok(()),
         _ => Err(error),
@@ -93,24 +93,21 @@ impl State {
         };
         add(&self.unowned.0);
         for shard in &self.shards {
-            shard.state.with(|state| {
-                shard.flush_recent(state);
-                add(&state.heaps.0);
-            });
+            shard.with_flushed(|state| add(state.heaps.all()));
         }
-        self.store.stranded().0 > 0
-            || self.shards.iter().any(|shard| shard.has_lingering())
-            || idle.into_iter().any(|range| self.store.homes_within(range).next().is_some())
+        self.pages().has_stranded()
+            || self.shards.iter().any(|shard| shard.has_pending())
+            || idle.into_iter().any(|range| self.pages().within(range).next().is_some())
     }
 
     fn reset_demand(&mut self) {
         (self.demand, self.tolerated) = (self.allocated(), 0);
     }
 
-    /// Unmaps quiet views, and tries again the pages that the driver refused to take back.
+    /// Unmaps unused aliases, and tries again the pages that the driver refused to take back.
     pub(super) fn release_leftovers(&mut self) -> Result<()> {
-        self.views.evict_down_to(0)?;
-        if self.store.has_pages() { self.store.release_stranded() } else { Ok(()) }
+        self.table.evict_aliases(0)?;
+        if self.pages().has_pages() { self.table.release_stranded() } else { Ok(()) }
     }
 
     /// Gathers the finished ranges that `pick` names, and releases those that are then `wanted`.
@@ -131,9 +128,9 @@ impl State {
     }
 
     /// Returns what could not be released to the shard and class that it came from.
-    fn give_back(&mut self, owners: &RangeMap<u64, (usize, Class)>, shards: &[Arc<Shard>]) {
-        for home in Class::ALL {
-            for extent in self.take_unowned(home) {
+    fn give_back(&mut self, owners: &RangeMap<u64, (usize, Class)>, shards: &[SharedShard]) {
+        for got_for in Class::ALL {
+            for extent in self.take_unowned(got_for) {
                 let whole = extent.start..extent.start + extent.len;
                 let part = |range: &Range<u64>| {
                     let (start, end) = (range.start.max(whole.start), range.end.min(whole.end));
@@ -142,7 +139,7 @@ impl State {
                 for (range, &(owner, class)) in owners.overlapping(&whole) {
                     give(&shards[owner], class, vec![part(range)]);
                 }
-                owners.gaps(&whole).for_each(|gap| self.unowned[home].attach(part(&gap)));
+                owners.gaps(&whole).for_each(|gap| self.unowned[got_for].attach(part(&gap)));
             }
         }
     }
@@ -163,11 +160,10 @@ impl State {
 
     /// Releases the pages or segments that lie wholly in an unowned range.
     fn release_within(&mut self, class: Class, range: FreeRange) -> Result<()> {
-        let homes: Vec<_> = self.store.homes_within(range.start..range.end()).collect();
-        let (Some(first), Some(last)) = (homes.first(), homes.last()) else { return Ok(()) };
-        self.views.unmap_pages(&(first.start..last.end))?;
+        let pages: Vec<_> = self.pages().within(range.start..range.end()).collect();
+        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(()) };
         let block = self.unowned[class].carve(&range, first.start..last.end);
         self.unowned[class].detach(block.id);
-        homes.iter().map(|home| self.store.release_at(home.start)).fold(Ok(()), Result::and)
+        self.table.release_each(pages)
     }
 }

@@ -5,11 +5,11 @@ use crate::shard::Shard;
 
 impl State {
     /// Reserved, and in no live buffer.
-    pub(crate) fn idle_bytes(&self) -> u64 {
-        self.store.reserved().saturating_sub(self.allocated())
+    pub(super) fn idle_bytes(&self) -> u64 {
+        self.pages().reserved().saturating_sub(self.allocated())
     }
 
-    pub(crate) fn allocated(&self) -> u64 {
+    pub(super) fn allocated(&self) -> u64 {
         self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
     }
 

@@ -2,25 +2,26 @@
 
 use std::ops::RangeInclusive;
 
-use gpu_sys::Result;
-use vramp_placement::Search;
+use gpu_sys::{Device, Result};
+use vramp_pages::Attempt;
+use vramp_placement::policy::{Backing, Growth};
+use vramp_placement::{Class, Pick, ReclaimLevel, Search};
 
-use super::exchange::{Pick, give, pass};
-use super::{Effort, Miss, State};
-use crate::Reuse;
-use crate::backing::{Attempt, Growth};
-use crate::holding::Holding;
-use crate::request::Class;
+use super::State;
+use super::exchange::{give, newest, pass};
+use super::miss::Miss;
+use crate::config::Reuse;
+use crate::placement::Placement;
 
 impl State {
     /// Reuses an idle segment whose length `fits`, or else gets one of `new_len`.
-    pub(crate) fn place_whole(
+    pub(super) fn place_whole(
         &mut self,
         miss: &Miss<'_>,
         new_len: u64,
         fits: Option<RangeInclusive<u64>>,
-    ) -> Attempt<Holding> {
-        let (shard, align) = (miss.shard(), miss.request.align);
+    ) -> Attempt<Placement> {
+        let (shard, align) = (miss.shard, miss.need.request.align);
         if let Some(fits) = fits {
             let place = || {
                 shard.state.with(|state| {
@@ -28,7 +29,7 @@ impl State {
                     let range = heap
                         .best_fit(*fits.start(), Search::Full)
                         .filter(|it| fits.contains(&it.len))?;
-                    Some(Holding::whole(
+                    Some(Placement::whole(
                         heap.carve(&range, range.start..range.end()),
                         range.len,
                         align,
@@ -36,42 +37,47 @@ impl State {
                 })
             };
             give(shard, Class::Whole, self.take_unowned(Class::Whole));
-            if let Some(holding) = place() {
-                return Ok(Some(holding));
+            if let Some(placement) = place() {
+                return Ok(Some(placement));
             }
             for donor in self.donors(miss) {
                 if pass(donor, Class::Whole, Pick::BestFit(*fits.start(), *fits.end()), shard)?
-                    && let Some(holding) = place()
+                    && let Some(placement) = place()
                 {
-                    return Ok(Some(holding));
+                    return Ok(Some(placement));
                 }
             }
-            if (self.reuse == Reuse::Wait || miss.effort > Effort::Usual)
-                && let Some(holding) =
+            if (self.reuse == Reuse::Wait || miss.need.level > ReclaimLevel::Usual)
+                && let Some(placement) =
                     self.place_by_waiting(miss, Class::Whole, fits.clone(), place)?
             {
-                return Ok(Some(holding));
+                return Ok(Some(placement));
             }
         }
-        let growth = Growth { class: Class::Whole, at: None, least: new_len, request: new_len };
-        Ok(self.store.grow(growth)?.map(|extent| {
+        let growth = Growth::of(Class::Whole, new_len, miss.need.limit);
+        Ok(self.table.grow(growth)?.map(|extent| {
             let id = shard.state.with(|state| state.heaps[Class::Whole].attach_in_use(extent));
-            Holding::whole(vramp_placement::Block { id, start: extent.start }, extent.len, align)
+            Placement::whole(vramp_placement::Block { id, start: extent.start }, extent.len, align)
         }))
     }
 
     /// Releases idle segments whose length is not `cacheable`, and the longest others down to
     /// `max_cached` bytes. It does nothing unless that needs no wait.
-    pub(crate) fn shed(&mut self, max_cached: u64, cacheable: impl Fn(u64) -> bool) -> Result<()> {
+    pub(super) fn shed(
+        &mut self,
+        device: &Device,
+        max_cached: u64,
+        cacheable: impl Fn(u64) -> bool,
+    ) -> Result<()> {
         let is_surplus = |idle: u64, len| idle > max_cached || !cacheable(len);
         let idle = self.idle_bytes();
-        let pick = Pick::Where { min_len: 0, wanted: &|range| is_surplus(idle, range.len) };
+        let pick = Pick::Where(0, &|range| is_surplus(idle, range.len));
         let has_surplus = self
             .shards
             .iter()
-            .any(|shard| pick.newest(shard, Class::Whole).is_some())
+            .any(|shard| newest(shard, Class::Whole, pick).is_some())
             || self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
-        if !has_surplus || !self.store.can_free_at_once()? {
+        if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
             return Ok(());
         }
         self.release_picked(pick, |state, range| is_surplus(state.idle_bytes(), range.len))

@@ -1,39 +1,39 @@
-//! The events between the threads that allocate and the one that writes.
+//! The rows between the threads that allocate and the one that writes.
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
 use gpu_sys::Origin;
+use gpu_sys::lock::{Mutex, MutexGuard, rank};
 
-use super::Event;
-use crate::FileError;
-use crate::lock::lock;
+use super::Row;
+use crate::error::FileError;
 use crate::tracking::CallSite;
 
-/// So many events wake the writer. Fewer are written after `PERIOD`, which is what a kill can lose.
+/// So many rows wake the writer. Fewer are written after `PERIOD`, which is what a kill can lose.
 const BATCH: usize = 1 << 13;
 const PERIOD: Duration = Duration::from_millis(50);
-/// With so many events queued, calls wait for the writer.
+/// With so many rows queued, calls wait for the writer.
 const CAPACITY: usize = 1 << 17;
 /// A disk that takes longer than this to answer ends the recording, rather than hold up the program.
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(super) struct Queue {
     pub origin: Origin,
     pub path: PathBuf,
-    patience: Duration,
-    state: Mutex<State>,
+    max_wait: Duration,
+    state: Mutex<rank::Leaf, State>,
     has_work: Condvar,
     has_progressed: Condvar,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    events: Vec<Event>,
-    /// Once it is set, events are thrown away.
+    rows: Vec<Row>,
+    /// Once it is set, rows are thrown away.
     is_closed: bool,
     failure: Option<FileError>,
     /// How many batches the writer has taken, and written.
@@ -44,10 +44,10 @@ struct State {
     has_ended: bool,
 }
 
-/// The queue, locked, with room for one call's events.
+/// The queue, locked, with room for one call's rows.
 pub(crate) struct Entry<'a> {
     queue: &'a Queue,
-    state: MutexGuard<'a, State>,
+    state: MutexGuard<'a, rank::Leaf, State>,
 }
 
 /// What follows a batch.
@@ -55,27 +55,27 @@ pub(crate) struct Entry<'a> {
 pub(super) enum Next {
     More,
     End,
-    /// Later events were lost, so the file must not look complete.
+    /// Later rows were lost, so the file must not look complete.
     BreakOff,
 }
 
 impl Queue {
     pub fn new(origin: Origin, path: PathBuf) -> Self {
         let (state, has_work, has_progressed) = Default::default();
-        Self { origin, path, patience: PATIENCE, state, has_work, has_progressed }
+        Self { origin, path, max_wait: MAX_WAIT, state, has_work, has_progressed }
     }
 
     #[inline]
     pub fn entry(&self) -> Entry<'_> {
-        let mut state = lock(&self.state);
-        if state.events.len() >= CAPACITY && !state.is_closed {
-            state = self.wait_until(state, |it| it.events.len() < CAPACITY);
+        let mut state = self.state.lock();
+        if state.rows.len() >= CAPACITY && !state.is_closed {
+            state = self.wait_until(state, |it| it.rows.len() < CAPACITY);
         }
         Entry { queue: self, state }
     }
 
     pub fn flush(&self) -> Result<(), FileError> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let batch = state.taken + 1;
         state.is_urgent = true;
         self.wait_until(state, |it| it.written >= batch).failure.clone().map_or(Ok(()), Err)
@@ -84,18 +84,17 @@ impl Queue {
     /// Has the writer complete the file, and waits for that.
     pub fn close(&self) {
         if !self.origin.is_forked() {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             state.is_closed = true;
             drop(self.wait_until(state, |_| false));
         }
     }
 
-    /// Waits for work, and swaps the queued events into `batch`, which is empty.
-    pub fn take(&self, batch: &mut Vec<Event>) -> Next {
-        let is_idle = |it: &mut State| it.events.len() < BATCH && !it.is_urgent && !it.is_closed;
-        let waited = self.has_work.wait_timeout_while(lock(&self.state), PERIOD, is_idle);
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        std::mem::swap(&mut state.events, batch);
+    /// Waits for work, and swaps the queued rows into `batch`, which is empty.
+    pub fn take(&self, batch: &mut Vec<Row>) -> Next {
+        let is_idle = |it: &mut State| it.rows.len() < BATCH && !it.is_urgent && !it.is_closed;
+        let (mut state, _) = self.state.lock().wait_while(&self.has_work, PERIOD, is_idle);
+        std::mem::swap(&mut state.rows, batch);
         (state.taken, state.is_urgent) = (state.taken + 1, false);
         if batch.len() >= CAPACITY {
             self.has_progressed.notify_all();
@@ -109,7 +108,7 @@ impl Queue {
 
     /// Says that the batch last taken is in the file.
     pub fn confirm(&self, next: Next) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         (state.written, state.has_ended) = (state.taken, next != Next::More);
         self.has_progressed.notify_all();
     }
@@ -117,8 +116,8 @@ impl Queue {
     /// Ends the recording. The program goes on.
     pub fn fail(&self, error: &io::Error) {
         let failure = FileError::new(&self.path, error);
-        let mut state = lock(&self.state);
-        (state.is_closed, state.events) = (true, Vec::new());
+        let mut state = self.state.lock();
+        (state.is_closed, state.rows) = (true, Vec::new());
         state.failure.get_or_insert(failure.clone());
         self.has_progressed.notify_all();
         // A subscriber may need a lock that a waiting thread holds.
@@ -130,14 +129,14 @@ impl Queue {
     #[cold]
     fn wait_until<'a>(
         &self,
-        state: MutexGuard<'a, State>,
+        state: MutexGuard<'a, rank::Leaf, State>,
         is_ready: impl Fn(&State) -> bool,
-    ) -> MutexGuard<'a, State> {
+    ) -> MutexGuard<'a, rank::Leaf, State> {
         let must_wait = |it: &mut State| !is_ready(it) && !it.has_ended && it.failure.is_none();
         self.has_work.notify_one();
-        let waited = self.has_progressed.wait_timeout_while(state, self.patience, must_wait);
-        let (mut state, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
-        if outcome.timed_out() {
+        let (mut state, timed_out) =
+            state.wait_while(&self.has_progressed, self.max_wait, must_wait);
+        if timed_out {
             let error = io::Error::new(io::ErrorKind::TimedOut, "the disk does not answer");
             (state.is_closed, state.failure) = (true, Some(FileError::new(&self.path, &error)));
             self.has_progressed.notify_all();
@@ -148,12 +147,12 @@ impl Queue {
 
 impl Entry<'_> {
     #[inline(always)]
-    pub fn push(&mut self, event: Event) {
-        let State { events, is_closed, .. } = &mut *self.state;
-        events.push(event);
+    pub fn push(&mut self, row: Row) {
+        let State { rows, is_closed, .. } = &mut *self.state;
+        rows.push(row);
         if *is_closed {
-            events.pop();
-        } else if events.len() == BATCH {
+            rows.pop();
+        } else if rows.len() == BATCH {
             self.queue.has_work.notify_one();
         }
     }
@@ -161,7 +160,7 @@ impl Entry<'_> {
     #[inline(always)]
     pub fn push_site(&mut self, site: Option<&Arc<CallSite>>) {
         if let Some(site) = site {
-            self.push(Event::Site(site.clone()));
+            self.push(Row::Site(site.clone()));
         }
     }
 }
@@ -173,8 +172,8 @@ mod tests {
     #[test]
     fn a_writer_that_hangs_ends_the_recording_and_the_file_does_not_look_complete() {
         let origin = gpu_sys::sim::Simulator::new().driver().device(0).unwrap().origin();
-        let queue = Queue { patience: Duration::from_millis(1), ..Queue::new(origin, "a".into()) };
-        (0..2 * CAPACITY).for_each(|_| queue.entry().push(Event::Trim { pool: 0 }));
+        let queue = Queue { max_wait: Duration::from_millis(1), ..Queue::new(origin, "a".into()) };
+        (0..2 * CAPACITY).for_each(|_| queue.entry().push(Row::Trim { pool: 0 }));
         assert_eq!(
             queue.flush().unwrap_err().to_string(),
             "cannot write a: the disk does not answer"

@@ -5,19 +5,20 @@ use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use gpu_sys::Device;
+use gpu_sys::lock::{Mutex, rank};
 
-use super::event::PoolNumber;
 use super::queue::{Next, Queue};
-use super::rows::Rows;
-use crate::lock::lock;
-use crate::{FileError, output};
+use super::row::PoolNumber;
+use super::writer::Writer;
+use crate::error::FileError;
+use crate::output;
 
 /// For the exit hook, since statics and interpreters never drop their caches.
-static QUEUES: Mutex<Vec<Weak<Queue>>> = Mutex::new(Vec::new());
+static QUEUES: Mutex<rank::Leaf, Vec<Weak<Queue>>> = Mutex::new(Vec::new());
 
 pub(super) struct Recorder {
     pub queue: Arc<Queue>,
@@ -35,7 +36,7 @@ impl Recorder {
                     tracing::warn!(?wanted, ?path, "the file exists, so the trace goes to another");
                 }
                 let queue = Arc::new(Queue::new(device.origin(), path));
-                spawn_writer(queue.clone(), file, Rows::new(device))?;
+                spawn_writer(queue.clone(), file, Writer::new(device))?;
                 close_at_exit(&queue);
                 // From here on, even a killed process leaves a header.
                 let _ = queue.flush();
@@ -63,14 +64,14 @@ impl Drop for Recorder {
 }
 
 /// Only this thread writes, and a forked child does not have it.
-fn spawn_writer(queue: Arc<Queue>, mut file: File, mut rows: Rows) -> Result<(), FileError> {
+fn spawn_writer(queue: Arc<Queue>, mut file: File, mut rows: Writer) -> Result<(), FileError> {
     let path = queue.path.clone();
     let write = move || {
         block_file_size_signal();
         let (mut batch, mut next, mut len) = (Vec::new(), Next::More, 0);
         while next == Next::More {
             next = queue.take(&mut batch);
-            batch.drain(..).for_each(|event| rows.add(event));
+            batch.drain(..).for_each(|row| rows.add(row));
             if next == Next::End {
                 rows.end();
             }
@@ -110,7 +111,7 @@ fn close_at_exit(queue: &Arc<Queue>) {
     static HOOK: Once = Once::new();
     // SAFETY: the hook does not unwind, and waits only for a bounded time.
     HOOK.call_once(|| _ = unsafe { libc::atexit(close_all) });
-    let mut queues = lock(&QUEUES);
+    let mut queues = QUEUES.lock();
     queues.retain(|queue| queue.strong_count() > 0);
     queues.push(Arc::downgrade(queue));
 }
@@ -118,7 +119,7 @@ fn close_at_exit(queue: &Arc<Queue>) {
 extern "C" fn close_all() {
     // In a forked child the list may be locked for good.
     for _ in 0..100 {
-        if let Ok(queues) = QUEUES.try_lock() {
+        if let Some(queues) = QUEUES.try_lock().map(|queues| queues.clone()) {
             return queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.close());
         }
         std::thread::sleep(Duration::from_millis(1));

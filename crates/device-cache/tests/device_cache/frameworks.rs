@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use device_cache::graphs::PrivatePool;
 use device_cache::{
     Buffer, CaptureError, Config, DeviceCache, Error, ErrorKind, Reservation, Strategy, Watcher,
 };
@@ -168,18 +167,10 @@ fn a_watcher_sees_every_page_and_may_free_on_a_miss() {
     *tally.spare.lock().unwrap() = Some(spare);
     assert_eq!(a.alloc(64 * MIB).unwrap().ptr(), ptr);
 
-    let pool = PrivatePool::new(&cache).unwrap();
-    drop(unsafe { pool.alloc_unordered(&a, 10 * MIB) }.unwrap());
-    let held_by = |id| -> usize {
-        tally.pages.lock().unwrap().iter().filter(|it| it.private_pool == id).map(|it| it.len).sum()
-    };
-    let id = Some(pool.stats().id);
-    assert_eq!([held_by(None), held_by(id)], [64 * MIB, 10 * MIB]);
+    let held = || tally.pages.lock().unwrap().iter().map(|it| it.len).sum::<usize>();
+    assert_eq!(held(), 64 * MIB);
     cache.trim().unwrap();
-    assert_eq!([held_by(None), held_by(id)], [0, 10 * MIB]);
-    drop(pool);
-    cache.trim().unwrap();
-    assert_eq!(held_by(id), 0);
+    assert_eq!(held(), 0);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod instances;
 mod limits;
 mod messages;
 mod model;
+mod policy;
 mod pools;
 mod pressure;
 mod raw;

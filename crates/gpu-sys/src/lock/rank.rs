@@ -37,6 +37,8 @@ ranks! {
     UnregisteredStreams,
     /// Its table of registered streams.
     RegisteredStreams,
+    /// Its statistics of pinned memory.
+    HostStats,
 
     /// The names of a cache's pools.
     NamedPools,

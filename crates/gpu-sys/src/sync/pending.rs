@@ -98,6 +98,15 @@ impl<T> PendingList<T> {
         self.account_for(taken)
     }
 
+    /// Polls, and removes the entries whose work [is over](SyncPoint::is_over).
+    pub fn take_over(&mut self) -> Vec<Pending<T>> {
+        let over = Vec::from_iter(self.awaited.iter().filter(|point| point.is_over()).cloned());
+        self.take_passed(|timeline| {
+            let point = over.iter().find(|point| std::ptr::eq(&*point.timeline, timeline));
+            point.map_or(timeline.finished(), |point| point.stamp.max(timeline.finished()))
+        })
+    }
+
     /// Removes the `chosen` entries, and returns them oldest first. It looks at every entry.
     pub fn take_chosen(&mut self, chosen: impl Fn(&Pending<T>) -> bool) -> Vec<Pending<T>> {
         let queues = self.queues.iter_mut();
@@ -108,9 +117,7 @@ impl<T> PendingList<T> {
 
     fn account_for(&mut self, mut taken: Vec<Pending<T>>) -> Vec<Pending<T>> {
         self.queues.retain(|(_, queue)| !queue.is_empty());
-        if self.queues.is_empty() {
-            self.awaited.clear();
-        }
+        self.awaited.retain(|point| !self.queues.is_empty() && !point.is_known_done());
         self.bytes -= taken.iter().map(|entry| entry.bytes).sum::<u64>();
         taken.sort_unstable_by_key(|entry| entry.serial);
         taken

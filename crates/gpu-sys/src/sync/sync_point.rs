@@ -58,6 +58,11 @@ impl SyncPoint {
         self.is_done().unwrap_or_else(|error| error.kind() == ErrorKind::DeviceLost)
     }
 
+    /// Whether it is known to be done, or is ordered ahead of the next work on `later`'s stream.
+    pub fn precedes(&self, later: &Timeline) -> bool {
+        later.followed(&self.timeline) >= self.stamp
+    }
+
     /// Adds it to a list that keeps only the latest point of each timeline, and none that is known
     /// to be done.
     pub fn merge_into(&self, latest: &mut Vec<Self>) {

@@ -43,3 +43,32 @@ fn seven_graphs_cost_the_largest_in_any_order_on_any_streams(rig: &Rig) {
         cache.check_invariants().unwrap();
     }
 }
+
+#[test]
+fn a_watcher_sees_which_pool_a_page_is_of() {
+    #[derive(Default)]
+    struct Pages(std::sync::Mutex<Vec<device_cache::Reservation>>);
+    impl device_cache::Watcher for Pages {
+        fn reserved(&self, page: &device_cache::Reservation) {
+            self.0.lock().unwrap().push(*page);
+        }
+        fn released(&self, page: &device_cache::Reservation) {
+            self.0.lock().unwrap().retain(|known| known != page);
+        }
+    }
+
+    let (rig, pages) = (Rig::sim(), std::sync::Arc::new(Pages::default()));
+    let (cache, pool, [on]) = pooled(&rig, Config::new().watcher(pages.clone()));
+    drop(on.alloc(64 * MIB).unwrap());
+    let (graph, ()) = captured(&pool, &on, || drop(filled(&on, 10 * MIB, 1)));
+    let held_by = |id| -> usize {
+        pages.0.lock().unwrap().iter().filter(|it| it.private_pool == id).map(|it| it.len).sum()
+    };
+    let id = Some(pool.stats().id);
+    assert_eq!([held_by(None), held_by(id)], [64 * MIB, 10 * MIB]);
+    cache.trim().unwrap();
+    assert_eq!([held_by(None), held_by(id)], [0, 10 * MIB]);
+    drop((graph, pool));
+    assert_all_goes(&cache);
+    assert_eq!(held_by(id), 0);
+}

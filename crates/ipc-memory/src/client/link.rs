@@ -6,12 +6,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use device_cache::Fence;
 use gpu_sys::Device;
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::Deadline;
+use gpu_sys::sync::SyncPoint;
 
-use crate::pacing::{Waker, gpu_pause, has_ended, poll_until, wait_for};
+use crate::pacing::{Waker, gpu_pause, poll_until, wait_for};
 use crate::segment::Segment;
 use crate::wire::{Channel, Message, Received};
 use crate::{Error, Result};
@@ -46,7 +46,7 @@ pub(super) struct State {
 }
 
 pub(super) struct PendingRelease {
-    pub after: Option<Fence>,
+    pub after: Vec<SyncPoint>,
     pub segment: Option<Arc<Segment>>,
     pub then: Message,
 }
@@ -67,7 +67,7 @@ impl Link {
             Message::Retire { segment: number } => {
                 let (segment, then) =
                     (state.cached.remove(&number), Message::Unmapped { segment: number });
-                state.pending.push(PendingRelease { after: None, segment, then });
+                state.pending.push(PendingRelease { after: Vec::new(), segment, then });
                 Ok(())
             }
             // The answer to a request that has been cancelled.
@@ -136,7 +136,7 @@ impl Link {
             let mut pending = std::mem::take(&mut state.pending);
             if state.closing.is_some() || state.failure.is_some() {
                 let unmapped = |(number, segment)| PendingRelease {
-                    after: None,
+                    after: Vec::new(),
                     segment: Some(segment),
                     then: Message::Unmapped { segment: number },
                 };
@@ -145,7 +145,7 @@ impl Link {
             (pending, state.closing.is_some_and(|deadline| deadline.has_passed()))
         };
         pending.retain_mut(|PendingRelease { after, segment, then }| {
-            if after.as_ref().is_some_and(|fence| !has_ended(fence))
+            if !after.iter().all(SyncPoint::is_over)
                 || !Segment::try_release(segment, is_out_of_time)
             {
                 return true;

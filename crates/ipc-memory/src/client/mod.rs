@@ -163,10 +163,14 @@ impl Grant<'_> {
     ) -> Result<Buffer> {
         let (link, then) =
             (self.link.clone(), Message::Released { request: self.request.unwrap_or_default() });
-        let give_back = move |fence| {
+        let give_back = move |fence: device_cache::Fence| {
             let mut state = link.state.lock();
             (state.loans, state.last_event) = (state.loans - 1, Instant::now());
-            state.pending.push(PendingRelease { after: Some(fence), segment: Some(segment), then });
+            state.pending.push(PendingRelease {
+                after: fence.into_points(),
+                segment: Some(segment),
+                then,
+            });
             drop(state);
             link.waker.wake();
         };

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use device_cache::Fence;
 use gpu_sys::DevicePtr;
+use gpu_sys::sync::PendingList;
 use vramp_placement::{BlockId, Extent, Heap, Search};
 
 use super::PoolStats;
 use super::tickets::Tickets;
-use crate::pacing::has_ended;
 use crate::segment::Segment;
 use crate::server::PeerId;
 
@@ -18,7 +18,7 @@ pub(super) struct BlockTable {
     segments: BTreeMap<u64, Entry>,
     blocks: HashMap<DevicePtr, Block>,
     /// Blocks with no buffer and no ticket, which wait only for queued work.
-    finishing: Vec<(DevicePtr, Fence)>,
+    finishing: PendingList<DevicePtr>,
     pub retired: Vec<Retired>,
     pub tickets: Tickets,
     /// Bytes that some thread is getting from the driver or giving back, without the lock.
@@ -86,7 +86,8 @@ impl BlockTable {
         self.was_last_peer_lost
             && self.counts.peers == 0
             && self.tickets.unopened() > 0
-            && self.in_transit + self.finishing.len() + self.retired.len() == 0
+            && self.in_transit + self.retired.len() == 0
+            && self.finishing.is_empty()
     }
 
     /// Counts a segment that is about to be made, and gives its number.
@@ -160,13 +161,14 @@ impl BlockTable {
 
     fn finish_if_unheld(&mut self, ptr: DevicePtr) {
         let unheld = self.blocks.get_mut(&ptr).filter(|block| block.tickets == 0);
-        self.finishing.extend(unheld.and_then(|block| Some((ptr, block.dropped.take()?))));
+        if let Some(work) = unheld.and_then(|block| block.dropped.take()) {
+            self.finishing.push(ptr, 0, work.into_points());
+        }
     }
 
     /// Frees the blocks whose work has ended, and says whether others still wait for theirs.
     pub fn free_finished(&mut self) -> bool {
-        let ended: Vec<_> = self.finishing.extract_if(.., |(_, work)| has_ended(work)).collect();
-        ended.into_iter().for_each(|(ptr, _)| self.release(ptr));
+        self.finishing.take_over().into_iter().for_each(|ended| self.release(ended.value));
         !self.finishing.is_empty()
     }
 

@@ -1,11 +1,13 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use super::{CUstream, address, raw, required, unknown, write_sized};
-use crate::memory::Unannounced;
-use crate::process::{self, memory, opened, used_memory};
-use crate::status::{self, Result, guarded};
-use crate::{PoolId, Status};
+use graph_pool::framework::Unannounced;
+
+use super::{address, required, write_sized};
+use crate::blocks::LiveBlock;
+use crate::handles::{CUstream, PoolId, raw};
+use crate::process::{self, if_used, opened, state_of};
+use crate::status::{self, Result, Status, guarded, unknown};
 
 /// A live block. Later versions may add fields at the end.
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +83,7 @@ unsafe fn malloc(
     let mut ptr = null_mut();
     if size > 0 {
         // SAFETY: passed on to the caller.
-        let alloc = || unsafe { memory(device)?.alloc(size, raw(stream), unannounced) };
+        let alloc = || unsafe { state_of(device)?.alloc(size, raw(stream), unannounced) };
         guarded(|| alloc().map(|it| ptr = it as _));
     }
     ptr
@@ -106,27 +108,27 @@ pub extern "C" fn vramp_delete(ptr: *mut c_void) -> Status {
 
 #[inline(always)]
 fn free(ptr: *mut c_void) -> Result<()> {
-    let is_known = ptr.is_null() || opened().any(|memory| memory.free(address(ptr)));
+    let is_known = ptr.is_null() || process::blocks().is_some_and(|it| it.free(address(ptr)));
     if is_known { Ok(()) } else { Err(unknown(ptr)) }
 }
 
 /// Trims every device that has been used.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_empty_cache() {
-    opened().for_each(|memory| _ = vramp_trim(memory.ordinal));
+    opened().for_each(|state| _ = vramp_trim(state.ledger.ordinal));
 }
 
 /// Returns a device's idle memory to the driver, that of released pools too. If there is any, it
 /// waits for queued work, at most `max_wait_ms`. During an announced capture it does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_trim(device: c_int) -> Status {
-    guarded(|| used_memory(device)?.map_or(Ok(()), |memory| memory.trim()))
+    guarded(|| if_used(device)?.map_or(Ok(()), |state| state.trim()))
 }
 
 /// Waits until the traces that are being recorded have every call so far. A normal exit does so too.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_flush_recording() -> Status {
-    guarded(|| opened().try_for_each(|memory| Ok(memory.cache.flush_recording()?)))
+    guarded(|| opened().try_for_each(|state| Ok(state.cache().flush_recording()?)))
 }
 
 /// Promises that `stream` lives until it is unregistered, which gives it the fast path.
@@ -135,7 +137,7 @@ pub extern "C" fn vramp_flush_recording() -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_register_stream(device: c_int, stream: CUstream) -> Status {
     // SAFETY: that is the caller's promise.
-    guarded(|| unsafe { memory(device)?.register(raw(stream)) })
+    guarded(|| unsafe { state_of(device)?.streams.register(raw(stream)) })
 }
 
 /// Takes that back. It fails with `VRAMP_STATUS_IN_USE` while a block or a pool that used the stream
@@ -145,7 +147,7 @@ pub unsafe extern "C" fn vramp_register_stream(device: c_int, stream: CUstream) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream) -> Status {
     // SAFETY: a registered stream is live.
-    guarded(|| used_memory(device)?.map_or(Ok(()), |it| unsafe { it.unregister(raw(stream)) }))
+    guarded(|| if_used(device)?.map_or(Ok(()), |it| unsafe { it.unregister(raw(stream)) }))
 }
 
 /// Says that an unregistered stream gets no more work. Call it just before destroying the stream.
@@ -156,7 +158,7 @@ pub unsafe extern "C" fn vramp_unregister_stream(device: c_int, stream: CUstream
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_end_stream(device: c_int, stream: CUstream) -> Status {
     // SAFETY: the caller's stream is live.
-    guarded(|| used_memory(device)?.map_or(Ok(()), |it| unsafe { it.end_stream(raw(stream)) }))
+    guarded(|| if_used(device)?.map_or(Ok(()), |it| unsafe { it.streams.end(raw(stream)) }))
 }
 
 /// Keeps the block that starts at `ptr` from being reused before the work that `stream`, of `device`,
@@ -171,16 +173,15 @@ pub unsafe extern "C" fn vramp_record_stream(
         if ptr.is_null() {
             return Ok(());
         }
+        let state = state_of(device)?;
         // SAFETY: the caller's stream is live.
-        let lane = unsafe { memory(device)?.lane(raw(stream)) }?;
-        let user = lane.as_user()?;
-        let is_known = opened().any(|memory| memory.record_use(address(ptr), &lane, &user));
+        let is_known =
+            state.record_use(address(ptr), &unsafe { state.name_stream(raw(stream)) }?)?;
         if is_known { Ok(()) } else { Err(unknown(ptr)) }
     })
 }
 
-/// Describes the live block that `ptr` points into, in the caller's `size` bytes. It is slow unless
-/// `ptr` is the block's start.
+/// Describes the live block that `ptr` points into, in the caller's `size` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_find(ptr: *const c_void, block: *mut Block, size: usize) -> Status {
     // SAFETY: the caller has that many bytes.
@@ -188,33 +189,32 @@ pub unsafe extern "C" fn vramp_find(ptr: *const c_void, block: *mut Block, size:
 }
 
 pub(super) fn find(ptr: *const c_void) -> Result<Block> {
-    for memory in opened() {
-        memory.check_not_forked()?;
-        let describe = |it: &crate::books::Block| Block {
-            ptr: it.buffer.ptr() as _,
-            size: it.len,
-            capacity: it.buffer.capacity(),
-            device: memory.ordinal,
-            stream: it.stream.as_ptr().cast(),
-            pool: it.pool(),
-        };
-        if let Some(block) = memory.books.with(|books| books.around(address(ptr)).map(describe)) {
-            return Ok(block);
-        }
-    }
-    Err(unknown(ptr))
+    process::check_not_forked()?;
+    let describe = |it: &mut LiveBlock| Block {
+        ptr: it.buffer.ptr() as _,
+        size: it.len,
+        capacity: it.buffer.capacity(),
+        device: it.ledger.ordinal,
+        stream: it.stream.as_ptr().cast(),
+        pool: it.pool().into(),
+    };
+    let found =
+        process::blocks().and_then(|it| it.live.around(address(ptr), |it| it.len, describe));
+    found.ok_or_else(|| unknown(ptr))
 }
 
 /// Never reserves more than `bytes` on the device from now on, over the cache and all pools.
 /// `SIZE_MAX` lifts that. A `limit` in the settings holds besides.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_set_limit(device: c_int, bytes: usize) -> Status {
-    guarded(|| memory(device).map(|it| it.cache.set_limit((bytes < usize::MAX).then_some(bytes))))
+    guarded(|| {
+        state_of(device).map(|it| it.cache().set_limit((bytes < usize::MAX).then_some(bytes)))
+    })
 }
 
 /// Lets work on `accessor` use all memory of `device`, now and later. With a strategy other than
 /// `paged`, CUDA's own peer access does that.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_allow_peer(device: c_int, accessor: c_int) -> Status {
-    guarded(|| Ok(memory(device)?.device().allow_peer(memory(accessor)?.device())?))
+    guarded(|| Ok(state_of(device)?.device().allow_peer(state_of(accessor)?.device())?))
 }

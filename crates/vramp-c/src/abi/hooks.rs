@@ -1,4 +1,4 @@
-use crate::{Observer, Reclaimer, events};
+use crate::events::{self, Observer, Reclaimer};
 
 /// Sets the process's one observer, or with null removes it. Calls under way may still use the last.
 #[unsafe(no_mangle)]

@@ -11,38 +11,18 @@ mod stats;
 use std::ffi::c_void;
 
 pub use cache::*;
-use gpu_sys::{DevicePtr, RawStream};
+use gpu_sys::DevicePtr;
 pub use hooks::*;
 pub use pinned::*;
 pub use pools::*;
 pub use sharing::*;
 pub use stats::*;
 
-use crate::Status;
-use crate::status::{Failure, Result};
-
-/// What CUDA's stream handles point to.
-#[allow(non_camel_case_types, reason = "it is CUDA's name")]
-#[derive(Debug)]
-pub struct CUstream_st;
-
-/// A `CUstream` or `cudaStream_t`.
-pub type CUstream = *mut CUstream_st;
-
-/// `CU_STREAM_LEGACY` is the default stream by another name.
-#[inline(always)]
-fn raw(stream: CUstream) -> RawStream {
-    if stream.addr() == 1 { RawStream::DEFAULT } else { RawStream::from_ptr(stream.cast()) }
-}
+use crate::status::{Result, Status};
 
 #[inline(always)]
 fn address(ptr: *const c_void) -> DevicePtr {
     ptr.addr() as DevicePtr
-}
-
-pub(crate) fn unknown(ptr: *const c_void) -> Failure {
-    let message = "is not a live block: it was never allocated here, or is freed already";
-    Status::UnknownPointer.because(format_args!("{ptr:p} {message}"))
 }
 
 #[inline(always)]

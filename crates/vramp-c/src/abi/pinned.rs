@@ -1,11 +1,12 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use super::{CUstream, raw, write_sized};
+use super::write_sized;
+use crate::counters::{Counter, HostStats};
+use crate::handles::{CUstream, raw};
 use crate::pinned::{self, with_stats};
-use crate::process::{memory, opened};
-use crate::status::{Result, guarded};
-use crate::{Counter, HostStats, Status};
+use crate::process::{check_not_forked, state_of};
+use crate::status::{Status, guarded};
 
 /// Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it, and
 /// forked children share it. It is aligned to 512 bytes, and from 4,096 bytes up to that.
@@ -15,7 +16,7 @@ use crate::{Counter, HostStats, Status};
 pub extern "C" fn vramp_host_malloc(size: usize, device: c_int) -> *mut c_void {
     let mut ptr = null_mut();
     if size > 0 {
-        guarded(|| memory(device)?.pinned()?.alloc(size).map(|it| ptr = it.cast()));
+        guarded(|| pinned::alloc(state_of(device)?.device(), size).map(|it| ptr = it.cast()));
     }
     ptr
 }
@@ -27,8 +28,7 @@ pub extern "C" fn vramp_host_free(ptr: *mut c_void) -> Status {
         if ptr.is_null() || check_not_forked().is_err() {
             return Ok(());
         }
-        let (pinned, block) = pinned::find(ptr.cast())?;
-        pinned.free(ptr.cast(), block.len())
+        pinned::free(ptr.cast())
     })
 }
 
@@ -43,8 +43,12 @@ pub unsafe extern "C" fn vramp_host_find(
         let (_, block) = pinned::find(ptr.cast())?;
         // SAFETY: the caller passes null, or places for them.
         let (start, size) = unsafe { (start.as_mut(), size.as_mut()) };
-        start.into_iter().for_each(|start| *start = block.cast());
-        size.into_iter().for_each(|size| *size = block.len());
+        if let Some(start) = start {
+            *start = block.cast();
+        }
+        if let Some(size) = size {
+            *size = block.len();
+        }
         Ok(())
     })
 }
@@ -61,16 +65,18 @@ pub unsafe extern "C" fn vramp_host_record_stream(
         if ptr.is_null() {
             return Ok(());
         }
-        let (pinned, block) = pinned::find(ptr.cast())?;
+        let (cache, block) = pinned::find(ptr.cast())?;
         // SAFETY: the caller's stream is live.
-        pinned.record_use(block.cast(), &unsafe { memory(device)?.lane(raw(stream)) }?)
+        pinned::record_use(cache, block.cast(), &unsafe {
+            state_of(device)?.name_stream(raw(stream))
+        }?)
     })
 }
 
 /// Unpins all idle host memory. That waits for the whole device, and is refused during a capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_trim() -> Status {
-    guarded(|| check_not_forked().and_then(|()| pinned::all().try_for_each(|it| it.trim())))
+    guarded(|| check_not_forked().and_then(|()| pinned::trim()))
 }
 
 /// Fills in the statistics of pinned memory, of which the caller has `size` bytes.
@@ -98,8 +104,4 @@ pub extern "C" fn vramp_host_reset_totals() -> Status {
 fn change_counters(change: fn(&mut Counter)) -> Status {
     let change_all = |stats: &mut HostStats| stats.counters().into_iter().for_each(change);
     guarded(|| check_not_forked().map(|()| with_stats(change_all)))
-}
-
-fn check_not_forked() -> Result<()> {
-    opened().try_for_each(|memory| memory.check_not_forked())
 }

@@ -1,10 +1,12 @@
 use std::ffi::{c_int, c_void};
 
-use super::{CUstream, put, raw, required};
-use crate::process::{memory, used_memory};
-use crate::routes::Filter;
-use crate::status::guarded;
-use crate::{Layout, PoolId, Status};
+use graph_pool::framework::{self, Framework, PoolName};
+
+use super::{put, required};
+use crate::handles::{CUstream, PoolId, raw};
+use crate::layouts::Layout;
+use crate::process::{if_used, state_of};
+use crate::status::{Status, guarded};
 
 /// Says whether an allocation on `stream`, by the calling thread, goes to the pool.
 pub type StreamFilter = Option<unsafe extern "C" fn(data: *mut c_void, stream: CUstream) -> bool>;
@@ -16,6 +18,58 @@ pub type Destructor = Option<unsafe extern "C" fn(data: *mut c_void)>;
 pub type BlockVisitor =
     Option<unsafe extern "C" fn(data: *mut c_void, ptr: *mut c_void, size: usize)>;
 
+/// The caller's test of a stream, with what it needs.
+struct Filter {
+    accepts: StreamFilter,
+    destroy: Destructor,
+    data: *mut c_void,
+}
+
+// SAFETY: the header says that the filter is called and destroyed on any thread.
+unsafe impl Send for Filter {}
+// SAFETY: as above.
+unsafe impl Sync for Filter {}
+
+impl Filter {
+    fn accepts(&self, stream: gpu_sys::RawStream) -> bool {
+        // SAFETY: whoever opened the route vouches for the filter.
+        self.accepts.is_some_and(|accepts| unsafe { accepts(self.data, stream.as_ptr().cast()) })
+    }
+}
+
+impl Drop for Filter {
+    fn drop(&mut self) {
+        if let Some(destroy) = self.destroy {
+            // SAFETY: whoever opened the route vouches for it, and it is called once.
+            unsafe { destroy(self.data) };
+        }
+    }
+}
+
+fn on_device(device: c_int, call: impl FnOnce(&Framework) -> framework::Result<()>) -> Status {
+    guarded(|| Ok(call(&state_of(device)?.framework)?))
+}
+
+/// Calls `announce` with the stream, and with whether it is registered.
+///
+/// # Safety
+/// The stream must be live for as long as `announce` keeps it.
+unsafe fn on_capture(
+    (device, stream): (c_int, CUstream),
+    announce: impl FnOnce(&Framework, gpu_sys::Stream, bool) -> framework::Result<()>,
+) -> Status {
+    guarded(|| {
+        let state = state_of(device)?;
+        // SAFETY: passed on to the caller.
+        let origin = unsafe { state.device().borrow_stream(raw(stream)) }?;
+        Ok(announce(&state.framework, origin, state.streams.is_registered(raw(stream)))?)
+    })
+}
+
+fn collect(device: c_int, chosen: impl Fn(PoolName) -> bool) -> Status {
+    guarded(|| Ok(if_used(device)?.map_or(Ok(()), |it| it.framework.collect_pools(chosen))?))
+}
+
 /// Makes a pool, or adds a user to the one with this id.
 ///
 /// A pool's addresses stay valid while it has a user, also after their blocks are freed. A freed
@@ -26,26 +80,26 @@ pub type BlockVisitor =
 /// one's idle memory may be released, unless it had a live block during an announced capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_retain(device: c_int, pool: PoolId) -> Status {
-    guarded(|| memory(device)?.retain_pool(pool))
+    on_device(device, |it| it.retain_pool(pool.into()))
 }
 
 /// Takes away a user. After the last, the pool's memory stays mapped until it is collected, or
 /// until a trim or a shortage, since other graphs may use its blocks. It never waits.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_release(device: c_int, pool: PoolId) -> Status {
-    guarded(|| memory(device)?.release_pool(pool))
+    on_device(device, |it| it.release_pool(pool.into()))
 }
 
 /// As a trim, for the memory of released pools alone.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_collect_pools(device: c_int) -> Status {
-    guarded(|| used_memory(device)?.map_or(Ok(()), |memory| memory.collect_pools(|_| true)))
+    collect(device, |_| true)
 }
 
 /// The same for one of them. It does nothing for a pool that still has a user, or never had one.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_collect(device: c_int, pool: PoolId) -> Status {
-    guarded(|| used_memory(device)?.map_or(Ok(()), |it| it.collect_pools(|it| it.pool == pool)))
+    collect(device, |name| name == pool.into())
 }
 
 /// Announces a graph capture that is about to begin on `stream`, or has begun. The stream must live
@@ -56,13 +110,13 @@ pub extern "C" fn vramp_pool_collect(device: c_int, pool: PoolId) -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_begin_capture(device: c_int, stream: CUstream) -> Status {
     // SAFETY: that is the caller's promise.
-    guarded(|| unsafe { memory(device)?.begin_capture(raw(stream)) })
+    unsafe { on_capture((device, stream), Framework::begin_capture) }
 }
 
 /// Ends that announcement. Call it after the capture has ended, even if that failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_end_capture(device: c_int, stream: CUstream) -> Status {
-    guarded(|| memory(device)?.end_capture(raw(stream)))
+    on_device(device, |it| it.end_capture(raw(stream)))
 }
 
 /// Gives the number of its users, which is zero if there is no such pool.
@@ -72,7 +126,7 @@ pub unsafe extern "C" fn vramp_pool_get_users(
     pool: PoolId,
     users: *mut u64,
 ) -> Status {
-    let count = || Ok(used_memory(device)?.map_or(0, |memory| memory.pool_users(pool)));
+    let count = || Ok(if_used(device)?.map_or(0, |state| state.framework.pool_users(pool.into())));
     // SAFETY: the caller passes a place for it.
     guarded(|| unsafe { put(users, count) })
 }
@@ -80,7 +134,7 @@ pub unsafe extern "C" fn vramp_pool_get_users(
 /// Sets whether a request that the cache has to refuse is tried in this pool.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_set_lending(device: c_int, pool: PoolId, lends: bool) -> Status {
-    guarded(|| memory(device)?.set_lending(pool, lends))
+    on_device(device, |it| it.set_lending(pool.into(), lends))
 }
 
 /// As `vramp_begin_capture`, until `vramp_pool_end`. Allocations on the stream, and on streams that
@@ -92,7 +146,11 @@ pub unsafe extern "C" fn vramp_pool_begin_capture(
     stream: CUstream,
 ) -> Status {
     // SAFETY: that is the caller's promise.
-    guarded(|| unsafe { memory(device)?.route_capture(pool, raw(stream)) })
+    unsafe {
+        on_capture((device, stream), |it, origin, is_registered| {
+            it.route_capture(pool.into(), origin, is_registered)
+        })
+    }
 }
 
 /// Sends the allocations that `filter` accepts to the pool, until `vramp_pool_end`. Of several
@@ -110,14 +168,15 @@ pub unsafe extern "C" fn vramp_pool_begin_filter(
     guarded(|| {
         let filter = Filter { accepts: filter, destroy, data };
         required(filter.accepts)?;
-        memory(device)?.route_filtered(pool, filter)
+        let accepts = Box::new(move |stream| filter.accepts(stream));
+        Ok(state_of(device)?.framework.route_filtered(pool.into(), accepts)?)
     })
 }
 
 /// Ends either. Call it after the capture has ended, even if that failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_end(device: c_int, pool: PoolId) -> Status {
-    guarded(|| memory(device)?.close_route(pool))
+    on_device(device, |it| it.close_route(pool.into()))
 }
 
 /// Shows the live blocks of a pool, or of the cache, in address order, with no lock held.
@@ -129,8 +188,8 @@ pub unsafe extern "C" fn vramp_pool_visit_blocks(
     data: *mut c_void,
 ) -> Status {
     guarded(|| {
-        let (visit, memory) = (required(visit)?, used_memory(device)?);
-        for (ptr, size) in memory.into_iter().flat_map(|memory| memory.blocks_in(pool)) {
+        let (visit, state) = (required(visit)?, if_used(device)?);
+        for (ptr, size) in state.into_iter().flat_map(|state| state.blocks_in(pool.into())) {
             // SAFETY: the caller vouches for the visitor.
             unsafe { visit(data, ptr as _, size) };
         }
@@ -145,7 +204,7 @@ pub unsafe extern "C" fn vramp_layout_save(
     pool: PoolId,
     layout: *mut *mut Layout,
 ) -> Status {
-    let save = || Ok(Box::into_raw(Box::new(Layout::save(memory(device)?, pool)?)));
+    let save = || Ok(Box::into_raw(Box::new(Layout::save(state_of(device)?, pool.into())?)));
     // SAFETY: the caller passes a place for it.
     guarded(|| unsafe { put(layout, save) })
 }
@@ -153,8 +212,8 @@ pub unsafe extern "C" fn vramp_layout_save(
 /// Frees the pool's blocks that are not in the layout, and makes those that are in it live again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_layout_restore(layout: *const Layout) -> Status {
-    // SAFETY: the caller passes a live layout.
-    guarded(|| required(unsafe { layout.as_ref() })?.restore())
+    // SAFETY: the caller passes a live layout, and keeps the rules for pools.
+    guarded(|| unsafe { required(layout.as_ref())?.restore() })
 }
 
 /// Destroys a layout. Null does nothing.

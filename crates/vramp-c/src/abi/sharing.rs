@@ -1,10 +1,9 @@
 use std::ffi::{c_int, c_void};
 
 use super::cache::find;
-use super::{address, put, required, unknown};
-use crate::Status;
-use crate::process::{memory, opened};
-use crate::status::guarded;
+use super::{address, put, required};
+use crate::process::{opened, state_of};
+use crate::status::{Status, guarded, unknown};
 
 /// Is given a handle of `len` bytes, which are valid during the call, and a pointer's offset from
 /// the address that opening it gives.
@@ -23,7 +22,9 @@ pub unsafe extern "C" fn vramp_share(
 ) -> Status {
     guarded(|| {
         let (visit, block) = (required(visit)?, find(ptr)?);
-        let (handle, offset) = memory(block.device)?.share(address(block.ptr), block.size)?;
+        let state = state_of(block.device)?;
+        let (handle, offset) =
+            state.sharing.share(state.device(), address(block.ptr), block.size)?;
         // SAFETY: the caller vouches for the visitor.
         unsafe {
             visit(data, handle.as_ptr(), handle.len(), offset + ptr.addr() - block.ptr.addr())
@@ -45,7 +46,9 @@ pub unsafe extern "C" fn vramp_open_shared(
     guarded(|| unsafe {
         let handle =
             required((!handle.is_null()).then(|| std::slice::from_raw_parts(handle, len)))?;
-        put(ptr, || memory(device)?.open_shared(handle).map(|it| it as _))
+        put(ptr, || {
+            state_of(device).and_then(|it| it.sharing.open(it.device(), handle)).map(|it| it as _)
+        })
     })
 }
 
@@ -55,8 +58,8 @@ pub unsafe extern "C" fn vramp_open_shared(
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_close_shared(ptr: *mut c_void) -> Status {
     guarded(|| {
-        for memory in opened() {
-            if memory.close_shared(address(ptr))? {
+        for state in opened() {
+            if state.sharing.close(state.device(), address(ptr))? {
                 return Ok(());
             }
         }

@@ -1,9 +1,11 @@
 use std::ffi::{c_int, c_void};
 
 use super::{put, required, write_sized};
-use crate::process::{memory, used_memory};
-use crate::status::guarded;
-use crate::{Counter, Segment, Stats, Status};
+use crate::counters::Stats;
+use crate::device::DeviceState;
+use crate::process::{if_used, state_of};
+use crate::segments::Segment;
+use crate::status::{Status, guarded};
 
 /// Is shown one segment, which is valid during the call.
 pub type SegmentVisitor = Option<unsafe extern "C" fn(data: *mut c_void, segment: *const Segment)>;
@@ -13,7 +15,7 @@ pub type SegmentVisitor = Option<unsafe extern "C" fn(data: *mut c_void, segment
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_get_stats(device: c_int, stats: *mut Stats, size: usize) -> Status {
     guarded(|| {
-        let found = used_memory(device)?.map(|memory| memory.stats()).unwrap_or_default();
+        let found = if_used(device)?.map(|state| state.stats()).unwrap_or_default();
         // SAFETY: the caller has that many bytes.
         unsafe { write_sized(found, stats, size) }
     })
@@ -22,32 +24,24 @@ pub unsafe extern "C" fn vramp_get_stats(device: c_int, stats: *mut Stats, size:
 /// Lowers each peak to its present value.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_reset_peaks(device: c_int) -> Status {
-    change_stats(device, |stats| stats.counters().for_each(Counter::reset_peak))
+    change_stats(device, |state| state.ledger.accounts.reset_peaks())
 }
 
 /// Sets each total to zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_reset_totals(device: c_int) -> Status {
-    change_stats(device, |stats| {
-        stats.counters().for_each(Counter::reset_totals);
-        (stats.shortages, stats.refusals) = (0, 0);
-    })
+    change_stats(device, |it| it.ledger.accounts.reset_totals(it.cache().pool().group.shortages()))
 }
 
-fn change_stats(device: c_int, change: impl FnOnce(&mut Stats)) -> Status {
-    guarded(|| {
-        if let Some(memory) = used_memory(device)? {
-            memory.books.with(|books| change(&mut books.stats));
-        }
-        Ok(())
-    })
+fn change_stats(device: c_int, change: impl FnOnce(&DeviceState)) -> Status {
+    guarded(|| if_used(device).map(|state| state.map_or((), change)))
 }
 
 /// Gives a size that could probably be allocated now, such as for a workspace.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_get_room(device: c_int, bytes: *mut usize) -> Status {
     let room = || {
-        let cache = &memory(device)?.cache;
+        let cache = state_of(device)?.cache();
         Ok(cache.room_to_grow()?.max(cache.largest_free_block()))
     };
     // SAFETY: the caller passes a place for it.
@@ -65,6 +59,6 @@ pub unsafe extern "C" fn vramp_visit_segments(
         let visit = required(visit)?;
         // SAFETY: the caller vouches for the visitor.
         let show = |segment: &Segment| unsafe { visit(data, segment) };
-        used_memory(device)?.map_or(Ok(()), |memory| memory.visit_segments(show))
+        if_used(device)?.map_or(Ok(()), |state| state.visit_segments(show))
     })
 }

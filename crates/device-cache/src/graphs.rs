@@ -1,0 +1,80 @@
+//! What the cache knows of the pools for CUDA graphs, which are those of the crate `graph-pool`.
+
+use gpu_sys::Stream;
+
+pub use crate::captures::persistent;
+pub use crate::stats::{PoolId, PoolStats};
+
+use crate::buffer::Buffer;
+use crate::cache::DeviceCache;
+use crate::error::Result;
+use crate::events::Event;
+use crate::instance::Instance;
+use crate::request::{ALIGNMENT, BlockRequest, MayBlock};
+
+/// For the crates `graph-pool` and `vramp-c` alone. It may change with any version.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::captures::{
+        CaptureRouter, CaptureSession, DeviceCaptures, GraphRef, KeepAlive, LaunchWatch, PoolBlock,
+        PoolBuffer, SubmitLock, UnlockedLauncher,
+    };
+    pub use crate::events::{Event, Events};
+    pub use crate::pool::{
+        DeferredFree, GroupMember, Membership, Pool, PoolGroup, Streams, unless_held_off,
+    };
+    pub use crate::request::BlockRequest;
+    pub use crate::tracking::CallSite;
+}
+
+impl DeviceCache {
+    /// The figures of each graph pool that was made from this cache and is not yet deleted.
+    pub fn private_pools(&self) -> Vec<PoolStats> {
+        if self.check_not_forked().is_err() {
+            return Vec::new();
+        }
+        self.device().poll_deferred();
+        let all = self.pool().members().into_iter().map(|member| member.stats());
+        all.filter(|stats| stats.users + stats.driver_allocations > 0).collect()
+    }
+}
+
+// The rest is for the same two crates, whose frameworks route allocations and order work themselves.
+#[doc(hidden)]
+impl Instance {
+    /// A request for `len` bytes, which a trace is to show as `traced_len`.
+    #[track_caller]
+    pub fn request(&self, len: usize, traced_len: usize) -> Result<BlockRequest<'_>> {
+        let request = self.lease().pool.request(self.stream(), len, ALIGNMENT, MayBlock::Yes)?;
+        Ok(BlockRequest { traced_len, ..request })
+    }
+
+    /// As [`alloc`](Self::alloc), but a trace shows `traced_len`.
+    #[track_caller]
+    pub fn alloc_traced(&self, len: usize, traced_len: usize) -> Result<Buffer> {
+        self.serve(&self.request(len, traced_len)?)
+    }
+
+    /// Whether any of the cache's memory, live or idle, is this stream's.
+    pub fn holds_memory(&self) -> bool {
+        !self.lease().shard.is_empty()
+    }
+
+    /// Takes over all idle memory of `other`.
+    ///
+    /// # Safety
+    /// Both must be of one cache, and this stream must follow all work on that memory.
+    pub unsafe fn inherit_idle_memory(&self, other: &Instance) {
+        self.lease().pool.transfer_idle_memory(&other.lease().shard, &self.lease().shard);
+    }
+}
+
+#[doc(hidden)]
+impl Buffer {
+    /// Writes to the trace that `stream` uses it, and does nothing else.
+    pub fn trace_use(&self, stream: &Stream) {
+        let events = &self.lease().pool.events;
+        let key = self.existing_extras().map_or(self.ptr(), |extras| extras.pieces.key);
+        events.emit(Event::Shared { key, stream: stream.id() });
+    }
+}

@@ -1,0 +1,94 @@
+//! What a cache and its named and graph pools share.
+
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::{PendingFrees, Timeline};
+use vramp_pages::Budget;
+
+use super::{GroupMember, Pool};
+use crate::config::Config;
+use crate::stats::PoolId;
+
+/// A buffer that a framework has freed, and that streams which the cache cannot see may still use.
+/// Dropping it frees the buffer.
+pub trait DeferredFree: Any + Send {
+    /// The graph pool that its memory is of, if it is not the cache's.
+    fn graph_pool(&self) -> Option<PoolId>;
+}
+
+/// Pools under one limit. One that runs short takes memory from the others.
+pub struct PoolGroup {
+    pub(crate) budget: Arc<Budget>,
+    pools: Mutex<rank::Leaf, Vec<Weak<Pool>>>,
+    members: Mutex<rank::Leaf, Vec<Weak<dyn GroupMember>>>,
+    /// Each miss polls these, a shortage waits for them, and a refusal reports them as pending.
+    pub deferred_frees: PendingFrees<Box<dyn DeferredFree>>,
+    pub(super) defers_frees: AtomicBool,
+    pub(super) shortages: AtomicU64,
+}
+
+impl PoolGroup {
+    pub(super) fn new(config: &Config) -> Arc<Self> {
+        let limit = config.limit.map_or(u64::MAX, |limit| limit as u64);
+        let (pools, members, deferred_frees, defers_frees, shortages) = Default::default();
+        let budget = Budget::new(limit, config.headroom as u64);
+        Arc::new(Self { budget, pools, members, deferred_frees, defers_frees, shortages })
+    }
+
+    /// Lets trims, shortages, statistics and snapshots cover a graph pool for as long as it lives.
+    pub fn add_member(&self, member: Weak<dyn GroupMember>) {
+        add_to(&self.members, member);
+    }
+
+    /// Drops `value` once the work that `users` have been given so far has finished.
+    ///
+    /// Each gets an event now. The cache would record one only at its next miss, and under a framework
+    /// for the whole device, so a loop on a busy GPU would keep growing.
+    pub fn defer_free(&self, value: Box<dyn DeferredFree>, bytes: u64, users: &[Arc<Timeline>]) {
+        self.defers_frees.store(true, Relaxed);
+        self.deferred_frees.push(value, bytes, users);
+    }
+
+    /// Never waits. After a failure the buffers stay pending.
+    pub fn poll_deferred_frees(&self) {
+        let _ = self.deferred_frees.poll();
+    }
+
+    /// How many requests have had nothing left to try but a wait for deferred frees, or the callback.
+    pub fn shortages(&self) -> u64 {
+        self.shortages.load(Relaxed)
+    }
+
+    /// Records events behind all freed memory, which cannot be done on a stream once it is captured.
+    pub fn mark_freed_memory(&self) {
+        self.pools().iter().for_each(|pool| pool.mark_freed_memory());
+        self.members().iter().for_each(|member| member.mark_freed_memory());
+    }
+
+    pub(super) fn add(&self, pool: &Arc<Pool>) {
+        add_to(&self.pools, Arc::downgrade(pool));
+    }
+
+    pub(super) fn pools(&self) -> Vec<Arc<Pool>> {
+        self.pools.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(super) fn members(&self) -> Vec<Arc<dyn GroupMember>> {
+        self.members.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+fn add_to<T: ?Sized>(list: &Mutex<rank::Leaf, Vec<Weak<T>>>, new: Weak<T>) {
+    let mut list = list.lock();
+    list.retain(|it| it.strong_count() > 0);
+    list.push(new);
+}
+
+impl std::fmt::Debug for PoolGroup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("PoolGroup").field(&self.budget).finish()
+    }
+}

@@ -1,0 +1,116 @@
+//! Graph pools, as the pool that they are made from sees them.
+
+use std::sync::Arc;
+
+use gpu_sys::sync::Deadline;
+use vramp_pages::{Attempt, Checked, PageTable};
+use vramp_placement::policy::Backing;
+use vramp_snapshot::PoolKind;
+
+use super::report::PoolUsage;
+use super::{Pool, Streams, new_page_table};
+use crate::error::Result;
+use crate::events::Events;
+use crate::record::Recording;
+use crate::request::BlockRequest;
+use crate::stats::{PoolId, PoolStats};
+
+/// A graph pool, as a member of a [`PoolGroup`](super::PoolGroup).
+pub trait GroupMember: Send + Sync {
+    /// What it was given when it was made.
+    fn membership(&self) -> &Membership;
+
+    /// Its present figures.
+    fn stats(&self) -> PoolStats;
+
+    /// The idle bytes that `request` may use.
+    fn usable_bytes(&self, request: &BlockRequest<'_>) -> u64;
+
+    /// Releases what nothing can use any more, waiting for the work on it until `deadline`.
+    fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()>;
+
+    /// Records events behind the work on its freed memory, since a capture is about to begin.
+    fn mark_freed_memory(&self);
+
+    /// Its part of a snapshot, or `None` if it is deleted.
+    fn snapshot(&self, streams: &mut Streams) -> Option<vramp_snapshot::Pool>;
+
+    /// Checks its invariants.
+    fn check(&self) -> Checked;
+}
+
+/// A graph pool's place in its group.
+pub struct Membership {
+    /// The graph pool's id.
+    pub id: PoolId,
+    /// Who listens to it.
+    pub events: Events,
+    /// Dropped before the parent, so that the trace closes the two in that order.
+    _recording: Option<Recording>,
+    /// Whose settings and limit it shares, and whose trims cover it.
+    pub parent: Arc<Pool>,
+}
+
+impl Pool {
+    /// What a new graph pool needs: its place in the group, and an empty page table.
+    pub fn new_member(self: &Arc<Self>) -> (Membership, PageTable) {
+        let (id, recording) =
+            (PoolId::next(), self.recording.as_ref().map(Recording::add_private_pool));
+        let tap = recording.as_ref().map(|recording| recording.tap.clone());
+        let events = Events { tap, usage: None, graph_pool: Some(id), ..self.events.clone() };
+        let table = new_page_table(&self.device, &self.config, &self.group, &events);
+        (Membership { id, events, _recording: recording, parent: self.clone() }, table)
+    }
+
+    /// A longer request gets a segment of its own.
+    pub fn max_split_size(&self) -> Option<usize> {
+        self.config.max_split_size
+    }
+
+    /// Whether graphs that the cache cannot see may use any freed address.
+    pub fn keeps_addresses(&self) -> bool {
+        self.config.keeps_addresses()
+    }
+
+    /// Makes room for a request that one of its graph pools could not place, or refuses it.
+    pub fn handle_oom_of<T>(
+        &self,
+        member: &dyn GroupMember,
+        request: &BlockRequest<'_>,
+        attempt: impl Fn() -> Attempt<T>,
+    ) -> Result<T> {
+        let reclaim =
+            |deadline| self.trim_group(self.outlast_free_guards(deadline)).and_then(|()| attempt());
+        let usage = || {
+            let PoolStats { reserved_bytes: reserved, allocated_bytes: live, .. } = member.stats();
+            let pending = reserved.saturating_sub(live + member.usable_bytes(request) as usize);
+            PoolUsage { reserved, live, pending }
+        };
+        self.handle_oom(request, Some(member.membership()), reclaim, usage)
+    }
+
+    /// The graph pools that were made from it.
+    pub(crate) fn members(&self) -> Vec<Arc<dyn GroupMember>> {
+        let mut members = self.group.members();
+        members.retain(|member| std::ptr::eq(&*member.membership().parent, self));
+        members
+    }
+}
+
+impl Membership {
+    /// The graph pool's part of a snapshot, with no blocks yet.
+    pub fn empty_snapshot(&self, table: &PageTable) -> vramp_snapshot::Pool {
+        let strategy = if table.map().has_pages() { "paged" } else { "segments" };
+        super::snapshot::pages_of(table, self.kind(), strategy.into())
+    }
+
+    pub(super) fn kind(&self) -> PoolKind {
+        PoolKind::private(self.id.get(), self.parent.name.as_deref().map(Into::into))
+    }
+}
+
+impl std::fmt::Debug for Membership {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.id.fmt(f)
+    }
+}

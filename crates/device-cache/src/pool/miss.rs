@@ -1,0 +1,97 @@
+//! A request for which its shard has no room at hand.
+
+use gpu_sys::sync::Scope;
+use vramp_pages::Attempt;
+use vramp_placement::ReclaimLevel;
+use vramp_placement::policy::{Backing, Need};
+
+use super::{Pool, State};
+use crate::config::Reuse;
+use crate::error::Result;
+use crate::events::Event;
+use crate::placement::Placement;
+use crate::request::{BlockRequest, MayBlock};
+use crate::shard::Shard;
+
+#[derive(Clone, Copy)]
+pub(super) struct Miss<'a> {
+    pub shard: &'a Shard,
+    pub asked: &'a BlockRequest<'a>,
+    /// What this attempt looks for. For a small block that may be a longer slab.
+    pub need: Need,
+}
+
+impl Miss<'_> {
+    pub fn at(&self, level: ReclaimLevel) -> Self {
+        Self { need: Need { level, ..self.need }, ..*self }
+    }
+
+    /// Whether everything else has been tried.
+    pub fn is_last_resort(&self) -> bool {
+        self.need.level == ReclaimLevel::LastResort
+    }
+
+    /// Whether its stream may be made to wait for others. During a collective their present end
+    /// may be a kernel that waits for this stream. With hidden waits it may be so at any time.
+    pub fn can_wait_on_gpu(&self, reuse: Reuse) -> gpu_sys::Result<bool> {
+        let stream = self.asked.stream;
+        Ok(self.asked.may_block == MayBlock::Yes
+            && (reuse == Reuse::Wait || self.shard.timeline.scope() == Scope::Stream)
+            && stream.is_in_reach()
+            && !stream.device().frees_are_held_off()
+            && !stream.is_capturing()?)
+    }
+}
+
+impl Pool {
+    /// Places and counts a buffer for which `shard` has no room at hand.
+    pub(crate) fn alloc(&self, shard: &Shard, asked: &BlockRequest<'_>) -> Result<Placement> {
+        let need = Need { request: asked.shape, level: ReclaimLevel::Usual, limit: u64::MAX };
+        let miss = Miss { shard, asked, need };
+        // The queue may hold a dropped cache's pages, a graph's buffers, or a half-made mapping that
+        // is in our way. All three calls run other code, and so not under the lock.
+        self.device.poll_deferred();
+        self.events.emit(Event::Missed);
+        self.group.poll_deferred_frees();
+        if let Some(placement) = self.attempt_throttled(&miss)? {
+            return Ok(placement);
+        }
+        if let Some(placement) = self.attempt(&mut self.state(), &miss)? {
+            return Ok(placement);
+        }
+        tracing::debug!(len = asked.len, "memory is short");
+        let miss = miss.at(ReclaimLevel::Thorough);
+        self.handle_oom(
+            asked,
+            None,
+            |deadline| self.reclaim(&miss, deadline),
+            || self.usage_for(&miss),
+        )
+    }
+
+    pub(super) fn attempt(&self, state: &mut State, miss: &Miss<'_>) -> Attempt<Placement> {
+        if state.is_beyond_limit(miss) {
+            return Ok(None);
+        }
+        state.tidy_closed_shards()?;
+        state.free_finished_pending()?;
+        let placement = self.placer.place(state, miss)?;
+        if let Some(placement) = &placement {
+            miss.shard.state.with(|state| miss.shard.admit(state, placement, miss.asked));
+            state.sample_usage();
+        }
+        Ok(placement)
+    }
+}
+
+impl State {
+    /// Whether all idle memory and the room to grow add up to the request.
+    pub(super) fn could_hold(&self, miss: &Miss<'_>) -> gpu_sys::Result<bool> {
+        Ok(self.idle_bytes() + self.table.room()? >= miss.need.request.size)
+    }
+
+    /// Whether live buffers alone leave the request no room.
+    pub(super) fn is_beyond_limit(&self, miss: &Miss<'_>) -> bool {
+        self.allocated() + miss.asked.len as u64 > self.table.capacity()
+    }
+}

@@ -1,0 +1,179 @@
+//! Graph pools for a framework, such as PyTorch, that names them, counts their users, and begins and
+//! launches its graphs itself.
+//!
+//! Its waits and launches cannot be seen. So a pool has a *subpool* for each stream, and a freed
+//! block is reused only there, which needs no order but the stream's own. Each subpool is a
+//! [`GraphPool`](crate::GraphPool).
+
+mod announcements;
+mod error;
+mod layouts;
+mod pools;
+mod reclaim;
+mod routing;
+mod subpool;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use device_cache::{Buffer, DeviceCache, ErrorKind, Instance};
+use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::{Device, RawStream, Stream, StreamId};
+
+use crate::routes::Routes;
+use announcements::Announcements;
+pub use error::{Error, Result};
+pub use layouts::PoolLayout;
+pub use pools::PoolName;
+use pools::Pools;
+pub use reclaim::Deferred;
+pub use routing::Filter;
+use routing::Target;
+
+/// One device's cache, with the pools and the captures of a framework.
+pub struct Framework {
+    /// Where allocations go that no pool takes.
+    pub cache: DeviceCache,
+    default_instance: Instance,
+    pools: Mutex<rank::FrameworkPools, Pools>,
+    /// The pool and the stream that each subpool serves. It is read under a subpool's lock.
+    owners: Mutex<rank::Leaf, HashMap<u64, (PoolName, RawStream)>>,
+    routes: Routes<Target>,
+    announcements: Announcements,
+    this: Weak<Self>,
+}
+
+/// The stream of one call.
+#[derive(Clone, Copy, Debug)]
+pub enum Caller<'a> {
+    /// The framework has promised that it stays alive, so its instance may name it at any time.
+    Registered(&'a Instance),
+    /// It may be destroyed after the call.
+    Unregistered {
+        /// A borrow for the call.
+        stream: &'a Stream,
+        /// What holds its memory, and is dropped once the stream is found to have been destroyed.
+        /// `None` if it is being captured, and cannot be told from other streams.
+        instance: Option<&'a Arc<Instance>>,
+        /// Whether it is being captured.
+        is_captured: bool,
+    },
+}
+
+/// Where a capture that nobody announced allocates, if its stream is not registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unannounced {
+    /// In a pool that is made for it, and that its graph keeps.
+    InOwnPool,
+    /// In its stream's cached memory, where the settings allow that.
+    InCache,
+}
+
+impl<'a> Caller<'a> {
+    /// The stream, which may be kept only if it is registered.
+    pub fn stream(self) -> &'a Stream {
+        match self {
+            Self::Registered(instance) => instance.stream(),
+            Self::Unregistered { stream, .. } => stream,
+        }
+    }
+
+    /// The id of the instance whose memory the stream uses.
+    pub fn id(self) -> Option<StreamId> {
+        self.instance().map(|instance| instance.stream().id())
+    }
+
+    fn instance(self) -> Option<&'a Instance> {
+        match self {
+            Self::Registered(instance) => Some(instance),
+            Self::Unregistered { instance, .. } => instance.map(|it| &**it),
+        }
+    }
+}
+
+impl Framework {
+    /// It has no pools yet.
+    pub fn new(cache: DeviceCache) -> Result<Arc<Self>> {
+        let default_instance = cache.default_instance()?;
+        let (pools, owners, routes, announcements) = Default::default();
+        Ok(Arc::new_cyclic(|this| Self {
+            cache,
+            default_instance,
+            pools,
+            owners,
+            routes,
+            announcements,
+            this: this.clone(),
+        }))
+    }
+
+    /// Whose memory this is.
+    pub fn device(&self) -> &Device {
+        self.cache.device()
+    }
+
+    /// Whether any allocation may go to a pool. If not, a registered stream can ask its instance.
+    #[inline(always)]
+    pub fn has_routes(&self) -> bool {
+        !self.routes.is_empty()
+    }
+
+    /// Allocates `len` bytes where the routes say, and names that pool. A trace shows `traced_len`.
+    ///
+    /// # Safety
+    /// The framework must keep the rules of PyTorch's allocator. Work on a block follows its stream's
+    /// earlier work, a block that other streams use is freed through `defer_free`, and a pool keeps a
+    /// user until the last launch of its graphs is queued.
+    pub unsafe fn alloc(
+        &self,
+        caller: Caller<'_>,
+        (len, traced_len): (usize, usize),
+        unannounced: Unannounced,
+    ) -> Result<(Buffer, PoolName)> {
+        // With events on the whole device, a miss in the cache would break a capture.
+        let may_use_cache = !matches!(caller, Caller::Unregistered { is_captured: true, .. })
+            || unannounced == Unannounced::InCache && self.device().expects_hidden_captures();
+        let lens = (len, traced_len);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match (self.pool_for(caller.stream()), caller.instance().filter(|_| may_use_cache)) {
+                (Some(pool), _) => Ok((self.alloc_in(pool, lens, caller)?, pool)),
+                (None, None) => self.alloc_unannounced(lens, caller),
+                (None, Some(instance)) => match instance.alloc_traced(len, traced_len) {
+                    Ok(buffer) => Ok((buffer, PoolName::CACHE)),
+                    Err(error) => self.borrow_after(error, caller, lens),
+                },
+            }
+        }
+    }
+
+    /// If the cache has run out of memory, tries the pools that lend theirs.
+    ///
+    /// # Safety
+    /// As for [`alloc`](Self::alloc).
+    pub unsafe fn borrow_after(
+        &self,
+        error: device_cache::Error,
+        caller: Caller<'_>,
+        lens: (usize, usize),
+    ) -> Result<(Buffer, PoolName)> {
+        let is_refusal = matches!(error.kind(), ErrorKind::OutOfMemory(_));
+        // SAFETY: passed on to the caller.
+        let borrow = |pool| Some((unsafe { self.alloc_in(pool, lens, caller) }.ok()?, pool));
+        is_refusal
+            .then(|| self.lenders().into_iter().find_map(borrow))
+            .flatten()
+            .ok_or(error.into())
+    }
+
+    /// The pool and the stream that the subpool with this [number](crate::PoolId::get) serves.
+    pub fn owner_of(&self, subpool: u64) -> Option<(PoolName, RawStream)> {
+        self.owners.lock().get(&subpool).copied()
+    }
+}
+
+impl std::fmt::Debug for Framework {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Framework").field(self.device()).finish()
+    }
+}

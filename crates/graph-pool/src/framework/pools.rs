@@ -1,0 +1,258 @@
+//! A framework's pools, their users, and finding the subpool for a stream.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use device_cache::{Buffer, CaptureError};
+use gpu_sys::sync::SyncPoint;
+use gpu_sys::{Attachment, CaptureId};
+
+use super::subpool::{Identity, Owner, Subpool};
+use super::{Caller, Error, Framework, Result};
+use crate::pool::GraphPool;
+
+/// Names a pool on one device. The framework chooses it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PoolName(pub u64, pub u64);
+
+#[derive(Default)]
+pub(super) struct Pools {
+    by_name: BTreeMap<PoolName, Pool>,
+    pub released: Vec<Released>,
+    made_for_captures: u64,
+}
+
+#[derive(Default)]
+struct Pool {
+    users: u64,
+    subpools: Vec<Subpool>,
+    lends: bool,
+    /// The capture that it was made for, if nobody announced that.
+    unannounced: Option<CaptureId>,
+}
+
+/// A subpool that serves no more allocations. Graphs that outlive its pool may name its blocks, so
+/// its memory stays mapped until a trim or a shortage.
+#[derive(Clone)]
+pub(super) struct Released {
+    pub pool: PoolName,
+    /// Whether its stream was destroyed, while the pool may live on.
+    pub is_abandoned: bool,
+    /// Set if the pool was made for an unannounced capture. The stream's next one may take it over.
+    of_capture_on: Option<Owner>,
+    pub memory: GraphPool,
+}
+
+/// A graph's count of the pool that was made for it.
+struct GraphsUse(Weak<Framework>, PoolName);
+
+impl PoolName {
+    /// Stands for the cache itself.
+    pub const CACHE: Self = Self(0, 0);
+    /// The first half of the names of pools that are made for unannounced captures.
+    const RESERVED: u64 = u64::MAX;
+}
+
+impl Pools {
+    fn get(&mut self, name: PoolName) -> Result<&mut Pool> {
+        let unknown = || Error::Invalid(format!("there is no pool ({}, {})", name.0, name.1));
+        self.by_name.get_mut(&name).ok_or_else(unknown)
+    }
+
+    /// The memory of an unannounced capture on this stream whose graph has ended.
+    fn take_released(&mut self, owner: &Owner) -> Option<GraphPool> {
+        let is_own = |it: &Released| it.of_capture_on.as_ref().is_some_and(|it| it.is(owner));
+        Some(self.released.swap_remove(self.released.iter().position(is_own)?).memory)
+    }
+}
+
+impl Framework {
+    /// Makes a pool, or adds a user to the one of this name.
+    pub fn retain_pool(&self, name: PoolName) -> Result<()> {
+        if name == PoolName::CACHE || name.0 == PoolName::RESERVED {
+            return Err(Error::Invalid("no pool can have this id".into()));
+        }
+        self.pools.lock().by_name.entry(name).or_default().users += 1;
+        Ok(())
+    }
+
+    /// Takes away a user. After the last, a trim or a shortage may release the pool's memory.
+    pub fn release_pool(&self, name: PoolName) -> Result<()> {
+        let mut pools = self.pools.lock();
+        let pool = pools.get(name)?;
+        if pool.users == 1 && self.is_routed_to(name) {
+            return Err(Error::InUse("allocations are still routed to the pool"));
+        }
+        pool.users -= 1;
+        let released = (pool.users == 0).then(|| pools.by_name.remove(&name)).flatten();
+        drop(pools);
+        self.release_subpools(name, released.map(|pool| pool.subpools).unwrap_or_default(), false);
+        Ok(())
+    }
+
+    /// Zero if there is no such pool.
+    pub fn pool_users(&self, name: PoolName) -> u64 {
+        self.pools.lock().by_name.get(&name).map_or(0, |pool| pool.users)
+    }
+
+    /// Sets whether a request that the cache has to refuse is tried in this pool.
+    pub fn set_lending(&self, name: PoolName, lends: bool) -> Result<()> {
+        self.pools.lock().get(name).map(|pool| pool.lends = lends)
+    }
+
+    pub(super) fn lenders(&self) -> Vec<PoolName> {
+        self.pools.lock().by_name.iter().filter(|(_, pool)| pool.lends).map(|(&it, _)| it).collect()
+    }
+
+    pub(super) fn subpools_of(&self, name: PoolName) -> Result<Vec<Subpool>> {
+        self.pools.lock().get(name).map(|pool| pool.subpools.clone())
+    }
+
+    pub(super) fn forget_empty_pools(&self) {
+        let is_empty = |it: &mut Released| it.memory.stats().driver_allocations == 0;
+        let empty: Vec<_> = self.pools.lock().released.extract_if(.., is_empty).collect();
+        drop(empty);
+    }
+
+    /// Notes that a capture is open, whose graph may name any pool's live blocks.
+    pub(super) fn note_capture(&self) {
+        let pools = self.pools.lock();
+        pools.by_name.values().flat_map(|pool| &pool.subpools).for_each(Subpool::note_capture);
+    }
+
+    /// # Safety
+    /// As for [`alloc`](Self::alloc).
+    pub(super) unsafe fn alloc_in(
+        &self,
+        name: PoolName,
+        lens: (usize, usize),
+        caller: Caller<'_>,
+    ) -> Result<Buffer> {
+        self.poll_deferred_frees();
+        // A broken capture gives no graph.
+        let capture = caller.stream().capture_id().unwrap_or_default();
+        let subpool = self.subpool_for(name, self.identify(caller), capture)?;
+        if self.cache.recording_path().is_some() && self.is_routed_to(name) {
+            subpool.trace_capture(&self.default_instance, capture.is_some());
+        }
+        // SAFETY: only one stream allocates from a subpool, and the rest is the caller's promise.
+        Ok(unsafe { subpool.alloc(&self.default_instance, lens, capture) }?)
+    }
+
+    /// Serves a capture that nobody announced from a pool of its own, which its graph keeps.
+    ///
+    /// # Safety
+    /// As for [`alloc`](Self::alloc).
+    pub(super) unsafe fn alloc_unannounced(
+        &self,
+        lens: (usize, usize),
+        caller: Caller<'_>,
+    ) -> Result<(Buffer, PoolName)> {
+        let (stream, needs_notice) = (caller.stream(), !self.device().expects_hidden_captures());
+        let _notice = needs_notice.then(|| stream.announce_capture()).transpose()?;
+        let capture =
+            stream.capture()?.ok_or_else(|| Error::Cache(CaptureError::NotCapturing.into()))?;
+        let (unannounced, mut pools) = (Some(capture.id()), self.pools.lock());
+        let name = match pools.by_name.iter().find(|(_, pool)| pool.unannounced == unannounced) {
+            Some((&name, _)) => name,
+            None => {
+                pools.made_for_captures += 1;
+                let name = PoolName(PoolName::RESERVED, pools.made_for_captures);
+                // A failure never drops the attachment, and a success not before the capture ends.
+                capture.attach(Arc::new(GraphsUse(self.this.clone(), name)))?;
+                pools.by_name.insert(name, Pool { users: 1, unannounced, ..Pool::default() });
+                name
+            }
+        };
+        drop(pools);
+        // SAFETY: passed on to the caller.
+        Ok((unsafe { self.alloc_in(name, lens, caller) }?, name))
+    }
+
+    fn release_subpools(&self, pool: PoolName, subpools: Vec<Subpool>, is_abandoned: bool) {
+        for subpool in subpools {
+            // Its graphs may be running on any stream, and this instance's timeline covers them all.
+            subpool.end_reservation(SyncPoint::now(self.default_instance.timeline()));
+            let Subpool { owner, memory, .. } = subpool;
+            let is_unregistered = matches!(owner.identity, Identity::Unregistered(..));
+            let of_capture_on = (pool.0 == PoolName::RESERVED && is_unregistered).then_some(owner);
+            self.pools.lock().released.push(Released { pool, is_abandoned, of_capture_on, memory });
+        }
+    }
+
+    fn identify(&self, caller: Caller<'_>) -> Owner {
+        let raw = caller.stream().as_raw();
+        let identity = match caller {
+            Caller::Registered(instance) => Identity::Registered(instance.clone()),
+            Caller::Unregistered { instance: Some(it), .. } => {
+                Identity::Unregistered(it.stream().id(), Arc::downgrade(it))
+            }
+            _ if self.announcements.is_origin(raw) => Identity::Origin,
+            _ => Identity::Unknown,
+        };
+        Owner { raw, identity }
+    }
+
+    fn subpool_for(
+        &self,
+        name: PoolName,
+        owner: Owner,
+        capture: Option<CaptureId>,
+    ) -> Result<Subpool> {
+        if let Some(subpool) = self.pools.lock().get(name)?.subpool_for(&owner, capture) {
+            return Ok(subpool);
+        }
+        self.forget_empty_pools();
+        // This also lets the graphs that have ended release their pools.
+        let known: Vec<_> = self.cache.private_pools().iter().map(|it| it.id.get()).collect();
+        let inherited =
+            (name.0 == PoolName::RESERVED).then(|| self.pools.lock().take_released(&owner));
+        let memory = inherited.flatten().map_or_else(|| GraphPool::new(&self.cache), Ok)?;
+        let (new, newest) = (Subpool::new(owner, memory), known.iter().max().copied());
+        let mut owners = self.owners.lock();
+        // Another thread may have added one since the list was made.
+        owners.retain(|id, _| known.contains(id) || Some(*id) > newest);
+        owners.insert(new.id().get(), (name, new.owner.raw));
+        drop(owners);
+
+        let mut pools = self.pools.lock();
+        let pool = pools.get(name)?;
+        if let Some(subpool) = pool.subpool_for(&new.owner, capture) {
+            return Ok(subpool);
+        }
+        let is_abandoned = |old: &mut Subpool| {
+            old.owner.has_lost_handle_to(&new.owner) && !old.is_named_by_graph()
+        };
+        let abandoned = pool.subpools.extract_if(.., is_abandoned).collect();
+        pool.subpools.push(new.clone());
+        drop(pools);
+        self.release_subpools(name, abandoned, true);
+        Ok(new)
+    }
+}
+
+impl Pool {
+    /// The stream's own or, in a capture, one that a destroyed stream with its handle has left.
+    fn subpool_for(&mut self, owner: &Owner, capture: Option<CaptureId>) -> Option<Subpool> {
+        if let Some(own) = self.subpools.iter().find(|it| it.owner.is(owner)) {
+            return Some(own.clone());
+        }
+        let capture = capture?;
+        let is_left =
+            |it: &&mut Subpool| it.owner.has_lost_handle_to(owner) && it.is_free_for(capture);
+        let left = self.subpools.iter_mut().find(is_left)?;
+        left.owner = owner.clone();
+        Some(left.clone())
+    }
+}
+
+impl Attachment for GraphsUse {}
+
+impl Drop for GraphsUse {
+    fn drop(&mut self) {
+        if let Some(framework) = self.0.upgrade().filter(|it| it.cache.check_not_forked().is_ok()) {
+            // It fails only if the caller has released this pool, which is not theirs.
+            let _ = framework.release_pool(self.1);
+        }
+    }
+}

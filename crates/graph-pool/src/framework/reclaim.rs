@@ -1,0 +1,93 @@
+//! Getting freed memory back: from recorded streams, released pools and destroyed streams.
+
+use std::sync::Arc;
+
+use device_cache::graphs::internal::DeferredFree;
+use gpu_sys::sync::{Pending, Scope, Timeline};
+
+use super::pools::Released;
+use super::{Framework, PoolName, Result};
+
+/// A freed block that recorded streams may still use.
+pub type Deferred = Pending<Box<dyn DeferredFree>>;
+
+impl Framework {
+    /// Holds a freed block of `bytes` until the work that `users` have been given so far has finished.
+    pub fn defer_free(&self, block: Box<dyn DeferredFree>, bytes: u64, users: &[Arc<Timeline>]) {
+        self.review_announcements();
+        self.cache.pool().group.defer_free(block, bytes, users);
+        self.cache.pool().group.poll_deferred_frees();
+    }
+
+    /// Makes those frees whose work has finished. Never waits.
+    pub fn poll_deferred_frees(&self) {
+        self.review_announcements();
+        self.cache.pool().group.poll_deferred_frees();
+    }
+
+    /// Waits for the `chosen` ones as long as a trim would.
+    pub fn wait_for_deferred_frees(&self, chosen: impl Fn(&Deferred) -> bool) -> Result<()> {
+        self.review_announcements();
+        let pool = self.cache.pool();
+        Ok(pool.group.deferred_frees.wait_for(chosen, pool.deadline())?)
+    }
+
+    /// Notices the announced captures that have failed. Call it before each miss of the cache.
+    pub fn review_announcements(&self) {
+        self.announcements.review(self.device());
+    }
+
+    /// Returns all idle memory to the driver, that of released pools too. During an announced capture
+    /// it does nothing and says so, since that graph may name any block freed since it began.
+    pub fn trim(&self) -> Result<bool> {
+        self.review_announcements();
+        if self.device().has_open_capture() {
+            return Ok(false);
+        }
+        self.wait_for_deferred_frees(|_| true)?;
+        self.cache.trim()?;
+        self.forget_empty_pools();
+        Ok(true)
+    }
+
+    /// Returns the idle memory of the `chosen` released pools. It waits for the device if there is any.
+    pub fn collect_pools(&self, chosen: impl Fn(PoolName) -> bool) -> Result<()> {
+        self.collect(|released| chosen(released.pool))
+    }
+
+    /// Follows the discovery that a stream has been destroyed.
+    ///
+    /// Only a wait for the whole device shows that such a stream's work is over, so its memory lies
+    /// idle. Once that is more than the device has left, other libraries may run short, and the
+    /// wait is made.
+    pub fn collect_if_crowded(&self) -> Result<()> {
+        let (pool, pools) = (self.cache.pool(), self.pools.lock());
+        let abandoned =
+            pools.released.iter().filter(|it| it.is_abandoned).map(|it| it.memory.stats());
+        let in_pools: usize = abandoned.map(|it| it.reserved_bytes - it.allocated_bytes).sum();
+        drop(pools);
+        let deferred = pool.group.deferred_frees.inspect(|list| list.bytes());
+        if in_pools as u64 + pool.abandoned_bytes() + deferred > pool.room()? {
+            let is_unnamed = |it: &Deferred| {
+                it.until.iter().any(|it| it.timeline.scope() == Scope::UnnamedStream)
+            };
+            self.wait_for_deferred_frees(is_unnamed)?;
+            pool.trim_abandoned(pool.deadline())?;
+            self.collect(|released| released.is_abandoned)?;
+        }
+        Ok(())
+    }
+
+    fn collect(&self, chosen: impl Fn(&Released) -> bool) -> Result<()> {
+        self.review_announcements();
+        // The graphs of unannounced captures release their pools from the device's deferred queue.
+        self.device().poll_deferred();
+        let mut released = self.pools.lock().released.clone();
+        released.retain(chosen);
+        let ids: Vec<_> = released.iter().map(|it| Some(it.memory.stats().id)).collect();
+        self.wait_for_deferred_frees(|it| ids.contains(&it.value.graph_pool()))?;
+        released.iter().try_for_each(|it| it.memory.trim().map(drop))?;
+        self.forget_empty_pools();
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! What the cache may ask of a graph pool: figures, a trim and a snapshot.
+
+use device_cache::graphs::PoolStats;
+use device_cache::graphs::internal::{BlockRequest, GroupMember, Membership, Streams};
+use device_cache::snapshot::{self, Block, Free, Site};
+use gpu_sys::sync::Deadline;
+use rangemap::RangeSet;
+use vramp_pages::{Checked, require};
+use vramp_placement::policy::Backing;
+
+use super::Arena;
+use crate::clocks::CaptureClocks;
+
+impl GroupMember for Arena {
+    fn membership(&self) -> &Membership {
+        &self.membership
+    }
+
+    fn stats(&self) -> PoolStats {
+        let (state, mut stats) = (self.state(), PoolStats::default());
+        stats.id = self.membership.id;
+        stats.users = state.users.len();
+        stats.driver_allocations = state.table.map().count();
+        stats.driver_calls = state.table.driver_calls();
+        stats.reserved_bytes = state.table.map().reserved() as usize;
+        stats.peak_reserved_bytes = state.table.map().peak_reserved as usize;
+        stats.allocated_bytes = state.allocated as usize;
+        stats.peak_allocated_bytes = state.peak_allocated as usize;
+        stats.live_buffers = state.live.len();
+        stats
+    }
+
+    fn usable_bytes(&self, request: &BlockRequest<'_>) -> u64 {
+        let (state, no_clocks) = (self.state(), CaptureClocks::default());
+        let clocks = state.open.as_ref().map_or(&no_clocks, |open| &open.clocks);
+        let usable = state.space.holes().flat_map(|hole| clocks.usable(request.stream.id(), hole));
+        usable.map(|range| range.end - range.start).sum()
+    }
+
+    fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()> {
+        self.wait_and_release(deadline)
+    }
+
+    fn mark_freed_memory(&self) {
+        self.sequencer.awaited().iter().for_each(|point| drop(point.is_done()));
+    }
+
+    fn snapshot(&self, streams: &mut Streams) -> Option<snapshot::Pool> {
+        let state = self.state();
+        if state.users.len() + state.table.map().count() == 0 {
+            return None;
+        }
+        let mut pool = self.membership.empty_snapshot(&state.table);
+        pool.free.extend(state.space.holes().map(|hole| Free::new(hole, None)));
+        for live in state.live.values() {
+            let mut pieces = live.place.pieces.clone();
+            pieces.sort_unstable_by_key(|piece| piece.start);
+            let mut block = Block::new(live.place.ptr, streams.index_of(&live.stream), pieces);
+            let untagged =
+                || Site::new(live.location.file(), live.location.line(), live.location.column());
+            block.site = Some(live.site.as_deref().map_or_else(untagged, Into::into));
+            block.requested_bytes = Some(live.len as u64);
+            pool.requested_bytes += live.len as u64;
+            pool.blocks.push(block);
+        }
+        Some(pool)
+    }
+
+    fn check(&self) -> Checked {
+        let state = self.state();
+        let live = state.live.values().flat_map(|block| block.place.pieces.iter().cloned());
+        state.table.check(live.chain(state.space.holes()).collect())?;
+        let held: RangeSet<_> = state.table.map().within(0..u64::MAX).collect();
+        let mut reserved = state.users.values().flat_map(|user| user.ranges.iter());
+        let is_held = |range| held.gaps(range).next().is_none();
+        require(reserved.all(is_held), "memory that a graph uses was released")?;
+        let bytes: u64 = state.live.values().map(|block| block.place.size()).sum();
+        require(bytes == state.allocated, "live bytes are miscounted")
+    }
+}

@@ -1,0 +1,179 @@
+//! The process's live blocks, by their address.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use device_cache::Buffer;
+use device_cache::graphs::internal::DeferredFree;
+use gpu_sys::sync::Timeline;
+use gpu_sys::{DevicePtr, Origin, PointerTable, RawStream, StreamId};
+use graph_pool::framework::{Framework, PoolName};
+
+use crate::accounts::{Accounts, Weight};
+use crate::events::{self, Action, Event};
+
+/// One for all devices, so that a free need not ask each of them.
+pub(crate) struct BlockTable {
+    origin: Origin,
+    pub live: PointerTable<LiveBlock>,
+}
+
+/// What a block needs of its device.
+pub(crate) struct Ledger {
+    pub ordinal: c_int,
+    pub accounts: Accounts,
+    pub framework: Arc<Framework>,
+}
+
+pub(crate) struct LiveBlock {
+    pub buffer: Buffer,
+    /// The bytes asked for, before rounding.
+    pub len: usize,
+    pub stream: RawStream,
+    pub ledger: &'static Ledger,
+    /// Most blocks have none, which keeps the table small.
+    extra: Option<Box<Extra>>,
+}
+
+#[derive(Default)]
+struct Extra {
+    pool: PoolName,
+    /// For a block of a pool, the [id](graph_pool::framework::Caller::id) of the stream that reuses it.
+    owner: Option<StreamId>,
+    /// The other streams that have been recorded for it.
+    users: Vec<Arc<Timeline>>,
+}
+
+/// A freed block that recorded streams may still use. It is recycled when this is dropped.
+pub(crate) struct PendingBlock(pub LiveBlock);
+
+impl LiveBlock {
+    #[inline(always)]
+    pub fn new(ledger: &'static Ledger, buffer: Buffer, len: usize, stream: RawStream) -> Self {
+        Self { buffer, len, stream, ledger, extra: None }
+    }
+
+    /// The same block, as one of the subpool that `pool` has for the stream `owner`.
+    pub fn in_pool(self, pool: PoolName, owner: Option<StreamId>) -> Self {
+        let extra =
+            (pool != PoolName::CACHE).then(|| Box::new(Extra { pool, owner, users: Vec::new() }));
+        Self { extra, ..self }
+    }
+
+    /// The id of the stream that will reuse it.
+    pub fn owner(&self) -> Option<StreamId> {
+        match &self.extra {
+            Some(extra) if extra.pool != PoolName::CACHE => extra.owner,
+            _ => Some(self.buffer.stream().id()),
+        }
+    }
+
+    pub fn pool(&self) -> PoolName {
+        self.extra.as_ref().map_or(PoolName::CACHE, |extra| extra.pool)
+    }
+
+    /// Says whether that user is a new one.
+    pub fn add_user(&mut self, user: &Arc<Timeline>) -> bool {
+        let users = &mut self.extra.get_or_insert_default().users;
+        let is_new = !users.iter().any(|known| Arc::ptr_eq(known, user));
+        users.extend(is_new.then(|| user.clone()));
+        is_new
+    }
+
+    #[inline(always)]
+    fn weight(&self) -> Weight {
+        Weight::of(self.len, self.buffer.capacity())
+    }
+
+    fn tell(&self, action: Action) {
+        events::tell(|| Event {
+            action,
+            device: self.ledger.ordinal,
+            ptr: self.buffer.ptr() as _,
+            size: self.len,
+            stream: self.stream.as_ptr().cast(),
+            pool: self.pool().into(),
+        });
+    }
+
+    #[cold]
+    fn free_slowly(mut self) {
+        let users = self.extra.as_mut().map(|it| std::mem::take(&mut it.users)).unwrap_or_default();
+        let (Ledger { accounts, framework, .. }, bytes) =
+            (self.ledger, self.buffer.capacity() as u64);
+        if users.is_empty() {
+            accounts.remove(self.weight());
+            return [Action::Freed, Action::Recycled].into_iter().for_each(|it| self.tell(it));
+        }
+        accounts.begin_pending(self.weight());
+        self.tell(Action::Freed);
+        framework.defer_free(Box::new(PendingBlock(self)), bytes, &users);
+    }
+}
+
+impl BlockTable {
+    pub fn new(origin: Origin) -> Self {
+        Self { origin, live: PointerTable::default() }
+    }
+
+    #[inline(always)]
+    pub fn add(&self, block: LiveBlock) -> DevicePtr {
+        if events::are_observed() {
+            return self.add_observed(block);
+        }
+        self.insert(block)
+    }
+
+    /// Says whether `ptr` was a live block. In a forked child it always does.
+    #[inline(always)]
+    pub fn free(&self, ptr: DevicePtr) -> bool {
+        if self.origin.is_forked() {
+            return true;
+        }
+        let Some(block) = self.live.remove(ptr) else { return false };
+        if block.extra.is_some() || events::are_observed() {
+            block.free_slowly();
+        } else {
+            block.ledger.accounts.remove(block.weight());
+            // The block's drop glue is not inlined, and would take all of it through memory.
+            let LiveBlock { buffer, extra, .. } = block;
+            let _none = ManuallyDrop::new(extra);
+            drop(buffer);
+        }
+        true
+    }
+
+    #[cold]
+    fn add_observed(&self, block: LiveBlock) -> DevicePtr {
+        block.tell(Action::Allocated);
+        self.insert(block)
+    }
+
+    #[inline(always)]
+    fn insert(&self, block: LiveBlock) -> DevicePtr {
+        let ptr = block.buffer.ptr();
+        block.ledger.accounts.add(block.weight());
+        self.live.insert(ptr, block);
+        ptr
+    }
+}
+
+impl PendingBlock {
+    pub fn of(deferred: &dyn DeferredFree) -> Option<&LiveBlock> {
+        (deferred as &dyn std::any::Any).downcast_ref().map(|Self(block)| block)
+    }
+}
+
+impl DeferredFree for PendingBlock {
+    fn graph_pool(&self) -> Option<graph_pool::PoolId> {
+        self.0.buffer.pool_block().map(|block| block.pool())
+    }
+}
+
+impl Drop for PendingBlock {
+    fn drop(&mut self) {
+        self.0.ledger.accounts.end_pending(self.0.weight());
+        self.0.tell(Action::Recycled);
+    }
+}

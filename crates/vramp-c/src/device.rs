@@ -1,0 +1,232 @@
+//! One device, as the C library sees it.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+
+use device_cache::{Config, DeviceCache, Reservation, Strategy, Watcher};
+use gpu_sys::{Device, DevicePtr, Origin, RawStream};
+use graph_pool::framework::{Deferred, Framework, PoolName, Unannounced};
+
+use crate::accounts::Accounts;
+use crate::blocks::{BlockTable, Ledger, LiveBlock, PendingBlock};
+use crate::counters::{Counter, Stats};
+use crate::events::{self, Action, Event};
+use crate::pinned;
+use crate::sharing::Sharing;
+use crate::status::{Result, Status};
+use crate::streams::{NamedStream, Streams};
+
+/// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
+const ALIGNMENT: usize = 512;
+
+pub(crate) struct DeviceState {
+    origin: Origin,
+    pub ledger: &'static Ledger,
+    pub blocks: &'static BlockTable,
+    pub framework: Arc<Framework>,
+    pub streams: Streams,
+    pub sharing: Sharing,
+}
+
+/// Turns the cache's events into the observer's, and into statistics.
+#[derive(Default)]
+struct Listener(OnceLock<&'static Ledger>);
+
+impl DeviceState {
+    pub fn new(device: &Device, config: Config, blocks: &'static BlockTable) -> Result<Self> {
+        let listener = Arc::new(Listener::default());
+        let cache = DeviceCache::with_config(device, config.watcher(listener.clone()))?;
+        if cache.strategy() == Strategy::DriverPool {
+            let message = "the C library does not offer the strategy `driver-pool`";
+            return Err(Status::Unsupported.because(message));
+        }
+        let (accounts, streams) =
+            (Accounts::new(cache.pool().has_exact_peaks()), Streams::new(&cache)?);
+        let (ordinal, framework) = (device.ordinal() as c_int, Framework::new(cache)?);
+        // A device stays open for as long as the process lives.
+        let ledger =
+            &*Box::leak(Box::new(Ledger { ordinal, accounts, framework: framework.clone() }));
+        listener.0.get_or_init(|| ledger);
+        Ok(Self {
+            origin: device.origin(),
+            ledger,
+            blocks,
+            framework,
+            streams,
+            sharing: Sharing::default(),
+        })
+    }
+
+    pub fn cache(&self) -> &DeviceCache {
+        &self.framework.cache
+    }
+
+    pub fn device(&self) -> &Device {
+        self.framework.device()
+    }
+
+    /// A lock that another thread held at the fork stays locked in the child.
+    #[inline(always)]
+    pub fn check_not_forked(&self) -> Result<()> {
+        let message = "this process is a forked child, which cannot use its parent's GPU memory";
+        if self.origin.is_forked() { Err(Status::Forked.because(message)) } else { Ok(()) }
+    }
+
+    /// # Safety
+    /// `stream` must be live during the call, and not be unregistered meanwhile. The caller keeps the
+    /// rules of [`Framework::alloc`].
+    #[inline(always)]
+    pub unsafe fn alloc(
+        &self,
+        asked: usize,
+        stream: RawStream,
+        unannounced: Unannounced,
+    ) -> Result<DevicePtr> {
+        let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
+        // SAFETY: passed on to the caller.
+        let error = match unsafe { self.streams.fast_path(stream) } {
+            Some(instance) if !self.framework.has_routes() => match instance.alloc(len) {
+                Ok(buffer) => {
+                    return Ok(self.blocks.add(LiveBlock::new(self.ledger, buffer, asked, stream)));
+                }
+                Err(error) => Some(error),
+            },
+            _ => None,
+        };
+        // SAFETY: as above.
+        unsafe { self.alloc_slowly((len, asked), (stream, unannounced), error) }
+    }
+
+    /// `error` is that of the fast path, if that was tried.
+    ///
+    /// # Safety
+    /// As for `alloc`.
+    #[cold]
+    unsafe fn alloc_slowly(
+        &self,
+        lens @ (_, asked): (usize, usize),
+        (stream, unannounced): (RawStream, Unannounced),
+        error: Option<device_cache::Error>,
+    ) -> Result<DevicePtr> {
+        // SAFETY: passed on to the caller.
+        let (named, placed) = unsafe {
+            let named = self.name_stream(stream)?;
+            let placed = match error {
+                Some(error) => self.framework.borrow_after(error, named.caller(), lens),
+                None => self.framework.alloc(named.caller(), lens, unannounced),
+            };
+            (named, placed.map_err(crate::status::Failure::from))
+        };
+        if placed.as_ref().is_err_and(|failure| failure.status() == Status::OutOfMemory) {
+            self.ledger.accounts.change(|stats| stats.refusals += 1);
+        }
+        let (buffer, pool) = placed?;
+        let block = LiveBlock::new(self.ledger, buffer, asked, stream);
+        Ok(self.blocks.add(block.in_pool(pool, named.caller().id())))
+    }
+
+    /// # Safety
+    /// `stream` must be live until the result is dropped.
+    pub unsafe fn name_stream(&self, stream: RawStream) -> Result<NamedStream> {
+        // SAFETY: passed on to the caller.
+        let (named, has_abandoned) = unsafe { self.streams.name(stream) }?;
+        if has_abandoned {
+            pinned::wait_if_crowded()?;
+            self.framework.collect_if_crowded()?;
+        }
+        Ok(named)
+    }
+
+    /// Records a stream of this device for any device's block. Says whether `ptr` is a live block.
+    pub fn record_use(&self, ptr: DevicePtr, stream: &NamedStream) -> Result<bool> {
+        let (user, id) = (stream.timeline()?, stream.caller().id());
+        let record = |block: &mut LiveBlock| {
+            let is_own =
+                std::ptr::eq(block.ledger, self.ledger) && id.is_some() && id == block.owner();
+            if !is_own && block.add_user(&user) && matches!(stream, NamedStream::Registered(..)) {
+                block.buffer.trace_use(stream.caller().stream());
+            }
+        };
+        Ok(self.blocks.live.at(ptr, record).is_some())
+    }
+
+    /// # Safety
+    /// If it is registered, `stream` must be live.
+    pub unsafe fn unregister(&self, stream: RawStream) -> Result<()> {
+        let wait_for_blocks = |timeline: &Arc<_>| {
+            let needs_stream = |it: &Deferred| {
+                PendingBlock::of(&*it.value).is_some_and(|block| block.stream == stream)
+                    || it.until.iter().any(|point| Arc::ptr_eq(&point.timeline, timeline))
+            };
+            Ok(self.framework.wait_for_deferred_frees(needs_stream)?)
+        };
+        // SAFETY: passed on to the caller.
+        unsafe { self.streams.unregister(stream, wait_for_blocks) }
+    }
+
+    pub fn trim(&self) -> Result<()> {
+        if self.framework.trim()? {
+            self.streams.forget_idle();
+        }
+        Ok(())
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.framework.poll_deferred_frees();
+        self.ledger.accounts.stats(self.cache().pool().group.shortages())
+    }
+
+    /// Shows each of its live blocks to `visit`, under a lock.
+    pub fn for_each_block(&self, mut visit: impl FnMut(&LiveBlock)) {
+        self.blocks.live.for_each(|block| {
+            if std::ptr::eq(block.ledger, self.ledger) {
+                visit(block);
+            }
+        });
+    }
+
+    /// The address and the length of each live block of the pool, in address order.
+    pub fn blocks_in(&self, pool: PoolName) -> BTreeMap<DevicePtr, usize> {
+        let mut blocks = BTreeMap::new();
+        self.for_each_block(|it| {
+            blocks.extend((it.pool() == pool).then(|| (it.buffer.ptr(), it.len)))
+        });
+        blocks
+    }
+}
+
+impl Listener {
+    fn note(&self, page: &Reservation, action: Action, change: fn(&mut Counter, u64)) {
+        let Some(ledger) = self.0.get() else { return };
+        ledger.accounts.change(|stats| {
+            stats.change(page.is_for_small_blocks, |usage| {
+                change(&mut usage.pages, 1);
+                change(&mut usage.reserved_bytes, page.len as u64);
+            });
+        });
+        events::tell(|| {
+            let owner = page.private_pool.and_then(|id| ledger.framework.owner_of(id.get()));
+            let (pool, stream) = owner.unwrap_or((PoolName::CACHE, RawStream::DEFAULT));
+            let (ptr, stream, pool) = (page.ptr as _, stream.as_ptr().cast(), pool.into());
+            Event { action, device: ledger.ordinal, ptr, size: page.len, stream, pool }
+        });
+    }
+}
+
+impl Watcher for Listener {
+    fn reserved(&self, page: &Reservation) {
+        self.note(page, Action::Reserved, Counter::add);
+    }
+
+    fn released(&self, page: &Reservation) {
+        self.note(page, Action::Released, Counter::remove);
+    }
+
+    fn missed(&self) {
+        if let Some(ledger) = self.0.get() {
+            events::reclaim(ledger.ordinal);
+            ledger.framework.review_announcements();
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! One limit for several page tables.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A limit, and the bytes that are reserved against it.
+#[derive(Debug)]
+pub struct Budget {
+    configured: u64,
+    limit: AtomicU64,
+    pub(crate) headroom: u64,
+    spent: AtomicU64,
+}
+
+/// Reserved bytes, which count against a budget until this is dropped.
+#[derive(Debug)]
+pub struct Charge {
+    budget: Arc<Budget>,
+    bytes: u64,
+}
+
+impl Budget {
+    /// `headroom` is what to leave free on the device for other libraries.
+    pub fn new(limit: u64, headroom: u64) -> Arc<Self> {
+        Arc::new(Self { configured: limit, limit: limit.into(), headroom, spent: 0.into() })
+    }
+
+    /// The present limit.
+    pub fn limit(&self) -> u64 {
+        self.limit.load(Relaxed)
+    }
+
+    /// Changes it, but never to more than it was made with. It may be below what is reserved.
+    pub fn set_limit(&self, limit: u64) {
+        self.limit.store(limit.min(self.configured), Relaxed);
+    }
+
+    pub(crate) fn left(&self) -> u64 {
+        self.limit().saturating_sub(self.spent.load(Relaxed))
+    }
+
+    pub(crate) fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
+        let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= self.limit());
+        self.spent.fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(Charge { budget: self.clone(), bytes })
+    }
+}
+
+impl Charge {
+    /// Moves `bytes` of this charge into one of their own.
+    pub(crate) fn split(&mut self, bytes: u64) -> Self {
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), bytes }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.spent.fetch_sub(self.bytes, Relaxed);
+    }
+}

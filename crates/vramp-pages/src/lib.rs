@@ -1,0 +1,27 @@
+// Layers, lowest first. A module imports only from the lines above its own.
+// 1. addresses, alias_uses, budget
+// 2. page
+// 3. table
+// 4. check
+
+//! A pool's device memory as the driver sees it.
+//!
+//! A [`PageTable`] knows each page's state, location, source and mappings, and
+//! [`PageTable::release`] is the one function that returns device memory to the driver. The table
+//! decides nothing: [`vramp_placement::policy`] says which pages to make, and a pool says when one
+//! may go.
+
+#![forbid(unsafe_code)]
+
+mod addresses;
+mod alias_uses;
+mod budget;
+mod check;
+mod page;
+mod table;
+
+pub use alias_uses::AliasUses;
+pub use budget::{Budget, Charge};
+pub use check::{Checked, require};
+pub use page::{Location, Memory};
+pub use table::{Attempt, Change, Listener, PageTable, Settings, unless_short};

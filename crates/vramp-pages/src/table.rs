@@ -1,0 +1,340 @@
+//! Getting pages from the driver, mapping them, and returning them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gpu_sys::{Device, DevicePtr, ErrorKind, Result};
+use rangemap::RangeSet;
+use vramp_placement::policy::Backing;
+use vramp_placement::{Class, MIB, Page, PageMap, PageState, Purpose, Run};
+
+use crate::addresses::Addresses;
+use crate::alias_uses::AliasUses;
+use crate::budget::{Budget, Charge};
+use crate::page::{Location, Memory, Source};
+
+/// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
+const ASK_FIRST: u64 = 512 * MIB;
+
+/// `None` means that memory is short.
+pub type Attempt<T> = Result<Option<T>>;
+
+/// Is told of each page that is got or returned. It must not panic.
+pub type Listener = Box<dyn Fn(Change, &Page<Memory>) + Send>;
+
+/// What has happened to a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// It has been got from the driver.
+    Reserved,
+    /// It has been returned.
+    Released,
+}
+
+/// How a table makes pages.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// What they are for.
+    pub purpose: Purpose,
+    /// Whether they come from `cuMemCreate`, and not from `cuMemAlloc`.
+    pub has_pages: bool,
+    /// Whether other processes can be given them.
+    pub is_exportable: bool,
+    /// As [`PageMap::keeps_aliases`].
+    pub keeps_aliases: bool,
+    /// The table's own limit, which holds beside its budget's.
+    pub limit: u64,
+    /// The same for what to leave free on the device.
+    pub headroom: u64,
+}
+
+/// One pool's pages. Dropping it with pages left defers their release to the device.
+pub struct PageTable {
+    map: PageMap<Memory, Arc<AliasUses>>,
+    device: Device,
+    pub(crate) settings: Settings,
+    budget: Arc<Budget>,
+    addresses: Addresses,
+    vacant_for_aliases: RangeSet<DevicePtr>,
+    listener: Listener,
+}
+
+/// Turns the driver's out-of-memory into a shortage.
+pub fn unless_short<T>(outcome: Result<T>) -> Attempt<T> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+impl PageTable {
+    /// A table with no pages.
+    pub fn new(
+        device: &Device,
+        settings: Settings,
+        budget: &Arc<Budget>,
+        listener: Listener,
+    ) -> Self {
+        let granule = device.page_granularity().filter(|_| settings.has_pages).map(|it| it as u64);
+        let limit = settings.limit.min(device.total_memory() as u64);
+        Self {
+            map: PageMap::new(settings.purpose, granule, settings.keeps_aliases),
+            device: device.clone(),
+            settings: Settings {
+                limit,
+                headroom: settings.headroom.max(budget.headroom),
+                ..settings
+            },
+            budget: budget.clone(),
+            addresses: Addresses::default(),
+            vacant_for_aliases: RangeSet::new(),
+            listener,
+        }
+    }
+
+    /// What it leaves free on the device.
+    pub fn headroom(&self) -> u64 {
+        self.settings.headroom
+    }
+
+    /// Driver calls that got, mapped or returned memory or addresses.
+    pub fn driver_calls(&self) -> u64 {
+        self.addresses.driver_calls
+    }
+
+    /// How much more the limits, the headroom and the device's free memory allow.
+    pub fn room(&self) -> Result<u64> {
+        self.room_for(u64::MAX)
+    }
+
+    /// Counts `bytes` that the driver's own pool is about to hand out, which has `cached` at hand.
+    pub fn charge_outside(
+        &self,
+        bytes: u64,
+        cached: impl FnOnce() -> Result<u64>,
+    ) -> Attempt<Charge> {
+        let fits = self.headroom() == 0 || bytes <= cached()? || bytes <= self.room()?;
+        Ok(self.budget.charge(bytes).filter(|_| fits))
+    }
+
+    /// Unmaps the page at `start` everywhere, and returns it to the driver. No work may use it, and
+    /// it must be in no heap. After a failure it is [stranded](PageState::Stranded).
+    ///
+    /// This is the only function that returns device memory, and that lowers the counts.
+    pub fn release(&mut self, start: DevicePtr) -> Result<()> {
+        self.map.strand(start);
+        while let Some(&(alias, _)) = self.map.get_mut(start).and_then(|it| it.data.aliases.last())
+        {
+            self.unmap_from_alias(start, alias)?;
+        }
+        match self.map.get_mut(start).map(|page| &mut page.data.source) {
+            Some(Source::Created { page, primary }) => {
+                primary.as_mut().map_or(Ok(()), |mapping| self.addresses.unmap(mapping))?;
+                *primary = None;
+                self.addresses.driver_calls += 1;
+                page.release()?;
+            }
+            Some(Source::Plain(segment)) => {
+                self.addresses.driver_calls += 1;
+                segment.free()?;
+            }
+            None => {}
+        }
+        if let Some(page) = self.map.remove(start) {
+            (self.listener)(Change::Released, &page);
+        }
+        Ok(())
+    }
+
+    /// Releases each of these pages, also after a failure, and returns the first error.
+    pub fn release_each(&mut self, pages: Vec<Range<DevicePtr>>) -> Result<()> {
+        pages.into_iter().map(|page| self.release(page.start)).fold(Ok(()), Result::and)
+    }
+
+    /// Tries again what the driver refused to take back.
+    pub fn release_stranded(&mut self) -> Result<()> {
+        if !self.map.has_stranded() {
+            return Ok(());
+        }
+        let stranded = self.map.pages().filter(|page| page.state() == PageState::Stranded);
+        self.release_each(stranded.map(|page| page.range.clone()).collect())
+    }
+
+    /// Unmaps all aliases. No work may use any of them.
+    pub fn remove_aliases(&mut self) -> Result<()> {
+        (0..self.map.aliases.list.len()).rev().try_for_each(|index| self.remove_alias(index))
+    }
+
+    /// Returns everything. No work may use any of it.
+    pub fn release_all(&mut self) -> Result<()> {
+        self.remove_aliases()?;
+        self.release_each(self.map.pages().map(|page| page.range.clone()).collect())
+    }
+
+    fn add_page(&mut self, range: Range<DevicePtr>, class: Class, charge: Charge) -> Result<()> {
+        self.addresses.driver_calls += 1;
+        let page = match (range.end - range.start) as usize {
+            len if self.settings.is_exportable => self.device.create_exportable_page(len)?,
+            len => self.device.create_page(len)?,
+        };
+        let mapping = self.addresses.map(range.start, &page);
+        let failure = mapping.as_ref().err().cloned();
+        self.insert(range, class, Source::Created { page, primary: mapping.ok() }, charge);
+        failure.map_or(Ok(()), Err)
+    }
+
+    fn insert(&mut self, range: Range<DevicePtr>, class: Class, source: Source, charge: Charge) {
+        let (start, location) = (range.start, Location::Device(self.device.ordinal()));
+        self.map.insert(range, class, Memory::new(location, source, charge));
+        (self.listener)(Change::Reserved, self.map.around(start));
+    }
+
+    /// Maps these pages side by side in the alias with this index.
+    fn map_into_alias(&mut self, index: usize, pages: Vec<Range<DevicePtr>>) -> Result<()> {
+        let alias = self.map.aliases.list[index].addresses.start;
+        let mut at = alias;
+        for range in pages {
+            let memory = &mut self.map.get_mut(range.start).expect("it was just found").data;
+            let Source::Created { page, .. } = &memory.source else { continue };
+            memory.aliases.push((alias, self.addresses.map(at, page)?));
+            self.map.aliases.list[index].pages.push(range.start);
+            at += range.end - range.start;
+        }
+        Ok(())
+    }
+
+    /// Removes one mapping of the page at `start` from the alias that begins at `alias`.
+    fn unmap_from_alias(&mut self, start: DevicePtr, alias: DevicePtr) -> Result<()> {
+        const LISTED: &str = "a page and an alias list each other";
+        let index = self.map.aliases.index_of(alias).expect(LISTED);
+        self.map.aliases.list[index].retire();
+        let mappings = &mut self.map.get_mut(start).expect(LISTED).data.aliases;
+        let mapping = mappings.iter().rposition(|&(it, _)| it == alias).expect(LISTED);
+        self.addresses.unmap(&mut mappings[mapping].1)?;
+        mappings.swap_remove(mapping);
+        let pages = &mut self.map.aliases.list[index].pages;
+        pages.swap_remove(pages.iter().rposition(|&it| it == start).expect(LISTED));
+        Ok(())
+    }
+
+    /// After a failure the alias stays, retired, for a later eviction.
+    fn remove_alias(&mut self, index: usize) -> Result<()> {
+        self.map.aliases.list[index].retire();
+        while let Some(&page) = self.map.aliases.list[index].pages.last() {
+            self.unmap_from_alias(page, self.map.aliases.list[index].addresses.start)?;
+        }
+        self.vacant_for_aliases.insert(self.map.aliases.list.remove(index).addresses);
+        Ok(())
+    }
+
+    /// Reserves `steps` times the usual length of address range, and at least `len`.
+    fn reserve(&mut self, len: u64, steps: u64) -> Attempt<Range<DevicePtr>> {
+        let step = match self.settings.purpose {
+            Purpose::General => self.device.total_memory() as u64,
+            Purpose::Graphs => 2048 * MIB,
+        };
+        unless_short(self.addresses.reserve(&self.device, len, steps * step))
+    }
+}
+
+impl Backing for PageTable {
+    type Page = Memory;
+    type Alias = Arc<AliasUses>;
+    type Error = gpu_sys::Error;
+
+    #[inline]
+    fn map(&self) -> &PageMap<Memory, Self::Alias> {
+        &self.map
+    }
+
+    #[inline]
+    fn map_mut(&mut self) -> &mut PageMap<Memory, Self::Alias> {
+        &mut self.map
+    }
+
+    #[inline]
+    fn capacity(&self) -> u64 {
+        self.settings.limit.min(self.budget.limit())
+    }
+
+    fn room_for(&self, bytes: u64) -> Result<u64> {
+        let must_ask = bytes >= ASK_FIRST || self.headroom() > 0;
+        let free = if must_ask { self.device.memory_info()?.free as u64 } else { u64::MAX };
+        let within_limit = self.settings.limit.saturating_sub(self.map.reserved());
+        Ok(within_limit.min(self.budget.left()).min(free.saturating_sub(self.headroom())))
+    }
+
+    fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<DevicePtr> {
+        let range = self.reserve(len, if class == Class::Small { 1 } else { 2 })?;
+        self.map.vacant[class].extend(range.clone());
+        Ok(range.map(|range| range.start))
+    }
+
+    fn add_pages(&mut self, class: Class, pages: &[Range<DevicePtr>]) -> Attempt<()> {
+        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(Some(())) };
+        let Some(mut charge) = self.budget.charge(last.end - first.start) else { return Ok(None) };
+        let add = |page: &Range<_>| {
+            self.add_page(page.clone(), class, charge.split(page.end - page.start))
+        };
+        let outcome = pages.iter().try_for_each(add);
+        match outcome {
+            Ok(()) => tracing::debug!(
+                bytes = last.end - first.start,
+                reserved = self.map.reserved(),
+                "grew"
+            ),
+            // What cannot be returned now is stranded, and so not lost.
+            Err(_) => drop(self.release_each(self.map.within(first.start..last.end).collect())),
+        }
+        unless_short(outcome)
+    }
+
+    fn add_segment(&mut self, class: Class, len: u64) -> Attempt<DevicePtr> {
+        let Some(charge) = self.budget.charge(len) else { return Ok(None) };
+        self.addresses.driver_calls += 1;
+        Ok(unless_short(self.device.alloc(len as usize))?.map(|segment| {
+            let start = segment.ptr();
+            self.insert(start..start + len, class, Source::Plain(segment), charge);
+            tracing::debug!(bytes = len, reserved = self.map.reserved(), "grew");
+            start
+        }))
+    }
+
+    fn add_alias(
+        &mut self,
+        pieces: Vec<Range<DevicePtr>>,
+        whole_pages: Vec<Range<DevicePtr>>,
+    ) -> Attempt<Run<Self::Alias>> {
+        let len: u64 = whole_pages.iter().map(|range| range.end - range.start).sum();
+        let vacant = self.vacant_for_aliases.iter().find(|it| it.end - it.start >= len).cloned();
+        let Some(vacant) = vacant.map_or_else(|| self.reserve(len, 4), |it| Ok(Some(it)))? else {
+            return Ok(None);
+        };
+        self.vacant_for_aliases.insert(vacant.clone());
+        self.vacant_for_aliases.remove(vacant.start..vacant.start + len);
+        let pages: Vec<_> = whole_pages.iter().flat_map(|it| self.map.within(it.clone())).collect();
+        let (index, moved) = (self.map.aliases.list.len(), pages.len() as u64);
+        let run = self.map.aliases.add(vacant.start, (pieces, whole_pages), Arc::default());
+        if let Err(error) = self.map_into_alias(index, pages) {
+            let _ = self.remove_alias(index);
+            return unless_short(Err(error));
+        }
+        self.map.aliases.pages_moved += moved;
+        tracing::debug!(pages = moved, pieces = run.pieces.len(), "stitched holes");
+        Ok(Some(run))
+    }
+
+    fn remove_alias_if_unused(&mut self, index: usize) -> Result<bool> {
+        let is_unused = self.map.aliases.list[index].data.are_over()?;
+        if is_unused {
+            self.remove_alias(index)?;
+        }
+        Ok(is_unused)
+    }
+}
+
+impl std::fmt::Debug for PageTable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "PageTable({} pages on {:?})", self.map.count(), self.device)
+    }
+}

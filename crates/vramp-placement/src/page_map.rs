@@ -1,0 +1,178 @@
+//! Which addresses a pool's pages have.
+//!
+//! A page keeps its *primary* address for life, and heaps know it by that address alone. Where the
+//! device cannot map memory, each plain allocation, a *segment*, counts as one page here.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use crate::aliases::Aliases;
+use crate::holes::Hole;
+use crate::request::{ByClass, Class};
+use crate::sizing;
+
+/// What a pool's memory is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Any allocation.
+    General,
+    /// A graph's layout is made once and kept, and a program may have many graph pools. So they
+    /// spend driver calls to save memory and addresses.
+    Graphs,
+}
+
+/// Whether a page can hold blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageState {
+    /// It is mapped, and its addresses are in some heap.
+    Usable,
+    /// The driver has refused to take it back. It is in no heap, and still counts as reserved.
+    Stranded,
+}
+
+/// One allocation of the driver.
+#[derive(Debug)]
+pub struct Page<P> {
+    /// Its primary addresses.
+    pub range: Range<u64>,
+    /// The blocks that it was got for.
+    pub class: Class,
+    /// What the owner of the pages keeps for it.
+    pub data: P,
+    state: PageState,
+}
+
+impl<P> Page<P> {
+    /// Whether it can hold blocks.
+    pub fn state(&self) -> PageState {
+        self.state
+    }
+}
+
+/// A pool's pages and aliases, each with data of their owner's.
+#[derive(Debug)]
+pub struct PageMap<P, A> {
+    /// What the pool is for.
+    pub purpose: Purpose,
+    /// The driver's unit of mapping, or `None` for a pool of segments.
+    pub granule: Option<u64>,
+    /// Whether a graph may have recorded any alias, so that none is evicted to make another.
+    pub keeps_aliases: bool,
+    /// The alias mappings.
+    pub aliases: Aliases<A>,
+    /// Reserved addresses at which no page lies. Each class has ranges of its own.
+    pub vacant: ByClass<RangeSet<u64>>,
+    /// The highest [`reserved`](Self::reserved).
+    pub peak_reserved: u64,
+    /// Whether small blocks have taken memory from large ones.
+    pub(crate) has_lent_to_small: bool,
+    pages: BTreeMap<u64, Page<P>>,
+    reserved: ByClass<u64>,
+    stranded: usize,
+}
+
+impl<P, A> PageMap<P, A> {
+    /// A map with no pages and no addresses.
+    pub fn new(purpose: Purpose, granule: Option<u64>, keeps_aliases: bool) -> Self {
+        Self {
+            purpose,
+            granule,
+            keeps_aliases,
+            aliases: Aliases::default(),
+            vacant: ByClass::default(),
+            peak_reserved: 0,
+            has_lent_to_small: false,
+            pages: BTreeMap::new(),
+            reserved: ByClass::default(),
+            stranded: 0,
+        }
+    }
+
+    /// Whether it holds mapped pages, and not segments.
+    pub fn has_pages(&self) -> bool {
+        self.granule.is_some()
+    }
+
+    /// The bytes of all pages.
+    pub fn reserved(&self) -> u64 {
+        self.reserved.0.iter().sum()
+    }
+
+    /// How many they are.
+    pub fn count(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// Whether any is [stranded](PageState::Stranded).
+    pub fn has_stranded(&self) -> bool {
+        self.stranded > 0
+    }
+
+    /// All pages, in address order.
+    pub fn pages(&self) -> impl Iterator<Item = &Page<P>> {
+        self.pages.values()
+    }
+
+    /// The addresses of the usable pages that lie wholly in `range`.
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page));
+        let is_within = move |it: &&Page<P>| it.range.end <= end && it.state == PageState::Usable;
+        pages.filter(is_within).map(|page| page.range.clone())
+    }
+
+    /// The page that holds `ptr`.
+    ///
+    /// # Panics
+    /// If `ptr` lies before all pages.
+    pub fn around(&self, ptr: u64) -> &Page<P> {
+        self.pages.range(..=ptr).next_back().expect("heaps hold only the addresses of pages").1
+    }
+
+    /// The page that begins at `start`.
+    pub fn get_mut(&mut self, start: u64) -> Option<&mut Page<P>> {
+        self.pages.get_mut(&start)
+    }
+
+    /// Adds a usable page.
+    pub fn insert(&mut self, range: Range<u64>, class: Class, data: P) {
+        self.vacant[class].remove(range.clone());
+        self.reserved[class] += range.size();
+        self.peak_reserved = self.peak_reserved.max(self.reserved());
+        self.pages.insert(range.start, Page { range, class, data, state: PageState::Usable });
+    }
+
+    /// Marks the page at `start` as stranded.
+    pub fn strand(&mut self, start: u64) {
+        if let Some(page) = self.pages.get_mut(&start).filter(|it| it.state == PageState::Usable) {
+            page.state = PageState::Stranded;
+            self.stranded += 1;
+        }
+    }
+
+    /// Removes the page at `start`, whose addresses become vacant.
+    pub fn remove(&mut self, start: u64) -> Option<Page<P>> {
+        let page = self.pages.remove(&start)?;
+        self.reserved[page.class] -= page.range.size();
+        self.stranded -= usize::from(page.state == PageState::Stranded);
+        if self.has_pages() {
+            self.vacant[page.class].insert(page.range.clone());
+        }
+        Some(page)
+    }
+
+    /// How many vacant addresses follow from `start` on.
+    pub fn vacant_from(&self, class: Class, start: u64) -> u64 {
+        self.vacant[class].get(&start).map_or(0, |range| range.end - start)
+    }
+
+    pub(crate) fn reserved_for(&self, class: Class) -> u64 {
+        self.reserved[class]
+    }
+
+    /// What growth is a multiple of.
+    pub(crate) fn unit(&self) -> u64 {
+        self.granule.unwrap_or(sizing::GRANULE)
+    }
+}

@@ -1,0 +1,191 @@
+//! How much to grow, in which pages, and how many aliases to keep.
+
+use std::ops::Range;
+
+use crate::aliases::Run;
+use crate::heap::Extent;
+use crate::page_map::{PageMap, Purpose};
+use crate::request::Class;
+use crate::sizing;
+
+/// Each mapping costs the driver about 4 KiB of host memory, and a little in page tables.
+const MAX_MAPPINGS: usize = 8192;
+/// The bound where a graph may have recorded any alias, so that none is evicted to make another.
+const MAX_KEPT_MAPPINGS: usize = 4 * MAX_MAPPINGS;
+
+/// `None` means that memory is short, which a higher [`ReclaimLevel`](crate::ReclaimLevel) may mend.
+pub type Attempt<T, E> = Result<Option<T>, E>;
+
+/// A wish for more memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Growth {
+    /// The blocks that it is for.
+    pub class: Class,
+    /// Where new pages should begin, to lengthen a hole.
+    pub at: Option<u64>,
+    /// The fewest bytes that help.
+    pub least: u64,
+    /// The size of the request behind it.
+    pub request: u64,
+    /// The pool must not reserve more than this in all.
+    pub limit: u64,
+}
+
+impl Growth {
+    /// At least `len` bytes, anywhere.
+    pub fn of(class: Class, len: u64, limit: u64) -> Self {
+        Self { class, at: None, least: len, request: len, limit }
+    }
+}
+
+/// What makes a pool's pages and aliases.
+pub trait Backing: Sized {
+    /// What it keeps for each page.
+    type Page;
+    /// What it keeps for each alias.
+    type Alias: Clone;
+    /// A failure other than a lack of memory.
+    type Error;
+
+    /// Where its pages are.
+    fn map(&self) -> &PageMap<Self::Page, Self::Alias>;
+
+    /// The same.
+    fn map_mut(&mut self) -> &mut PageMap<Self::Page, Self::Alias>;
+
+    /// The most that can be reserved.
+    fn capacity(&self) -> u64;
+
+    /// How much more can be reserved, for a caller that wants `bytes`. It may be too high.
+    fn room_for(&self, bytes: u64) -> Result<u64, Self::Error>;
+
+    /// Adds a range of `len` or more addresses to the vacant ones of `class`, and returns its start.
+    fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<u64, Self::Error>;
+
+    /// Makes all of these pages, which are adjacent and at vacant addresses, or none of them.
+    fn add_pages(&mut self, class: Class, pages: &[Range<u64>]) -> Attempt<(), Self::Error>;
+
+    /// Makes a segment, and returns its start.
+    fn add_segment(&mut self, class: Class, len: u64) -> Attempt<u64, Self::Error>;
+
+    /// Maps a new alias. The arguments are those of [`Aliases::add`](crate::Aliases::add).
+    fn add_alias(
+        &mut self,
+        pieces: Vec<Range<u64>>,
+        whole_pages: Vec<Range<u64>>,
+    ) -> Attempt<Run<Self::Alias>, Self::Error>;
+
+    /// Removes the alias with this index, unless a block or queued work uses it. Says whether it did.
+    fn remove_alias_if_unused(&mut self, index: usize) -> Result<bool, Self::Error>;
+
+    /// Gets at least `growth.least` bytes, or nothing at all.
+    fn grow(&mut self, growth: Growth) -> Attempt<Extent, Self::Error> {
+        let map = self.map();
+        let generous = match growth.class {
+            Class::Whole => growth.least,
+            _ if map.purpose == Purpose::Graphs => sizing::graph_step(map.reserved()),
+            Class::Small => growth.least,
+            Class::Large if map.has_pages() => {
+                sizing::growth_step(page_len(self, 0), growth.request)
+            }
+            Class::Large => sizing::segment_len(growth.least.next_multiple_of(map.unit())),
+        };
+        grow_up_to(self, growth, generous)
+    }
+
+    /// Removes unused aliases, the longest unused first, until at most `mappings` are left.
+    fn evict_aliases(&mut self, mappings: usize) -> Result<(), Self::Error> {
+        let mut count = self.map().aliases.mapping_count();
+        for start in self.map().aliases.eviction_order() {
+            let aliases = &self.map().aliases;
+            let Some(index) = aliases.index_of(start).filter(|_| mappings == 0 || count > mappings)
+            else {
+                break;
+            };
+            let pages = aliases.list[index].pages.len();
+            if self.remove_alias_if_unused(index)? {
+                count -= pages;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As [`Backing::grow`], and takes `generous` bytes if there is room for them.
+pub(super) fn grow_up_to<B: Backing>(
+    backing: &mut B,
+    growth: Growth,
+    generous: u64,
+) -> Attempt<Extent, B::Error> {
+    let unit = if growth.class == Class::Whole { 1 } else { backing.map().unit() };
+    let least = growth.least.next_multiple_of(unit);
+    let room = backing.room_for(least)?.min(growth.limit.saturating_sub(backing.map().reserved()));
+    let allowed = room / unit * unit;
+    if least > allowed {
+        return Ok(None);
+    }
+    let generous = generous.next_multiple_of(unit).clamp(least, allowed);
+    match acquire(backing, Growth { least, ..growth }, generous)? {
+        None if generous > least => acquire(backing, Growth { least, ..growth }, least),
+        extent => Ok(extent),
+    }
+}
+
+/// Whether an alias can be made before a trim or a shortage has unmapped some.
+pub(super) fn may_add_alias(backing: &impl Backing) -> bool {
+    !backing.map().keeps_aliases || backing.map().aliases.mapping_count() <= MAX_KEPT_MAPPINGS
+}
+
+/// Maps a new alias that joins `pieces`, which meet at page boundaries.
+pub(super) fn join<B: Backing>(
+    backing: &mut B,
+    pieces: Vec<Range<u64>>,
+) -> Attempt<Run<B::Alias>, B::Error> {
+    if !backing.map().keeps_aliases && backing.map().aliases.mapping_count() > MAX_MAPPINGS {
+        backing.evict_aliases(MAX_MAPPINGS * 7 / 8)?;
+    }
+    let around = |ptr| &backing.map().around(ptr).range;
+    let whole_pages =
+        pieces.iter().map(|it| around(it.start).start..around(it.end - 1).end).collect();
+    backing.add_alias(pieces, whole_pages)
+}
+
+/// Gets from `growth.least` to `most` bytes in one piece.
+fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Extent, B::Error> {
+    let Growth { class, least, .. } = growth;
+    let Some(granule) = backing.map().granule else {
+        // Each is a region of its own, since a copy cannot span two.
+        let extent = |start| Extent { start, len: most, stamp: 0, region: start };
+        return Ok(backing.add_segment(class, most)?.map(extent));
+    };
+    let map = backing.map();
+    // An attempt that could not be rolled back may have left pages at `growth.at`.
+    let at = growth.at.filter(|&at| map.vacant_from(class, at) >= least);
+    let lowest =
+        || map.vacant[class].iter().find(|it| it.end - it.start >= least).map(|it| it.start);
+    let Some(start) = at
+        .or_else(lowest)
+        .map_or_else(|| backing.reserve_addresses(class, least), |it| Ok(Some(it)))?
+    else {
+        return Ok(None);
+    };
+    let end = start + most.min(backing.map().vacant_from(class, start));
+    let (longest, mut pages, mut at) = (page_len(backing, growth.request), Vec::new(), start);
+    while at < end {
+        let len = ((end - at) / (end - at).div_ceil(longest)).next_multiple_of(granule);
+        pages.push(at..at + len);
+        at += len;
+    }
+    let extent = Extent { start, len: end - start, stamp: 0, region: 0 };
+    Ok(backing.add_pages(class, &pages)?.map(|()| extent))
+}
+
+/// The longest page to make for a request.
+fn page_len(backing: &impl Backing, request: u64) -> u64 {
+    let map = backing.map();
+    let len = match map.purpose {
+        Purpose::General => sizing::page_len(map.reserved(), backing.capacity(), request),
+        Purpose::Graphs => sizing::graph_step(map.reserved() + request),
+    };
+    (len / map.unit()).max(1) * map.unit()
+}

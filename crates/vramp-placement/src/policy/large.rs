@@ -1,0 +1,116 @@
+//! Finding room for a large block.
+
+use super::backing::{Attempt, Backing};
+use super::shortfall::{Outcome, Shortfall};
+use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
+use crate::heap::{Block, BlockId, FreeRange, Search};
+use crate::holes::ClaimedHoles;
+use crate::pick::Pick;
+use crate::request::{Class, MIB, ReclaimLevel};
+use crate::sizing::{GRANULE, SMALL_ALLOWANCE};
+
+/// Where a large block is.
+#[derive(Debug)]
+pub enum Placed<A> {
+    /// In one range of the large heap.
+    Block(Block),
+    /// In several, which an alias shows side by side.
+    Stitched {
+        /// Its first address in the alias.
+        ptr: u64,
+        /// Its pieces in the large heap.
+        blocks: Vec<BlockId>,
+        /// The alias's [data](crate::Alias::data).
+        alias: A,
+    },
+}
+
+type PlacedBy<S> = Placed<<<S as StreamMemory>::Backing as Backing>::Alias>;
+
+/// Tries idle memory, then an alias that exists, then a new alias or new pages.
+pub fn place_large<S: StreamMemory>(
+    stream: &mut S,
+    need: Need,
+) -> Attempt<PlacedBy<S>, ErrorOf<S>> {
+    let may_stitch = stream.backing().map().has_pages();
+    place(stream, need, may_stitch)
+}
+
+pub(super) fn place<S: StreamMemory>(
+    stream: &mut S,
+    need: Need,
+    may_stitch: bool,
+) -> Attempt<PlacedBy<S>, ErrorOf<S>> {
+    stream.take_unowned(Class::Large, Class::Large);
+    if let Some(block) = stream.place_large_in_idle(need)? {
+        return Ok(Some(Placed::Block(block)));
+    }
+    reclaim_from_small(stream, need.level)?;
+    match stream.place_large_by_waiting(need)? {
+        Some(block) => Ok(Some(Placed::Block(block))),
+        None => stitch_or_grow(stream, need, may_stitch),
+    }
+}
+
+/// Takes back what small blocks have borrowed, and their own pages if many of those are idle.
+fn reclaim_from_small<S: StreamMemory>(
+    stream: &mut S,
+    level: ReclaimLevel,
+) -> Result<(), ErrorOf<S>> {
+    let has_surplus = stream.backing().map().reserved_for(Class::Small) > SMALL_ALLOWANCE
+        && stream.idle_small_bytes() > SMALL_ALLOWANCE;
+    if level >= ReclaimLevel::Thorough || has_surplus {
+        let pick = if level == ReclaimLevel::Usual {
+            Pick::Where(GRANULE, &|_| true)
+        } else {
+            Pick::MOVABLE
+        };
+        stream.take_from_small(pick)?;
+        stream.take_unowned(Class::Small, Class::Large);
+    } else if stream.backing().map().has_lent_to_small {
+        let map = stream.backing().map();
+        let is_borrowed = |range: &FreeRange| map.around(range.start).class == Class::Large;
+        stream.take_from_small(Pick::Where(MIB, &is_borrowed))?;
+    }
+    Ok(())
+}
+
+fn stitch_or_grow<S: StreamMemory>(
+    stream: &mut S,
+    need: Need,
+    may_stitch: bool,
+) -> Attempt<PlacedBy<S>, ErrorOf<S>> {
+    let (request, mut holes, mut grown) = (need.request, ClaimedHoles::default(), None);
+    let outcome = loop {
+        let block = stream.with_heaps(|heaps, _| {
+            let heap = &mut heaps[Class::Large];
+            holes.put_back(heap);
+            if let Some(extent) = grown.take() {
+                heap.attach(extent);
+            }
+            request.place(heap, Search::Full).or_else(|| {
+                holes = ClaimedHoles::claim(heap, request.span(), need.level);
+                None
+            })
+        });
+        if let Some(block) = block {
+            return Ok(Some(Placed::Block(block)));
+        }
+        let ceiling = relaxed_ceiling(stream, request.span());
+        let shortfall = Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling };
+        match shortfall.stitch_or_grow(stream.backing_mut()) {
+            Ok(Some(Outcome::Grown(extent))) => grown = Some(extent),
+            Ok(Some(Outcome::Stitched(run))) => break Ok(Some(run)),
+            Ok(None) => break Ok(None),
+            Err(error) => break Err(error),
+        }
+    };
+    stream.with_heaps(|heaps, _| {
+        let Ok(Some(run)) = outcome else {
+            holes.put_back(&mut heaps[Class::Large]);
+            return outcome.map(|_| None);
+        };
+        let blocks = holes.carve(&mut heaps[Class::Large], run.pieces);
+        Ok(Some(Placed::Stitched { ptr: run.ptr, blocks, alias: run.alias }))
+    })
+}
