@@ -5,7 +5,8 @@ use xshell::{Shell, cmd};
 
 use crate::{LIBRARIES, PORTABLE_FEATURES};
 
-const OTHER_LIBRARIES: [&str; 4] = ["vramp-pages", "vramp-placement", "vramp-snapshot", "vramp-trace"];
+const OTHER_LIBRARIES: [&str; 4] =
+    ["vramp-pages", "vramp-placement", "vramp-snapshot", "vramp-trace"];
 /// Traits that rustdoc lists, and no stable program can name.
 const UNSTABLE: [&str; 3] = ["::Freeze for ", "::UnsafeUnpin for ", "::StructuralPartialEq for "];
 

@@ -16,11 +16,14 @@ pub struct Args {
     /// What to measure
     #[arg(long, value_enum, default_value_t)]
     pub suite: Suite,
-    /// For the cache suite: traces of alloc and free rows [default: all in the folder `traces`]
+    /// For the cache and c-library suites: traces of alloc and free rows [default: all in the folder `traces`]
     pub traces: Vec<PathBuf>,
-    /// For the cache suite: run only these allocators
+    /// For the cache and c-library suites: run only these allocators
     #[arg(long, value_delimiter = ',')]
     pub only: Vec<Allocator>,
+    /// For the c-library suite [default: libvramp.so beside this program]
+    #[arg(long, value_name = "FILE")]
+    pub library: Option<PathBuf>,
     /// Run vramp alone on the simulator, whose times say nothing about a GPU
     #[arg(long, conflicts_with = "only")]
     pub simulated: bool,
@@ -46,6 +49,8 @@ pub enum Suite {
     /// The caching allocator, on traces and in loops
     #[default]
     Cache,
+    /// The same through the C library, which PyTorch and CuPy use
+    CLibrary,
     /// Graph pools
     Graphs,
     /// Pinned host memory
@@ -66,10 +71,24 @@ impl Args {
         Driver::cuda().context("the benchmark needs a GPU; --simulated runs without")
     }
 
+    /// The allocators to run.
+    pub fn allocators(&self) -> &[Allocator] {
+        match &self.only[..] {
+            _ if self.simulated => &[Allocator::Vramp],
+            [] => Allocator::value_variants(),
+            only => only,
+        }
+    }
+
     pub fn refuse_unused(&self) -> Result<()> {
         let is_cache = self.suite == Suite::Cache;
         let is_plain = self.traces.is_empty() && self.only.is_empty();
-        ensure!(is_cache || is_plain, "only the cache suite takes traces or --only");
+        let is_c = self.suite == Suite::CLibrary;
+        ensure!(
+            is_cache || is_c || is_plain,
+            "only the cache and c-library suites take traces or --only"
+        );
+        ensure!(is_c || self.library.is_none(), "only the c-library suite takes --library");
         let writes_json = is_cache || self.suite == Suite::Pinned || self.worker.is_some();
         ensure!(writes_json || self.json.is_none(), "this suite has no --json");
         Ok(())

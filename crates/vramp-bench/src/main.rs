@@ -3,6 +3,7 @@
 // 2. args, markdown, shims
 // 3. ipc, long_traces, process, recording
 // 4. cache, graphs, pinned
+// 5. c_library
 
 //! Runs the vramp allocator beside its peers on the same traces, and prints the tables.
 //!
@@ -10,6 +11,7 @@
 
 mod allocator;
 mod args;
+mod c_library;
 mod cache;
 mod graphs;
 mod ipc;
@@ -33,6 +35,7 @@ fn main() -> Result<()> {
     args.refuse_unused()?;
     let verdict = match args.suite {
         Suite::Cache => cache::run(args),
+        Suite::CLibrary => c_library::run(args),
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
         Suite::Ipc => ipc::run(&args),

@@ -3,24 +3,23 @@
 mod busy;
 mod figures;
 mod launches;
-mod pairs;
-mod replay;
+pub mod pairs;
+pub mod replay;
 mod scale;
 mod tables;
 mod targets;
-mod threads;
+pub mod threads;
 mod worker;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 
-use crate::allocator::Allocator;
 use crate::args::Args;
 use crate::process::run_worker;
 use crate::shims;
 use figures::Run;
 
-pub fn run(mut args: Args) -> Result<()> {
+/// With none named, it names and loads all in the folder `traces`.
+pub fn load_traces(args: &mut Args) -> Result<Vec<replay::Trace>> {
     if args.traces.is_empty() {
         let folder =
             std::fs::read_dir("traces").context("no traces given, and no folder `traces`")?;
@@ -28,18 +27,17 @@ pub fn run(mut args: Args) -> Result<()> {
         args.traces.retain(|path| path.to_string_lossy().contains(".csv"));
         args.traces.sort();
     }
-    let traces: Vec<_> =
-        args.traces.iter().map(|path| replay::Trace::load(path)).collect::<Result<_>>()?;
+    args.traces.iter().map(|path| replay::Trace::load(path)).collect()
+}
+
+pub fn run(mut args: Args) -> Result<()> {
+    let traces = load_traces(&mut args)?;
     if let (Some(allocator), Some(json)) = (args.worker, &args.json) {
         let figures = worker::measure(allocator, &args, &traces)?;
         return Ok(std::fs::write(json, serde_json::to_vec(&figures)?)?);
     }
 
-    let allocators = match &args.only[..] {
-        _ if args.simulated => &[Allocator::Vramp],
-        [] => Allocator::value_variants(),
-        only => only,
-    };
+    let allocators = args.allocators();
     args.driver()?;
     let folder = tempfile::tempdir()?;
     let mut run = Run::default();

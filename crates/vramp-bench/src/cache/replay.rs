@@ -12,7 +12,7 @@ use crate::sampling::median;
 use crate::subjects::Subject;
 
 const COLD_STARTS: usize = 5;
-const LATER_PASSES: usize = 5;
+pub const LATER_PASSES: usize = 5;
 const POOL_STEP: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
@@ -61,6 +61,10 @@ impl Trace {
         }
         ensure!(!trace.rows.is_empty(), "the trace is empty");
         Ok(trace)
+    }
+
+    pub fn operations(&self) -> usize {
+        self.rows.len()
     }
 
     /// Times one pass, and frees what is left untimed. `None` means out of memory.

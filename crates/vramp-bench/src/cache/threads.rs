@@ -23,18 +23,18 @@ pub fn measure(subject: &impl Subject, enter: Enter<'_>) -> Result<Threaded> {
         Ok(median((0..ROUNDS).map(|_| round()).collect::<Result<_>>()?))
     };
     Ok(Threaded {
-        stream_each: per_second(&|| side_by_side(subject, enter, |thread| thread))?,
-        one_stream: per_second(&|| side_by_side(subject, enter, |_| 0))?,
+        stream_each: per_second(&|| side_by_side(subject, (THREADS, enter), |thread| thread))?,
+        one_stream: per_second(&|| side_by_side(subject, (THREADS, enter), |_| 0))?,
         freed_elsewhere: per_second(&|| freed_elsewhere(subject, enter))?,
     })
 }
 
-fn side_by_side(
+pub fn side_by_side(
     subject: &impl Subject,
-    enter: Enter<'_>,
+    (count, enter): (usize, Enter<'_>),
     stream_of: fn(usize) -> usize,
 ) -> Result<f64> {
-    let ready = &Barrier::new(THREADS + 1);
+    let ready = &Barrier::new(count + 1);
     std::thread::scope(|scope| {
         let work = |thread| {
             scope.spawn(move || {
@@ -43,7 +43,7 @@ fn side_by_side(
                 entered.and_then(|()| round(subject, BYTES, stream_of(thread)))
             })
         };
-        let threads: Vec<_> = (0..THREADS).map(work).collect();
+        let threads: Vec<_> = (0..count).map(work).collect();
         // Before the barrier, or the threads might finish while this one waits for a CPU.
         let start = Instant::now();
         ready.wait();
