@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{Scope, SyncPoint, Timeline};
 use gpu_sys::{Mark, OpenCapture, Origin, RawStream, Stream};
-use vramp_placement::size_for;
+use vramp_placement::{Block, size_for};
 
 use crate::buffer::{Allocation, Buffer, Owner};
 use crate::captures::{PoolBuffer, is_persistent};
@@ -77,10 +77,7 @@ impl Instance {
     #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        let handle = &*self.0;
-        let may_hit =
-            (len as u64).wrapping_sub(1) < handle.largest_hit && handle.origin.is_undisturbed();
-        let allocation = match if may_hit { handle.shard.try_alloc(len) } else { None } {
+        let allocation = match self.0.try_hit(len) {
             Some(block) => Allocation::plain(block),
             None => {
                 // Moved field by field, or the hit's result would pass through memory too.
@@ -89,7 +86,7 @@ impl Instance {
             }
         };
         // SAFETY: both ways have counted the buffer.
-        Ok(unsafe { Buffer::new(&handle.lease, len, allocation) })
+        Ok(unsafe { Buffer::new(self.lease(), len, allocation) })
     }
 
     /// As [`alloc`](Self::alloc), at a multiple of `align`, which must be a power of two.
@@ -210,6 +207,15 @@ impl Instance {
 // For the crates `graph-pool` and `vramp-c` alone. These may change with any version.
 #[doc(hidden)]
 impl Instance {
+    /// Allocates as [`alloc`](Self::alloc) does if that is a hit, and otherwise does nothing.
+    #[inline(always)]
+    pub fn alloc_if_hit(&self, len: usize) -> Option<Buffer> {
+        // SAFETY: a hit counts the buffer.
+        self.0
+            .try_hit(len)
+            .map(|it| unsafe { Buffer::new(self.lease(), len, Allocation::plain(it)) })
+    }
+
     /// The buffer for a block that a graph pool has placed for its stream.
     pub fn adopt_block(&self, placed: PoolBuffer, request: Option<&BlockRequest<'_>>) -> Buffer {
         let PoolBuffer { ptr, len, keep_alive, block } = placed;
@@ -247,6 +253,15 @@ impl Instance {
 /// A shard holds its lease and its instance without knowing their types.
 fn downcast<T: Any + Send + Sync>(held: Arc<dyn Any + Send + Sync>) -> Arc<T> {
     held.downcast().expect("only `Instance::new` sets them")
+}
+
+impl Handle {
+    #[inline(always)]
+    fn try_hit(&self, len: usize) -> Option<Block> {
+        let may_hit =
+            (len as u64).wrapping_sub(1) < self.largest_hit && self.origin.is_undisturbed();
+        if may_hit { self.shard.try_alloc(len) } else { None }
+    }
 }
 
 impl ScratchOwner for Handle {

@@ -19,7 +19,7 @@ use crate::counters::{Counter, Stats, Usage};
 
 const MAX_SMALL: usize = 1 << 20;
 /// Further threads share one account, under the lock.
-const ACCOUNTS: usize = 256;
+const ACCOUNTS: usize = 128;
 
 /// Rows of the tables below: small blocks, large ones, and for some tables all of them.
 const SMALL: usize = 0;
@@ -32,8 +32,8 @@ type Amounts<T = i64> = [T; 3];
 /// What one block adds to the figures.
 #[derive(Clone, Copy)]
 pub(crate) struct Weight {
-    class: usize,
-    amounts: Amounts,
+    len: usize,
+    capacity: usize,
 }
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ struct Shared {
 
 pub(crate) struct Accounts {
     /// The last is for threads that have none of their own.
-    accounts: Box<[CachePadded<Account>; ACCOUNTS + 1]>,
+    accounts: [CachePadded<Account>; ACCOUNTS + 1],
     /// How many accounts may have been used. With exact peaks it stays zero.
     open: AtomicUsize,
     has_exact_peaks: bool,
@@ -70,15 +70,24 @@ pub(crate) struct Accounts {
 impl Weight {
     #[inline(always)]
     pub fn of(len: usize, capacity: usize) -> Self {
-        let class = if len <= MAX_SMALL { SMALL } else { LARGE };
-        Self { class, amounts: [1, len as i64, capacity as i64] }
+        Self { len, capacity }
+    }
+
+    #[inline(always)]
+    fn class(self) -> usize {
+        if self.len <= MAX_SMALL { SMALL } else { LARGE }
+    }
+
+    #[inline(always)]
+    fn amounts(self) -> Amounts {
+        [1, self.len as i64, self.capacity as i64]
     }
 
     /// Each of its amounts, in the rows that count it.
     fn cells(self) -> impl Iterator<Item = (usize, usize, i64)> {
-        [self.class, ALL]
+        [self.class(), ALL]
             .into_iter()
-            .flat_map(move |row| (0..3).map(move |it| (row, it, self.amounts[it])))
+            .flat_map(move |row| (0..3).map(move |it| (row, it, self.amounts()[it])))
     }
 }
 
@@ -93,21 +102,30 @@ fn add_to(figure: &AtomicI64, amount: i64) -> i64 {
 impl Account {
     /// Says whether it is still within its limits.
     #[inline(always)]
-    fn add(&self, Weight { class, amounts }: Weight) -> bool {
-        let (class, mut room) = (class & 1, 0);
+    fn add(&self, weight: Weight) -> bool {
+        // With a branch, the addresses below are known before the length has been loaded.
+        match weight.class() {
+            SMALL => self.add_in::<SMALL>(weight.amounts()),
+            _ => self.add_in::<LARGE>(weight.amounts()),
+        }
+    }
+
+    #[inline(always)]
+    fn add_in<const CLASS: usize>(&self, amounts: Amounts) -> bool {
+        let mut room = 0;
         for (column, amount) in amounts.into_iter().enumerate() {
-            add_to(&self.added[class][column], amount);
-            let live = add_to(&self.live[class][column], amount);
-            let all = live.wrapping_add(self.live[class ^ 1][column].load(Relaxed));
-            room |= self.limits[class][column].load(Relaxed).wrapping_sub(live);
+            add_to(&self.added[CLASS][column], amount);
+            let live = add_to(&self.live[CLASS][column], amount);
+            let all = live.wrapping_add(self.live[CLASS ^ 1][column].load(Relaxed));
+            room |= self.limits[CLASS][column].load(Relaxed).wrapping_sub(live);
             room |= self.limits[ALL][column].load(Relaxed).wrapping_sub(all);
         }
         room >= 0
     }
 
     #[inline(always)]
-    fn remove(&self, Weight { class, amounts }: Weight) {
-        for (live, amount) in self.live[class & 1].iter().zip(amounts) {
+    fn remove(&self, weight: Weight) {
+        for (live, amount) in self.live[weight.class()].iter().zip(weight.amounts()) {
             add_to(live, -amount);
         }
     }
@@ -138,8 +156,7 @@ fn all_cells() -> impl Iterator<Item = (usize, usize)> {
 impl Accounts {
     /// With `has_exact_peaks`, all threads count under the lock.
     pub fn new(has_exact_peaks: bool) -> Self {
-        let accounts: Box<[_]> = (0..=ACCOUNTS).map(|_| CachePadded::default()).collect();
-        let accounts = accounts.try_into().unwrap_or_else(|_| unreachable!("they were counted"));
+        let accounts = std::array::from_fn(|_| CachePadded::default());
         Self { accounts, open: AtomicUsize::new(0), has_exact_peaks, shared: Mutex::default() }
     }
 
@@ -149,11 +166,7 @@ impl Accounts {
         match self.own() {
             Some(account) if account.add(weight) => {}
             Some(account) => self.make_room_for(account),
-            None => self.under_lock(|shared, account| {
-                if !account.add(weight) {
-                    self.make_room(shared, account);
-                }
-            }),
+            None => self.add_under_lock(weight),
         }
     }
 
@@ -162,8 +175,22 @@ impl Accounts {
     pub fn remove(&self, weight: Weight) {
         match self.own() {
             Some(account) => account.remove(weight),
-            None => self.under_lock(|_, account| account.remove(weight)),
+            None => self.remove_under_lock(weight),
         }
+    }
+
+    #[cold]
+    fn add_under_lock(&self, weight: Weight) {
+        self.under_lock(|shared, account| {
+            if !account.add(weight) {
+                self.make_room(shared, account);
+            }
+        });
+    }
+
+    #[cold]
+    fn remove_under_lock(&self, weight: Weight) {
+        self.under_lock(|_, account| account.remove(weight));
     }
 
     /// Counts one that has been freed, and stays active until [`end_pending`](Self::end_pending).
@@ -252,8 +279,8 @@ impl Accounts {
 
     #[inline(always)]
     fn own(&self) -> Option<&Account> {
-        let index = thread_index().filter(|&index| index < self.open.load(Relaxed))?;
-        Some(&self.accounts[index % ACCOUNTS])
+        let index = thread_index();
+        (index < self.open.load(Relaxed)).then(|| &*self.accounts[index % ACCOUNTS])
     }
 
     fn used(&self) -> impl Iterator<Item = &Account> {
@@ -267,7 +294,7 @@ impl Accounts {
     #[cold]
     fn under_lock(&self, body: impl FnOnce(&mut Shared, &Account)) {
         let mut shared = self.shared.lock();
-        let index = thread_index().filter(|&index| index < ACCOUNTS && !self.has_exact_peaks);
+        let index = Some(thread_index()).filter(|&index| index < ACCOUNTS && !self.has_exact_peaks);
         self.open.fetch_max(index.map_or(0, |index| index + 1), Relaxed);
         body(&mut shared, &self.accounts[index.unwrap_or(ACCOUNTS)]);
     }

@@ -97,8 +97,7 @@ impl LiveBlock {
         });
     }
 
-    #[cold]
-    fn free_slowly(mut self) {
+    fn free(mut self) {
         let users = self.extra.as_mut().map(|it| std::mem::take(&mut it.users)).unwrap_or_default();
         let (Ledger { accounts, framework, .. }, bytes) =
             (self.ledger, self.buffer.capacity() as u64);
@@ -117,11 +116,8 @@ impl BlockTable {
         Self { origin, live: PointerTable::default() }
     }
 
-    #[inline(always)]
     pub fn add(&self, block: LiveBlock) -> DevicePtr {
-        if events::are_observed() {
-            return self.add_observed(block);
-        }
+        block.tell(Action::Allocated);
         self.insert(block)
     }
 
@@ -131,31 +127,34 @@ impl BlockTable {
         if self.origin.is_forked() {
             return true;
         }
-        let Some(block) = self.live.remove(ptr) else { return false };
-        if block.extra.is_some() || events::are_observed() {
-            block.free_slowly();
-        } else {
-            block.ledger.accounts.remove(block.weight());
-            // The block's drop glue is not inlined, and would take all of it through memory.
-            let LiveBlock { buffer, extra, .. } = block;
-            let _none = ManuallyDrop::new(extra);
-            drop(buffer);
-        }
+        // Only the parts that are needed are moved, so that they stay in registers.
+        let take_plain = |slot: &mut Option<LiveBlock>| {
+            let block = slot.as_ref().filter(|it| it.extra.is_none() && !events::are_observed())?;
+            let (accounts, weight) = (&block.ledger.accounts, block.weight());
+            let LiveBlock { buffer, extra, .. } = slot.take()?;
+            std::mem::forget(extra);
+            Some((ManuallyDrop::new(buffer), accounts, weight))
+        };
+        let Some((buffer, accounts, weight)) = self.live.with_own(ptr, take_plain).flatten() else {
+            return self.free_slowly(ptr);
+        };
+        accounts.remove(weight);
+        drop(ManuallyDrop::into_inner(buffer));
         true
     }
 
-    #[cold]
-    fn add_observed(&self, block: LiveBlock) -> DevicePtr {
-        block.tell(Action::Allocated);
-        self.insert(block)
+    /// Adds a block that no observer needs to hear of.
+    #[inline(always)]
+    pub fn insert(&self, block: LiveBlock) -> DevicePtr {
+        let (ptr, accounts, weight) = (block.buffer.ptr(), &block.ledger.accounts, block.weight());
+        self.live.insert(ptr, block);
+        accounts.add(weight);
+        ptr
     }
 
-    #[inline(always)]
-    fn insert(&self, block: LiveBlock) -> DevicePtr {
-        let ptr = block.buffer.ptr();
-        block.ledger.accounts.add(block.weight());
-        self.live.insert(ptr, block);
-        ptr
+    #[cold]
+    fn free_slowly(&self, ptr: DevicePtr) -> bool {
+        self.live.remove(ptr).map(LiveBlock::free).is_some()
     }
 }
 

@@ -77,39 +77,38 @@ impl DeviceState {
     /// `stream` must be live during the call, and not be unregistered meanwhile. The caller keeps the
     /// rules of [`Framework::alloc`].
     #[inline(always)]
+    pub unsafe fn alloc_if_hit(&self, asked: usize, stream: RawStream) -> Option<DevicePtr> {
+        if events::are_observed() || self.framework.has_routes() {
+            return None;
+        }
+        // An overflow gives zero, which is no hit. Neither is any call in a forked child.
+        let len = asked.wrapping_add(ALIGNMENT - 1) & !(ALIGNMENT - 1);
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { self.streams.fast_path(stream) }?.alloc_if_hit(len)?;
+        Some(self.blocks.insert(LiveBlock::new(self.ledger, buffer, asked, stream)))
+    }
+
+    /// Any allocation, hit or not.
+    ///
+    /// # Safety
+    /// As for `alloc_if_hit`.
     pub unsafe fn alloc(
         &self,
         asked: usize,
         stream: RawStream,
         unannounced: Unannounced,
     ) -> Result<DevicePtr> {
-        let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
+        let lens @ (len, _) = (asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked), asked);
         // SAFETY: passed on to the caller.
-        let error = match unsafe { self.streams.fast_path(stream) } {
-            Some(instance) if !self.framework.has_routes() => match instance.alloc(len) {
-                Ok(buffer) => {
-                    return Ok(self.blocks.add(LiveBlock::new(self.ledger, buffer, asked, stream)));
-                }
-                Err(error) => Some(error),
-            },
-            _ => None,
+        let instance =
+            unsafe { self.streams.fast_path(stream) }.filter(|_| !self.framework.has_routes());
+        let error = match instance.map(|instance| instance.alloc(len)).transpose() {
+            Ok(Some(buffer)) => {
+                return Ok(self.blocks.add(LiveBlock::new(self.ledger, buffer, asked, stream)));
+            }
+            outcome => outcome.err(),
         };
         // SAFETY: as above.
-        unsafe { self.alloc_slowly((len, asked), (stream, unannounced), error) }
-    }
-
-    /// `error` is that of the fast path, if that was tried.
-    ///
-    /// # Safety
-    /// As for `alloc`.
-    #[cold]
-    unsafe fn alloc_slowly(
-        &self,
-        lens @ (_, asked): (usize, usize),
-        (stream, unannounced): (RawStream, Unannounced),
-        error: Option<device_cache::Error>,
-    ) -> Result<DevicePtr> {
-        // SAFETY: passed on to the caller.
         let (named, placed) = unsafe {
             let named = self.name_stream(stream)?;
             let placed = match error {

@@ -43,16 +43,20 @@ pub(crate) fn configure(text: &str) -> Result<()> {
 }
 
 /// Opens the device if need be, which creates its primary context.
-#[inline(always)]
 pub(crate) fn state_of(device: c_int) -> Result<&'static DeviceState> {
-    let state =
-        STATES.get(device as usize).and_then(OnceLock::get).map_or_else(|| open(device), Ok)?;
+    let state = if_opened(device).map_or_else(|| open(device), Ok)?;
     state.check_not_forked().map(|()| state)
 }
 
 /// As `state_of`, for calls that have nothing to do on a device that was never used.
 pub(crate) fn if_used(device: c_int) -> Result<Option<&'static DeviceState>> {
     slot(device)?.get().map(|state| state.check_not_forked().map(|()| state)).transpose()
+}
+
+/// It may be the parent's, in a forked child.
+#[inline(always)]
+pub(crate) fn if_opened(device: c_int) -> Option<&'static DeviceState> {
+    STATES.get(device as usize)?.get()
 }
 
 pub(crate) fn opened() -> impl Iterator<Item = &'static DeviceState> {

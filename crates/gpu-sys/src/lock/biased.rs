@@ -64,35 +64,74 @@ impl<R: Rank, T> BiasedLock<R, T> {
     #[track_caller]
     pub fn with<U>(&self, body: impl FnOnce(&mut T) -> U) -> U {
         let _held = Held::<R>::new(false);
-        if let Some(slot) = platform::current_slot()
-            && self.is_owner(slot)
-            && slot.inside.load(Relaxed) == 0
-        {
-            slot.inside.store(self.address(), Release);
-            let _leave = Leave(slot);
-            platform::light_barrier();
-            if self.is_owner(slot) {
-                // SAFETY: whoever revokes the bias now waits for `_leave` before it enters.
-                return self.value.with_mut(
-                    #[inline(always)]
-                    |value| body(unsafe { &mut *value }),
-                );
-            }
+        match self.enter_as_owner() {
+            // SAFETY: whoever revokes the bias waits for `_leave`.
+            Some(_leave) => self.value.with_mut(
+                #[inline(always)]
+                |value| body(unsafe { &mut *value }),
+            ),
+            None => self.with_mutex(body),
         }
-        self.with_mutex(body)
     }
 
     #[cold]
     #[inline(never)]
     fn with_mutex<U>(&self, body: impl FnOnce(&mut T) -> U) -> U {
-        let mut streak = self.try_mutex().unwrap_or_else(|| self.wait_for_mutex());
-        let slot = platform::take_slot();
-        if self.revoke_bias(slot) {
-            streak.needed = platform::LATER_STREAK;
-        }
+        let streak = self.enter_by_mutex();
         // SAFETY: the mutex is held, there is no owner, and the last one has left.
         let result = self.value.with_mut(|value| body(unsafe { &mut *value }));
+        self.leave_mutex(streak);
+        result
+    }
 
+    /// As [`with`](Self::with), for a `body` that moves a large value in or out. That one passes its
+    /// closure to a cold function, which keeps all that it captures in memory on the hot path too.
+    #[inline(always)]
+    #[track_caller]
+    pub fn with_inlined<U>(&self, body: impl FnOnce(&mut T) -> U) -> U {
+        let _held = Held::<R>::new(false);
+        let entry = match self.enter_as_owner() {
+            Some(leave) => Ok(leave),
+            None => Err(self.enter_by_mutex()),
+        };
+        // SAFETY: as in `with` and `with_mutex`.
+        let result = self.value.with_mut(
+            #[inline(always)]
+            |value| body(unsafe { &mut *value }),
+        );
+        match entry {
+            Ok(leave) => drop(leave),
+            Err(streak) => self.leave_mutex(streak),
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn enter_as_owner(&self) -> Option<Leave<'static>> {
+        let slot = platform::current_slot()?;
+        if !self.is_owner(slot) || slot.inside.load(Relaxed) != 0 {
+            return None;
+        }
+        slot.inside.store(self.address(), Release);
+        let leave = Leave(slot);
+        platform::light_barrier();
+        self.is_owner(slot).then_some(leave)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enter_by_mutex(&self) -> MutexGuard<'_, Streak> {
+        let mut streak = self.try_mutex().unwrap_or_else(|| self.wait_for_mutex());
+        if self.revoke_bias(platform::take_slot()) {
+            streak.needed = platform::LATER_STREAK;
+        }
+        streak
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn leave_mutex(&self, mut streak: MutexGuard<'_, Streak>) {
+        let slot = platform::current_slot();
         let thread = slot.map_or(0, |slot| std::ptr::from_ref(slot).addr());
         streak.length = if streak.thread == thread { streak.length.saturating_add(1) } else { 1 };
         streak.thread = thread;
@@ -103,7 +142,6 @@ impl<R: Rank, T> BiasedLock<R, T> {
         {
             self.owner.store(std::ptr::from_ref(slot).cast_mut(), Release);
         }
-        result
     }
 
     /// A panic under the mutex poisons it for good, which must not make it look taken.

@@ -72,7 +72,7 @@ struct VacateOnExit;
 
 impl Drop for VacateOnExit {
     fn drop(&mut self) {
-        let slot = SLOT.take();
+        let (slot, _) = SLOT.replace(NO_SLOT);
         with_vacant_slots(|slots| slots.extend(slot));
     }
 }
@@ -83,34 +83,37 @@ fn with_vacant_slots<T>(body: impl FnOnce(&mut Vec<&'static ThreadSlot>) -> T) -
     lock().or_else(|| retry_briefly(lock)).map(|mut slots| body(&mut slots))
 }
 
+const NO_SLOT: (Option<&'static ThreadSlot>, usize) = (None, usize::MAX);
+
 thread_local! {
-    /// It has no destructor, so reading it is one load.
-    static SLOT: Cell<Option<&'static ThreadSlot>> = const { Cell::new(None) };
+    /// With a copy of its index. It has no destructor, so reading either is one load.
+    static SLOT: Cell<(Option<&'static ThreadSlot>, usize)> = const { Cell::new(NO_SLOT) };
     static VACATE_ON_EXIT: VacateOnExit = const { VacateOnExit };
 }
 
 #[inline(always)]
 pub(super) fn current_slot() -> Option<&'static ThreadSlot> {
-    SLOT.get()
+    SLOT.get().0
 }
 
-/// A small number that no other live thread has. It is `None` until the thread has taken a biased
+/// A small number that no other live thread has. It is `usize::MAX` until the thread has taken a biased
 /// lock, and while the thread is ending.
 #[inline(always)]
-pub fn thread_index() -> Option<usize> {
-    current_slot().map(|slot| slot.index)
+pub fn thread_index() -> usize {
+    SLOT.get().1
 }
 
 /// The thread's slot, made on first use. A thread that is ending gets none.
 pub(super) fn take_slot() -> Option<&'static ThreadSlot> {
-    if SLOT.get().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
+    if current_slot().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
         let new = || {
             let index = SLOTS_MADE.fetch_add(1, Ordering::Relaxed);
             &*Box::leak(Box::new(ThreadSlot { inside: CachePadded::default(), index }))
         };
-        SLOT.set(Some(with_vacant_slots(Vec::pop).flatten().unwrap_or_else(new)));
+        let slot = with_vacant_slots(Vec::pop).flatten().unwrap_or_else(new);
+        SLOT.set((Some(slot), slot.index));
     }
-    SLOT.get()
+    current_slot()
 }
 
 /// Acts as a full fence against a `heavy_barrier` on another thread.

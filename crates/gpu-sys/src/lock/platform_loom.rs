@@ -33,8 +33,8 @@ pub(super) fn current_slot() -> Option<&'static ThreadSlot> {
 }
 
 /// The models count nothing by thread.
-pub fn thread_index() -> Option<usize> {
-    None
+pub fn thread_index() -> usize {
+    usize::MAX
 }
 
 pub(super) fn take_slot() -> Option<&'static ThreadSlot> {

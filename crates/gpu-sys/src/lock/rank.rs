@@ -44,8 +44,7 @@ ranks! {
     NamedPools,
     /// One stripe of a pointer table.
     PointerStripe,
-    /// That table's ordered index.
-    PointerIndex,
+
     /// An instance's scratch buffer.
     Scratch,
     /// The streams that have touched a typed buffer.

@@ -1,45 +1,43 @@
 //! Finding a live block by a pointer to it or into it.
 
-mod slots;
+mod stripe;
 
-use std::collections::BTreeSet;
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam_utils::CachePadded;
 
-use crate::lock::{BiasedLock, Mutex, rank};
-use slots::{KeyChange, Slots};
+use crate::lock::{BiasedLock, rank, thread_index};
+use stripe::Stripe;
 
-/// Blocks that start within the same 2 MiB share a stripe. No page is shorter, and a page serves one
-/// stream at a time, so threads on different streams seldom meet.
-const STRIPE_SHIFT: u32 = 21;
-const STRIPES: usize = 1024;
-
-type Stripe<T> = CachePadded<BiasedLock<rank::PointerStripe, Slots<T>>>;
+/// Further threads share stripes.
+const STRIPES: usize = 64;
 
 /// Live blocks by their first address. Each closure runs under the lock of its block's stripe.
 ///
-/// Finding a block by its start takes constant time. Finding it by any other pointer takes an
-/// ordered index, which is kept from the first such question on.
+/// A block goes in the stripe of the thread that adds it, so threads that free their own blocks share
+/// nothing. A thread that lacks a block asks the stripe where it last found another thread's, and
+/// then the rest. No call's cost grows with the number of blocks, but for a logarithm when the
+/// pointer is not a block's start.
 #[derive(Debug)]
 pub struct PointerTable<T> {
-    stripes: Box<[Stripe<T>; STRIPES]>,
-    /// The keys of all slots, empty ones too, so that a block at a recurring address leaves it alone.
-    index: Mutex<rank::PointerIndex, BTreeSet<u64>>,
-    keeps_index: AtomicBool,
-    index_is_built: Once,
+    stripes: [CachePadded<Entry<T>>; STRIPES],
+    /// No stripe from this one on has had a block.
+    used: AtomicUsize,
+}
+
+#[derive(Debug)]
+struct Entry<T> {
+    stripe: BiasedLock<rank::PointerStripe, Stripe<T>>,
+    /// Where this stripe's thread last found another's block.
+    partner: AtomicUsize,
 }
 
 impl<T> Default for PointerTable<T> {
     fn default() -> Self {
-        let stripes: Box<[_]> = (0..STRIPES).map(|_| Stripe::default()).collect();
-        Self {
-            stripes: stripes.try_into().unwrap_or_else(|_| unreachable!("they were counted")),
-            index: Mutex::default(),
-            keeps_index: AtomicBool::new(false),
-            index_is_built: Once::new(),
-        }
+        let entry =
+            |_| CachePadded::new(Entry { stripe: BiasedLock::default(), partner: 0.into() });
+        Self { stripes: std::array::from_fn(entry), used: AtomicUsize::new(0) }
     }
 }
 
@@ -47,24 +45,36 @@ impl<T> PointerTable<T> {
     /// Adds the block that starts at `ptr`. Live blocks do not overlap.
     #[inline(always)]
     pub fn insert(&self, ptr: u64, block: T) {
-        drop(self.stripe(ptr).with(
+        // A drop during a panic would need its address, and so keep it out of the registers.
+        let (block, own) = (ManuallyDrop::new(block), own_stripe());
+        if own >= self.used.load(Ordering::Relaxed) {
+            self.used.fetch_max(own + 1, Ordering::Relaxed);
+        }
+        self.stripes[own].stripe.with_inlined(
             #[inline(always)]
-            |slots| slots.insert(ptr, block, |change| self.update_index(change)),
-        ));
+            |stripe| std::mem::forget(stripe.add(ptr).replace(ManuallyDrop::into_inner(block))),
+        );
+    }
+
+    /// Calls `body` on the block that starts at `ptr` if this thread has added it. If `body` takes
+    /// the block, it is removed.
+    #[inline(always)]
+    pub fn with_own<U>(&self, ptr: u64, body: impl FnOnce(&mut Option<T>) -> U) -> Option<U> {
+        self.stripes[own_stripe()].stripe.with_inlined(
+            #[inline(always)]
+            |stripe| stripe.with_slot(ptr, body),
+        )
     }
 
     /// Removes the block that starts at `ptr`.
-    #[inline(always)]
     pub fn remove(&self, ptr: u64) -> Option<T> {
-        self.stripe(ptr).with(
-            #[inline(always)]
-            |slots| slots.0.get_mut(&ptr)?.take(),
-        )
+        self.search(|stripe| stripe.with_slot(ptr, Option::take)?)
     }
 
     /// Calls `body` on the block that starts at `ptr`.
     pub fn at<U>(&self, ptr: u64, body: impl FnOnce(&mut T) -> U) -> Option<U> {
-        self.stripe(ptr).with(|slots| slots.0.get_mut(&ptr)?.as_mut().map(body))
+        let mut body = Some(body);
+        self.search(|stripe| stripe.with_slot(ptr, |slot| slot.as_mut().map(body.take()?))?)
     }
 
     /// Calls `body` on the block that `ptr` points into, given each block's length.
@@ -74,59 +84,48 @@ impl<T> PointerTable<T> {
         len: impl Fn(&T) -> usize,
         body: impl FnOnce(&mut T) -> U,
     ) -> Option<U> {
-        let (mut body, mut start) = (Some(body), ptr);
-        loop {
-            let found = self.stripe(start).with(|slots| {
-                if let Some(block) = slots.0.get_mut(&start)? {
-                    let holds = ptr - start < len(block) as u64;
-                    return Some(body.take().filter(|_| holds).map(|body| body(block)));
-                }
-                // A long block may cover many empty slots, which only one search is to pass.
-                slots.0.remove(&start);
-                self.update_index(KeyChange::Removed(start));
-                None
-            });
-            match found {
-                Some(outcome) => return outcome,
-                None => start = self.key_below(start)?,
-            }
-        }
+        let mut body = Some(body);
+        let mut try_start = |stripe: &mut Stripe<T>, start| {
+            stripe.with_slot(start, |slot| {
+                let block = slot.as_mut().filter(|block| ptr - start < len(block) as u64)?;
+                body.take().map(|body| body(block))
+            })?
+        };
+        // Most pointers are starts, which need no ordered index.
+        self.search(|stripe| try_start(stripe, ptr)).or_else(|| {
+            self.search(|stripe| stripe.start_below(ptr).and_then(|it| try_start(stripe, it)))
+        })
     }
 
     /// Shows every block to `visit`, in no particular order.
     pub fn for_each(&self, mut visit: impl FnMut(&T)) {
-        for stripe in self.stripes.iter() {
-            stripe.with(|slots| slots.0.values().flatten().for_each(&mut visit));
+        for entry in &self.stripes[..self.used.load(Ordering::Relaxed)] {
+            entry.stripe.with(|stripe| stripe.blocks().for_each(|(_, block)| visit(block)));
         }
     }
 
-    fn key_below(&self, ptr: u64) -> Option<u64> {
-        self.index_is_built.call_once(|| {
-            // Each stripe's lock orders this store before that stripe's later changes.
-            self.keeps_index.store(true, Ordering::Relaxed);
-            for stripe in self.stripes.iter() {
-                stripe.with(|slots| self.index.lock().extend(slots.0.keys()));
+    /// The first result of `look`, which is given the stripes that are likeliest first.
+    fn search<U>(&self, mut look: impl FnMut(&mut Stripe<T>) -> Option<U>) -> Option<U> {
+        let own = own_stripe();
+        let Entry { stripe, partner } = &*self.stripes[own];
+        stripe.with(&mut look).or_else(|| {
+            let (first, used) =
+                (partner.load(Ordering::Relaxed), self.used.load(Ordering::Relaxed));
+            let mut others = (first..used).chain(0..first).filter(|&index| index != own);
+            let (index, found) =
+                others.find_map(|it| Some((it, self.stripes[it].stripe.with(&mut look)?)))?;
+            if index != first {
+                partner.store(index, Ordering::Relaxed);
             }
-        });
-        self.index.lock().range(..ptr).next_back().copied()
+            Some(found)
+        })
     }
+}
 
-    fn update_index(&self, change: KeyChange) {
-        if self.keeps_index.load(Ordering::Relaxed) {
-            match change {
-                KeyChange::Added(key) => self.index.lock().insert(key),
-                KeyChange::Removed(key) => self.index.lock().remove(&key),
-            };
-        }
-    }
-
-    /// Neighbouring pages never share a stripe. The higher bits keep the first pages of different
-    /// address ranges apart.
-    #[inline(always)]
-    fn stripe(&self, ptr: u64) -> &Stripe<T> {
-        let page = (ptr >> STRIPE_SHIFT) as usize;
-        &self.stripes[(page ^ (page / STRIPES).wrapping_mul(389)) % STRIPES]
-    }
+/// Threads that have no index share the first.
+#[inline(always)]
+fn own_stripe() -> usize {
+    thread_index().wrapping_add(1) % STRIPES
 }
 
 #[cfg(all(test, not(vramp_loom)))]
@@ -134,23 +133,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_block_is_found_by_any_pointer_into_it_and_by_no_other() {
-        let table = PointerTable::default();
+    fn any_thread_finds_a_block_by_any_pointer_into_it_and_by_no_other() {
+        let table = &PointerTable::default();
         let find = |ptr| table.around(ptr, |&(_, len)| len, |&mut (start, _)| start);
-        let (base, long) = (1 << 30, 9 << 20);
-        for start in (base..base + long).step_by(1 << 19) {
-            table.insert(start, (start, 512));
-            assert_eq!(table.remove(start), Some((start, 512)));
-        }
-        table.insert(base, (base, long as usize));
-        assert_eq!(
-            [base - 1, base, base + long - 1, base + long].map(find),
-            [None, Some(base), Some(base), None]
-        );
-        assert_eq!(table.index.lock().len(), 1);
+        let (base, long, all_alive) = (1 << 30, 9 << 20, &std::sync::Barrier::new(3));
+        std::thread::scope(|scope| {
+            for start in [base, base + long, base + 3 * long] {
+                scope.spawn(move || {
+                    // Blocks that are gone, within the one that follows.
+                    for inner in (start..start + long).step_by(1 << 19) {
+                        table.insert(inner, (inner, 512));
+                        assert_eq!(find(inner + 511), Some(inner));
+                        assert_eq!(table.remove(inner), Some((inner, 512)));
+                    }
+                    table.insert(start, (start, long as usize));
+                    all_alive.wait();
+                });
+            }
+        });
+        let ends = [base - 1, base, base + long - 1, base + long, base + 2 * long];
+        assert_eq!(ends.map(find), [None, Some(base), Some(base), Some(base + long), None]);
+        assert!(table.used.load(Ordering::Relaxed) >= 3);
 
-        table.insert(base + long, (base + long, 8));
-        assert_eq!(find(base + long + 7), Some(base + long));
         assert!(table.remove(base).is_some() && table.remove(base).is_none());
         assert_eq!((find(base + 1), table.at(base, |_| ())), (None, None));
     }

@@ -1,5 +1,4 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::null_mut;
 
 use graph_pool::framework::Unannounced;
 
@@ -73,20 +72,46 @@ pub unsafe extern "C" fn vramp_malloc_cached(
 
 /// # Safety
 /// The stream must be live during the call.
-#[inline(always)]
+#[inline(never)]
 unsafe fn malloc(
     size: usize,
     device: c_int,
     stream: CUstream,
     unannounced: Unannounced,
 ) -> *mut c_void {
-    let mut ptr = null_mut();
-    if size > 0 {
-        // SAFETY: passed on to the caller.
-        let alloc = || unsafe { state_of(device)?.alloc(size, raw(stream), unannounced) };
-        guarded(|| alloc().map(|it| ptr = it as _));
+    let mut ptr = 0;
+    guarded(
+        #[inline(always)]
+        || {
+            // SAFETY: passed on to the caller.
+            ptr = unsafe {
+                match process::if_opened(device).and_then(|it| it.alloc_if_hit(size, raw(stream))) {
+                    Some(ptr) => ptr,
+                    None => malloc_slowly(size, device, stream, unannounced)?,
+                }
+            };
+            Ok(())
+        },
+    );
+    ptr as _
+}
+
+/// # Safety
+/// As for `malloc`.
+#[cold]
+#[inline(never)]
+unsafe fn malloc_slowly(
+    size: usize,
+    device: c_int,
+    stream: CUstream,
+    unannounced: Unannounced,
+) -> Result<u64> {
+    // SAFETY: passed on to the caller.
+    if size == 0 {
+        Ok(0)
+    } else {
+        unsafe { state_of(device)?.alloc(size, raw(stream), unannounced) }
     }
-    ptr
 }
 
 /// Frees a block after the work queued on the stream that it was allocated on, and on those

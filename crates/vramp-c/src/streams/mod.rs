@@ -3,6 +3,7 @@
 mod fast_table;
 mod unregistered;
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use device_cache::{DeviceCache, Instance};
@@ -34,8 +35,7 @@ struct Registry {
 }
 
 struct Registration {
-    /// Boxed, since the fast table points to it.
-    instance: Box<Instance>,
+    instance: Instance,
     /// That of the stream alone. The instance's own may follow the whole device.
     timeline: Arc<Timeline>,
     /// Whatever may pass the handle to the driver holds a count of it.
@@ -119,10 +119,7 @@ impl Streams {
         if let Some(Registration { instance, timeline, .. }) =
             self.registry.lock().registered.get(&raw)
         {
-            return Ok((
-                NamedStream::Registered(Instance::clone(instance), timeline.clone()),
-                false,
-            ));
+            return Ok((NamedStream::Registered(instance.clone(), timeline.clone()), false));
         }
         // SAFETY: passed on to the caller.
         let stream = unsafe { self.device.borrow_stream(raw) }?;
@@ -171,7 +168,8 @@ impl Streams {
         wait_for_blocks: impl FnOnce(&Arc<Timeline>) -> Result<()>,
     ) -> Result<()> {
         let (mut idle, mut outcome, mut timeline) = (None, Ok(()), None);
-        let holders = match self.remove(raw) {
+        // SAFETY: passed on to the caller.
+        let holders = match unsafe { self.remove(raw) } {
             Some(registration) => {
                 timeline = Some(Arc::downgrade(&registration.timeline));
                 let take_idle = |()| IdleMemory::take_from(&self.cache, &registration.instance);
@@ -257,22 +255,26 @@ impl Streams {
             timeline.open(instance.stream());
             timeline
         });
-        let new = Registration { instance: Box::new(instance.clone()), timeline, holders };
+        let new = Registration { instance: instance.clone(), timeline, holders };
         let (raw, mut registry) = (instance.stream().as_raw(), self.registry.lock());
-        let registration = registry.registered.entry(raw).or_insert(new);
-        if self.cache.recording_path().is_none() {
-            // SAFETY: `remove` unsets it before the box goes.
-            unsafe { self.fast_table.set(raw, Some(&registration.instance)) };
+        if let Entry::Vacant(entry) = registry.registered.entry(raw) {
+            entry.insert(new);
+            let fast = self.cache.recording_path().is_none().then(|| instance.clone());
+            // SAFETY: the lock is held, and the stream was not registered.
+            unsafe { self.fast_table.replace(raw, fast) };
         }
     }
 
     /// The default stream stays.
-    fn remove(&self, raw: RawStream) -> Option<Registration> {
+    ///
+    /// # Safety
+    /// No other thread may be using the stream.
+    unsafe fn remove(&self, raw: RawStream) -> Option<Registration> {
         let mut registry = self.registry.lock();
         let registration =
             (raw != RawStream::DEFAULT).then(|| registry.registered.remove(&raw))??;
-        // SAFETY: it sets nothing.
-        unsafe { self.fast_table.set(raw, None) };
+        // SAFETY: the lock is held, and the rest is the caller's promise.
+        unsafe { self.fast_table.replace(raw, None) };
         Some(registration)
     }
 }
