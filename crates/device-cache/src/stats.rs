@@ -101,7 +101,9 @@ impl Gauge {
     pub fn add_locked(&self, bytes: u64) {
         let now = self.now() + bytes;
         self.now.store(now, Relaxed);
-        self.peak.store(now.max(self.peak()), Relaxed);
+        if now > self.peak() {
+            self.peak.store(now, Relaxed);
+        }
     }
 
     #[inline(always)]

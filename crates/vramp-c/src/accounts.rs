@@ -160,20 +160,20 @@ impl Accounts {
         Self { accounts, open: AtomicUsize::new(0), has_exact_peaks, shared: Mutex::default() }
     }
 
-    /// Counts a block that has been allocated.
+    /// Counts a block that the thread with this [`thread_index`] has allocated.
     #[inline(always)]
-    pub fn add(&self, weight: Weight) {
-        match self.own() {
+    pub fn add(&self, thread: usize, weight: Weight) {
+        match self.account_of(thread) {
             Some(account) if account.add(weight) => {}
             Some(account) => self.make_room_for(account),
             None => self.add_under_lock(weight),
         }
     }
 
-    /// Counts a block that has been freed, and can be reused at once.
+    /// Counts a block that it has freed, and that can be reused at once.
     #[inline(always)]
-    pub fn remove(&self, weight: Weight) {
-        match self.own() {
+    pub fn remove(&self, thread: usize, weight: Weight) {
+        match self.account_of(thread) {
             Some(account) => account.remove(weight),
             None => self.remove_under_lock(weight),
         }
@@ -278,8 +278,7 @@ impl Accounts {
     }
 
     #[inline(always)]
-    fn own(&self) -> Option<&Account> {
-        let index = thread_index();
+    fn account_of(&self, index: usize) -> Option<&Account> {
         (index < self.open.load(Relaxed)).then(|| &*self.accounts[index % ACCOUNTS])
     }
 
@@ -346,8 +345,6 @@ impl Accounts {
 mod tests {
     use std::sync::mpsc::channel;
 
-    use gpu_sys::lock::BiasedLock;
-
     use super::*;
 
     type Call = Box<dyn FnOnce(&Accounts) + Send>;
@@ -382,8 +379,6 @@ mod tests {
             let threads = [(); 3].map(|()| {
                 let ((sender, calls), done) = (channel::<Call>(), done.clone());
                 scope.spawn(move || {
-                    // This gives the thread its index.
-                    BiasedLock::<rank::Leaf, ()>::default().with(|()| ());
                     calls.iter().for_each(|call| done.send(call(accounts)).unwrap());
                 });
                 sender
@@ -409,14 +404,19 @@ mod tests {
                             (live.swap_remove(random.usize(..live.len())), choice < 20);
                         count(&mut expected, len, remove, remove.filter(|_| !waits));
                         pending.extend(waits.then_some(len));
-                        let free = if waits { Accounts::begin_pending } else { Accounts::remove };
-                        Box::new(move |it| free(it, weight(len)))
+                        Box::new(move |it| {
+                            if waits {
+                                it.begin_pending(weight(len))
+                            } else {
+                                it.remove(thread_index(), weight(len))
+                            }
+                        })
                     }
                     _ => {
                         let len = random.usize(1..2 * MAX_SMALL);
                         live.push(len);
                         count(&mut expected, len, add, add);
-                        Box::new(move |it| it.add(weight(len)))
+                        Box::new(move |it| it.add(thread_index(), weight(len)))
                     }
                 };
                 threads[random.usize(..3)].send(call).unwrap();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use device_cache::Buffer;
 use device_cache::graphs::internal::DeferredFree;
+use gpu_sys::lock::thread_index;
 use gpu_sys::sync::Timeline;
 use gpu_sys::{DevicePtr, Origin, PointerTable, RawStream, StreamId};
 use graph_pool::framework::{Framework, PoolName};
@@ -102,7 +103,7 @@ impl LiveBlock {
         let (Ledger { accounts, framework, .. }, bytes) =
             (self.ledger, self.buffer.capacity() as u64);
         if users.is_empty() {
-            accounts.remove(self.weight());
+            accounts.remove(thread_index(), self.weight());
             return [Action::Freed, Action::Recycled].into_iter().for_each(|it| self.tell(it));
         }
         accounts.begin_pending(self.weight());
@@ -118,7 +119,7 @@ impl BlockTable {
 
     pub fn add(&self, block: LiveBlock) -> DevicePtr {
         block.tell(Action::Allocated);
-        self.insert(block)
+        self.insert(thread_index(), block)
     }
 
     /// Says whether `ptr` was a live block. In a forked child it always does.
@@ -135,20 +136,23 @@ impl BlockTable {
             std::mem::forget(extra);
             Some((ManuallyDrop::new(buffer), accounts, weight))
         };
-        let Some((buffer, accounts, weight)) = self.live.with_own(ptr, take_plain).flatten() else {
+        let thread = thread_index();
+        let Some((buffer, accounts, weight)) =
+            self.live.with_own(thread, ptr, take_plain).flatten()
+        else {
             return self.free_slowly(ptr);
         };
-        accounts.remove(weight);
+        accounts.remove(thread, weight);
         drop(ManuallyDrop::into_inner(buffer));
         true
     }
 
-    /// Adds a block that no observer needs to hear of.
+    /// Adds a block that no observer needs to hear of, for the thread with this index.
     #[inline(always)]
-    pub fn insert(&self, block: LiveBlock) -> DevicePtr {
+    pub fn insert(&self, thread: usize, block: LiveBlock) -> DevicePtr {
         let (ptr, accounts, weight) = (block.buffer.ptr(), &block.ledger.accounts, block.weight());
-        self.live.insert(ptr, block);
-        accounts.add(weight);
+        self.live.insert_as(thread, ptr, block);
+        accounts.add(thread, weight);
         ptr
     }
 

@@ -11,8 +11,9 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{PoisonError, TryLockError};
 
-use super::platform::{self, AtomicPtr, AtomicUsize, Mutex, MutexGuard, ThreadSlot, UnsafeCell};
+use super::platform::{self, AtomicPtr, AtomicUsize, Mutex, MutexGuard, UnsafeCell};
 use super::rank::{Held, Rank};
+use super::thread::{ThreadSlot, current_slot};
 
 /// How many times in a row one thread has taken the mutex.
 #[derive(Debug)]
@@ -108,7 +109,7 @@ impl<R: Rank, T> BiasedLock<R, T> {
 
     #[inline(always)]
     fn enter_as_owner(&self) -> Option<Leave<'static>> {
-        let slot = platform::current_slot()?;
+        let slot = current_slot()?;
         if !self.is_owner(slot) || slot.inside.load(Relaxed) != 0 {
             return None;
         }
@@ -122,7 +123,7 @@ impl<R: Rank, T> BiasedLock<R, T> {
     #[inline(never)]
     fn enter_by_mutex(&self) -> MutexGuard<'_, Streak> {
         let mut streak = self.try_mutex().unwrap_or_else(|| self.wait_for_mutex());
-        if self.revoke_bias(platform::take_slot()) {
+        if self.revoke_bias() {
             streak.needed = platform::LATER_STREAK;
         }
         streak
@@ -131,7 +132,7 @@ impl<R: Rank, T> BiasedLock<R, T> {
     #[cold]
     #[inline(never)]
     fn leave_mutex(&self, mut streak: MutexGuard<'_, Streak>) {
-        let slot = platform::current_slot();
+        let slot = current_slot();
         let thread = slot.map_or(0, |slot| std::ptr::from_ref(slot).addr());
         streak.length = if streak.thread == thread { streak.length.saturating_add(1) } else { 1 };
         streak.thread = thread;
@@ -166,11 +167,11 @@ impl<R: Rank, T> BiasedLock<R, T> {
 
     /// Says whether another thread had to be stopped. The caller holds the mutex.
     #[inline]
-    fn revoke_bias(&self, own_slot: Option<&ThreadSlot>) -> bool {
+    fn revoke_bias(&self) -> bool {
         // SAFETY: slots are never freed.
         let Some(owner) = (unsafe { self.owner.load(Relaxed).as_ref() }) else { return false };
         let is_inside = || owner.inside.load(Acquire) == self.address();
-        let is_own = own_slot.is_some_and(|slot| std::ptr::eq(slot, owner));
+        let is_own = current_slot().is_some_and(|slot| std::ptr::eq(slot, owner));
         assert!(!(is_own && is_inside()), "the lock is already held by this thread");
         self.owner.store(std::ptr::null_mut(), Relaxed);
         if !is_own {

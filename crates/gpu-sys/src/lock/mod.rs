@@ -8,7 +8,9 @@ mod biased;
 mod platform;
 pub mod rank;
 mod ranked;
+#[cfg_attr(vramp_loom, path = "thread_loom.rs")]
+mod thread;
 
 pub use biased::BiasedLock;
-pub use platform::thread_index;
 pub use ranked::{Guard, Mutex, MutexGuard, ReadGuard, RwLock, WriteGuard};
+pub use thread::thread_index;

@@ -1,6 +1,5 @@
-//! What the biased lock needs from the system: barriers, and a slot for each thread.
+//! What the biased lock needs from the system: barriers, and ways to wait.
 
-use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::time::{Duration, Instant};
@@ -8,7 +7,7 @@ use std::time::{Duration, Instant};
 pub(super) use std::sync::atomic::{AtomicPtr, AtomicUsize};
 pub(super) use std::sync::{Mutex, MutexGuard};
 
-use crossbeam_utils::{Backoff, CachePadded};
+use crossbeam_utils::Backoff;
 use rustix::thread::MembarrierCommand::{PrivateExpedited, RegisterPrivateExpedited};
 use rustix::thread::membarrier;
 
@@ -16,14 +15,6 @@ use rustix::thread::membarrier;
 pub(super) const FIRST_STREAK: u32 = 16;
 /// The same afterwards. It spreads the microseconds of a barrier over enough calls.
 pub(super) const LATER_STREAK: u32 = 1024;
-
-/// What other threads may read of one thread. Only that thread writes it, and it is never freed.
-#[derive(Debug)]
-pub(super) struct ThreadSlot {
-    /// The address of the lock that the thread is inside as its owner, or zero.
-    pub inside: CachePadded<AtomicUsize>,
-    index: usize,
-}
 
 /// Calls `attempt` with ever longer pauses, for some tens of microseconds.
 pub(super) fn retry_briefly<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
@@ -62,58 +53,6 @@ impl<T> UnsafeCell<T> {
     pub fn with_mut<R>(&self, body: impl FnOnce(*mut T) -> R) -> R {
         body(self.0.get())
     }
-}
-
-/// Slots of ended threads. The next holder of one inherits its biases, which is harmless.
-static VACANT_SLOTS: Mutex<Vec<&'static ThreadSlot>> = Mutex::new(Vec::new());
-static SLOTS_MADE: AtomicUsize = AtomicUsize::new(0);
-
-struct VacateOnExit;
-
-impl Drop for VacateOnExit {
-    fn drop(&mut self) {
-        let (slot, _) = SLOT.replace(NO_SLOT);
-        with_vacant_slots(|slots| slots.extend(slot));
-    }
-}
-
-/// In a forked child the list may be locked for good, so it is not waited for long.
-fn with_vacant_slots<T>(body: impl FnOnce(&mut Vec<&'static ThreadSlot>) -> T) -> Option<T> {
-    let lock = || VACANT_SLOTS.try_lock().ok();
-    lock().or_else(|| retry_briefly(lock)).map(|mut slots| body(&mut slots))
-}
-
-const NO_SLOT: (Option<&'static ThreadSlot>, usize) = (None, usize::MAX);
-
-thread_local! {
-    /// With a copy of its index. It has no destructor, so reading either is one load.
-    static SLOT: Cell<(Option<&'static ThreadSlot>, usize)> = const { Cell::new(NO_SLOT) };
-    static VACATE_ON_EXIT: VacateOnExit = const { VacateOnExit };
-}
-
-#[inline(always)]
-pub(super) fn current_slot() -> Option<&'static ThreadSlot> {
-    SLOT.get().0
-}
-
-/// A small number that no other live thread has. It is `usize::MAX` until the thread has taken a biased
-/// lock, and while the thread is ending.
-#[inline(always)]
-pub fn thread_index() -> usize {
-    SLOT.get().1
-}
-
-/// The thread's slot, made on first use. A thread that is ending gets none.
-pub(super) fn take_slot() -> Option<&'static ThreadSlot> {
-    if current_slot().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
-        let new = || {
-            let index = SLOTS_MADE.fetch_add(1, Ordering::Relaxed);
-            &*Box::leak(Box::new(ThreadSlot { inside: CachePadded::default(), index }))
-        };
-        let slot = with_vacant_slots(Vec::pop).flatten().unwrap_or_else(new);
-        SLOT.set((Some(slot), slot.index));
-    }
-    current_slot()
 }
 
 /// Acts as a full fence against a `heavy_barrier` on another thread.

@@ -43,10 +43,15 @@ impl<T> Default for PointerTable<T> {
 
 impl<T> PointerTable<T> {
     /// Adds the block that starts at `ptr`. Live blocks do not overlap.
-    #[inline(always)]
     pub fn insert(&self, ptr: u64, block: T) {
+        self.insert_as(thread_index(), ptr, block);
+    }
+
+    /// The same, for a hot path that has its [`thread_index`] at hand.
+    #[inline(always)]
+    pub fn insert_as(&self, thread: usize, ptr: u64, block: T) {
         // A drop during a panic would need its address, and so keep it out of the registers.
-        let (block, own) = (ManuallyDrop::new(block), own_stripe());
+        let (block, own) = (ManuallyDrop::new(block), thread % STRIPES);
         if own >= self.used.load(Ordering::Relaxed) {
             self.used.fetch_max(own + 1, Ordering::Relaxed);
         }
@@ -56,11 +61,16 @@ impl<T> PointerTable<T> {
         );
     }
 
-    /// Calls `body` on the block that starts at `ptr` if this thread has added it. If `body` takes
+    /// Calls `body` on the block that starts at `ptr` if `thread` has added it. If `body` takes
     /// the block, it is removed.
     #[inline(always)]
-    pub fn with_own<U>(&self, ptr: u64, body: impl FnOnce(&mut Option<T>) -> U) -> Option<U> {
-        self.stripes[own_stripe()].stripe.with_inlined(
+    pub fn with_own<U>(
+        &self,
+        thread: usize,
+        ptr: u64,
+        body: impl FnOnce(&mut Option<T>) -> U,
+    ) -> Option<U> {
+        self.stripes[thread % STRIPES].stripe.with_inlined(
             #[inline(always)]
             |stripe| stripe.with_slot(ptr, body),
         )
@@ -106,7 +116,7 @@ impl<T> PointerTable<T> {
 
     /// The first result of `look`, which is given the stripes that are likeliest first.
     fn search<U>(&self, mut look: impl FnMut(&mut Stripe<T>) -> Option<U>) -> Option<U> {
-        let own = own_stripe();
+        let own = thread_index() % STRIPES;
         let Entry { stripe, partner } = &*self.stripes[own];
         stripe.with(&mut look).or_else(|| {
             let (first, used) =
@@ -120,12 +130,6 @@ impl<T> PointerTable<T> {
             Some(found)
         })
     }
-}
-
-/// Threads that have no index share the first.
-#[inline(always)]
-fn own_stripe() -> usize {
-    thread_index().wrapping_add(1) % STRIPES
 }
 
 #[cfg(all(test, not(vramp_loom)))]

@@ -4,7 +4,7 @@
 //! is the clock advanced and an event recorded. That *mark* then stands for all stamps before it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -43,6 +43,8 @@ pub struct Timeline {
     before_captures: AtomicU64,
     device: Device,
     scope: Scope,
+    /// Whether `openings` is above zero. Each miss asks this of every stream.
+    is_open: AtomicBool,
     state: Mutex<rank::Timeline, State>,
     /// How far other streams are ordered ahead of this one's next work.
     followed: Mutex<rank::Timeline, Vec<(Weak<Timeline>, u64)>>,
@@ -84,6 +86,7 @@ impl Timeline {
             before_captures: AtomicU64::new(FINISHED),
             device: device.clone(),
             scope,
+            is_open: AtomicBool::new(false),
             state: Mutex::default(),
             followed: Mutex::default(),
         })
@@ -124,6 +127,7 @@ impl Timeline {
     pub fn open(&self, stream: &Stream) {
         let mut state = self.state.lock();
         state.openings += 1;
+        self.is_open.store(true, Ordering::Release);
         state.stream.get_or_insert_with(|| stream.clone());
         state.unmarked = None;
     }
@@ -135,6 +139,7 @@ impl Timeline {
         if state.openings == 0 {
             let is_marked = self.mark(&mut state, Occasion::Named) == Ok(true);
             state.unmarked = (!is_marked).then(|| self.device.next_wait());
+            self.is_open.store(false, Ordering::Release);
             let can_retry = self.scope == Scope::Stream || self.device.has_device_events();
             let unneeded = state.stream.take_if(|it| is_marked || !can_retry || !it.may_be_kept());
             drop(state);
@@ -144,7 +149,7 @@ impl Timeline {
 
     /// Whether it has no opening.
     pub fn is_closed(&self) -> bool {
-        self.state.lock().openings == 0
+        !self.is_open.load(Ordering::Acquire)
     }
 
     /// Whether `stamp` has finished. If not, a later call will see when it has. Never waits.
