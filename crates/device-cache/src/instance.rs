@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::lock::{CurrentThread, Mutex, rank};
 use gpu_sys::sync::{Scope, SyncPoint, Timeline};
 use gpu_sys::{Mark, OpenCapture, Origin, RawStream, Stream};
 use vramp_placement::{Block, size_for};
@@ -77,7 +77,11 @@ impl Instance {
     #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        let allocation = match self.0.try_hit(len) {
+        let hit = CurrentThread::with(
+            #[inline(always)]
+            |thread| self.0.try_hit(thread, len),
+        );
+        let allocation = match hit {
             Some(block) => Allocation::plain(block),
             None => {
                 // Moved field by field, or the hit's result would pass through memory too.
@@ -209,10 +213,10 @@ impl Instance {
 impl Instance {
     /// Allocates as [`alloc`](Self::alloc) does if that is a hit, and otherwise does nothing.
     #[inline(always)]
-    pub fn alloc_if_hit(&self, len: usize) -> Option<Buffer> {
+    pub fn alloc_if_hit(&self, thread: CurrentThread<'_>, len: usize) -> Option<Buffer> {
         // SAFETY: a hit counts the buffer.
         self.0
-            .try_hit(len)
+            .try_hit(thread, len)
             .map(|it| unsafe { Buffer::new(self.lease(), len, Allocation::plain(it)) })
     }
 
@@ -257,10 +261,10 @@ fn downcast<T: Any + Send + Sync>(held: Arc<dyn Any + Send + Sync>) -> Arc<T> {
 
 impl Handle {
     #[inline(always)]
-    fn try_hit(&self, len: usize) -> Option<Block> {
+    fn try_hit(&self, thread: CurrentThread<'_>, len: usize) -> Option<Block> {
         let may_hit =
             (len as u64).wrapping_sub(1) < self.largest_hit && self.origin.is_undisturbed();
-        if may_hit { self.shard.try_alloc(len) } else { None }
+        if may_hit { self.shard.try_alloc(thread, len) } else { None }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use crossbeam_utils::CachePadded;
-use gpu_sys::lock::{BiasedLock, rank};
+use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
 use gpu_sys::sync::{PendingList, Scope, SyncPoint, Timeline};
 use gpu_sys::{DevicePtr, RawStream, Stream, StreamId};
 use rustc_hash::FxHashMap;
@@ -110,8 +110,9 @@ impl Shard {
 
     /// Places and counts a buffer of `len` bytes, not zero, if the shard has room at hand.
     #[inline(always)]
-    pub fn try_alloc(&self, len: usize) -> Option<Block> {
-        self.state.with(
+    pub fn try_alloc(&self, thread: CurrentThread<'_>, len: usize) -> Option<Block> {
+        self.state.with_as(
+            thread,
             #[inline(always)]
             move |state| {
                 let size = size_for(len);
@@ -127,8 +128,9 @@ impl Shard {
 
     /// Takes back a buffer that only this stream used. The result is that of `count_gone`.
     #[inline(always)]
-    pub fn free(&self, block: Block, len: usize) -> Option<AnyLease> {
-        self.state.with(
+    pub fn free(&self, thread: CurrentThread<'_>, block: Block, len: usize) -> Option<AnyLease> {
+        self.state.with_as(
+            thread,
             #[inline(always)]
             move |state| {
                 let size = size_for(len);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use device_cache::Buffer;
 use device_cache::graphs::internal::DeferredFree;
-use gpu_sys::lock::thread_index;
+use gpu_sys::lock::{CurrentThread, thread_index};
 use gpu_sys::sync::Timeline;
 use gpu_sys::{DevicePtr, Origin, PointerTable, RawStream, StreamId};
 use graph_pool::framework::{Framework, PoolName};
@@ -119,12 +119,12 @@ impl BlockTable {
 
     pub fn add(&self, block: LiveBlock) -> DevicePtr {
         block.tell(Action::Allocated);
-        self.insert(thread_index(), block)
+        CurrentThread::with_index(|thread| self.insert(thread, block))
     }
 
     /// Says whether `ptr` was a live block. In a forked child it always does.
     #[inline(always)]
-    pub fn free(&self, ptr: DevicePtr) -> bool {
+    pub fn free(&self, thread: CurrentThread<'_>, ptr: DevicePtr) -> bool {
         if self.origin.is_forked() {
             return true;
         }
@@ -136,28 +136,29 @@ impl BlockTable {
             std::mem::forget(extra);
             Some((ManuallyDrop::new(buffer), accounts, weight))
         };
-        let thread = thread_index();
+
         let Some((buffer, accounts, weight)) =
             self.live.with_own(thread, ptr, take_plain).flatten()
         else {
-            return self.free_slowly(ptr);
+            return self.free_any(ptr);
         };
-        accounts.remove(thread, weight);
-        drop(ManuallyDrop::into_inner(buffer));
+        accounts.remove(thread.index(), weight);
+        ManuallyDrop::into_inner(buffer).drop_as(thread);
         true
     }
 
-    /// Adds a block that no observer needs to hear of, for the thread with this index.
+    /// Adds a block that no observer needs to hear of.
     #[inline(always)]
-    pub fn insert(&self, thread: usize, block: LiveBlock) -> DevicePtr {
+    pub fn insert(&self, thread: CurrentThread<'_>, block: LiveBlock) -> DevicePtr {
         let (ptr, accounts, weight) = (block.buffer.ptr(), &block.ledger.accounts, block.weight());
         self.live.insert_as(thread, ptr, block);
-        accounts.add(thread, weight);
+        accounts.add(thread.index(), weight);
         ptr
     }
 
+    /// The rest of `free`, which needs no check for a fork.
     #[cold]
-    fn free_slowly(&self, ptr: DevicePtr) -> bool {
+    pub fn free_any(&self, ptr: DevicePtr) -> bool {
         self.live.remove(ptr).map(LiveBlock::free).is_some()
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 
 use device_cache::{Config, DeviceCache, Reservation, Strategy, Watcher};
-use gpu_sys::lock::thread_index;
+use gpu_sys::lock::CurrentThread;
 use gpu_sys::{Device, DevicePtr, Origin, RawStream};
 use graph_pool::framework::{Deferred, Framework, PoolName, Unannounced};
 
@@ -78,17 +78,21 @@ impl DeviceState {
     /// `stream` must be live during the call, and not be unregistered meanwhile. The caller keeps the
     /// rules of [`Framework::alloc`].
     #[inline(always)]
-    pub unsafe fn alloc_if_hit(&self, asked: usize, stream: RawStream) -> Option<DevicePtr> {
+    pub unsafe fn alloc_if_hit(
+        &self,
+        thread: CurrentThread<'_>,
+        asked: usize,
+        stream: RawStream,
+    ) -> Option<DevicePtr> {
         if events::are_observed() || self.framework.has_routes() {
             return None;
         }
         // An overflow gives zero, which is no hit. Neither is any call in a forked child.
         let len = asked.wrapping_add(ALIGNMENT - 1) & !(ALIGNMENT - 1);
-        // Loaded first, so that these loads overlap with those of the hit.
-        let (thread, ledger, blocks) = (thread_index(), self.ledger, self.blocks);
+
         // SAFETY: passed on to the caller.
-        let buffer = unsafe { self.streams.fast_path(stream) }?.alloc_if_hit(len)?;
-        Some(blocks.insert(thread, LiveBlock::new(ledger, buffer, asked, stream)))
+        let buffer = unsafe { self.streams.fast_path(stream) }?.alloc_if_hit(thread, len)?;
+        Some(self.blocks.insert(thread, LiveBlock::new(self.ledger, buffer, asked, stream)))
     }
 
     /// Any allocation, hit or not.

@@ -34,7 +34,7 @@ impl Layout {
         let free_surplus = || {
             let live = device.blocks_in(layout.pool).into_iter();
             live.filter(|(ptr, len)| blocks.get(ptr) != Some(len))
-                .for_each(|(ptr, _)| _ = device.blocks.free(ptr));
+                .for_each(|(ptr, _)| _ = device.blocks.free_any(ptr));
         };
         let add = |buffer: device_cache::Buffer, stream, owner| {
             let len = blocks.get(&buffer.ptr()).copied().unwrap_or(buffer.len());

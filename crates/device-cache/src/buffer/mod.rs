@@ -10,6 +10,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use gpu_sys::lock::CurrentThread;
 use gpu_sys::sync::SyncPoint;
 use gpu_sys::{DevicePtr, Stream};
 use vramp_placement::{Block, size_for};
@@ -162,15 +163,42 @@ impl Buffer {
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).allocation) }
     }
 
+    /// Drops it, with the hit inlined. For the crate `vramp-c` alone.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn drop_as(self, thread: CurrentThread<'_>) {
+        let (lease, len, mut allocation) = (self.lease, self.len, self.into_allocation());
+        let block = Block { id: allocation.block, start: allocation.ptr };
+        // SAFETY: the shard counts this buffer, which is not used again.
+        unsafe { Self::free_as(thread, lease, len, block, allocation.extras.take()) }
+    }
+
     /// # Safety
-    /// The lease's shard must count the buffer. The lease may be gone afterwards.
+    /// As for `free_as`.
     #[inline(never)]
     unsafe fn free(lease: NonNull<Lease>, len: usize, block: Block, extras: Option<Box<Extras>>) {
+        // SAFETY: passed on to the caller.
+        CurrentThread::with(
+            #[inline(always)]
+            |thread| unsafe { Self::free_as(thread, lease, len, block, extras) },
+        );
+    }
+
+    /// # Safety
+    /// The lease's shard must count the buffer. The lease may be gone afterwards.
+    #[inline(always)]
+    unsafe fn free_as(
+        thread: CurrentThread<'_>,
+        lease: NonNull<Lease>,
+        len: usize,
+        block: Block,
+        extras: Option<Box<Extras>>,
+    ) {
         // SAFETY: the shard keeps the lease until it has counted the free, after which neither is used.
         let Lease { shard, origin, .. } = unsafe { lease.as_ref() };
         let last_user = match extras {
             extras if origin.is_forked() => return std::mem::forget(extras),
-            None => shard.free(block, len),
+            None => shard.free(thread, block, len),
             // SAFETY: passed on to the caller.
             Some(extras) => unsafe { Self::free_with_extras(lease, len, extras) },
         };
@@ -180,7 +208,7 @@ impl Buffer {
     /// The result is that of `Shard::count_gone`.
     ///
     /// # Safety
-    /// As for `free`.
+    /// As for `free_as`.
     #[inline(never)]
     unsafe fn free_with_extras(
         lease: NonNull<Lease>,
@@ -192,7 +220,7 @@ impl Buffer {
             keep_alive.receive(Box::new(buffer));
             return None;
         }
-        // SAFETY: as in `free`.
+        // SAFETY: as in `free_as`.
         let lease = unsafe { lease.as_ref() };
         let counted = if extras.owner.is_none() { len } else { 0 };
         let until = extras.wind_up(lease);

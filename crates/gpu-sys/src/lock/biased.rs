@@ -11,9 +11,10 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{PoisonError, TryLockError};
 
+use super::current::CurrentThread;
 use super::platform::{self, AtomicPtr, AtomicUsize, Mutex, MutexGuard, UnsafeCell};
 use super::rank::{Held, Rank};
-use super::thread::{ThreadSlot, current_slot};
+use super::thread::{ThreadSlot, current_slot, take_slot};
 
 /// How many times in a row one thread has taken the mutex.
 #[derive(Debug)]
@@ -64,8 +65,17 @@ impl<R: Rank, T> BiasedLock<R, T> {
     #[inline(always)]
     #[track_caller]
     pub fn with<U>(&self, body: impl FnOnce(&mut T) -> U) -> U {
+        CurrentThread::with(
+            #[inline(always)]
+            |thread| self.with_as(thread, body),
+        )
+    }
+
+    /// The same, for a caller that has looked its thread up.
+    #[inline(always)]
+    pub fn with_as<U>(&self, thread: CurrentThread<'_>, body: impl FnOnce(&mut T) -> U) -> U {
         let _held = Held::<R>::new(false);
-        match self.enter_as_owner() {
+        match self.enter_as_owner(thread) {
             // SAFETY: whoever revokes the bias waits for `_leave`.
             Some(_leave) => self.value.with_mut(
                 #[inline(always)]
@@ -85,13 +95,13 @@ impl<R: Rank, T> BiasedLock<R, T> {
         result
     }
 
-    /// As [`with`](Self::with), for a `body` that moves a large value in or out. That one passes its
+    /// As [`with_as`](Self::with_as), for a `body` that moves a large value in or out. That one passes its
     /// closure to a cold function, which keeps all that it captures in memory on the hot path too.
     #[inline(always)]
     #[track_caller]
-    pub fn with_inlined<U>(&self, body: impl FnOnce(&mut T) -> U) -> U {
+    pub fn with_inlined<U>(&self, thread: CurrentThread<'_>, body: impl FnOnce(&mut T) -> U) -> U {
         let _held = Held::<R>::new(false);
-        let entry = match self.enter_as_owner() {
+        let entry = match self.enter_as_owner(thread) {
             Some(leave) => Ok(leave),
             None => Err(self.enter_by_mutex()),
         };
@@ -108,8 +118,8 @@ impl<R: Rank, T> BiasedLock<R, T> {
     }
 
     #[inline(always)]
-    fn enter_as_owner(&self) -> Option<Leave<'static>> {
-        let slot = current_slot()?;
+    fn enter_as_owner(&self, thread: CurrentThread<'_>) -> Option<Leave<'static>> {
+        let slot = thread.slot?;
         if !self.is_owner(slot) || slot.inside.load(Relaxed) != 0 {
             return None;
         }
@@ -132,7 +142,7 @@ impl<R: Rank, T> BiasedLock<R, T> {
     #[cold]
     #[inline(never)]
     fn leave_mutex(&self, mut streak: MutexGuard<'_, Streak>) {
-        let slot = current_slot();
+        let slot = take_slot();
         let thread = slot.map_or(0, |slot| std::ptr::from_ref(slot).addr());
         streak.length = if streak.thread == thread { streak.length.saturating_add(1) } else { 1 };
         streak.thread = thread;

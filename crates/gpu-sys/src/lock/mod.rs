@@ -4,6 +4,7 @@
 //! Under `--cfg vramp_loom`, loom's primitives replace those of the biased lock.
 
 mod biased;
+mod current;
 #[cfg_attr(vramp_loom, path = "platform_loom.rs")]
 mod platform;
 pub mod rank;
@@ -12,5 +13,5 @@ mod ranked;
 mod thread;
 
 pub use biased::BiasedLock;
+pub use current::{CurrentThread, thread_index};
 pub use ranked::{Guard, Mutex, MutexGuard, ReadGuard, RwLock, WriteGuard};
-pub use thread::thread_index;

@@ -1,9 +1,7 @@
-//! Knowing the calling thread without a call into the C library.
+//! The slot that each thread has, for biased locks and for data that is kept by thread.
 //!
-//! In a shared library each use of a thread-local calls `__tls_get_addr`. So a thread's slot is found
-//! by hashing the CPU's thread pointer, and only one whose first choice was taken uses a thread-local.
-//! That also makes the slot's address known with no load. Where a host has turned off speculative store
-//! bypass, as clouds do, each later load waits for the address of a store to it.
+//! A program finds it in a thread-local. In a shared library each use of one calls `__tls_get_addr`,
+//! so the C library's hot paths hash the CPU's thread pointer instead, once for each call.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -37,6 +35,11 @@ thread_local! {
 struct VacateOnExit;
 
 impl ThreadSlot {
+    #[inline(always)]
+    pub fn index(&self) -> usize {
+        self.index.load(Relaxed)
+    }
+
     const fn vacant() -> Self {
         Self {
             inside: AtomicUsize::new(0),
@@ -46,21 +49,22 @@ impl ThreadSlot {
     }
 }
 
-/// The thread's slot, which is taken on first use. A thread that is ending has none.
+/// The thread's slot, if it has taken one.
 #[inline(always)]
 pub(super) fn current_slot() -> Option<&'static ThreadSlot> {
-    let slot = &*TABLE[first_choice()];
-    if slot.thread.load(Relaxed) == thread_pointer() { Some(slot) } else { slot_by_thread_local() }
+    SLOT.get()
 }
 
-/// The lowest number that no other live thread had when this one got its slot, or else `usize::MAX`.
+/// The same, for a shared library.
 #[inline(always)]
-pub fn thread_index() -> usize {
-    current_slot().map_or(usize::MAX, |slot| slot.index.load(Relaxed))
+pub(super) fn slot_by_thread_pointer() -> Option<&'static ThreadSlot> {
+    let slot = &*TABLE[first_choice()];
+    if slot.thread.load(Relaxed) == thread_pointer() { Some(slot) } else { take_slot() }
 }
 
+/// The thread's slot, which is taken on first use. A thread that is ending gets none.
 #[cold]
-fn slot_by_thread_local() -> Option<&'static ThreadSlot> {
+pub(super) fn take_slot() -> Option<&'static ThreadSlot> {
     if SLOT.get().is_none() && VACATE_ON_EXIT.try_with(|_| ()).is_ok() {
         let take = |it: &&ThreadSlot| {
             it.thread.compare_exchange(0, thread_pointer(), Acquire, Relaxed).is_ok()
@@ -117,7 +121,9 @@ mod tests {
         for _ in 0..8 {
             let all_alive = &std::sync::Barrier::new(THREADS);
             let identify = move || {
-                let own = (std::ptr::from_ref(current_slot().unwrap()).addr(), thread_index());
+                let slot = slot_by_thread_pointer().unwrap();
+                assert!(current_slot().is_some_and(|it| std::ptr::eq(it, slot)));
+                let own = (std::ptr::from_ref(slot).addr(), slot.index());
                 all_alive.wait();
                 own
             };

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossbeam_utils::CachePadded;
 
-use crate::lock::{BiasedLock, rank, thread_index};
+use crate::lock::{BiasedLock, CurrentThread, rank, thread_index};
 use stripe::Stripe;
 
 /// Further threads share stripes.
@@ -44,18 +44,19 @@ impl<T> Default for PointerTable<T> {
 impl<T> PointerTable<T> {
     /// Adds the block that starts at `ptr`. Live blocks do not overlap.
     pub fn insert(&self, ptr: u64, block: T) {
-        self.insert_as(thread_index(), ptr, block);
+        CurrentThread::with_index(|thread| self.insert_as(thread, ptr, block));
     }
 
-    /// The same, for a hot path that has its [`thread_index`] at hand.
+    /// The same, for a hot path that has looked its thread up.
     #[inline(always)]
-    pub fn insert_as(&self, thread: usize, ptr: u64, block: T) {
+    pub fn insert_as(&self, thread: CurrentThread<'_>, ptr: u64, block: T) {
         // A drop during a panic would need its address, and so keep it out of the registers.
-        let (block, own) = (ManuallyDrop::new(block), thread % STRIPES);
+        let (block, own) = (ManuallyDrop::new(block), thread.index() % STRIPES);
         if own >= self.used.load(Ordering::Relaxed) {
             self.used.fetch_max(own + 1, Ordering::Relaxed);
         }
         self.stripes[own].stripe.with_inlined(
+            thread,
             #[inline(always)]
             |stripe| std::mem::forget(stripe.add(ptr).replace(ManuallyDrop::into_inner(block))),
         );
@@ -66,11 +67,12 @@ impl<T> PointerTable<T> {
     #[inline(always)]
     pub fn with_own<U>(
         &self,
-        thread: usize,
+        thread: CurrentThread<'_>,
         ptr: u64,
         body: impl FnOnce(&mut Option<T>) -> U,
     ) -> Option<U> {
-        self.stripes[thread % STRIPES].stripe.with_inlined(
+        self.stripes[thread.index() % STRIPES].stripe.with_inlined(
+            thread,
             #[inline(always)]
             |stripe| stripe.with_slot(ptr, body),
         )

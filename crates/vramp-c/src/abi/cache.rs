@@ -1,5 +1,6 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use gpu_sys::lock::CurrentThread;
 use graph_pool::framework::Unannounced;
 
 use super::{address, required, write_sized};
@@ -83,13 +84,16 @@ unsafe fn malloc(
     guarded(
         #[inline(always)]
         || {
-            // SAFETY: passed on to the caller.
-            ptr = unsafe {
-                match process::if_opened(device).and_then(|it| it.alloc_if_hit(size, raw(stream))) {
-                    Some(ptr) => ptr,
-                    None => malloc_slowly(size, device, stream, unannounced)?,
-                }
-            };
+            let hit = CurrentThread::with_index(
+                #[inline(always)]
+                // SAFETY: passed on to the caller.
+                |thread| unsafe {
+                    process::if_opened(device)?.alloc_if_hit(thread, size, raw(stream))
+                },
+            );
+            // SAFETY: as above.
+            ptr = hit
+                .map_or_else(|| unsafe { malloc_slowly(size, device, stream, unannounced) }, Ok)?;
             Ok(())
         },
     );
@@ -133,7 +137,11 @@ pub extern "C" fn vramp_delete(ptr: *mut c_void) -> Status {
 
 #[inline(always)]
 fn free(ptr: *mut c_void) -> Result<()> {
-    let is_known = ptr.is_null() || process::blocks().is_some_and(|it| it.free(address(ptr)));
+    let is_known = ptr.is_null()
+        || CurrentThread::with_index(
+            #[inline(always)]
+            |thread| matches!(process::blocks(), Some(blocks) if blocks.free(thread, address(ptr))),
+        );
     if is_known { Ok(()) } else { Err(unknown(ptr)) }
 }
 

@@ -108,7 +108,8 @@ impl Heap {
     /// Takes `len` addresses from a range that fits well, in constant time.
     ///
     /// It may overlook a range that is under 1/32 longer than `len`.
-    pub fn alloc(&mut self, len: u64) -> Option<Block> {
+    #[inline(always)]
+pub fn alloc(&mut self, len: u64) -> Option<Block> {
         self.cut_from_latest(len).or_else(|| self.search_and_take(len))
     }
 
