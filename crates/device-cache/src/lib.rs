@@ -13,7 +13,7 @@
 // 12. instance
 // 13. cache, external, scratch, uses
 // 14. graphs, raw, snapshot, transfer
-// 15. cudarc, loom_model
+// 15. cudarc
 
 //! A stream-aware caching allocator for CUDA device memory.
 //!

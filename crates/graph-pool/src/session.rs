@@ -20,8 +20,10 @@ pub(crate) struct Target {
     pub arena: Arc<Arena>,
     origin: StreamId,
     /// The session of the route's latest capture. `None` once the route is closed.
-    session: Mutex<rank::Route, Option<(Option<CaptureId>, Weak<Session>)>>,
+    session: Mutex<rank::Route, Option<Latest>>,
 }
+
+type Latest = (Option<CaptureId>, Weak<Session>);
 
 /// One capture's use of a pool, and the buffers that its graph keeps. The graph owns it.
 struct Session {

@@ -379,7 +379,10 @@ mod tests {
             let threads = [(); 3].map(|()| {
                 let ((sender, calls), done) = (channel::<Call>(), done.clone());
                 scope.spawn(move || {
-                    calls.iter().for_each(|call| done.send(call(accounts)).unwrap());
+                    for call in calls {
+                        call(accounts);
+                        done.send(()).unwrap();
+                    }
                 });
                 sender
             });

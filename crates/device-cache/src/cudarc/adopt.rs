@@ -16,7 +16,9 @@ pub struct CudaInstance(Instance);
 
 /// The process's adopted streams, each with its device's ordinal. cudarc lends a stream without its
 /// owner, so only one that is found here can be named later.
-static ADOPTED: Mutex<rank::Leaf, Vec<((usize, RawStream), Weak<Handle>)>> = Mutex::new(Vec::new());
+static ADOPTED: Mutex<rank::Leaf, Vec<Adopted>> = Mutex::new(Vec::new());
+
+type Adopted = ((usize, RawStream), Weak<Handle>);
 
 /// An instance keeps its stream, so a handle that matches is not a recycled one.
 pub(super) fn find_adopted(stream: &CudaStream) -> Option<Instance> {

@@ -56,8 +56,8 @@ fn pair_in_pool(library: &CLibrary, holes: usize) -> Result<f64> {
     }
     type Begin = unsafe extern "C" fn(c_int, PoolId, Filter, *mut c_void, *mut c_void) -> c_int;
     let pool = PoolId(0, holes as u64);
-    // SAFETY: these three have this signature.
     let call = |name| {
+        // SAFETY: the three that are named have this signature.
         check(unsafe {
             library.function::<unsafe extern "C" fn(c_int, PoolId) -> c_int>(name)?(0, pool)
         })

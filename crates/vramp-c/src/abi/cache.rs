@@ -110,12 +110,11 @@ unsafe fn malloc_slowly(
     stream: CUstream,
     unannounced: Unannounced,
 ) -> Result<u64> {
-    // SAFETY: passed on to the caller.
     if size == 0 {
-        Ok(0)
-    } else {
-        unsafe { state_of(device)?.alloc(size, raw(stream), unannounced) }
+        return Ok(0);
     }
+    // SAFETY: passed on to the caller.
+    unsafe { state_of(device)?.alloc(size, raw(stream), unannounced) }
 }
 
 /// Frees a block after the work queued on the stream that it was allocated on, and on those

@@ -109,7 +109,7 @@ impl Heap {
     ///
     /// It may overlook a range that is under 1/32 longer than `len`.
     #[inline(always)]
-pub fn alloc(&mut self, len: u64) -> Option<Block> {
+    pub fn alloc(&mut self, len: u64) -> Option<Block> {
         self.cut_from_latest(len).or_else(|| self.search_and_take(len))
     }
 
