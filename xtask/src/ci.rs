@@ -38,9 +38,13 @@ pub fn run(shell: &Shell, require_gpu: bool, is_quick: bool) -> Result<()> {
 fn tests(shell: &Shell) -> Vec<Row> {
     // The tests have built it. Cargo would build it anew, for one package's features.
     let example = cmd!(shell, "target/debug/examples/producer_consumer --backend sim");
+    let library = ["--library", "target/debug/examples/libsimulated_runtime.so"];
+    let c_suite = ["--suite", "c-library", "--simulated", "traces/gnn_sampled.csv.gz"];
+    let c_suite = cmd!(shell, "target/debug/vramp-bench {c_suite...} {library...}");
     vec![
         row("tests", [cmd!(shell, "cargo test {ALL...} --no-fail-fast")]),
         row("producer and consumer", [example]),
+        row("the C library's benchmark, on the simulator", [c_suite]),
         row("the wheel, in a clean environment", python::check_wheel(shell)).needs(&[Need::WHEEL]),
         row("PyTorch on the simulator", python::test(shell, true))
             .needs(&[Need::WHEEL, Need::PyTorch]),

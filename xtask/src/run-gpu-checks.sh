@@ -54,7 +54,11 @@ for part; do
     python) install_wheel; check python3 -m pytest -q python ;;
     differential) install_wheel; check env -C python/tests python3 -m differential --processes 6 ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
-    bench) for suite in cache graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done ;;
+    bench)
+        for suite in cache graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
+        install_wheel
+        check bin/vramp-bench --suite c-library --library "$PWD/site/vramp/lib/libvramp.so"
+        ;;
     *)
         echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench or jobs" >&2
         exit 2

@@ -6,7 +6,7 @@ use gpu_sys::DevicePtr;
 
 use crate::stats::PoolId;
 
-/// Is told of the pages or segments of a pool, and of the private pools made from it.
+/// Is told of the pages or segments of a pool, and of the graph pools made from it.
 ///
 /// `reserved` and `released` run under the pool's lock. They must not call the cache, or panic.
 pub trait Watcher: Send + Sync {
@@ -28,7 +28,7 @@ pub struct Reservation {
     pub len: usize,
     /// Whether it was got for blocks of up to 1 MiB.
     pub is_for_small_blocks: bool,
-    /// The private pool that has it, if one does.
+    /// The graph pool that has it, if one does.
     pub private_pool: Option<PoolId>,
 }
 

@@ -50,7 +50,7 @@ pub(crate) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 
     demand + if is_unsettled { demand / 64 + 96 * MIB } else { demand / 200 + 16 * MIB }
 }
 
-/// The length of a private pool's pages, and the least that it grows by, when it holds `bytes`.
+/// The length of a graph pool's pages, and the least that it grows by, when it holds `bytes`.
 pub(crate) fn graph_step(bytes: u64) -> u64 {
     (bytes / (2 * PAGES_PER_POOL)).clamp(GRANULE, MAX_PAGE)
 }

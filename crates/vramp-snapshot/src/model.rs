@@ -40,10 +40,10 @@ pub struct Stream {
     pub handle: Option<u64>,
 }
 
-/// Memory with books of its own.
+/// The memory of one pool: the cache, a named pool or a private one.
 ///
 /// Each byte of its `backing` is in exactly one of `blocks`, `pending` and `free`. All ranges are
-/// of *home* addresses, at which pages stay mapped for life. [`runs`](Self::runs) lays them out.
+/// of *primary* addresses, at which pages stay mapped for life. [`runs`](Self::runs) lays them out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pool {

@@ -29,15 +29,15 @@ impl Pool {
         state.release_unowned(&|_, _| true)
     }
 
-    /// Gives `heir` all idle memory of `shard`. Its stream must follow the work on that memory.
-    pub(crate) fn transfer_idle_memory(&self, shard: &Shard, heir: &Shard) {
+    /// Gives `successor` all idle memory of `shard`. Its stream must follow the work on that memory.
+    pub(crate) fn transfer_idle_memory(&self, shard: &Shard, successor: &Shard) {
         // Nobody then sees the ranges in no heap.
         let _state = self.state();
         for class in Class::ALL {
             let mut extents =
                 shard.with_flushed(|state| Pick::All.take(&mut state.heaps[class], u64::MAX));
-            extents.iter_mut().for_each(|extent| extent.stamp = heir.timeline.now());
-            give(heir, class, extents);
+            extents.iter_mut().for_each(|extent| extent.stamp = successor.timeline.now());
+            give(successor, class, extents);
         }
     }
 }

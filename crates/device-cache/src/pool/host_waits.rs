@@ -15,8 +15,8 @@ impl Pool {
         Deadline::after(self.config.max_wait)
     }
 
-    /// What is left of `deadline` once frees are not held off, which may be nothing.
-    pub(crate) fn outlast_free_guards(&self, deadline: Deadline) -> Deadline {
+    /// Waits until no guard holds frees off. Returns `deadline`, or one that is over if a guard stays.
+    pub(crate) fn wait_for_free_guards(&self, deadline: Deadline) -> Deadline {
         let is_allowed = self.device.frees_are_allowed_within(deadline.left());
         if is_allowed { deadline } else { Deadline::now() }
     }
@@ -25,7 +25,7 @@ impl Pool {
     ///
     /// One of those threads may be waiting for this one, as PyTorch's does for a captured backward
     /// pass. So this wait always has a bound, and is not made where memory can be got without it.
-    pub(super) fn outlast_captures(&self, deadline: Deadline) -> bool {
+    pub(super) fn wait_for_captures(&self, deadline: Deadline) -> bool {
         self.device.captures_end_within(match deadline.left() {
             _ if self.hidden_captures.is_some() => Duration::ZERO,
             Duration::MAX => DEFAULT_MAX_WAIT,

@@ -79,8 +79,9 @@ impl Pool {
         request: &BlockRequest<'_>,
         attempt: impl Fn() -> Attempt<T>,
     ) -> Result<T> {
-        let reclaim =
-            |deadline| self.trim_group(self.outlast_free_guards(deadline)).and_then(|()| attempt());
+        let reclaim = |deadline| {
+            self.trim_group(self.wait_for_free_guards(deadline)).and_then(|()| attempt())
+        };
         let usage = || {
             let PoolStats { reserved_bytes: reserved, allocated_bytes: live, .. } = member.stats();
             let pending = reserved.saturating_sub(live + member.usable_bytes(request) as usize);

@@ -57,14 +57,14 @@ impl Pool {
                 return Ok(placed);
             }
             // Another thread's capture holds off what must wait for the whole device.
-            let outlasts_captures = || {
+            let captures_have_ended = || {
                 (was_open || self.device.has_open_capture())
                     && could_fit
-                    && self.outlast_captures(deadline)
+                    && self.wait_for_captures(deadline)
             };
             if rounds == 0
                 && is_within_capacity
-                && self.drop_idle_scratch() | outlasts_captures()
+                && self.drop_idle_scratch() | captures_have_ended()
                 && let Some(placed) = reclaim(deadline)?
             {
                 return Ok(placed);
@@ -113,7 +113,7 @@ impl Pool {
         // What counts as live may be kept only by a graph that was dropped in flight.
         let could_fit = miss.asked.len as u64 <= self.state().table.capacity();
         if could_fit && is_beyond_limit() && !self.device.poll_deferred() {
-            self.release_deferred(self.outlast_free_guards(deadline))?;
+            self.release_deferred(self.wait_for_free_guards(deadline))?;
         }
         if is_beyond_limit() {
             return Ok(None);
@@ -121,7 +121,7 @@ impl Pool {
         if let Some(placement) = attempt()? {
             return Ok(Some(placement));
         }
-        let deadline = self.outlast_free_guards(deadline);
+        let deadline = self.wait_for_free_guards(deadline);
         if let Some(placement) = self.attempt_with_gpu_waits(miss)? {
             return Ok(Some(placement));
         }

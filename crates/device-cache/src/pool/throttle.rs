@@ -1,4 +1,4 @@
-//! Placement the host back when it runs so far ahead that other streams' freed memory piles up.
+//! Holding the host back when it runs so far ahead that other streams' freed memory piles up.
 //!
 //! A wait on the GPU would do as well, but could deadlock with a kernel that waits for a peer. One
 //! on the host can be given up.

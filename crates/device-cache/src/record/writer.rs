@@ -113,7 +113,7 @@ impl Writer {
     }
 
     fn use_row(&mut self, op: &str, key: Key, stream: StreamId) {
-        // A block of another cache's private pool is not in this file.
+        // A block of another cache's graph pool is not in this file.
         if let Some(id) = self.live.get(&key).map(|block| block.id) {
             let stream = self.number_of(stream);
             self.row(op, [Some(id), None, Some(stream), None]);
