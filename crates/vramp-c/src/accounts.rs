@@ -31,7 +31,7 @@ type Amounts<T = i64> = [T; 3];
 
 /// What one block adds to the figures.
 #[derive(Clone, Copy)]
-pub(crate) struct Weight {
+pub(crate) struct BlockSize {
     len: usize,
     capacity: usize,
 }
@@ -67,7 +67,7 @@ pub(crate) struct Accounts {
     shared: Mutex<rank::Leaf, Shared>,
 }
 
-impl Weight {
+impl BlockSize {
     #[inline(always)]
     pub fn of(len: usize, capacity: usize) -> Self {
         Self { len, capacity }
@@ -102,11 +102,11 @@ fn add_to(figure: &AtomicI64, amount: i64) -> i64 {
 impl Account {
     /// Says whether it is still within its limits.
     #[inline(always)]
-    fn add(&self, weight: Weight) -> bool {
+    fn add(&self, size: BlockSize) -> bool {
         // With a branch, the addresses below are known before the length has been loaded.
-        match weight.class() {
-            SMALL => self.add_in::<SMALL>(weight.amounts()),
-            _ => self.add_in::<LARGE>(weight.amounts()),
+        match size.class() {
+            SMALL => self.add_in::<SMALL>(size.amounts()),
+            _ => self.add_in::<LARGE>(size.amounts()),
         }
     }
 
@@ -124,8 +124,8 @@ impl Account {
     }
 
     #[inline(always)]
-    fn remove(&self, weight: Weight) {
-        for (live, amount) in self.live[weight.class()].iter().zip(weight.amounts()) {
+    fn remove(&self, size: BlockSize) {
+        for (live, amount) in self.live[size.class()].iter().zip(size.amounts()) {
             add_to(live, -amount);
         }
     }
@@ -162,42 +162,42 @@ impl Accounts {
 
     /// Counts a block that the thread with this [`thread_index`] has allocated.
     #[inline(always)]
-    pub fn add(&self, thread: usize, weight: Weight) {
+    pub fn add(&self, thread: usize, size: BlockSize) {
         match self.account_of(thread) {
-            Some(account) if account.add(weight) => {}
+            Some(account) if account.add(size) => {}
             Some(account) => self.make_room_for(account),
-            None => self.add_under_lock(weight),
+            None => self.add_under_lock(size),
         }
     }
 
     /// Counts a block that it has freed, and that can be reused at once.
     #[inline(always)]
-    pub fn remove(&self, thread: usize, weight: Weight) {
+    pub fn remove(&self, thread: usize, size: BlockSize) {
         match self.account_of(thread) {
-            Some(account) => account.remove(weight),
-            None => self.remove_under_lock(weight),
+            Some(account) => account.remove(size),
+            None => self.remove_under_lock(size),
         }
     }
 
     #[cold]
-    fn add_under_lock(&self, weight: Weight) {
+    fn add_under_lock(&self, size: BlockSize) {
         self.under_lock(|shared, account| {
-            if !account.add(weight) {
+            if !account.add(size) {
                 self.make_room(shared, account);
             }
         });
     }
 
     #[cold]
-    fn remove_under_lock(&self, weight: Weight) {
-        self.under_lock(|_, account| account.remove(weight));
+    fn remove_under_lock(&self, size: BlockSize) {
+        self.under_lock(|_, account| account.remove(size));
     }
 
     /// Counts one that has been freed, and stays active until [`end_pending`](Self::end_pending).
-    pub fn begin_pending(&self, weight: Weight) {
+    pub fn begin_pending(&self, size: BlockSize) {
         self.under_lock(|shared, account| {
-            account.remove(weight);
-            for (row, column, amount) in weight.cells() {
+            account.remove(size);
+            for (row, column, amount) in size.cells() {
                 shared.pending[row][column] += amount;
                 // Another block in its place could make a peak of active ones.
                 add_to(&account.limits[row][column], -amount);
@@ -205,9 +205,9 @@ impl Accounts {
         });
     }
 
-    pub fn end_pending(&self, weight: Weight) {
+    pub fn end_pending(&self, size: BlockSize) {
         let mut shared = self.shared.lock();
-        weight.cells().for_each(|(row, column, amount)| shared.pending[row][column] -= amount);
+        size.cells().for_each(|(row, column, amount)| shared.pending[row][column] -= amount);
     }
 
     /// Changes the figures that are not about blocks.
@@ -386,7 +386,7 @@ mod tests {
                 });
                 sender
             });
-            let weight = |len: usize| Weight::of(len, len.next_multiple_of(512));
+            let size = |len: usize| BlockSize::of(len, len.next_multiple_of(512));
             let (add, remove) = (Some(Counter::add as _), Some(Counter::remove as _));
             for step in 0..20_000 {
                 let call: Call = match random.u8(..100) {
@@ -400,7 +400,7 @@ mod tests {
                     }
                     2..12 if let Some(len) = pending.pop() => {
                         count(&mut expected, len, None, remove);
-                        Box::new(move |it| it.end_pending(weight(len)))
+                        Box::new(move |it| it.end_pending(size(len)))
                     }
                     choice @ 12..58 if !live.is_empty() => {
                         let (len, waits) =
@@ -409,9 +409,9 @@ mod tests {
                         pending.extend(waits.then_some(len));
                         Box::new(move |it| {
                             if waits {
-                                it.begin_pending(weight(len))
+                                it.begin_pending(size(len))
                             } else {
-                                it.remove(thread_index(), weight(len))
+                                it.remove(thread_index(), size(len))
                             }
                         })
                     }
@@ -419,7 +419,7 @@ mod tests {
                         let len = random.usize(1..2 * MAX_SMALL);
                         live.push(len);
                         count(&mut expected, len, add, add);
-                        Box::new(move |it| it.add(thread_index(), weight(len)))
+                        Box::new(move |it| it.add(thread_index(), size(len)))
                     }
                 };
                 threads[random.usize(..3)].send(call).unwrap();

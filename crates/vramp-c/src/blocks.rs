@@ -11,7 +11,7 @@ use gpu_sys::sync::Timeline;
 use gpu_sys::{DevicePtr, Origin, PointerTable, RawStream, StreamId};
 use graph_pool::framework::{Framework, PoolName};
 
-use crate::accounts::{Accounts, Weight};
+use crate::accounts::{Accounts, BlockSize};
 use crate::events::{self, Action, Event};
 
 /// One for all devices, so that a free need not ask each of them.
@@ -21,7 +21,7 @@ pub(crate) struct BlockTable {
 }
 
 /// What a block needs of its device.
-pub(crate) struct Ledger {
+pub(crate) struct DeviceRecord {
     pub ordinal: c_int,
     pub accounts: Accounts,
     pub framework: Arc<Framework>,
@@ -32,7 +32,7 @@ pub(crate) struct LiveBlock {
     /// The bytes asked for, before rounding.
     pub len: usize,
     pub stream: RawStream,
-    pub ledger: &'static Ledger,
+    pub home: &'static DeviceRecord,
     /// Most blocks have none, which keeps the table small.
     extra: Option<Box<Extra>>,
 }
@@ -51,8 +51,8 @@ pub(crate) struct PendingBlock(pub LiveBlock);
 
 impl LiveBlock {
     #[inline(always)]
-    pub fn new(ledger: &'static Ledger, buffer: Buffer, len: usize, stream: RawStream) -> Self {
-        Self { buffer, len, stream, ledger, extra: None }
+    pub fn new(home: &'static DeviceRecord, buffer: Buffer, len: usize, stream: RawStream) -> Self {
+        Self { buffer, len, stream, home, extra: None }
     }
 
     /// The same block, as one of the subpool that `pool` has for the stream `owner`.
@@ -83,14 +83,14 @@ impl LiveBlock {
     }
 
     #[inline(always)]
-    fn weight(&self) -> Weight {
-        Weight::of(self.len, self.buffer.capacity())
+    fn size(&self) -> BlockSize {
+        BlockSize::of(self.len, self.buffer.capacity())
     }
 
     fn tell(&self, action: Action) {
         events::tell(|| Event {
             action,
-            device: self.ledger.ordinal,
+            device: self.home.ordinal,
             ptr: self.buffer.ptr() as _,
             size: self.len,
             stream: self.stream.as_ptr().cast(),
@@ -100,13 +100,13 @@ impl LiveBlock {
 
     fn free(mut self) {
         let users = self.extra.as_mut().map(|it| std::mem::take(&mut it.users)).unwrap_or_default();
-        let (Ledger { accounts, framework, .. }, bytes) =
-            (self.ledger, self.buffer.capacity() as u64);
+        let (DeviceRecord { accounts, framework, .. }, bytes) =
+            (self.home, self.buffer.capacity() as u64);
         if users.is_empty() {
-            accounts.remove(thread_index(), self.weight());
+            accounts.remove(thread_index(), self.size());
             return [Action::Freed, Action::Recycled].into_iter().for_each(|it| self.tell(it));
         }
-        accounts.begin_pending(self.weight());
+        accounts.begin_pending(self.size());
         self.tell(Action::Freed);
         framework.defer_free(Box::new(PendingBlock(self)), bytes, &users);
     }
@@ -131,18 +131,18 @@ impl BlockTable {
         // Only the parts that are needed are moved, so that they stay in registers.
         let take_plain = |slot: &mut Option<LiveBlock>| {
             let block = slot.as_ref().filter(|it| it.extra.is_none() && !events::are_observed())?;
-            let (accounts, weight) = (&block.ledger.accounts, block.weight());
+            let (accounts, size) = (&block.home.accounts, block.size());
             let LiveBlock { buffer, extra, .. } = slot.take()?;
             std::mem::forget(extra);
-            Some((ManuallyDrop::new(buffer), accounts, weight))
+            Some((ManuallyDrop::new(buffer), accounts, size))
         };
 
-        let Some((buffer, accounts, weight)) =
+        let Some((buffer, accounts, size)) =
             self.live.with_own(thread, ptr, take_plain).flatten()
         else {
             return self.free_any(ptr);
         };
-        accounts.remove(thread.index(), weight);
+        accounts.remove(thread.index(), size);
         ManuallyDrop::into_inner(buffer).drop_as(thread);
         true
     }
@@ -150,9 +150,9 @@ impl BlockTable {
     /// Adds a block that no observer needs to hear of.
     #[inline(always)]
     pub fn insert(&self, thread: CurrentThread<'_>, block: LiveBlock) -> DevicePtr {
-        let (ptr, accounts, weight) = (block.buffer.ptr(), &block.ledger.accounts, block.weight());
+        let (ptr, accounts, size) = (block.buffer.ptr(), &block.home.accounts, block.size());
         self.live.insert_as(thread, ptr, block);
-        accounts.add(thread.index(), weight);
+        accounts.add(thread.index(), size);
         ptr
     }
 
@@ -177,7 +177,7 @@ impl DeferredFree for PendingBlock {
 
 impl Drop for PendingBlock {
     fn drop(&mut self) {
-        self.0.ledger.accounts.end_pending(self.0.weight());
+        self.0.home.accounts.end_pending(self.0.size());
         self.0.tell(Action::Recycled);
     }
 }

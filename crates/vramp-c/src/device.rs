@@ -10,7 +10,7 @@ use gpu_sys::{Device, DevicePtr, Origin, RawStream};
 use graph_pool::framework::{Deferred, Framework, PoolName, Unannounced};
 
 use crate::accounts::Accounts;
-use crate::blocks::{BlockTable, Ledger, LiveBlock, PendingBlock};
+use crate::blocks::{BlockTable, DeviceRecord, LiveBlock, PendingBlock};
 use crate::counters::{Counter, Stats};
 use crate::events::{self, Action, Event};
 use crate::pinned;
@@ -23,7 +23,7 @@ const ALIGNMENT: usize = 512;
 
 pub(crate) struct DeviceState {
     origin: Origin,
-    pub ledger: &'static Ledger,
+    pub home: &'static DeviceRecord,
     pub blocks: &'static BlockTable,
     pub framework: Arc<Framework>,
     pub streams: Streams,
@@ -32,7 +32,7 @@ pub(crate) struct DeviceState {
 
 /// Turns the cache's events into the observer's, and into statistics.
 #[derive(Default)]
-struct Listener(OnceLock<&'static Ledger>);
+struct Listener(OnceLock<&'static DeviceRecord>);
 
 impl DeviceState {
     pub fn new(device: &Device, config: Config, blocks: &'static BlockTable) -> Result<Self> {
@@ -46,12 +46,12 @@ impl DeviceState {
             (Accounts::new(cache.pool().has_exact_peaks()), Streams::new(&cache)?);
         let (ordinal, framework) = (device.ordinal() as c_int, Framework::new(cache)?);
         // A device stays open for as long as the process lives.
-        let ledger =
-            &*Box::leak(Box::new(Ledger { ordinal, accounts, framework: framework.clone() }));
-        listener.0.get_or_init(|| ledger);
+        let home =
+            &*Box::leak(Box::new(DeviceRecord { ordinal, accounts, framework: framework.clone() }));
+        listener.0.get_or_init(|| home);
         Ok(Self {
             origin: device.origin(),
-            ledger,
+            home,
             blocks,
             framework,
             streams,
@@ -92,7 +92,7 @@ impl DeviceState {
 
         // SAFETY: passed on to the caller.
         let buffer = unsafe { self.streams.fast_path(stream) }?.alloc_if_hit(thread, len)?;
-        Some(self.blocks.insert(thread, LiveBlock::new(self.ledger, buffer, asked, stream)))
+        Some(self.blocks.insert(thread, LiveBlock::new(self.home, buffer, asked, stream)))
     }
 
     /// Any allocation, hit or not.
@@ -111,7 +111,7 @@ impl DeviceState {
             unsafe { self.streams.fast_path(stream) }.filter(|_| !self.framework.has_routes());
         let error = match instance.map(|instance| instance.alloc(len)).transpose() {
             Ok(Some(buffer)) => {
-                return Ok(self.blocks.add(LiveBlock::new(self.ledger, buffer, asked, stream)));
+                return Ok(self.blocks.add(LiveBlock::new(self.home, buffer, asked, stream)));
             }
             outcome => outcome.err(),
         };
@@ -125,10 +125,10 @@ impl DeviceState {
             (named, placed.map_err(crate::status::Failure::from))
         };
         if placed.as_ref().is_err_and(|failure| failure.status() == Status::OutOfMemory) {
-            self.ledger.accounts.change(|stats| stats.refusals += 1);
+            self.home.accounts.change(|stats| stats.refusals += 1);
         }
         let (buffer, pool) = placed?;
-        let block = LiveBlock::new(self.ledger, buffer, asked, stream);
+        let block = LiveBlock::new(self.home, buffer, asked, stream);
         Ok(self.blocks.add(block.in_pool(pool, named.caller().id())))
     }
 
@@ -149,7 +149,7 @@ impl DeviceState {
         let (user, id) = (stream.timeline()?, stream.caller().id());
         let record = |block: &mut LiveBlock| {
             let is_own =
-                std::ptr::eq(block.ledger, self.ledger) && id.is_some() && id == block.owner();
+                std::ptr::eq(block.home, self.home) && id.is_some() && id == block.owner();
             if !is_own && block.add_user(&user) && matches!(stream, NamedStream::Registered(..)) {
                 block.buffer.trace_use(stream.caller().stream());
             }
@@ -180,13 +180,13 @@ impl DeviceState {
 
     pub fn stats(&self) -> Stats {
         self.framework.poll_deferred_frees();
-        self.ledger.accounts.stats(self.cache().pool().group.shortages())
+        self.home.accounts.stats(self.cache().pool().group.shortages())
     }
 
     /// Shows each of its live blocks to `visit`, under a lock.
     pub fn for_each_block(&self, mut visit: impl FnMut(&LiveBlock)) {
         self.blocks.live.for_each(|block| {
-            if std::ptr::eq(block.ledger, self.ledger) {
+            if std::ptr::eq(block.home, self.home) {
                 visit(block);
             }
         });
@@ -204,18 +204,18 @@ impl DeviceState {
 
 impl Listener {
     fn note(&self, page: &Reservation, action: Action, change: fn(&mut Counter, u64)) {
-        let Some(ledger) = self.0.get() else { return };
-        ledger.accounts.change(|stats| {
+        let Some(home) = self.0.get() else { return };
+        home.accounts.change(|stats| {
             stats.change(page.is_for_small_blocks, |usage| {
                 change(&mut usage.pages, 1);
                 change(&mut usage.reserved_bytes, page.len as u64);
             });
         });
         events::tell(|| {
-            let owner = page.private_pool.and_then(|id| ledger.framework.owner_of(id.get()));
+            let owner = page.private_pool.and_then(|id| home.framework.owner_of(id.get()));
             let (pool, stream) = owner.unwrap_or((PoolName::CACHE, RawStream::DEFAULT));
             let (ptr, stream, pool) = (page.ptr as _, stream.as_ptr().cast(), pool.into());
-            Event { action, device: ledger.ordinal, ptr, size: page.len, stream, pool }
+            Event { action, device: home.ordinal, ptr, size: page.len, stream, pool }
         });
     }
 }
@@ -230,9 +230,9 @@ impl Watcher for Listener {
     }
 
     fn missed(&self) {
-        if let Some(ledger) = self.0.get() {
-            events::reclaim(ledger.ordinal);
-            ledger.framework.review_announcements();
+        if let Some(home) = self.0.get() {
+            events::reclaim(home.ordinal);
+            home.framework.review_announcements();
         }
     }
 }

@@ -39,7 +39,7 @@ impl Layout {
         let add = |buffer: device_cache::Buffer, stream, owner| {
             let len = blocks.get(&buffer.ptr()).copied().unwrap_or(buffer.len());
             device.blocks.add(
-                LiveBlock::new(device.ledger, buffer, len, stream).in_pool(layout.pool, owner),
+                LiveBlock::new(device.home, buffer, len, stream).in_pool(layout.pool, owner),
             );
         };
         // SAFETY: passed on to the caller.

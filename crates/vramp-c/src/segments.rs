@@ -87,7 +87,7 @@ impl DeviceState {
         let pending = known.keys().copied().collect();
         self.for_each_block(|block| known.extend([entry(block)]));
         let mut drawing =
-            Drawing { snapshot, device: self.ledger.ordinal, known, pending, segments: Vec::new() };
+            Drawing { snapshot, device: self.home.ordinal, known, pending, segments: Vec::new() };
         for pool in &snapshot.pools {
             let id = if let PoolKind::Private { id, .. } = pool.kind { Some(id) } else { None };
             drawing.add_pool(pool, id.and_then(|id| self.framework.owner_of(id)));

@@ -45,7 +45,7 @@ impl Extras {
     }
 
     /// Queues what must follow the work on the buffer, and returns what its blocks must then wait for.
-    pub fn wind_up(&mut self, lease: &Lease) -> Vec<SyncPoint> {
+    pub fn prepare_free(&mut self, lease: &Lease) -> Vec<SyncPoint> {
         match self.owner.take() {
             Some(Owner::GraphPool(block)) => {
                 let users = self.users.iter().map(|user| &**user).chain([lease]);

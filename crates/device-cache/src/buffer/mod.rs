@@ -223,7 +223,7 @@ impl Buffer {
         // SAFETY: as in `free_as`.
         let lease = unsafe { lease.as_ref() };
         let counted = if extras.owner.is_none() { len } else { 0 };
-        let until = extras.wind_up(lease);
+        let until = extras.prepare_free(lease);
         lease.shard.free_pieces(&mut extras.pieces, counted, until)
     }
 }

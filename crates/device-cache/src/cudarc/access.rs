@@ -246,7 +246,7 @@ impl Tracked {
 
     /// Declares every user to the buffer.
     #[cold]
-    fn wind_up(buffer: &mut Buffer, sharing: Box<Sharing>) {
+    fn declare_users(buffer: &mut Buffer, sharing: Box<Sharing>) {
         if buffer.lease().origin.is_forked() {
             return std::mem::forget(sharing);
         }
@@ -271,7 +271,7 @@ impl Tracked {
         // SAFETY: passed on to the caller.
         let mut buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
         if let Some(sharing) = self.sharing.take() {
-            Self::wind_up(&mut buffer, sharing);
+            Self::declare_users(&mut buffer, sharing);
         }
         buffer
     }

@@ -8,9 +8,9 @@ use gpu_sys::lock::{Mutex, rank};
 use super::{Pool, State};
 
 /// What is left of a pool that has no user.
-struct Remains(Arc<Mutex<rank::Pool, State>>);
+struct OrphanedPool(Arc<Mutex<rank::Pool, State>>);
 
-impl Deferred for Remains {
+impl Deferred for OrphanedPool {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
         let mut state = self.0.lock();
         let needs_no_wait = || {
@@ -24,6 +24,6 @@ impl Deferred for Remains {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.device.defer(Remains(self.state.clone()));
+        self.device.defer(OrphanedPool(self.state.clone()));
     }
 }

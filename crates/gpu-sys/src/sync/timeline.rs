@@ -28,7 +28,7 @@ pub enum Scope {
     Device,
     /// That of a stream which other code may destroy at any time, so that its handle cannot be kept.
     /// A stamp has finished once all the device's work has, or an event from a later
-    /// [sighting](Timeline::sight) of the stream.
+    /// [sighting](Timeline::mark_if_asked) of the stream.
     UnnamedStream,
     /// All launches of a graph. No stamp finishes before the graph is destroyed.
     Graph,
@@ -217,7 +217,7 @@ impl Timeline {
 
     /// For an unnamed stream, which is known to be alive because a call has just passed it: marks it
     /// for the stamps that have been asked about since its last sighting.
-    pub fn sight(&self, stream: &Stream) -> Result<()> {
+    pub fn mark_if_asked(&self, stream: &Stream) -> Result<()> {
         let mut state = self.state.lock();
         let covered = state.marks.back().map_or(self.finished(), |&(marked, _)| marked);
         match state.device_marks.back() {
@@ -231,7 +231,7 @@ impl Timeline {
 
     /// The same for a stream that gets no more work, so that the mark covers all later stamps too.
     /// False if a capture is in the way.
-    pub fn sight_for_the_last_time(&self, stream: &Stream) -> Result<bool> {
+    pub fn mark_final(&self, stream: &Stream) -> Result<bool> {
         let mark = stream.mark()?;
         Ok(self.add_mark(&mut self.state.lock(), u64::MAX, mark))
     }

@@ -41,7 +41,7 @@ fn a_block_is_reused_only_after_the_work(rig: &Rig) {
 
     gate.open();
     stream.synchronize().unwrap();
-    timeline.sight(&stream).unwrap();
+    timeline.mark_if_asked(&stream).unwrap();
     assert_eq!(cache.raw_alloc(MIB).unwrap(), ptr);
 }
 

@@ -147,7 +147,7 @@ fn free(ptr: *mut c_void) -> Result<()> {
 /// Trims every device that has been used.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_empty_cache() {
-    opened().for_each(|state| _ = vramp_trim(state.ledger.ordinal));
+    opened().for_each(|state| _ = vramp_trim(state.home.ordinal));
 }
 
 /// Returns a device's idle memory to the driver, that of released pools too. If there is any, it
@@ -226,7 +226,7 @@ pub(super) fn find(ptr: *const c_void) -> Result<Block> {
         ptr: it.buffer.ptr() as _,
         size: it.len,
         capacity: it.buffer.capacity(),
-        device: it.ledger.ordinal,
+        device: it.home.ordinal,
         stream: it.stream.as_ptr().cast(),
         pool: it.pool().into(),
     };

@@ -24,13 +24,13 @@ pub unsafe extern "C" fn vramp_get_stats(device: c_int, stats: *mut Stats, size:
 /// Lowers each peak to its present value.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_reset_peaks(device: c_int) -> Status {
-    change_stats(device, |state| state.ledger.accounts.reset_peaks())
+    change_stats(device, |state| state.home.accounts.reset_peaks())
 }
 
 /// Sets each total to zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_reset_totals(device: c_int) -> Status {
-    change_stats(device, |it| it.ledger.accounts.reset_totals(it.cache().pool().group.shortages()))
+    change_stats(device, |it| it.home.accounts.reset_totals(it.cache().pool().group.shortages()))
 }
 
 fn change_stats(device: c_int, change: impl FnOnce(&DeviceState)) -> Status {

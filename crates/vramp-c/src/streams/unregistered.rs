@@ -73,7 +73,7 @@ impl UnregisteredStreams {
         if let Some(entry) = entries.get(&slot).filter(|it| it.is_surely(id)) {
             let known = entry.known.clone();
             drop(state);
-            known.timeline.sight(stream)?;
+            known.timeline.mark_if_asked(stream)?;
             return Ok(Seen { known: Some(known), has_abandoned: false });
         }
         let thread = slot.1.map(|_| THREAD.try_with(Arc::downgrade).unwrap_or_default());
@@ -101,7 +101,7 @@ impl UnregisteredStreams {
         }
         gone.extend(entries.insert(slot, Entry { id, tag, thread, known: known.clone() }));
         drop((state, gone));
-        known.timeline.sight(stream)?;
+        known.timeline.mark_if_asked(stream)?;
         Ok(Seen { known: Some(known), has_abandoned })
     }
 
@@ -116,7 +116,7 @@ impl UnregisteredStreams {
         Unregistered { instance, timeline }: Unregistered,
         stream: &Stream,
     ) -> Result<()> {
-        if timeline.sight_for_the_last_time(stream)? {
+        if timeline.mark_final(stream)? {
             let mut state = self.0.lock();
             state.ended.push(IdleMemory {
                 instance,
@@ -158,7 +158,7 @@ impl IdleMemory {
     pub fn take_from(cache: &DeviceCache, registered: &Instance) -> Result<Option<Self>> {
         let stream = registered.stream();
         let timeline = Timeline::new(stream.device(), Scope::UnnamedStream);
-        if !timeline.sight_for_the_last_time(stream)? {
+        if !timeline.mark_final(stream)? {
             return Ok(None);
         }
         let instance = new_instance(cache, stream)?;
