@@ -78,6 +78,12 @@ fn read_under_a_writable_view(mut buffer: TypedBuffer<u8>) {
     drop(view);
 }
 
+fn free_a_block_behind_its_owner(cache: &device_cache::DeviceCache, instance: &Instance) {
+    cache.raw_blocks(); //~ E0624
+    cache.pool(); //~ E0624
+    instance.timeline(); //~ E0624
+}
+
 fn move_to_another_thread() {
     fn send<T: Send>() {}
     send::<gpu_sys::Capture>(); //~ E0277

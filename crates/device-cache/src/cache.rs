@@ -210,15 +210,12 @@ impl DeviceCache {
         Ok(self.pool().events.tap.as_ref().map_or(Ok(()), |tap| tap.flush())?)
     }
 
-    /// For the crate `graph-pool` alone.
-    #[doc(hidden)]
-    pub fn pool(&self) -> &Arc<Pool> {
+    pub(crate) fn pool(&self) -> &Arc<Pool> {
         &self.0.pool
     }
 
-    /// The raw blocks of the cache and its named pools. For the crate `graph-pool` alone.
-    #[doc(hidden)]
-    pub fn raw_blocks(&self) -> &PointerTable<Buffer> {
+    /// The raw blocks of the cache and its named pools.
+    pub(crate) fn raw_blocks(&self) -> &PointerTable<Buffer> {
         self.0.shared.raw_blocks.get_or_init(PointerTable::default)
     }
 

@@ -12,7 +12,7 @@ use crate::events::Event;
 use crate::instance::Instance;
 use crate::request::{ALIGNMENT, BlockRequest, MayBlock};
 
-/// For the crates `graph-pool` and `vramp-c` alone. It may change with any version.
+/// For the crates `graph-pool`, `ipc-memory` and `vramp-c` alone. It may change with any version.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::captures::{
@@ -20,6 +20,7 @@ pub mod internal {
         PoolBuffer, SubmitLock, UnlockedLauncher,
     };
     pub use crate::events::{Event, Events};
+    pub use crate::internals::Internals;
     pub use crate::pool::{
         DeferredFree, GroupMember, Membership, Pool, PoolGroup, Streams, unless_held_off,
     };
@@ -39,7 +40,7 @@ impl DeviceCache {
     }
 }
 
-// The rest is for the same two crates, whose frameworks route allocations and order work themselves.
+// The rest is for `graph-pool` and `vramp-c`, whose frameworks route allocations and order work themselves.
 #[doc(hidden)]
 impl Instance {
     /// A request for `len` bytes, which a trace is to show as `traced_len`.

@@ -234,7 +234,7 @@ impl Instance {
 
     /// The clock by which its frees are stamped.
     #[inline]
-    pub fn timeline(&self) -> &Arc<Timeline> {
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
         &self.0.shard.timeline
     }
 

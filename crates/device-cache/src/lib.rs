@@ -12,8 +12,8 @@
 // 11. buffer
 // 12. instance
 // 13. cache, external, scratch, uses
-// 14. graphs, raw, snapshot, transfer
-// 15. cudarc
+// 14. internals, raw, snapshot, transfer
+// 15. cudarc, graphs
 
 //! A stream-aware caching allocator for CUDA device memory.
 //!
@@ -56,6 +56,7 @@ mod events;
 mod external;
 pub mod graphs;
 mod instance;
+mod internals;
 mod lease;
 #[cfg(all(test, vramp_loom))]
 mod loom_model;

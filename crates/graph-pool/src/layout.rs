@@ -9,6 +9,7 @@ use device_cache::{Buffer, CaptureError, Instance, RawBlock, Result};
 use gpu_sys::DevicePtr;
 use gpu_sys::sync::SyncPoint;
 
+use crate::internals::INTERNALS;
 use crate::memory::{ArenaBlock, Block, PoolRef, State};
 use crate::pool::GraphPool;
 
@@ -93,7 +94,7 @@ impl GraphPool {
     /// not in the layout, and returns both lists of pointers.
     pub fn restore_raw_layout(&self, layout: &Layout) -> Result<Restored> {
         self.0.cache.check_not_forked()?;
-        let (raw_blocks, state) = (self.0.cache.raw_blocks(), self.arena().state());
+        let (raw_blocks, state) = (INTERNALS.raw_blocks(&self.0.cache), self.arena().state());
         let live = state.live.iter().filter(|(ptr, block)| !layout.has(**ptr, block.len));
         let live: Vec<_> = live.map(|(&ptr, _)| ptr).collect();
         drop(state);
@@ -104,7 +105,7 @@ impl GraphPool {
 
         // A buffer that a graph keeps stays where it is.
         let leaving = || surplus.iter().filter(|buffer| !buffer.is_kept_by_graph());
-        let work: Vec<_> = leaving().flat_map(Buffer::all_uses).collect();
+        let work: Vec<_> = leaving().flat_map(|it| INTERNALS.all_uses(it)).collect();
         let revivals =
             match self.prepare(layout, &Vec::from_iter(leaving().map(Buffer::ptr)), Some(&work)) {
                 Ok(revivals) => revivals,
@@ -129,8 +130,9 @@ impl GraphPool {
     }
 
     fn owns(&self, buffer: &Buffer) -> bool {
-        let block =
-            buffer.pool_block().and_then(|it| (it as &dyn Any).downcast_ref::<ArenaBlock>());
+        let block = INTERNALS
+            .pool_block(buffer)
+            .and_then(|it| (it as &dyn Any).downcast_ref::<ArenaBlock>());
         block.is_some_and(|block| Arc::ptr_eq(&block.arena, self.arena()))
     }
 

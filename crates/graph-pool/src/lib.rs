@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. clocks, routes, sequencer
+// 1. clocks, internals, routes, sequencer
 // 2. memory
 // 3. pool, session
 // 4. graph, layout, route
@@ -46,6 +46,7 @@ mod clocks;
 #[doc(hidden)]
 pub mod framework;
 mod graph;
+mod internals;
 mod layout;
 mod memory;
 mod pool;

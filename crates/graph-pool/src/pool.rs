@@ -9,6 +9,7 @@ use device_cache::graphs::internal::{Event, GroupMember};
 use device_cache::{DeviceCache, Result};
 use gpu_sys::DevicePtr;
 
+use crate::internals::INTERNALS;
 use crate::memory::{Arena, PoolRef};
 
 /// Memory for one or more graphs. Clones are cheap and share it, and it may be dropped before them.
@@ -57,7 +58,7 @@ impl GraphPool {
     pub fn trim(&self) -> Result<usize> {
         self.0.cache.check_not_forked()?;
         let (arena, parent, before) =
-            (self.arena(), self.0.cache.pool(), self.stats().reserved_bytes);
+            (self.arena(), INTERNALS.pool(&self.0.cache), self.stats().reserved_bytes);
         arena.emit(Event::Trimmed);
         let deadline = parent.deadline();
         parent.release_deferred(deadline)?;

@@ -7,6 +7,7 @@ use device_cache::graphs::internal::{CaptureRouter, DeviceCaptures, Event};
 use device_cache::{Buffer, CaptureError, ErrorKind, Instance, Result};
 use gpu_sys::{CaptureNotice, OpenCapture, Stream};
 
+use crate::internals::INTERNALS;
 use crate::pool::GraphPool;
 use crate::routes::OpenRoute;
 use crate::session::{Router, Target};
@@ -36,7 +37,7 @@ impl Route {
         stream.device().poll_deferred();
         stream.refuse_capture()?;
         arena.membership.parent.group.mark_freed_memory();
-        let _ = origin.timeline().mark_now();
+        let _ = INTERNALS.timeline(origin).mark_now();
         let notice = announce(stream)?;
 
         let _submitting = captures.submit_lock.shared();

@@ -35,6 +35,17 @@ pub(crate) enum Serves {
     Many,
 }
 
+/// The ways in which a route can belong to a stream's capture.
+#[derive(Clone, Copy)]
+enum Test {
+    /// The stream is its origin. This comes first, since one capture can have several routes.
+    IsOrigin,
+    /// Its origin has been seen in that capture.
+    WasSeenInCapture,
+    /// The driver says that its origin is in that capture.
+    IsInCaptureNow,
+}
+
 impl<T> Default for Routes<T> {
     fn default() -> Self {
         Self { count: AtomicUsize::new(0), open: Mutex::default() }
@@ -100,15 +111,15 @@ pub(crate) fn route_of<'a, T>(
     (stream, capture): (&Stream, CaptureId),
     serves: Serves,
 ) -> Result<Option<&'a Arc<OpenRoute<T>>>> {
-    let is_this_stream = |it: &Stream| it.as_raw() == stream.as_raw() && it.is_in_reach();
-    for may_ask in [false, true] {
+    for test in [Test::IsOrigin, Test::WasSeenInCapture, Test::IsInCaptureNow] {
         for route in open.iter().rev() {
             let mut origin = route.origin.lock();
-            let is_match = match &origin.stream {
-                None => false,
-                Some(own) if !may_ask => origin.capture == Some(capture) || is_this_stream(own),
-                Some(_) if serves == Serves::One && origin.capture.is_some() => false,
-                Some(own) => match own.capture_id() {
+            let Some(own) = &origin.stream else { continue };
+            let is_match = match test {
+                Test::IsOrigin => own.as_raw() == stream.as_raw() && own.is_in_reach(),
+                Test::WasSeenInCapture => origin.capture == Some(capture),
+                Test::IsInCaptureNow if serves == Serves::One && origin.capture.is_some() => false,
+                Test::IsInCaptureNow => match own.capture_id() {
                     Err(error) if error.kind() == ErrorKind::CaptureBroken => false,
                     found => found? == Some(capture),
                 },

@@ -11,6 +11,8 @@ use gpu_sys::lock::{BiasedLock, Mutex, RwLock, rank};
 use gpu_sys::sync::SyncPoint;
 use gpu_sys::{Event, Stream, StreamId};
 
+use crate::internals::INTERNALS;
+
 /// Orders the launches of the graphs in one pool. It is no user of the pool.
 pub(crate) struct LaunchSequencer {
     pub captures: Arc<DeviceCaptures>,
@@ -59,7 +61,7 @@ impl LaunchSequencer {
         launch: impl FnOnce() -> gpu_sys::Result<()>,
     ) -> Result<()> {
         instance.check_not_forked()?;
-        let timeline = instance.timeline();
+        let timeline = INTERNALS.timeline(instance);
         let unused = self.state.with(|state| match &mut state.awaited[..] {
             [last] if state.is_settled && Arc::ptr_eq(&last.timeline, timeline) => {
                 launch().map(|()| last.stamp = timeline.now()).map(|()| None)
@@ -188,7 +190,7 @@ impl State {
         }
         launch()?;
         self.awaited.clear();
-        self.awaited.push(SyncPoint::now(instance.timeline()));
+        self.awaited.push(SyncPoint::now(INTERNALS.timeline(instance)));
         let hold_back = |event: &Event| {
             event.record(stream)?;
             others.iter().try_for_each(|other| other.wait_event(event))

@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. config, error
+// 1. config, error, internals
 // 2. pacing
 // 3. segment, wire
 // 4. client, connection, registry, server
@@ -51,6 +51,7 @@ mod connection;
 mod error;
 mod importer;
 mod in_place;
+mod internals;
 mod legacy;
 mod pacing;
 mod pool;

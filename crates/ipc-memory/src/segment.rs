@@ -8,6 +8,7 @@ use gpu_sys::sync::SyncPoint;
 use gpu_sys::{Device, DevicePtr, LegacyHandle, Mapping, OpenedMemory, Page, PlainMemory, Stream};
 
 use crate::error::require;
+use crate::internals::INTERNALS;
 use crate::pacing::drop_when;
 use crate::{Backing, ErrorKind, Result};
 
@@ -148,7 +149,9 @@ impl Segment {
         len: usize,
     ) -> Result<Buffer> {
         // SAFETY: passed on to the caller.
-        Ok(unsafe { instance.wrap(ptr, len, move |fence| drop_when(self, fence.into_points())) }?)
+        Ok(unsafe {
+            instance.wrap(ptr, len, move |fence| drop_when(self, INTERNALS.points(fence)))
+        }?)
     }
 }
 

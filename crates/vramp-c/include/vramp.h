@@ -125,7 +125,8 @@ typedef void (*vramp_reclaimer)(int device);
 typedef struct vramp_counter {
   // Its value now.
   uint64_t current;
-  // Its highest value since the peaks were reset.
+  // Its highest value since the peaks were reset. After calls of several threads have overlapped,
+  // that of device blocks may be low by one block, or by 1 MiB, for each thread.
   uint64_t peak;
   // The sum of its rises since the totals were reset.
   uint64_t added;

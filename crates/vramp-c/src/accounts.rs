@@ -6,8 +6,7 @@
 //! not, it takes the lock, raises the peaks to the sums, and gets room from the other accounts.
 //!
 //! That keeps peaks exact unless calls overlap. Threads that run side by side would keep taking room
-//! from each other, so they are granted it without that, and a peak may be off by the blocks that
-//! they were handling.
+//! from each other, so they may overdraw by a little. A peak may be low by that much.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicUsize};
@@ -28,6 +27,9 @@ const ALL: usize = 2;
 
 /// Columns: blocks, the bytes asked for, and the bytes occupied.
 type Amounts<T = i64> = [T; 3];
+
+/// By how much the limits together may exceed a peak, for each account, after calls have overlapped.
+const OVERDRAFT: Amounts = [1, 1 << 20, 1 << 20];
 
 /// What one block adds to the figures.
 #[derive(Clone, Copy)]
@@ -316,8 +318,9 @@ impl Accounts {
             let below_peaks = shared.live_peaks[row][column].min(active_bound) - live;
             let mut room =
                 below_peaks - others().map(|it| it.room(row, column).max(0)).sum::<i64>();
+            let overdraft = OVERDRAFT[column] * self.open.load(Relaxed) as i64;
             while room < 0
-                && activity() == before
+                && (-room > overdraft || activity() == before)
                 && let Some(richest) = others().max_by_key(|it| it.room(row, column))
                 && let spare @ 1.. = richest.room(row, column)
             {
@@ -343,6 +346,8 @@ impl Accounts {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
+    use std::sync::atomic::AtomicBool;
     use std::sync::mpsc::channel;
 
     use super::*;
@@ -431,5 +436,38 @@ mod tests {
             }
         });
         assert!(accounts.open.load(Relaxed) >= 3);
+    }
+
+    #[test]
+    fn a_busy_thread_does_not_hide_a_peak_of_large_blocks() {
+        const GIB: usize = 1 << 30;
+        let (large, small) = (BlockSize::of(GIB, GIB), BlockSize::of(512, 512));
+        for _ in 0..50 {
+            let (accounts, rounds) = (&Accounts::new(false), &AtomicUsize::new(0));
+            let (is_over, peak_is_past) = (&AtomicBool::new(false), &Barrier::new(2));
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    // This leaves the thread room for a large block, which the other one must take.
+                    accounts.add(thread_index(), large);
+                    accounts.remove(thread_index(), large);
+                    while !is_over.load(Relaxed) {
+                        accounts.add(thread_index(), small);
+                        accounts.remove(thread_index(), small);
+                        rounds.fetch_add(1, Relaxed);
+                    }
+                    accounts.add(thread_index(), large);
+                    accounts.remove(thread_index(), large);
+                    peak_is_past.wait();
+                });
+                while rounds.load(Relaxed) < 100 {
+                    std::thread::yield_now();
+                }
+                accounts.add(thread_index(), large);
+                is_over.store(true, Relaxed);
+                peak_is_past.wait();
+                accounts.remove(thread_index(), large);
+            });
+            assert_eq!(accounts.stats(0).large.requested_bytes.peak, 2 * GIB as u64);
+        }
     }
 }

@@ -13,6 +13,7 @@ use graph_pool::framework::{Framework, PoolName};
 
 use crate::accounts::{Accounts, BlockSize};
 use crate::events::{self, Action, Event};
+use crate::internals::INTERNALS;
 
 /// One for all devices, so that a free need not ask each of them.
 pub(crate) struct BlockTable {
@@ -137,8 +138,7 @@ impl BlockTable {
             Some((ManuallyDrop::new(buffer), accounts, size))
         };
 
-        let Some((buffer, accounts, size)) =
-            self.live.with_own(thread, ptr, take_plain).flatten()
+        let Some((buffer, accounts, size)) = self.live.with_own(thread, ptr, take_plain).flatten()
         else {
             return self.free_any(ptr);
         };
@@ -171,7 +171,7 @@ impl PendingBlock {
 
 impl DeferredFree for PendingBlock {
     fn graph_pool(&self) -> Option<graph_pool::PoolId> {
-        self.0.buffer.pool_block().map(|block| block.pool())
+        INTERNALS.pool_block(&self.0.buffer).map(|block| block.pool())
     }
 }
 

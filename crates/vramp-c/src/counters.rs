@@ -6,7 +6,8 @@
 pub struct Counter {
     /// Its value now.
     pub current: u64,
-    /// Its highest value since the peaks were reset.
+    /// Its highest value since the peaks were reset. After calls of several threads have overlapped,
+    /// that of device blocks may be low by one block, or by 1 MiB, for each thread.
     pub peak: u64,
     /// The sum of its rises since the totals were reset.
     pub added: u64,

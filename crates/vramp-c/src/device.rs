@@ -13,6 +13,7 @@ use crate::accounts::Accounts;
 use crate::blocks::{BlockTable, DeviceRecord, LiveBlock, PendingBlock};
 use crate::counters::{Counter, Stats};
 use crate::events::{self, Action, Event};
+use crate::internals::INTERNALS;
 use crate::pinned;
 use crate::sharing::Sharing;
 use crate::status::{Result, Status};
@@ -43,8 +44,9 @@ impl DeviceState {
             return Err(Status::Unsupported.because(message));
         }
         let (accounts, streams) =
-            (Accounts::new(cache.pool().has_exact_peaks()), Streams::new(&cache)?);
-        let (ordinal, framework) = (device.ordinal() as c_int, Framework::new(cache)?);
+            (Accounts::new(INTERNALS.pool(&cache).has_exact_peaks()), Streams::new(&cache)?);
+        // SAFETY: the C library's callers keep that contract.
+        let (ordinal, framework) = (device.ordinal() as c_int, unsafe { Framework::new(cache) }?);
         // A device stays open for as long as the process lives.
         let home =
             &*Box::leak(Box::new(DeviceRecord { ordinal, accounts, framework: framework.clone() }));
@@ -146,10 +148,9 @@ impl DeviceState {
 
     /// Records a stream of this device for any device's block. Says whether `ptr` is a live block.
     pub fn record_use(&self, ptr: DevicePtr, stream: &NamedStream) -> Result<bool> {
-        let (user, id) = (stream.timeline()?, stream.caller().id());
+        let (user, id) = (self.streams.timeline_of(stream)?, stream.caller().id());
         let record = |block: &mut LiveBlock| {
-            let is_own =
-                std::ptr::eq(block.home, self.home) && id.is_some() && id == block.owner();
+            let is_own = std::ptr::eq(block.home, self.home) && id.is_some() && id == block.owner();
             if !is_own && block.add_user(&user) && matches!(stream, NamedStream::Registered(..)) {
                 block.buffer.trace_use(stream.caller().stream());
             }
@@ -180,7 +181,7 @@ impl DeviceState {
 
     pub fn stats(&self) -> Stats {
         self.framework.poll_deferred_frees();
-        self.home.accounts.stats(self.cache().pool().group.shortages())
+        self.home.accounts.stats(INTERNALS.pool(self.cache()).group.shortages())
     }
 
     /// Shows each of its live blocks to `visit`, under a lock.

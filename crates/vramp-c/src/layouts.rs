@@ -38,9 +38,9 @@ impl Layout {
         };
         let add = |buffer: device_cache::Buffer, stream, owner| {
             let len = blocks.get(&buffer.ptr()).copied().unwrap_or(buffer.len());
-            device.blocks.add(
-                LiveBlock::new(device.home, buffer, len, stream).in_pool(layout.pool, owner),
-            );
+            device
+                .blocks
+                .add(LiveBlock::new(device.home, buffer, len, stream).in_pool(layout.pool, owner));
         };
         // SAFETY: passed on to the caller.
         Ok(unsafe { device.framework.restore_layout(layout, free_surplus, add) }?)

@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. counters, handles, nccl, status
+// 1. counters, handles, internals, nccl, status
 // 2. accounts, events, streams
 // 3. blocks, pinned, sharing
 // 4. device
@@ -19,6 +19,7 @@ mod counters;
 mod device;
 mod events;
 mod handles;
+mod internals;
 mod layouts;
 mod nccl;
 mod pinned;

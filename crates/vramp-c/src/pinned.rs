@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use gpu_sys::Device;
+use device_cache::DeviceCache;
 use gpu_sys::lock::{Mutex, rank};
 use numa_host::PinnedCache;
 
@@ -18,14 +18,16 @@ pub(crate) fn with_stats<T>(body: impl FnOnce(&mut HostStats) -> T) -> T {
     body(STATS.lock().get_or_insert_default())
 }
 
-pub(crate) fn alloc(device: &Device, len: usize) -> Result<*mut u8> {
+/// Allocates near the device of `device_cache`, and in a shortage waits as long as that would.
+pub(crate) fn alloc(device_cache: &DeviceCache, len: usize) -> Result<*mut u8> {
+    let device = device_cache.device();
     let slot = &CACHES[device.ordinal()];
     let cache = match slot.get() {
         Some(cache) => cache,
         None => {
             // SAFETY: callers get bare pointers. A data loader's forked workers read pinned tensors.
             let config = unsafe { numa_host::Config::new().share_with_forks() };
-            let cache = PinnedCache::with_config(device, config)?;
+            let cache = PinnedCache::with_config(device, config.max_wait(device_cache.max_wait()))?;
             slot.get_or_init(|| cache)
         }
     };
@@ -64,8 +66,8 @@ pub(crate) fn find(ptr: *const u8) -> Result<(&'static PinnedCache, *mut [u8])> 
 
 pub(crate) fn record_use(cache: &PinnedCache, ptr: *const u8, stream: &NamedStream) -> Result<()> {
     Ok(match stream {
-        NamedStream::Unregistered { is_captured: false, .. } => {
-            cache.raw_record_timeline(ptr, &stream.timeline()?)
+        NamedStream::Unregistered { is_captured: false, known: Some(known), .. } => {
+            cache.raw_record_timeline(ptr, &known.timeline)
         }
         // The block keeps the stream, unless that is being captured.
         _ => cache.raw_record_use(ptr, stream.caller().stream()),

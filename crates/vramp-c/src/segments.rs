@@ -13,6 +13,7 @@ use graph_pool::framework::PoolName;
 use crate::blocks::{LiveBlock, PendingBlock};
 use crate::device::DeviceState;
 use crate::handles::{CUstream, PoolId};
+use crate::internals::INTERNALS;
 use crate::status::Result;
 
 /// What a part of a segment is doing. Later versions may add states.
@@ -81,9 +82,10 @@ impl DeviceState {
         self.framework.poll_deferred_frees();
         let snapshot = &self.cache().snapshot()?;
         let entry = |it: &LiveBlock| (it.buffer.ptr(), (it.len, it.stream));
-        let mut known: HashMap<_, _> = self.cache().pool().group.deferred_frees.inspect(|list| {
-            list.iter().filter_map(|it| PendingBlock::of(&*it.value)).map(entry).collect()
-        });
+        let mut known: HashMap<_, _> =
+            INTERNALS.pool(self.cache()).group.deferred_frees.inspect(|list| {
+                list.iter().filter_map(|it| PendingBlock::of(&*it.value)).map(entry).collect()
+            });
         let pending = known.keys().copied().collect();
         self.for_each_block(|block| known.extend([entry(block)]));
         let mut drawing =

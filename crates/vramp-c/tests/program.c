@@ -300,6 +300,37 @@ static void gives_parallel_branches_different_bytes(bool is_per_thread) {
   OK(vramp_pool_release(0, pool) | cudaStreamDestroy(origin));
 }
 
+// Each of the two streams allocates from its own pool, whichever of them was seen last.
+static void routes_two_streams_of_one_capture_to_their_own_pools(void) {
+  vramp_pool_id pools[2] = {{0, 9}, {0, 10}};
+  CUstream streams[2] = {new_stream(), new_stream()};
+  void *event, *graph;
+  OK(cudaEventCreateWithFlags(&event, 0));
+  for (int index = 0; index < 2; index++) {
+    OK(vramp_pool_retain(0, pools[index]));
+    OK(vramp_pool_begin_capture(0, pools[index], streams[index]));
+  }
+  OK(cudaStreamBeginCapture(streams[0], RELAXED));
+  OK(cudaEventRecord(event, streams[0]));
+  OK(cudaStreamWaitEvent(streams[1], event, 0));
+  for (int turn = 0; turn < 4; turn++) {
+    vramp_block block;
+    void* ptr = vramp_malloc(4096, 0, streams[turn % 2]);
+    OK(vramp_find(ptr, &block, sizeof block));
+    OK(vramp_delete(ptr));
+    CHECK(memcmp(&block.pool, &pools[turn % 2], sizeof block.pool) == 0);
+  }
+  OK(cudaEventRecord(event, streams[1]));
+  OK(cudaStreamWaitEvent(streams[0], event, 0));
+  OK(cudaStreamEndCapture(streams[0], &graph));
+  OK(cudaGraphDestroy(graph));
+  for (int index = 0; index < 2; index++) {
+    OK(vramp_pool_end(0, pools[index]));
+    OK(vramp_pool_release(0, pools[index]));
+    OK(cudaStreamDestroy(streams[index]));
+  }
+}
+
 // With no bound on a trim's wait, an event that cannot be recorded must not be waited for.
 static void a_trim_reports_a_failing_driver(void) {
   CUstream stream = new_stream();
@@ -420,6 +451,7 @@ int main(void) {
   recaptures_unannounced_within_a_limit();
   gives_parallel_branches_different_bytes(false);
   gives_parallel_branches_different_bytes(true);
+  routes_two_streams_of_one_capture_to_their_own_pools();
   shares();
   is_harmless_in_a_forked_child();
   leaves_nothing();

@@ -5,7 +5,8 @@ use std::ops::Range;
 use crate::heap::{BlockId, FreeRange, Heap};
 use crate::request::{MIB, ReclaimLevel};
 
-/// Past this many holes, and several times the request, more would only slow a miss.
+/// Past this many holes, more would only slow a miss if they are short, or if those before them
+/// hold the request several times.
 const ENOUGH_HOLES: usize = 256;
 
 /// A free range, by its primary addresses.
@@ -37,7 +38,8 @@ pub(crate) fn enough_of<H: Hole>(
 ) -> impl Iterator<Item = H> {
     let (mut count, mut total) = (0, 0);
     longest_first.take_while(move |hole| {
-        let is_enough = level == ReclaimLevel::Usual && count >= ENOUGH_HOLES && total >= 4 * len;
+        let is_of_no_use = total >= 4 * len || hole.size() < MIB;
+        let is_enough = level == ReclaimLevel::Usual && count >= ENOUGH_HOLES && is_of_no_use;
         (count, total) = (count + 1, total + hole.size());
         !is_enough
     })

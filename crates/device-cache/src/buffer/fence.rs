@@ -16,9 +16,7 @@ impl Fence {
         Self(points.inspect(|point| drop(point.is_done())).collect())
     }
 
-    /// For the crate `ipc-memory` alone.
-    #[doc(hidden)]
-    pub fn into_points(self) -> Vec<SyncPoint> {
+    pub(crate) fn into_points(self) -> Vec<SyncPoint> {
         self.0
     }
 

@@ -31,10 +31,7 @@ impl Buffer {
     }
 
     /// The way back to its graph pool, if it is of one.
-    ///
-    /// For the crate `graph-pool` alone.
-    #[doc(hidden)]
-    pub fn pool_block(&self) -> Option<&dyn PoolBlock> {
+    pub(crate) fn pool_block(&self) -> Option<&dyn PoolBlock> {
         match &self.existing_extras()?.owner {
             Some(Owner::GraphPool(block)) => Some(&**block),
             _ => None,

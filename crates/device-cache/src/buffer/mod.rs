@@ -107,10 +107,7 @@ impl Buffer {
     }
 
     /// The work of all streams that may have used it so far.
-    ///
-    /// For the crate `graph-pool` alone.
-    #[doc(hidden)]
-    pub fn all_uses(&self) -> impl Iterator<Item = SyncPoint> {
+    pub(crate) fn all_uses(&self) -> impl Iterator<Item = SyncPoint> {
         self.extras().other_uses().chain([self.lease().now()])
     }
 

@@ -179,12 +179,14 @@ impl Tracked {
         let sharing = self.sharing.get_or_init(Box::default);
         stream.context().bind_to_thread().ok()?;
         let same_context = stream.context().cu_ctx() == self.own_stream().context().cu_ctx();
-        let user: Option<User> = match same_context
-            && stream.cu_stream() == self.own_stream().cu_stream()
-        {
-            true => Some(User(None)),
-            false => same_context.then(|| find_adopted(stream)).flatten().map(|it| User(Some(it))),
-        };
+        let user: Option<User> =
+            match same_context && stream.cu_stream() == self.own_stream().cu_stream() {
+                true => Some(User(None)),
+                false => same_context
+                    .then(|| find_adopted(&lease.pool, stream))
+                    .flatten()
+                    .map(|it| User(Some(it))),
+            };
         let adopted = user.as_ref().map(|user| self.stream_of(user));
         let capture = match capture::is_uncaptured(stream) {
             true => self.buffer.catch_up().map(|()| None),

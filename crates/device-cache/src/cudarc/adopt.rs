@@ -8,28 +8,35 @@ use gpu_sys::{Device, Driver, RawStream};
 
 use crate::instance::Handle;
 use crate::lease::Lease;
+use crate::pool::Pool;
 use crate::{Config, DeviceCache, ErrorKind, Instance, Result};
 
 /// An [`Instance`] on a stream of cudarc, which also allocates [typed buffers](super::TypedBuffer).
 #[derive(Clone, Debug)]
 pub struct CudaInstance(Instance);
 
-/// The process's adopted streams, each with its device's ordinal. cudarc lends a stream without its
-/// owner, so only one that is found here can be named later.
-static ADOPTED: Mutex<rank::Leaf, Vec<Adopted>> = Mutex::new(Vec::new());
+/// The process's adopted streams. cudarc lends a stream without its owner, so only one that is found
+/// here can be named later.
+static ADOPTED: Mutex<rank::Leaf, Vec<(Key, Weak<Handle>)>> = Mutex::new(Vec::new());
 
-type Adopted = ((usize, RawStream), Weak<Handle>);
+/// The address of a cache's group of pools, and a stream. An instance keeps both alive, so neither
+/// is a recycled one.
+type Key = (usize, RawStream);
 
-/// An instance keeps its stream, so a handle that matches is not a recycled one.
-pub(super) fn find_adopted(stream: &CudaStream) -> Option<Instance> {
-    let (key, adopted) = ((stream.context().ordinal(), raw_of(stream)), ADOPTED.lock());
+fn key_of(pool: &Pool, stream: RawStream) -> Key {
+    (Arc::as_ptr(&pool.group).addr(), stream)
+}
+
+/// The instance as which the cache of `pool` has adopted `stream`.
+pub(super) fn find_adopted(pool: &Pool, stream: &CudaStream) -> Option<Instance> {
+    let (key, adopted) = (key_of(pool, raw_of(stream)), ADOPTED.lock());
     adopted.iter().filter(|(it, _)| *it == key).find_map(|(_, it)| it.upgrade()).map(Instance)
 }
 
 fn note_adopted(instance: &Instance) {
     let (mut adopted, handle) = (ADOPTED.lock(), Arc::downgrade(&instance.0));
     adopted.retain(|(_, known)| known.strong_count() > 0 && !known.ptr_eq(&handle));
-    adopted.push(((instance.stream().device().ordinal(), instance.stream().as_raw()), handle));
+    adopted.push((key_of(&instance.lease().pool, instance.stream().as_raw()), handle));
 }
 
 #[inline]
@@ -97,7 +104,7 @@ impl DeviceCache {
         }
         self.check_not_forked()?;
         // The driver would not identify it during a capture.
-        let known = find_adopted(stream).map(|known| known.stream().clone());
+        let known = find_adopted(self.pool(), stream).map(|known| known.stream().clone());
         // SAFETY: cudarc destroys the stream only with its last owner.
         let borrow = || unsafe { self.device().borrow_stream_from(raw_of(stream), stream.clone()) };
         let instance = self.instance(&known.map_or_else(borrow, Ok)?)?;

@@ -27,8 +27,8 @@ pub enum Scope {
     /// That of all streams, by `cuCtxRecordEvent`.
     Device,
     /// That of a stream which other code may destroy at any time, so that its handle cannot be kept.
-    /// A stamp has finished once all the device's work has, or an event from a later
-    /// [sighting](Timeline::mark_if_asked) of the stream.
+    /// A stamp has finished once all the device's work has, or an event that a later call which passes
+    /// the stream has [recorded](Timeline::mark_if_asked).
     UnnamedStream,
     /// All launches of a graph. No stamp finishes before the graph is destroyed.
     Graph,
@@ -216,7 +216,7 @@ impl Timeline {
     }
 
     /// For an unnamed stream, which is known to be alive because a call has just passed it: marks it
-    /// for the stamps that have been asked about since its last sighting.
+    /// for the stamps that have been asked about since the last such call.
     pub fn mark_if_asked(&self, stream: &Stream) -> Result<()> {
         let mut state = self.state.lock();
         let covered = state.marks.back().map_or(self.finished(), |&(marked, _)| marked);
@@ -266,7 +266,7 @@ impl Timeline {
     }
 
     /// Waits for the event that covers `stamp`, for at most `timeout`. False if none can be had.
-    pub fn wait_for_mark(&self, stamp: u64, timeout: Duration) -> Result<bool> {
+    fn wait_for_mark(&self, stamp: u64, timeout: Duration) -> Result<bool> {
         let covering = self.mark_covering(stamp, Occasion::Poll)?;
         let is_covered = covering.is_some() || self.finished() >= stamp;
         // A stream under capture has only the marks from before that.

@@ -5,6 +5,7 @@ use gpu_sys::{RawStream, StreamId};
 
 use super::subpool::Subpool;
 use super::{Deferred, Error, Framework, PoolName, Result};
+use crate::internals::INTERNALS;
 use crate::layout::Layout;
 
 /// The blocks that were live in each subpool of a pool. It keeps their addresses mapped.
@@ -54,7 +55,7 @@ impl Framework {
         let is_of_pool =
             |it: &Deferred| subpools.iter().any(|own| it.value.graph_pool() == Some(own.id()));
         self.wait_for_deferred_frees(is_of_pool)?;
-        let group = &self.cache.pool().group;
+        let group = &INTERNALS.pool(&self.cache).group;
         if self.is_routed_to(pool) || group.deferred_frees.inspect(|it| it.iter().any(is_of_pool)) {
             return Err(Error::InUse(
                 "the pool is being allocated from, or a stream still uses a freed block",

@@ -93,7 +93,11 @@ impl<'a> Caller<'a> {
 
 impl Framework {
     /// It has no pools yet.
-    pub fn new(cache: DeviceCache) -> Result<Arc<Self>> {
+    ///
+    /// # Safety
+    /// The caller must keep the contract of a framework: it orders the launches of a pool's graphs,
+    /// and keeps a pool for as long as a graph that uses its memory may run.
+    pub unsafe fn new(cache: DeviceCache) -> Result<Arc<Self>> {
         let default_instance = cache.default_instance()?;
         let (pools, owners, routes, announcements) = Default::default();
         Ok(Arc::new_cyclic(|this| Self {

@@ -9,6 +9,7 @@ use gpu_sys::{Attachment, CaptureId};
 
 use super::subpool::{Identity, Owner, Subpool};
 use super::{Caller, Error, Framework, Result};
+use crate::internals::INTERNALS;
 use crate::pool::GraphPool;
 
 /// Names a pool on one device. The framework chooses it.
@@ -172,7 +173,7 @@ impl Framework {
     fn release_subpools(&self, pool: PoolName, subpools: Vec<Subpool>, is_abandoned: bool) {
         for subpool in subpools {
             // Its graphs may be running on any stream, and this instance's timeline covers them all.
-            subpool.end_reservation(SyncPoint::now(self.default_instance.timeline()));
+            subpool.end_reservation(SyncPoint::now(INTERNALS.timeline(&self.default_instance)));
             let Subpool { owner, memory, .. } = subpool;
             let is_unregistered = matches!(owner.identity, Identity::Unregistered(..));
             let of_capture_on = (pool.0 == PoolName::RESERVED && is_unregistered).then_some(owner);

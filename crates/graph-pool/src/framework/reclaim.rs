@@ -7,6 +7,7 @@ use gpu_sys::sync::{Pending, Scope, Timeline};
 
 use super::pools::Released;
 use super::{Framework, PoolName, Result};
+use crate::internals::INTERNALS;
 
 /// A freed block that recorded streams may still use.
 pub type Deferred = Pending<Box<dyn DeferredFree>>;
@@ -15,20 +16,20 @@ impl Framework {
     /// Holds a freed block of `bytes` until the work that `users` have been given so far has finished.
     pub fn defer_free(&self, block: Box<dyn DeferredFree>, bytes: u64, users: &[Arc<Timeline>]) {
         self.review_announcements();
-        self.cache.pool().group.defer_free(block, bytes, users);
-        self.cache.pool().group.poll_deferred_frees();
+        INTERNALS.pool(&self.cache).group.defer_free(block, bytes, users);
+        INTERNALS.pool(&self.cache).group.poll_deferred_frees();
     }
 
     /// Makes those frees whose work has finished. Never waits.
     pub fn poll_deferred_frees(&self) {
         self.review_announcements();
-        self.cache.pool().group.poll_deferred_frees();
+        INTERNALS.pool(&self.cache).group.poll_deferred_frees();
     }
 
     /// Waits for the `chosen` ones as long as a trim would.
     pub fn wait_for_deferred_frees(&self, chosen: impl Fn(&Deferred) -> bool) -> Result<()> {
         self.review_announcements();
-        let pool = self.cache.pool();
+        let pool = INTERNALS.pool(&self.cache);
         Ok(pool.group.deferred_frees.wait_for(chosen, pool.deadline())?)
     }
 
@@ -61,7 +62,7 @@ impl Framework {
     /// idle. Once that is more than the device has left, other libraries may run short, and the
     /// wait is made.
     pub fn collect_if_crowded(&self) -> Result<()> {
-        let (pool, pools) = (self.cache.pool(), self.pools.lock());
+        let (pool, pools) = (INTERNALS.pool(&self.cache), self.pools.lock());
         let abandoned =
             pools.released.iter().filter(|it| it.is_abandoned).map(|it| it.memory.stats());
         let in_pools: usize = abandoned.map(|it| it.reserved_bytes - it.allocated_bytes).sum();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gpu_sys::{RawStream, Stream};
 
 use super::{Error, Framework, PoolName, Result};
+use crate::internals::INTERNALS;
 use crate::routes::{OpenRoute, Serves, route_of};
 
 /// Says whether an allocation on a stream, by the calling thread, goes to a pool.
@@ -56,7 +57,7 @@ impl Framework {
         // Once the stream is being captured, no event can be recorded on it for earlier frees.
         self.poll_deferred_frees();
         self.note_capture();
-        self.cache.pool().group.mark_freed_memory();
+        INTERNALS.pool(&self.cache).group.mark_freed_memory();
         self.announcements.add(origin, is_registered)
     }
 

@@ -23,6 +23,7 @@ use vramp_placement::ReclaimLevel;
 use vramp_placement::policy::{Backing, GraphSpace};
 
 use crate::clocks::{CaptureClocks, CapturedWork};
+use crate::internals::INTERNALS;
 use crate::sequencer::LaunchSequencer;
 pub(crate) use block::ArenaBlock;
 
@@ -99,7 +100,7 @@ pub(crate) enum For {
 
 impl Arena {
     pub fn new(cache: &DeviceCache) -> Arc<Self> {
-        let parent = cache.pool();
+        let parent = INTERNALS.pool(cache);
         let (membership, table) = parent.new_member();
         let max_split_size = parent.max_split_size().filter(|_| !table.map().has_pages());
         let state = State {

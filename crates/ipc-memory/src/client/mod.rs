@@ -12,6 +12,7 @@ use gpu_sys::sync::Deadline;
 use gpu_sys::{Device, DevicePtr};
 
 use crate::error::check_not_forked;
+use crate::internals::INTERNALS;
 use crate::pacing::{poll_until, spawn};
 use crate::segment::{Export, Segment};
 use crate::wire::{self, Channel, Message, Role};
@@ -167,7 +168,7 @@ impl Grant<'_> {
             let mut state = link.state.lock();
             (state.loans, state.last_event) = (state.loans - 1, Instant::now());
             state.pending.push(PendingRelease {
-                after: fence.into_points(),
+                after: INTERNALS.points(fence),
                 segment: Some(segment),
                 then,
             });

@@ -10,6 +10,7 @@ use vramp_placement::{BlockId, Extent, Heap, Search};
 
 use super::PoolStats;
 use super::tickets::Tickets;
+use crate::internals::INTERNALS;
 use crate::segment::Segment;
 use crate::server::PeerId;
 
@@ -162,7 +163,7 @@ impl BlockTable {
     fn finish_if_unheld(&mut self, ptr: DevicePtr) {
         let unheld = self.blocks.get_mut(&ptr).filter(|block| block.tickets == 0);
         if let Some(work) = unheld.and_then(|block| block.dropped.take()) {
-            self.finishing.push(ptr, 0, work.into_points());
+            self.finishing.push(ptr, 0, INTERNALS.points(work));
         }
     }
 

@@ -26,6 +26,9 @@ pub fn run(mut args: Args) -> Result<()> {
     args.driver()?;
     let library =
         args.library.clone().unwrap_or(std::env::current_exe()?.with_file_name("libvramp.so"));
+    if args.allocators().contains(&Allocator::Vramp) && !library.is_file() {
+        bail!("{} is missing: build the crate vramp-c, or pass --library", library.display());
+    }
     let (folder, mut measured) = (tempfile::tempdir()?, Vec::<(Allocator, Figures)>::new());
     for (&allocator, shim) in
         args.allocators().iter().zip(shims::build_all(args.allocators(), folder.path()))

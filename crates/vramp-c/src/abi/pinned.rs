@@ -16,7 +16,7 @@ use crate::status::{Status, guarded};
 pub extern "C" fn vramp_host_malloc(size: usize, device: c_int) -> *mut c_void {
     let mut ptr = null_mut();
     if size > 0 {
-        guarded(|| pinned::alloc(state_of(device)?.device(), size).map(|it| ptr = it.cast()));
+        guarded(|| pinned::alloc(state_of(device)?.cache(), size).map(|it| ptr = it.cast()));
     }
     ptr
 }

@@ -3,6 +3,7 @@ use std::ffi::{c_int, c_void};
 use super::{put, required, write_sized};
 use crate::counters::Stats;
 use crate::device::DeviceState;
+use crate::internals::INTERNALS;
 use crate::process::{if_used, state_of};
 use crate::segments::Segment;
 use crate::status::{Status, guarded};
@@ -30,7 +31,9 @@ pub extern "C" fn vramp_reset_peaks(device: c_int) -> Status {
 /// Sets each total to zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_reset_totals(device: c_int) -> Status {
-    change_stats(device, |it| it.home.accounts.reset_totals(it.cache().pool().group.shortages()))
+    change_stats(device, |it| {
+        it.home.accounts.reset_totals(INTERNALS.pool(it.cache()).group.shortages())
+    })
 }
 
 fn change_stats(device: c_int, change: impl FnOnce(&DeviceState)) -> Status {

@@ -4,12 +4,12 @@ mod fast_table;
 mod unregistered;
 
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use device_cache::{DeviceCache, Instance};
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{Scope, Timeline};
-use gpu_sys::{Device, RawStream, Stream};
+use gpu_sys::{CaptureId, Device, OpenCapture, RawStream, Stream};
 use graph_pool::framework::Caller;
 use rustc_hash::FxHashMap;
 
@@ -32,6 +32,8 @@ struct Registry {
     registered: FxHashMap<RawStream, Registration>,
     /// The holders of streams that could be neither unregistered nor registered again.
     leaving: FxHashMap<RawStream, Arc<()>>,
+    /// The timelines of the graphs that unannounced captures make.
+    graphs: FxHashMap<CaptureId, Weak<Timeline>>,
 }
 
 struct Registration {
@@ -64,22 +66,6 @@ impl NamedStream {
                 is_captured,
             },
         }
-    }
-
-    /// What tells when the work that it is given from now on has finished.
-    pub fn timeline(&self) -> Result<Arc<Timeline>> {
-        let (stream, known, is_captured) = match self {
-            Self::Registered(_, timeline) => return Ok(timeline.clone()),
-            Self::Unregistered { stream, known, is_captured } => (stream, known, is_captured),
-        };
-        Ok(match (is_captured.then(|| stream.capture()).transpose()?.flatten(), known) {
-            // Nobody has announced it, so its end cannot be seen.
-            (Some(capture), _) if !stream.device().has_open_capture() => {
-                Timeline::of_graph(&capture)?
-            }
-            (_, Some(known)) => known.timeline.clone(),
-            (_, None) => Timeline::new(stream.device(), Scope::UnnamedStream),
-        })
     }
 }
 
@@ -127,6 +113,22 @@ impl Streams {
         let Seen { known, has_abandoned } =
             self.unregistered.see(&self.cache, &stream, is_captured)?;
         Ok((NamedStream::Unregistered { stream, known, is_captured }, has_abandoned))
+    }
+
+    /// What tells when the work that a stream is given from now on has finished.
+    pub fn timeline_of(&self, stream: &NamedStream) -> Result<Arc<Timeline>> {
+        let (stream, known, is_captured) = match stream {
+            NamedStream::Registered(_, timeline) => return Ok(timeline.clone()),
+            NamedStream::Unregistered { stream, known, is_captured } => {
+                (stream, known, is_captured)
+            }
+        };
+        match (is_captured.then(|| stream.capture()).transpose()?.flatten(), known) {
+            // Nobody has announced it, so its end cannot be seen.
+            (Some(capture), _) if !self.device.has_open_capture() => self.graph_timeline(&capture),
+            (_, Some(known)) => Ok(known.timeline.clone()),
+            (_, None) => Ok(Timeline::new(&self.device, Scope::UnnamedStream)),
+        }
     }
 
     /// Notes that a stream gets no more work, so that a later one may take over its memory.
@@ -213,6 +215,19 @@ impl Streams {
     fn is_foreign_default(&self, raw: RawStream) -> bool {
         matches!(raw, RawStream::DEFAULT | RawStream::PER_THREAD_DEFAULT)
             && self.device.has_foreign_context()
+    }
+
+    /// All blocks that one capture uses share a timeline, so a poll does not grow with their number.
+    fn graph_timeline(&self, capture: &OpenCapture) -> Result<Arc<Timeline>> {
+        let known = self.registry.lock().graphs.get(&capture.id()).and_then(Weak::upgrade);
+        if let Some(timeline) = known {
+            return Ok(timeline);
+        }
+        let timeline = Timeline::of_graph(capture)?;
+        let graphs = &mut self.registry.lock().graphs;
+        graphs.retain(|_, it| it.strong_count() > 0);
+        graphs.insert(capture.id(), Arc::downgrade(&timeline));
+        Ok(timeline)
     }
 
     fn known_outside_capture(&self, stream: &Stream) -> Result<Option<Unregistered>> {

@@ -3,8 +3,8 @@
 //! A span is an unbroken stretch of a heap's addresses. An edge node sits at each end, so that
 //! allocating and freeing never look at spans.
 
-use super::Heap;
-use super::nodes::{BlockId, EDGE, Node, USED};
+use super::nodes::{BlockId, EDGE, MAX_STAMP, Node, USED};
+use super::{FreeRange, Heap};
 
 /// A free range on its way into or out of a heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +104,18 @@ impl Heap {
             let Node { start, len, stamp, .. } = self.nodes[id];
             (stamp == USED).then(|| (id, start..start + len))
         })
+    }
+
+    /// The free range that directly follows a block in use.
+    pub(crate) fn free_above(&self, id: BlockId) -> Option<FreeRange> {
+        let above = self.nodes[id].above;
+        (self.nodes[above].stamp <= MAX_STAMP).then(|| self.describe(above))
+    }
+
+    /// The free range with which the last span that starts at or below `address` begins.
+    pub(crate) fn free_at_span_start(&self, address: u64) -> Option<FreeRange> {
+        let (_, span) = self.spans.range(..=address).next_back()?;
+        self.free_above(span.lower_edge)
     }
 
     fn add_edge_below(&mut self, id: BlockId) -> BlockId {

@@ -75,7 +75,7 @@ impl GraphSpace {
         }
     }
 
-    /// Whether all bytes of a place are free. It looks at every long enough hole.
+    /// Whether all bytes of a place are free.
     pub fn is_free<A>(&self, place: &Place<A>) -> bool {
         place.pieces.iter().all(|piece| self.hole_around(piece).is_some())
     }
@@ -200,9 +200,13 @@ impl GraphSpace {
         self.used.insert(piece.start, (class, self.heaps[class].carve(hole, piece).id));
     }
 
+    /// A hole begins either where a piece in use ends, or where a span begins.
     fn hole_around(&self, range: &Range<u64>) -> Option<(Class, FreeRange)> {
-        let holds = |hole: &FreeRange| hole.start <= range.start && range.end <= hole.end();
-        let find = |class| Some((class, self.heaps[class].free_ranges(range.size()).find(holds)?));
-        Class::ALL.into_iter().find_map(find)
+        let after_piece = (self.used.range(..=range.start).next_back())
+            .and_then(|(_, &(class, id))| Some((class, self.heaps[class].free_above(id)?)));
+        let at_span_start = (Class::ALL.into_iter())
+            .filter_map(|class| Some((class, self.heaps[class].free_at_span_start(range.start)?)));
+        let mut candidates = after_piece.into_iter().chain(at_span_start);
+        candidates.find(|(_, hole)| hole.start <= range.start && range.end <= hole.end())
     }
 }
