@@ -1,9 +1,10 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. clocks, internals, routes, sequencer
-// 2. memory
-// 3. pool, session
-// 4. graph, layout, route
-// 5. announcement, capture, framework
+// 1. clocks, internals, routes
+// 2. sequencer
+// 3. memory
+// 4. pool, session
+// 5. graph, layout, route
+// 6. announcement, capture, framework
 
 //! Allocate freely inside CUDA graph capture, with graphs that keep alive what they use.
 //!
