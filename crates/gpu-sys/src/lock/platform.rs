@@ -16,14 +16,19 @@ pub(super) const FIRST_STREAK: u32 = 16;
 /// The same afterwards. It spreads the microseconds of a barrier over enough calls.
 pub(super) const LATER_STREAK: u32 = 1024;
 
-/// Calls `attempt` with ever longer pauses, for some tens of microseconds.
+/// Calls `attempt` after pauses that grow from about a microsecond to some tens.
+///
+/// `Backoff` gives up much sooner. Most threads then sleep, each unlock has to wake one, and 16
+/// threads on one stream make a third as many calls.
 pub(super) fn retry_briefly<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
-    /// An attempt takes the lock's cache line from its holder, so even the first pause is long.
-    const SNOOZES: usize = 8;
-    let backoff = Backoff::new();
-    (0..SNOOZES).find_map(|_| {
-        backoff.reset();
-        (0..SNOOZES).for_each(|_| backoff.snooze());
+    const ROUNDS: u32 = 12;
+    const DOUBLINGS: u32 = 5;
+    (0..ROUNDS).find_map(|round| {
+        (0..32 << round.min(DOUBLINGS)).for_each(|_| std::hint::spin_loop());
+        if round >= DOUBLINGS {
+            // The holder may be waiting for this CPU.
+            std::thread::yield_now();
+        }
         attempt()
     })
 }
