@@ -7,10 +7,11 @@ alone shows a fault of vramp. Either makes the exit status 1.
 
 import argparse
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from subprocess import PIPE, Popen
+from tempfile import TemporaryFile
 
 from vramp._releases import release_of
 
@@ -21,6 +22,17 @@ ALLOCATORS = ["native", "vramp"]
 # streams can break it.
 BEYOND_THE_RULES = ["beside_capture"] if release_of(version("torch")) >= (2, 13) else []
 NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "VRAMP_INSTALL"]
+PROGRESS_EVERY = 100
+
+
+def outcomes_of(command, environment):
+    """A worker's lines as it prints them, and one more if it crashes."""
+    with TemporaryFile("w+") as errors:
+        with Popen(command, env=environment, stdout=PIPE, stderr=errors, text=True) as worker:
+            yield from (line.rstrip("\n") for line in worker.stdout)
+        if worker.returncode != 0:
+            errors.seek(0)
+            yield f"the process ends with {worker.returncode}: {errors.read()[-300:]!r}"
 
 
 def run(allocator, seeds, options):
@@ -38,12 +50,12 @@ def run(allocator, seeds, options):
             ",".join(options.without),
         ]
         command += map(str, left)
-        worker = subprocess.run(
-            command, env=environment, capture_output=True, text=True, check=False
-        )
-        outcomes += worker.stdout.splitlines()
-        if worker.returncode != 0:
-            outcomes.append(f"the process ends with {worker.returncode}: {worker.stderr[-300:]!r}")
+        for outcome in outcomes_of(command, environment):
+            outcomes.append(outcome)
+            # At once, so that a long run that is cut short still says how far it came.
+            if outcome != "right" or len(outcomes) % PROGRESS_EVERY == 0:
+                progress = f"{len(outcomes)} run from seed {seeds[0]}, the last: {outcome}"
+                sys.stderr.write(f"{allocator}: {progress}\n")
     return dict(zip(seeds, outcomes))
 
 
