@@ -18,7 +18,8 @@ const STRIPES: usize = 64;
 /// A block goes in the stripe of the thread that adds it, so threads that free their own blocks share
 /// nothing. A thread that lacks a block asks the stripe where it last found another thread's, and
 /// then the rest. No call's cost grows with the number of blocks, but for a logarithm when the
-/// pointer is not a block's start.
+/// pointer is not a block's start. Such a call also sorts in the blocks that have replaced others
+/// since the last one.
 #[derive(Debug)]
 pub struct PointerTable<T> {
     stripes: [CachePadded<Entry<T>>; STRIPES],

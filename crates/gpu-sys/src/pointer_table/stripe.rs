@@ -3,19 +3,24 @@
 //! It is a chained hash table over a slab. `HashMap` spreads its values over its whole capacity, and
 //! a real job touches so many addresses that most calls would miss the CPU's cache. Here the slot of
 //! the block freed last serves the next one, and an insertion compares nothing.
+//!
+//! A pointer into a block needs an ordered index too, which is too slow to update at every call. So
+//! a new slot enters it at once, but a reused slot is only listed, and enters at the next question
+//! about such a pointer. A loop that reuses the same slots then never touches the index, and a
+//! question does no work for blocks that have stayed since the last one.
 
 use std::collections::BTreeSet;
 
 const NONE: u32 = u32::MAX;
 const MIN_BUCKETS: usize = 64;
-/// The ordered index is dropped once it has taken this many keys more than twice the slots.
-const INDEX_SLACK: usize = 1024;
 
 #[derive(Debug)]
 struct Slot<T> {
     ptr: u64,
     /// The next in its bucket, or the next spare one.
     next: u32,
+    /// Whether it is in `Stripe::unsorted`.
+    is_unsorted: bool,
     block: Option<T>,
 }
 
@@ -25,21 +30,17 @@ pub(super) struct Stripe<T> {
     /// The first slot of each chain. They are a power of two, and at least four times the slots.
     buckets: Box<[u32]>,
     first_spare: u32,
-    /// Kept only while pointers into blocks are being asked about.
-    index: Option<Box<OrderedIndex>>,
-}
-
-/// The starts of all live blocks, and of some freed ones. A free never has to touch it.
-#[derive(Debug)]
-struct OrderedIndex {
-    sorted: BTreeSet<u64>,
-    /// Those that were added since the last question.
-    unsorted: Vec<u64>,
+    /// The start and slot of each live block that is not in `unsorted`, and of some freed ones. A
+    /// free never has to touch it.
+    sorted: BTreeSet<(u64, u32)>,
+    /// The slots that have been reused since the last question.
+    unsorted: Vec<u32>,
 }
 
 impl<T> Default for Stripe<T> {
     fn default() -> Self {
-        Self { slots: Vec::new(), buckets: [NONE].into(), first_spare: NONE, index: None }
+        let (slots, sorted, unsorted) = Default::default();
+        Self { slots, buckets: [NONE].into(), first_spare: NONE, sorted, unsorted }
     }
 }
 
@@ -47,7 +48,7 @@ impl<T> Stripe<T> {
     /// The empty place for a new block at `ptr`, which the caller fills.
     #[inline(always)]
     pub fn add(&mut self, ptr: u64) -> &mut Option<T> {
-        if self.first_spare == NONE || self.index.is_some() {
+        if !self.slots.get(self.first_spare as usize).is_some_and(|slot| slot.is_unsorted) {
             self.prepare_for(ptr);
         }
         let (index, bucket) = (self.first_spare, self.bucket_of(ptr));
@@ -81,41 +82,31 @@ impl<T> Stripe<T> {
 
     /// The start of the last block that begins at or below `ptr`.
     pub fn start_below(&mut self, ptr: u64) -> Option<u64> {
-        let mut index = self.index.take().unwrap_or_else(|| {
-            Box::new(OrderedIndex {
-                sorted: self.blocks().map(|(it, _)| it).collect(),
-                unsorted: Vec::new(),
-            })
-        });
-        index.sorted.extend(index.unsorted.drain(..));
-        let found = loop {
-            match index.sorted.range(..=ptr).next_back() {
-                Some(&start) if self.with_slot(start, |_| ()).is_none() => {
-                    index.sorted.remove(&start)
-                }
-                found => break found.copied(),
-            };
-        };
-        self.index = Some(index);
-        found
+        for index in self.unsorted.drain(..) {
+            let slot = &mut self.slots[index as usize];
+            slot.is_unsorted = false;
+            self.sorted.extend(slot.block.is_some().then_some((slot.ptr, index)));
+        }
+        loop {
+            let &(start, index) = self.sorted.range(..=(ptr, NONE)).next_back()?;
+            if self.slots[index as usize].block.is_some() {
+                return Some(start);
+            }
+            self.sorted.remove(&(start, index));
+        }
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = (u64, &T)> {
         self.slots.iter().filter_map(|slot| Some((slot.ptr, slot.block.as_ref()?)))
     }
 
-    /// Makes sure of a spare slot, and tells the index.
+    /// Makes sure of a spare slot, and that the ordered index will learn of its block at `ptr`.
     #[cold]
     fn prepare_for(&mut self, ptr: u64) {
-        if let Some(index) = &mut self.index {
-            index.unsorted.push(ptr);
-            // So many insertions pay for building it anew.
-            if index.sorted.len() + index.unsorted.len() > 2 * self.slots.len() + INDEX_SLACK {
-                self.index = None;
-            }
-        }
-        if self.first_spare != NONE {
-            return;
+        if let Some(slot) = self.slots.get_mut(self.first_spare as usize) {
+            self.sorted.remove(&(slot.ptr, self.first_spare));
+            slot.is_unsorted = true;
+            return self.unsorted.push(self.first_spare);
         }
         if 4 * (self.slots.len() + 1) > self.buckets.len() {
             self.buckets = vec![NONE; (2 * self.buckets.len()).max(MIN_BUCKETS)].into();
@@ -125,7 +116,8 @@ impl<T> Stripe<T> {
             }
         }
         self.first_spare = self.slots.len() as u32;
-        self.slots.push(Slot { ptr, next: NONE, block: None });
+        self.slots.push(Slot { ptr, next: NONE, is_unsorted: false, block: None });
+        self.sorted.insert((ptr, self.first_spare));
     }
 
     #[inline(always)]
@@ -156,7 +148,38 @@ mod tests {
                 (stripe.blocks().count(), stripe.slots.len()),
                 (live as usize, live as usize + 1)
             );
-            assert!(stripe.index.is_none(), "with {live} live");
+            assert!(stripe.sorted.len() + stripe.unsorted.len() <= stripe.slots.len());
+        }
+    }
+
+    #[test]
+    fn the_first_question_has_only_the_reused_slots_to_sort() {
+        let mut stripe = Stripe::default();
+        for number in 0..10_000_u64 {
+            *stripe.add(number * 512) = Some(());
+        }
+        for number in 10_000..20_000 {
+            *stripe.add(number * 512) = Some(());
+            assert_eq!(stripe.with_slot(number * 512, Option::take), Some(Some(())));
+        }
+        assert_eq!((stripe.sorted.len(), stripe.unsorted.len()), (10_000, 1));
+        assert_eq!(stripe.start_below(u64::MAX), Some(9_999 * 512));
+    }
+
+    #[test]
+    fn it_agrees_with_an_ordered_set_when_addresses_move_between_slots() {
+        let (mut stripe, mut live) = (Stripe::default(), BTreeSet::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50_000 {
+            let ptr = random.u64(..40) * 512;
+            if random.u8(..8) == 0 {
+                assert_eq!(stripe.start_below(ptr), live.range(..=ptr).next_back().copied());
+            } else if live.remove(&ptr) {
+                assert_eq!(stripe.with_slot(ptr, Option::take), Some(Some(())));
+            } else {
+                live.insert(ptr);
+                *stripe.add(ptr) = Some(());
+            }
         }
     }
 }
