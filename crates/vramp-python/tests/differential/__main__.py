@@ -18,9 +18,12 @@ from vramp._releases import release_of
 from differential.generator import FEATURES, generate
 
 ALLOCATORS = ["native", "vramp"]
+RELEASE = release_of(version("torch"))
 # From 2.13 PyTorch's allocator notices a capture only while its stream is current, so work on other
 # streams can break it.
-BEYOND_THE_RULES = ["beside_capture"] if release_of(version("torch")) >= (2, 13) else []
+BEYOND_THE_RULES = ["beside_capture"] if RELEASE >= (2, 13) else []
+# In 2.13 `capture_begin` itself does such work: it allocates, which records and queries events.
+BEYOND_THE_RULES += ["events_at_capture"] if RELEASE == (2, 13) else []
 NOT_INHERITED = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "VRAMP_INSTALL"]
 PROGRESS_EVERY = 100
 

@@ -14,6 +14,7 @@ GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 MAX_LIVE = 20
 # What can be left out, to see past one fault to the next.
 FEATURES = ["foreign_capture", "announced_capture", "beside_capture", "short_streams", "shortage"]
+FEATURES += ["events_at_capture"]
 # In one program of so many, a stream is stuck for longer than a timeout would reasonably be.
 STRAGGLER_EVERY, STRAGGLER_MS = 1000, 11_000
 
@@ -50,6 +51,7 @@ class Generator:
         kinds += [self.synchronize]
         kinds = [it for it in kinds if it.__name__ not in without]
         self.works_beside_captures = "beside_capture" not in without
+        self.settles_before_every_capture = "events_at_capture" in without
         self.kinds = kinds + self.random.choices(kinds, k=3) * 2
         dropped = self.random.sample([self.empty_cache, self.shortage, self.short_streams], k=2)
         self.kinds = [it for it in self.kinds if it not in dropped[: self.random.randint(0, 2)]]
@@ -261,7 +263,8 @@ class CaptureGenerator:
         workspaces = self.random.sample(outer.tensors(), k=min(2, len(outer.tensors())))
         for tensor in workspaces:
             outer.move(tensor, tensor.stream)
-        if not graph.is_announced and (self.mode != RELAXED or outer.has_deferred_events):
+        events_may_break_it = self.mode != RELAXED or outer.has_deferred_events
+        if events_may_break_it and (not graph.is_announced or outer.settles_before_every_capture):
             self.emit("settle")
             outer.has_deferred_events = False
         self.emit("begin_capture", graph.name, self.main, self.mode, graph.pool)

@@ -157,8 +157,10 @@ class Player:
 
     def settle(self):
         """Leaves PyTorch no event to query, which would break a capture that it does not know of."""
-        torch.cuda.synchronize()
-        empty(1)
+        # The first allocation may record deferred events, and find them not yet complete.
+        for _ in range(2):
+            torch.cuda.synchronize()
+            empty(1)
 
     def empty_cache(self):
         torch.cuda.empty_cache()
