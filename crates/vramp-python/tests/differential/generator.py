@@ -117,7 +117,10 @@ class Generator:
     def release(self, tensor):
         """Frees it in one of the two ways that PyTorch documents."""
         self.check(tensor)
-        if tensor.holder != tensor.stream and self.random.random() < 0.6:
+        # During an announced capture PyTorch takes every `record_stream` to be for captured work,
+        # and forgets it afterwards.
+        is_forgotten = self.rules.capture and self.rules.capture.is_announced
+        if tensor.holder != tensor.stream and self.random.random() < 0.6 and not is_forgotten:
             self.emit("record_stream", tensor.name, tensor.holder)
         else:
             self.move(tensor, tensor.stream)
