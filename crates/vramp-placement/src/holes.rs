@@ -8,6 +8,8 @@ use crate::request::{MIB, ReclaimLevel};
 /// Past this many holes, more would only slow a miss if they are short, or if those before them
 /// hold the request several times.
 const ENOUGH_HOLES: usize = 256;
+/// A hole with fewer bytes than this is short.
+const MIN_LONG_HOLE: u64 = MIB;
 
 /// A free range, by its primary addresses.
 pub(crate) trait Hole {
@@ -38,7 +40,7 @@ pub(crate) fn enough_of<H: Hole>(
 ) -> impl Iterator<Item = H> {
     let (mut count, mut total) = (0, 0);
     longest_first.take_while(move |hole| {
-        let is_of_no_use = total >= 4 * len || hole.size() < MIB;
+        let is_of_no_use = total >= 4 * len || hole.size() < MIN_LONG_HOLE;
         let is_enough = level == ReclaimLevel::Usual && count >= ENOUGH_HOLES && is_of_no_use;
         (count, total) = (count + 1, total + hole.size());
         !is_enough
@@ -64,7 +66,7 @@ pub(crate) struct ClaimedHoles(Vec<FreeRange>);
 impl ClaimedHoles {
     /// Claims the longest free ranges, which may help to place `len` bytes.
     pub fn claim(heap: &mut Heap, len: u64, level: ReclaimLevel) -> Self {
-        let ranges = heap.free_ranges(if level == ReclaimLevel::Usual { MIB } else { 0 });
+        let ranges = heap.free_ranges(if level == ReclaimLevel::Usual { MIN_LONG_HOLE } else { 0 });
         let mut holes: Vec<_> = enough_of(ranges, len, level).collect();
         holes.sort_unstable_by_key(|hole| hole.start);
         holes.iter().for_each(|hole| heap.claim(hole.id));
