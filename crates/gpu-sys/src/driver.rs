@@ -53,6 +53,11 @@ impl Driver {
             .is_some_and(|slot| slot.lock().as_ref() == Some(device))
     }
 
+    /// Fails with [`Forked`](ErrorKind::Forked) in a child of the process that started it.
+    pub fn check_not_forked(&self) -> Result<()> {
+        if self.0.origin.is_forked() { Err(crate::process::forked()) } else { Ok(()) }
+    }
+
     /// Opens a device, or returns it if it is open already.
     ///
     /// On CUDA this retains the device's primary context for the rest of the process.

@@ -1,7 +1,7 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. error, lock
 // 2. pointer_table, process
-// 3. backend
+// 3. backend, process_mutex
 // 4. device
 // 5. driver, driver_pool, gate, leak_check, legacy, mapped, mark, pinned, plain, transfer
 // 6. cuda, graph
@@ -67,6 +67,7 @@ mod pinned;
 mod plain;
 mod pointer_table;
 mod process;
+mod process_mutex;
 #[cfg(feature = "sim")]
 pub mod sim;
 /// For the other vramp crates alone. It may change with any version.
@@ -94,6 +95,7 @@ pub use plain::PlainMemory;
 #[doc(hidden)]
 pub use pointer_table::PointerTable;
 pub use process::Origin;
+pub use process_mutex::ProcessMutex;
 
 /// An address on a device, as CUDA's `CUdeviceptr`.
 pub type DevicePtr = u64;

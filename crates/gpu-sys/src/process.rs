@@ -1,6 +1,5 @@
 //! When the driver must not be called: once the process is exiting, and in a forked child.
 
-use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -22,20 +21,27 @@ static CALLS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 pub struct Origin(u64);
 
 impl Origin {
-    /// Installs the hooks. A later exit hook runs earlier, so CUDA calls this after `cuInit`.
-    pub(crate) fn here(driver_has_exit_hooks: bool) -> Self {
-        static HOOKS: Once = Once::new();
-        // SAFETY: the handlers only use atomics and sleep, and never unwind.
-        unsafe {
-            HOOKS.call_once(|| {
-                libc::pthread_atfork(None, None, Some(after_fork_in_child));
-                libc::atexit(at_exit);
-            });
-            if driver_has_exit_hooks {
-                libc::atexit(at_exit);
-            }
+    /// The calling process, whose forks are counted from now on.
+    pub(crate) fn here() -> Self {
+        // Not a `Once`, which a fork could leave running for ever. A second hook does no harm.
+        static HAS_HOOK: AtomicBool = AtomicBool::new(false);
+        if !HAS_HOOK.load(SeqCst) {
+            // SAFETY: the handler only uses atomics, and never unwinds.
+            unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
+            HAS_HOOK.store(true, SeqCst);
         }
         Self(forks())
+    }
+
+    /// The same for a driver, whose calls also end at exit. A later exit hook runs earlier, so CUDA
+    /// calls this after `cuInit`.
+    pub(crate) fn of_new_driver(driver_has_exit_hooks: bool) -> Self {
+        static HAS_HOOK: AtomicBool = AtomicBool::new(false);
+        if !HAS_HOOK.swap(true, SeqCst) || driver_has_exit_hooks {
+            // SAFETY: the handler only uses atomics and sleeps, and never unwinds.
+            unsafe { libc::atexit(at_exit) };
+        }
+        Self::here()
     }
 
     /// Whether this is a forked child of that process. It costs one load.
@@ -60,13 +66,20 @@ impl Origin {
     #[inline]
     pub(crate) fn admit(self) -> Result<Admission> {
         if self.is_forked() {
-            let message = "this process is a forked child, which cannot use its parent's GPU";
-            return Err(Error::new(ErrorKind::Forked, message));
+            return Err(forked());
         }
         CALLS_UNDER_WAY.fetch_add(1, SeqCst);
         let admission = Admission(());
         check_not_exiting().map(|()| admission)
     }
+}
+
+#[cold]
+pub(crate) fn forked() -> Error {
+    Error::new(
+        ErrorKind::Forked,
+        "this process is a forked child, which cannot use its parent's GPU",
+    )
 }
 
 #[inline(always)]

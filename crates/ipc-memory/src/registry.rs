@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use gpu_sys::lock::{Mutex, rank};
-use gpu_sys::{Device, LegacyHandle};
+use gpu_sys::lock::rank;
+use gpu_sys::{Device, LegacyHandle, ProcessMutex};
 
 use crate::Result;
 use crate::segment::Segment;
@@ -17,7 +17,7 @@ pub(crate) enum Name {
 
 type Mapped = Vec<(Name, Weak<Segment>)>;
 
-static MAPPED: Mutex<rank::MappedSegments, Mapped> = Mutex::new(Vec::new());
+static MAPPED: ProcessMutex<rank::MappedSegments, Mapped> = ProcessMutex::new();
 
 fn find_in(mapped: &Mapped, name: Name, device: &Device) -> Option<Arc<Segment>> {
     let named = mapped.iter().filter(|(known, _)| *known == name);

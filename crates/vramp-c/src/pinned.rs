@@ -3,7 +3,8 @@
 use std::sync::OnceLock;
 
 use device_cache::DeviceCache;
-use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::ProcessMutex;
+use gpu_sys::lock::rank;
 use numa_host::PinnedCache;
 
 use crate::counters::HostStats;
@@ -12,10 +13,10 @@ use crate::status::{Result, unknown};
 use crate::streams::NamedStream;
 
 static CACHES: [OnceLock<PinnedCache>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
-static STATS: Mutex<rank::HostStats, Option<HostStats>> = Mutex::new(None);
+static STATS: ProcessMutex<rank::HostStats, HostStats> = ProcessMutex::new();
 
 pub(crate) fn with_stats<T>(body: impl FnOnce(&mut HostStats) -> T) -> T {
-    body(STATS.lock().get_or_insert_default())
+    body(&mut STATS.lock())
 }
 
 /// Allocates near the device of `device_cache`, and in a shortage waits as long as that would.

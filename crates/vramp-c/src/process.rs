@@ -1,7 +1,7 @@
 //! What the process has once: the driver, the settings, the live blocks, and each device's state.
 
 use std::ffi::c_int;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use device_cache::Config;
 use gpu_sys::Driver;
@@ -19,8 +19,8 @@ const DEFAULTS: &str = "reuse:never,hidden_waits:true,hidden_captures:true,max_w
                         exportable:true,max_pending:40%";
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
-/// Held while a device is opened.
-static SETTINGS: Mutex<rank::Settings, String> = Mutex::new(String::new());
+/// Held while a device is opened. A child that is forked before any is opened keeps the settings.
+static SETTINGS: LazyLock<Mutex<rank::Settings, String>> = LazyLock::new(Mutex::default);
 static STATES: [OnceLock<DeviceState>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
 static BLOCKS: OnceLock<BlockTable> = OnceLock::new();
 
@@ -70,7 +70,7 @@ pub(crate) fn blocks() -> Option<&'static BlockTable> {
 }
 
 pub(crate) fn check_not_forked() -> Result<()> {
-    opened().next().map_or(Ok(()), DeviceState::check_not_forked)
+    DRIVER.get().and_then(|it| it.as_ref().ok()).map_or(Ok(()), |it| Ok(it.check_not_forked()?))
 }
 
 fn slot(device: c_int) -> Result<&'static OnceLock<DeviceState>> {
@@ -81,8 +81,10 @@ fn slot(device: c_int) -> Result<&'static OnceLock<DeviceState>> {
 #[cold]
 fn open(device: c_int) -> Result<&'static DeviceState> {
     let slot = slot(device)?;
+    // Not inside `get_or_init`, whose end a child that is forked meanwhile would wait for.
+    let started = DRIVER.get().cloned().unwrap_or_else(start_driver);
     // Before the lock, which another thread may have held at a fork: this fails in the child.
-    let opened = DRIVER.get_or_init(start_driver).clone()?.device(device as usize)?;
+    let opened = DRIVER.get_or_init(|| started).clone()?.device(device as usize)?;
     let settings = SETTINGS.lock();
     if let Some(state) = slot.get() {
         return Ok(state);

@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
 
-use gpu_sys::lock::{Mutex, rank};
-use gpu_sys::{Device, OpenCapture, Stream, StreamId};
+use gpu_sys::lock::rank;
+use gpu_sys::{Device, OpenCapture, ProcessMutex, Stream, StreamId};
 
 use super::routing::{CaptureRouter, CaptureSession};
 use super::submit_lock::SubmitLock;
@@ -23,7 +23,7 @@ pub struct DeviceCaptures {
 impl DeviceCaptures {
     /// The same one for all callers that are alive together.
     pub fn of(device: &Device) -> Arc<Self> {
-        static ALL: Mutex<rank::Leaf, Vec<Weak<DeviceCaptures>>> = Mutex::new(Vec::new());
+        static ALL: ProcessMutex<rank::Leaf, Vec<Weak<DeviceCaptures>>> = ProcessMutex::new();
         // Declared first, so that no last count is dropped under the lock.
         let mut alive = Vec::new();
         let mut all = ALL.lock();

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
-use gpu_sys::lock::{Mutex, rank};
-use gpu_sys::{Device, Driver, RawStream};
+use gpu_sys::lock::rank;
+use gpu_sys::{Device, Driver, ProcessMutex, RawStream};
 
 use crate::instance::Handle;
 use crate::lease::Lease;
@@ -17,7 +17,7 @@ pub struct CudaInstance(Instance);
 
 /// The process's adopted streams. cudarc lends a stream without its owner, so only one that is found
 /// here can be named later.
-static ADOPTED: Mutex<rank::Leaf, Vec<(Key, Weak<Handle>)>> = Mutex::new(Vec::new());
+static ADOPTED: ProcessMutex<rank::Leaf, Vec<(Key, Weak<Handle>)>> = ProcessMutex::new();
 
 /// The address of a cache's group of pools, and a stream. An instance keeps both alive, so neither
 /// is a recycled one.

@@ -4,12 +4,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Once, Weak};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
-use gpu_sys::Device;
-use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::lock::rank;
+use gpu_sys::{Device, ProcessMutex};
 
 use super::queue::{Next, Queue};
 use super::row::PoolNumber;
@@ -18,7 +17,7 @@ use crate::error::FileError;
 use crate::output;
 
 /// For the exit hook, since statics and interpreters never drop their caches.
-static QUEUES: Mutex<rank::Leaf, Vec<Weak<Queue>>> = Mutex::new(Vec::new());
+static QUEUES: ProcessMutex<rank::Leaf, Vec<Weak<Queue>>> = ProcessMutex::new();
 
 pub(super) struct Recorder {
     pub queue: Arc<Queue>,
@@ -108,20 +107,17 @@ fn block_file_size_signal() {
 }
 
 fn close_at_exit(queue: &Arc<Queue>) {
-    static HOOK: Once = Once::new();
-    // SAFETY: the hook does not unwind, and waits only for a bounded time.
-    HOOK.call_once(|| _ = unsafe { libc::atexit(close_all) });
+    static HAS_HOOK: AtomicBool = AtomicBool::new(false);
+    if !HAS_HOOK.swap(true, Relaxed) {
+        // SAFETY: the hook does not unwind, and waits only for a bounded time.
+        unsafe { libc::atexit(close_all) };
+    }
     let mut queues = QUEUES.lock();
     queues.retain(|queue| queue.strong_count() > 0);
     queues.push(Arc::downgrade(queue));
 }
 
 extern "C" fn close_all() {
-    // In a forked child the list may be locked for good.
-    for _ in 0..100 {
-        if let Some(queues) = QUEUES.try_lock().map(|queues| queues.clone()) {
-            return queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.close());
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    let queues = QUEUES.lock().clone();
+    queues.iter().filter_map(Weak::upgrade).for_each(|queue| queue.close());
 }

@@ -10,8 +10,8 @@ use super::context::Context;
 use super::functions::cu;
 use super::status::check;
 use crate::backend::{CaptureStatus, RawExec, RawGraph, UserObject};
-use crate::lock::{Mutex, rank};
-use crate::{Call, CaptureMode, Error, Result};
+use crate::lock::rank;
+use crate::{Call, CaptureMode, Error, ProcessMutex, Result};
 
 pub(super) fn cu_graph(graph: RawGraph) -> sys::CUgraph {
     std::ptr::with_exposed_provenance_mut(graph as usize)
@@ -115,7 +115,7 @@ pub(super) unsafe fn give(
 /// The graph must be live.
 pub(super) unsafe fn instantiate(context: &Context, graph: RawGraph) -> Result<RawExec> {
     // The driver does not lock a graph, and `Graph::instantiate` only borrows it.
-    static ONE_AT_A_TIME: Mutex<rank::SerialCall, ()> = Mutex::new(());
+    static ONE_AT_A_TIME: ProcessMutex<rank::SerialCall, ()> = ProcessMutex::new();
     let _alone = ONE_AT_A_TIME.lock();
     // SAFETY: passed on to the caller.
     let make = |exec| unsafe { (cu().cuGraphInstantiateWithFlags)(exec, cu_graph(graph), 0) };

@@ -13,10 +13,10 @@ use cudarc::driver::sys;
 use super::context::Context;
 use super::functions::cu;
 use crate::backend::{Latch, poll_for};
-use crate::lock::{Mutex, rank};
-use crate::{Call, Result};
+use crate::lock::rank;
+use crate::{Call, ProcessMutex, Result};
 
-static QUEUED: Mutex<rank::Leaf, BTreeMap<usize, Arc<Latch>>> = Mutex::new(BTreeMap::new());
+static QUEUED: ProcessMutex<rank::Leaf, BTreeMap<usize, Arc<Latch>>> = ProcessMutex::new();
 static NEXT: AtomicUsize = AtomicUsize::new(1);
 
 /// # Safety

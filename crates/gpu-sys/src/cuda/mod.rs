@@ -15,6 +15,7 @@ mod stream_tags;
 mod transfers;
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::{Driver, Origin, Result};
 
@@ -25,10 +26,17 @@ impl Driver {
     /// [`NoDevice`](crate::ErrorKind::NoDevice) on a machine with no usable GPU.
     pub fn cuda() -> Result<Self> {
         static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        // A child that was forked during `cuInit` would wait for its end for ever.
+        static STARTED_BY: AtomicU32 = AtomicU32::new(0);
+        let own = std::process::id();
+        let first = STARTED_BY.compare_exchange(0, own, SeqCst, SeqCst).err().unwrap_or(own);
+        if first != own && DRIVER.get().is_none() {
+            return Err(crate::process::forked());
+        }
         let start = || {
             let open = |ordinal| Ok(Box::new(backend::CudaDevice::open(ordinal)?) as _);
             let device_count = load::start_driver()?;
-            Ok(Driver::new("cuda", Origin::here(true), device_count, Box::new(open)))
+            Ok(Driver::new("cuda", Origin::of_new_driver(true), device_count, Box::new(open)))
         };
         DRIVER.get_or_init(start).clone()
     }

@@ -1,6 +1,5 @@
 //! What the biased lock needs from the system: barriers, and ways to wait.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::time::{Duration, Instant};
 
@@ -66,21 +65,26 @@ pub(super) fn light_barrier() {
     compiler_fence(Ordering::SeqCst);
 }
 
-static BARRIER_WITHDRAWN: AtomicBool = AtomicBool::new(false);
+static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+static IS_REFUSED: AtomicBool = AtomicBool::new(false);
 
 /// Where the kernel or a sandbox refuses the barrier, the lock stays a plain mutex.
 pub(super) fn has_heavy_barrier() -> bool {
-    static REGISTERED: OnceLock<bool> = OnceLock::new();
-    *REGISTERED.get_or_init(|| {
-        membarrier(RegisterPrivateExpedited).and_then(|()| membarrier(PrivateExpedited)).is_ok()
-    }) && !BARRIER_WITHDRAWN.load(Ordering::Relaxed)
+    // Registering takes milliseconds. A child that was forked meanwhile would wait on a `Once` for ever.
+    if !IS_REGISTERED.load(Ordering::Acquire) {
+        let outcome =
+            membarrier(RegisterPrivateExpedited).and_then(|()| membarrier(PrivateExpedited));
+        IS_REFUSED.fetch_or(outcome.is_err(), Ordering::SeqCst);
+        IS_REGISTERED.store(true, Ordering::Release);
+    }
+    !IS_REFUSED.load(Ordering::Relaxed)
 }
 
 pub(super) fn heavy_barrier() {
     if membarrier(PrivateExpedited).is_err() {
         // A sandbox has closed since the registration. No lock is biased again, and this bias ends
         // by outwaiting the other CPU's store buffer, which drains in well under a microsecond.
-        BARRIER_WITHDRAWN.store(true, Ordering::SeqCst);
+        IS_REFUSED.store(true, Ordering::SeqCst);
         std::thread::sleep(Duration::from_millis(20));
     }
 }

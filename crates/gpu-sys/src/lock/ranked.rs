@@ -29,8 +29,9 @@ pub type ReadGuard<'a, R> = Guard<R, ShardedLockReadGuard<'a, ()>>;
 pub type WriteGuard<'a, R> = Guard<R, ShardedLockWriteGuard<'a, ()>>;
 
 impl<R: Rank, T> Mutex<R, T> {
-    /// Locks up `value`.
-    pub const fn new(value: T) -> Self {
+    /// Locks up `value`. It is not `const`, because a `static` must be a
+    /// [`ProcessMutex`](crate::ProcessMutex).
+    pub fn new(value: T) -> Self {
         Self(std::sync::Mutex::new(value), PhantomData)
     }
 

@@ -79,7 +79,7 @@ impl Simulator {
         let open = move |ordinal| Ok(Box::new(backend::SimDevice::open(&shared, ordinal)?) as _);
         Self {
             machine,
-            driver: Driver::new("sim", Origin::here(false), device_count, Box::new(open)),
+            driver: Driver::new("sim", Origin::of_new_driver(false), device_count, Box::new(open)),
         }
     }
 

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Weak};
 
-use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::lock::rank;
 use gpu_sys::sync::Deadline;
-use gpu_sys::{Deferred, Device, PinnedMemory};
+use gpu_sys::{Deferred, Device, PinnedMemory, ProcessMutex};
 
 use super::Pool;
 use crate::Result;
@@ -78,7 +78,7 @@ pub(crate) struct Closing(Arc<Pool>);
 
 /// The device's queue is emptied only by a wait that would break other code's captures, so a
 /// shortage finds them here.
-static CLOSING: Mutex<rank::Leaf, Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+static CLOSING: ProcessMutex<rank::Leaf, Vec<Weak<Pool>>> = ProcessMutex::new();
 
 impl Closing {
     pub fn new(pool: Arc<Pool>) -> Self {

@@ -24,6 +24,14 @@ pub fn measure(library: &CLibrary, busy: Option<&Stream>) -> Result<Vec<(String,
     let mut cases = vec![
         ("A pair in a pool with so many holes".into(), at_both(&|it| pair_in_pool(library, it))?),
         ("Finding a block by a pointer into it".into(), at_both(&|it| find(library, it))?),
+        (
+            "A pair, and looking up a foreign pointer".into(),
+            at_both(&|it| find_foreign(library, it))?,
+        ),
+        (
+            "The first such lookup, for each new block".into(),
+            at_both(&|it| find_first(library, it))?,
+        ),
     ];
     if let Some(busy) = busy {
         let times = at_both(&|count| pending(library, busy, count))?;
@@ -80,17 +88,45 @@ fn pair_in_pool(library: &CLibrary, holes: usize) -> Result<f64> {
     call("vramp_pool_end").and_then(|()| call("vramp_pool_release")).and(time)
 }
 
+type Find = unsafe extern "C" fn(u64, *mut u64, usize) -> c_int;
+
+/// The status of looking up `ptr`.
+fn look_up(find: Find, ptr: u64) -> c_int {
+    // SAFETY: it writes as much of the description as the size allows, which is the block's start.
+    unsafe { find(ptr, &mut 0, size_of::<u64>()) }
+}
+
 fn find(library: &CLibrary, live: usize) -> Result<f64> {
     // SAFETY: that is its signature.
-    let find = unsafe {
-        library.function::<unsafe extern "C" fn(u64, *mut u64, usize) -> c_int>("vramp_find")
-    }?;
-    let (blocks, mut start) = (allocate(library, live)?, 0);
-    // SAFETY: it writes as much of the description as the size allows, which is the block's start.
-    let time =
-        time(|| check(unsafe { find(blocks[live / 2].get() + 1, &mut start, size_of::<u64>()) }));
+    let (find, blocks) = (unsafe { library.function("vramp_find") }?, allocate(library, live)?);
+    let time = time(|| check(look_up(find, blocks[live / 2].get() + 1)));
     free(library, blocks);
     time
+}
+
+/// Each lookup is the first since a block was replaced, as when a job wraps other libraries' memory.
+fn find_foreign(library: &CLibrary, live: usize) -> Result<f64> {
+    // SAFETY: that is its signature.
+    let (find, mut blocks) = (unsafe { library.function("vramp_find") }?, allocate(library, live)?);
+    let time = time(|| {
+        free(library, blocks.pop());
+        blocks.extend(allocate(library, 1)?);
+        ensure!(look_up(find, 1) != 0, "a foreign pointer was found");
+        Ok(())
+    });
+    free(library, blocks);
+    time
+}
+
+/// The first lookup of a foreign pointer indexes the blocks made since the last. This is its time for each.
+fn find_first(library: &CLibrary, live: usize) -> Result<f64> {
+    // SAFETY: that is its signature.
+    let (find, blocks) = (unsafe { library.function("vramp_find") }?, allocate(library, live)?);
+    let start = Instant::now();
+    ensure!(look_up(find, 1) != 0, "a foreign pointer was found");
+    let time = start.elapsed().as_nanos() as f64 / live as f64;
+    free(library, blocks);
+    Ok(time)
 }
 
 fn pending(library: &CLibrary, busy: &Stream, count: usize) -> Result<f64> {
