@@ -144,29 +144,41 @@ impl AddressRange {
 
     /// Maps `page` at `ptr`, where nothing may be mapped yet. A page can have several mappings.
     pub fn map(&self, ptr: DevicePtr, page: &Page) -> Result<Mapping> {
-        let (device, size) = (self.owned.device(), page.size);
-        require(page.owned.is_live(), "the page was released")?;
-        require(page.owned.device() == device, "the page and the range differ in device")?;
+        self.map_adjacent(ptr, &[page]).map(|mut mappings| mappings.remove(0))
+    }
+
+    /// Maps all of `pages` side by side from `ptr` on, or none. One `cuMemSetAccess` covers them all.
+    pub fn map_adjacent(&self, ptr: DevicePtr, pages: &[&Page]) -> Result<Vec<Mapping>> {
+        let device = self.owned.device();
+        require(!pages.is_empty(), "there is no page to map")?;
+        for page in pages {
+            require(page.owned.is_live(), "the page was released")?;
+            require(page.owned.device() == device, "the page and the range differ in device")?;
+        }
         let offset = ptr.checked_sub(self.start).and_then(|offset| usize::try_from(offset).ok());
-        let end =
-            offset.and_then(|offset| offset.checked_add(size)).filter(|&end| end <= self.size);
-        require(end.is_some(), "the mapping does not lie in the range")?;
+        let end = offset.and_then(|it| pages.iter().try_fold(it, |at, it| at.checked_add(it.size)));
+        require(end.is_some_and(|end| end <= self.size), "the mapping does not lie in the range")?;
         require(ptr.is_multiple_of(device.granularity()? as u64), "the address is not aligned")?;
 
-        // SAFETY: the page is live and of this device, and the addresses lie in this range.
-        unsafe { device.backend()?.map(ptr, size, page.raw) }?;
-        let handle = Handle::Mapping { start: ptr, len: size };
-        let owned = Owned::new(device, handle, Some(self.owned.clone()));
-        let (backend, place) = (device.backend()?, (ptr, size));
-        // SAFETY: these addresses were just mapped.
-        let opened = unsafe {
-            device.directory().open_mapping((&*backend, device.ordinal()), place, page.raw)
-        };
-        if let Err(error) = opened {
-            device.defer(Unused(owned));
-            return Err(error);
+        let mut mappings = Vec::with_capacity(pages.len());
+        let outcome = device.backend().and_then(|backend| {
+            let mut start = ptr;
+            for &&Page { raw, size, .. } in pages {
+                // SAFETY: the page is live and of this device, and the addresses lie in this range.
+                unsafe { backend.map(start, size, raw) }?;
+                let handle = Handle::Mapping { start, len: size };
+                let owned = Owned::new(device, handle, Some(self.owned.clone()));
+                mappings.push(Mapping { ptr: start, size, owned });
+                start += size as u64;
+            }
+            let pages = pages.iter().map(|page| (page.raw, page.size));
+            // SAFETY: they were just mapped there.
+            unsafe { device.directory().open_mappings((&*backend, device.ordinal()), ptr, pages) }
+        });
+        if outcome.is_err() {
+            mappings.drain(..).for_each(|mapping| device.defer(Unused(mapping.owned)));
         }
-        Ok(Mapping { ptr, size, owned })
+        outcome.map(|()| mappings)
     }
 }
 

@@ -4,13 +4,13 @@
 fn a_simulated_run_counts_memory_says_what_it_ran_on_and_judges_no_target() {
     let folder = tempfile::tempdir().unwrap();
     let trace = folder.path().join("third.csv");
-    let rows = "op,id,bytes,stream\nalloc,0,4194304,0\nfree,0,4194304,0\n";
+    let rows = "op,id,bytes,stream\nalloc,0,3145728,0\nfree,0,3145728,0\n";
     std::fs::write(&trace, rows).unwrap();
     let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
     let output = bench.arg("--simulated").arg(trace).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.starts_with("Device: Simulated GPU"), "{text}");
-    assert!(text.contains("| third | 3.000 |"), "4 MiB take one page of 12: {text}");
+    assert!(text.contains("| third | 1.333 |"), "3 MiB take two granules: {text}");
     assert!(!text.contains("Targets"));
 }
 

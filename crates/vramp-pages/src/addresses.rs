@@ -33,12 +33,13 @@ impl Addresses {
         Ok(start..start + size)
     }
 
-    pub fn map(&mut self, at: DevicePtr, page: &Page) -> Result<Mapping> {
+    /// Maps `pages` side by side from `at` on.
+    pub fn map(&mut self, at: DevicePtr, pages: &[&Page]) -> Result<Vec<Mapping>> {
         let (_, reservation) =
             self.reservations.range(..=at).next_back().expect("addresses come from a reservation");
-        // `cuMemMap` and `cuMemSetAccess`.
-        self.driver_calls += 2;
-        reservation.map(at, page)
+        // `cuMemMap` for each, and one `cuMemSetAccess`.
+        self.driver_calls += pages.len() as u64 + 1;
+        reservation.map_adjacent(at, pages)
     }
 
     pub fn unmap(&mut self, mapping: &mut Mapping) -> Result<()> {

@@ -35,8 +35,13 @@ impl Budget {
         self.limit.store(limit.min(self.configured), Relaxed);
     }
 
+    /// The bytes that its tables have reserved.
+    pub fn spent(&self) -> u64 {
+        self.spent.load(Relaxed)
+    }
+
     pub(crate) fn left(&self) -> u64 {
-        self.limit().saturating_sub(self.spent.load(Relaxed))
+        self.limit().saturating_sub(self.spent())
     }
 
     pub(crate) fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {

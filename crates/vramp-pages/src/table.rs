@@ -16,6 +16,9 @@ use crate::page::{Location, Memory, Source};
 /// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
 const ASK_FIRST: u64 = 512 * MIB;
 
+const ADDRESSES_PER_BYTE: u64 = 16;
+const LEAST_ADDRESSES: u64 = 1024 * MIB;
+
 /// `None` means that memory is short.
 pub type Attempt<T> = Result<Option<T>>;
 
@@ -42,6 +45,8 @@ pub struct Settings {
     pub is_exportable: bool,
     /// As [`PageMap::keeps_aliases`].
     pub keeps_aliases: bool,
+    /// Whether to reserve addresses for the whole device at once, as suits a cache's first pool.
+    pub may_fill_device: bool,
     /// The table's own limit, which holds beside its budget's.
     pub limit: u64,
     /// The same for what to leave free on the device.
@@ -171,15 +176,30 @@ impl PageTable {
         self.release_each(self.map.pages().map(|page| page.range.clone()).collect())
     }
 
-    fn add_page(&mut self, range: Range<DevicePtr>, class: Class, charge: Charge) -> Result<()> {
-        self.addresses.driver_calls += 1;
-        let page = match (range.end - range.start) as usize {
-            len if self.settings.is_exportable => self.device.create_exportable_page(len)?,
-            len => self.device.create_page(len)?,
-        };
-        let mapping = self.addresses.map(range.start, &page);
-        let failure = mapping.as_ref().err().cloned();
-        self.insert(range, class, Source::Created { page, primary: mapping.ok() }, charge);
+    /// After a failure, those that were made are in the table but not mapped.
+    fn create_and_map(
+        &mut self,
+        class: Class,
+        ranges: &[Range<DevicePtr>],
+        mut charge: Charge,
+    ) -> Result<()> {
+        let mut pages = Vec::with_capacity(ranges.len());
+        let created = ranges.iter().try_for_each(|range| {
+            self.addresses.driver_calls += 1;
+            let page = match (range.end - range.start) as usize {
+                len if self.settings.is_exportable => self.device.create_exportable_page(len),
+                len => self.device.create_page(len),
+            };
+            page.map(|page| pages.push(page))
+        });
+        let mapped =
+            created.and_then(|()| self.addresses.map(ranges[0].start, &Vec::from_iter(&pages)));
+        let failure = mapped.as_ref().err().cloned();
+        let mut mappings = mapped.into_iter().flatten();
+        for (range, page) in ranges.iter().zip(pages) {
+            let source = Source::Created { page, primary: mappings.next() };
+            self.insert(range.clone(), class, source, charge.split(range.end - range.start));
+        }
         failure.map_or(Ok(()), Err)
     }
 
@@ -192,13 +212,15 @@ impl PageTable {
     /// Maps these pages side by side in the alias with this index.
     fn map_into_alias(&mut self, index: usize, pages: Vec<Range<DevicePtr>>) -> Result<()> {
         let alias = self.map.aliases.list[index].addresses.start;
-        let mut at = alias;
-        for range in pages {
-            let memory = &mut self.map.get_mut(range.start).expect("it was just found").data;
-            let Source::Created { page, .. } = &memory.source else { continue };
-            memory.aliases.push((alias, self.addresses.map(at, page)?));
+        let handle_of = |range: &Range<_>| match &self.map.around(range.start).data.source {
+            Source::Created { page, .. } => page,
+            Source::Plain(_) => unreachable!("a table with aliases has no segments"),
+        };
+        let mappings = self.addresses.map(alias, &Vec::from_iter(pages.iter().map(handle_of)))?;
+        for (range, mapping) in pages.into_iter().zip(mappings) {
+            let page = self.map.get_mut(range.start).expect("it was just found");
+            page.data.aliases.push((alias, mapping));
             self.map.aliases.list[index].pages.push(range.start);
-            at += range.end - range.start;
         }
         Ok(())
     }
@@ -227,13 +249,15 @@ impl PageTable {
         Ok(())
     }
 
-    /// Reserves `steps` times the usual length of address range, and at least `len`.
-    fn reserve(&mut self, len: u64, steps: u64) -> Attempt<Range<DevicePtr>> {
-        let step = match self.settings.purpose {
-            Purpose::General => self.device.total_memory() as u64,
-            Purpose::Graphs => 2048 * MIB,
-        };
-        unless_short(self.addresses.reserve(&self.device, len, steps * step))
+    /// Reserves at least `len` addresses, and at most `devices` times the device's memory beyond that.
+    ///
+    /// A block cannot span two reservations, so they should be few. But a process has addresses for
+    /// only a thousand times a large device, so a pool's reservations grow with it.
+    fn reserve(&mut self, len: u64, devices: u64) -> Attempt<Range<DevicePtr>> {
+        let most = devices * self.device.total_memory() as u64;
+        let in_proportion = (ADDRESSES_PER_BYTE * (self.map.reserved() + len)).max(LEAST_ADDRESSES);
+        let step = if self.settings.may_fill_device { most } else { in_proportion.min(most) };
+        unless_short(self.addresses.reserve(&self.device, len, step))
     }
 }
 
@@ -257,11 +281,19 @@ impl Backing for PageTable {
         self.settings.limit.min(self.budget.limit())
     }
 
+    fn room_within_limits(&self) -> u64 {
+        let of_device = (self.device.total_memory() as u64).saturating_sub(self.budget.spent());
+        self.settings
+            .limit
+            .saturating_sub(self.map.reserved())
+            .min(self.budget.left())
+            .min(of_device)
+    }
+
     fn room_for(&self, bytes: u64) -> Result<u64> {
         let must_ask = bytes >= ASK_FIRST || self.headroom() > 0;
         let free = if must_ask { self.device.memory_info()?.free as u64 } else { u64::MAX };
-        let within_limit = self.settings.limit.saturating_sub(self.map.reserved());
-        Ok(within_limit.min(self.budget.left()).min(free.saturating_sub(self.headroom())))
+        Ok(self.room_within_limits().min(free.saturating_sub(self.headroom())))
     }
 
     fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<DevicePtr> {
@@ -272,11 +304,8 @@ impl Backing for PageTable {
 
     fn add_pages(&mut self, class: Class, pages: &[Range<DevicePtr>]) -> Attempt<()> {
         let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(Some(())) };
-        let Some(mut charge) = self.budget.charge(last.end - first.start) else { return Ok(None) };
-        let add = |page: &Range<_>| {
-            self.add_page(page.clone(), class, charge.split(page.end - page.start))
-        };
-        let outcome = pages.iter().try_for_each(add);
+        let Some(charge) = self.budget.charge(last.end - first.start) else { return Ok(None) };
+        let outcome = self.create_and_map(class, pages, charge);
         match outcome {
             Ok(()) => tracing::debug!(
                 bytes = last.end - first.start,

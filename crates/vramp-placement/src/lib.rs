@@ -1,7 +1,7 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. heap
 // 2. request
-// 3. holes, recent, sizing
+// 3. alias_budget, holes, recent, sizing
 // 4. aliases, heaps, pick
 // 5. page_map
 // 6. policy
@@ -32,6 +32,7 @@
 
 #![forbid(unsafe_code)]
 
+mod alias_budget;
 mod aliases;
 mod heap;
 mod heaps;
@@ -51,4 +52,4 @@ pub use model::{Model, ModelBlock};
 pub use page_map::{Page, PageMap, PageState, Purpose};
 pub use pick::Pick;
 pub use request::{ALIGNMENT, ByClass, Class, MAX_LEN, MIB, ReclaimLevel, Request, size_for};
-pub use sizing::{GRANULE, UNSPLIT_SLACK};
+pub use sizing::{GRANULE, HOLDS_A_PAGE, UNSPLIT_SLACK};

@@ -6,13 +6,14 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crate::aliases::Run;
-use crate::heap::Extent;
+use crate::heap::{Extent, FreeRange};
 use crate::heaps::Heaps;
+use crate::holes::Hole;
 use crate::page_map::{PageMap, Purpose};
 use crate::pick::Pick;
 use crate::policy::{Attempt, Backing, Need, Placed, StreamMemory, place_large, place_small};
 use crate::request::{Class, MAX_LEN, ReclaimLevel, Request, size_for};
-use crate::sizing::GRANULE;
+use crate::sizing::{GRANULE, HOLDS_A_PAGE};
 
 /// Places blocks as a cache with the default settings does on one stream, with no device.
 ///
@@ -34,6 +35,8 @@ pub struct Model {
     allocated: u64,
     /// The most bytes that were live after a miss.
     demand: u64,
+    allocations: u64,
+    driver_calls: u64,
 }
 
 /// A live block of a [`Model`].
@@ -49,12 +52,36 @@ impl Model {
     pub fn new(capacity: u64) -> Self {
         let (map, heaps) =
             (PageMap::new(Purpose::General, Some(GRANULE), false), RefCell::default());
-        Self { map, heaps, capacity, next_address: GRANULE, allocated: 0, demand: 0 }
+        Self {
+            map,
+            heaps,
+            capacity,
+            next_address: GRANULE,
+            allocated: 0,
+            demand: 0,
+            allocations: 0,
+            driver_calls: 0,
+        }
     }
 
     /// Its pages and aliases.
     pub fn map(&self) -> &PageMap<(), Rc<()>> {
         &self.map
+    }
+
+    /// The calls that a page table would have made, but for those that reserve addresses.
+    pub fn driver_calls(&self) -> u64 {
+        self.driver_calls
+    }
+
+    /// Releases every unused alias and every idle page.
+    pub fn trim(&mut self) {
+        let Ok(()) = self.evict_aliases(0);
+        let Ok(()) = self.take_from_small(Pick::MOVABLE);
+        for hole in Vec::from_iter(self.heaps.get_mut()[Class::Large].free_ranges(GRANULE)) {
+            self.release_within(hole, u64::MAX);
+        }
+        self.demand = self.allocated;
     }
 
     /// `None` if the block is empty or does not fit.
@@ -66,6 +93,7 @@ impl Model {
             None => self.miss(Request::unaligned(size))?,
         };
         self.allocated += size;
+        self.allocations += 1;
         Some(ModelBlock { placed, size })
     }
 
@@ -95,6 +123,26 @@ impl Model {
         Some(placed)
     }
 
+    /// Releases the last pages of a hole in the large heap, until they add up to `bytes`.
+    fn release_within(&mut self, hole: FreeRange, bytes: u64) {
+        let pages = self.map.last_within(hole.range(), bytes);
+        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return };
+        let heap = &mut self.heaps.get_mut()[Class::Large];
+        let block = heap.carve(&hole, first.start..last.end);
+        heap.detach(block.id);
+        for page in pages {
+            self.map.remove(page.start);
+            // `cuMemUnmap` and `cuMemRelease`, and one more `cuMemUnmap` for each alias.
+            self.driver_calls += 2;
+            for alias in &mut self.map.aliases.list {
+                for _ in Vec::from_iter(alias.pages.extract_if(.., |it| *it == page.start)) {
+                    alias.retire();
+                    self.driver_calls += 1;
+                }
+            }
+        }
+    }
+
     /// Leaves a gap after them, as between two of the driver's reservations.
     fn new_addresses(&mut self, len: u64) -> u64 {
         let start = self.next_address;
@@ -120,8 +168,12 @@ impl Backing for Model {
         self.capacity
     }
 
+    fn room_within_limits(&self) -> u64 {
+        self.capacity - self.map.reserved()
+    }
+
     fn room_for(&self, _bytes: u64) -> Result<u64, Infallible> {
-        Ok(self.capacity - self.map.reserved())
+        Ok(self.room_within_limits())
     }
 
     fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<u64, Infallible> {
@@ -133,6 +185,7 @@ impl Backing for Model {
 
     fn add_pages(&mut self, class: Class, pages: &[Range<u64>]) -> Attempt<(), Infallible> {
         pages.iter().for_each(|page| self.map.insert(page.clone(), class, ()));
+        self.driver_calls += 2 * pages.len() as u64 + 1;
         Ok(Some(()))
     }
 
@@ -154,13 +207,18 @@ impl Backing for Model {
         let (index, run) =
             (aliases.list.len(), aliases.add(start, (pieces, whole_pages), Rc::default()));
         aliases.pages_moved += pages.len() as u64;
+        self.driver_calls += pages.len() as u64 + 1;
         aliases.list[index].pages = pages;
         Ok(Some(run))
     }
 
     fn remove_alias_if_unused(&mut self, index: usize) -> Result<bool, Infallible> {
         let list = &mut self.map.aliases.list;
-        Ok((Rc::strong_count(&list[index].data) == 1).then(|| list.remove(index)).is_some())
+        let is_unused = Rc::strong_count(&list[index].data) == 1;
+        if is_unused {
+            self.driver_calls += list.remove(index).pages.len() as u64;
+        }
+        Ok(is_unused)
     }
 }
 
@@ -183,12 +241,25 @@ impl StreamMemory for Model {
         self.allocated
     }
 
+    fn allocations(&self) -> u64 {
+        self.allocations
+    }
+
     fn demand_with(&self, len: u64) -> u64 {
         self.demand.max(self.allocated + len)
     }
 
     fn idle_small_bytes(&self) -> u64 {
         self.with_heaps(|heaps, _| heaps[Class::Small].free_len() + heaps.recent_bytes())
+    }
+
+    fn release_idle_large(&mut self, bytes: u64) -> Result<(), Infallible> {
+        if let Some(hole) =
+            self.heaps.get_mut()[Class::Large].free_ranges(HOLDS_A_PAGE).min_by_key(|it| it.len)
+        {
+            self.release_within(hole, bytes);
+        }
+        Ok(())
     }
 
     fn take_from_small(&self, pick: Pick<'_>) -> Result<(), Infallible> {

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
+use crate::alias_budget::AliasBudget;
 use crate::aliases::Aliases;
 use crate::holes::Hole;
 use crate::request::{ByClass, Class};
@@ -68,6 +69,7 @@ pub struct PageMap<P, A> {
     pub peak_reserved: u64,
     /// Whether small blocks have taken memory from large ones.
     pub(crate) has_lent_to_small: bool,
+    pub(crate) alias_budget: AliasBudget,
     pages: BTreeMap<u64, Page<P>>,
     reserved: ByClass<u64>,
     stranded: usize,
@@ -84,6 +86,7 @@ impl<P, A> PageMap<P, A> {
             vacant: ByClass::default(),
             peak_reserved: 0,
             has_lent_to_small: false,
+            alias_budget: AliasBudget::default(),
             pages: BTreeMap::new(),
             reserved: ByClass::default(),
             stranded: 0,
@@ -120,6 +123,19 @@ impl<P, A> PageMap<P, A> {
         let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page));
         let is_within = move |it: &&Page<P>| it.range.end <= end && it.state == PageState::Usable;
         pages.filter(is_within).map(|page| page.range.clone())
+    }
+
+    /// The last of those, as few as add up to `bytes`.
+    pub fn last_within(&self, range: Range<u64>, bytes: u64) -> Vec<Range<u64>> {
+        let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page.range.clone()));
+        let whole = pages.rev().skip_while(|page| page.end > end).scan(0, |sum, page| {
+            let is_needed = *sum < bytes;
+            *sum += page.size();
+            is_needed.then_some(page)
+        });
+        let mut pages = Vec::from_iter(whole);
+        pages.reverse();
+        pages
     }
 
     /// The page that holds `ptr`.

@@ -10,49 +10,60 @@ pub const GRANULE: u64 = 2 * MIB;
 /// An unsplit segment serves a request that is at most this much shorter.
 pub const UNSPLIT_SLACK: u64 = 20 * MIB;
 
-const MIN_PAGE: u64 = 12 * MIB;
-const MAX_PAGE: u64 = 128 * MIB;
-/// A pool is about this many pages across. A driver call costs the same for any page, and the
-/// waste at the ends of holes then stays a fixed share of the pool.
-const PAGES_PER_POOL: u64 = 128;
-/// A long request gets longer pages, up to this share of it: they will be joined in long runs.
-const PAGES_PER_REQUEST: u64 = 24;
+/// The longest page of a general pool, which is that of PyTorch's expandable segments. Longer ones
+/// would save driver calls, but any page may come to hold a single short block, which keeps all of it.
+pub(crate) const MAX_PAGE: u64 = 20 * MIB;
+/// A hole of this length holds a whole page, wherever it begins.
+pub const HOLDS_A_PAGE: u64 = 2 * MAX_PAGE;
+/// A device or a limit holds at least this many pages.
+const PAGES_PER_CAPACITY: u64 = 512;
+/// A request gets no more pages than this for the sake of packing.
+const PAGES_PER_REQUEST: u64 = 64;
 /// From this size on, a request gets a page that ends with it, which its free leaves wholly idle.
 const OWN_PAGE: u64 = 8 * MIB;
+const MAX_SMALL_STEP: u64 = 12 * MIB;
 
-/// The longest page that a pool of `reserved` bytes, `capacity` at most, makes for a request.
-pub(crate) fn page_len(reserved: u64, capacity: u64, request: u64) -> u64 {
-    // Short blocks leave short holes, which would hold no long page.
-    let for_pool = (reserved / PAGES_PER_POOL).min((2 * request).max(2 * MIN_PAGE));
-    // The pages of a pool's start are mapped again in every alias mapping that spans them.
-    let shortest = (request / 2).clamp(MIN_PAGE, 2 * MIN_PAGE);
-    for_pool
-        .max(request / PAGES_PER_REQUEST)
-        .clamp(shortest, MAX_PAGE)
-        .min(capacity / PAGES_PER_POOL)
+const MAX_GRAPH_PAGE: u64 = 128 * MIB;
+const PAGES_PER_GRAPH_POOL: u64 = 256;
+
+/// Whether so little `room` is left of `capacity` that memory matters more than driver calls.
+pub(crate) fn is_short(room: u64, capacity: u64) -> bool {
+    room < capacity / 16
 }
 
-/// The least that large blocks grow by.
-pub(crate) fn growth_step(page_len: u64, request: u64) -> u64 {
-    if request >= OWN_PAGE { page_len.min(request) } else { page_len }
+/// The longest page for large blocks on a device, or under a limit, of `capacity`.
+pub(crate) fn longest_page(capacity: u64) -> u64 {
+    MAX_PAGE.min(capacity / PAGES_PER_CAPACITY)
+}
+
+/// The same for a request of a size that does not recur, when `room` is left.
+///
+/// Such blocks leave many holes, each with part of a page at both ends. That cannot be mended once
+/// memory is short, so pages shrink early, over the last two thirds of the room.
+pub(crate) fn page_for_odd_size(request: u64, room: u64, capacity: u64) -> u64 {
+    let by_room = room / (capacity / 3 * 2 / MAX_PAGE).max(1);
+    by_room.max(request / PAGES_PER_REQUEST).max(2 * GRANULE).min(longest_page(capacity))
+}
+
+/// The least that a pool of `reserved` bytes grows by for a large request.
+pub(crate) fn growth_step(reserved: u64, page_len: u64, request: u64) -> u64 {
+    page_len.min(if request >= OWN_PAGE { request } else { reserved / 16 })
 }
 
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their
 /// layout drifts a little in a loop, and should not need a page many steps in.
 pub(crate) fn small_step(reserved: u64) -> u64 {
-    (reserved / 8).clamp(GRANULE, MIN_PAGE)
+    (reserved / 8).clamp(GRANULE, MAX_SMALL_STEP)
 }
 
-/// Up to this many reserved bytes, a pool grows rather than stitch holes. One that has moved each
-/// of its `pages` several times over has a layout that does not settle, and gets more slack.
-pub(crate) fn relaxed_ceiling(demand: u64, pages: u64, pages_moved: u64) -> u64 {
-    let is_unsettled = pages_moved > 512 + 2 * pages;
-    demand + if is_unsettled { demand / 64 + 96 * MIB } else { demand / 200 + 16 * MIB }
+/// Up to this many reserved bytes, a pool that has had `demand` live grows rather than stitch holes.
+pub(crate) fn relaxed_ceiling(demand: u64) -> u64 {
+    demand + (demand / 64).min(16 * MIB + demand / 400).min(48 * MIB)
 }
 
 /// The length of a graph pool's pages, and the least that it grows by, when it holds `bytes`.
 pub(crate) fn graph_step(bytes: u64) -> u64 {
-    (bytes / (2 * PAGES_PER_POOL)).clamp(GRANULE, MAX_PAGE)
+    (bytes / PAGES_PER_GRAPH_POOL).clamp(GRANULE, MAX_GRAPH_PAGE)
 }
 
 /// The segment for a large request. Shorter requests share one.

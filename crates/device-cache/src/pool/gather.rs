@@ -1,9 +1,12 @@
 //! The pool as the placement policy sees it: one stream's heaps, and what it can gather from others.
 
+use std::ops::Range;
+
 use gpu_sys::Result;
+use rangemap::RangeSet;
 use vramp_pages::{Attempt, PageTable};
 use vramp_placement::policy::{Need, StreamMemory};
-use vramp_placement::{Block, Class, Heaps, Pick};
+use vramp_placement::{Block, Class, Extent, HOLDS_A_PAGE, Heaps, Pick};
 
 use super::State;
 use super::exchange::{give, newest, pass, take_safe};
@@ -37,6 +40,10 @@ impl StreamMemory for Gatherer<'_> {
         self.miss.shard.usage.allocated.now()
     }
 
+    fn allocations(&self) -> u64 {
+        self.state.placed()
+    }
+
     fn demand_with(&self, len: u64) -> u64 {
         self.state.demand.max(self.state.allocated() + len)
     }
@@ -57,6 +64,25 @@ impl StreamMemory for Gatherer<'_> {
             give(shard, Class::Large, take_safe(holder, Class::Small, pick, Some(shard))?);
         }
         Ok(())
+    }
+
+    fn release_idle_large(&mut self, bytes: u64) -> Result<()> {
+        if self.state.keeps_addresses {
+            return Ok(());
+        }
+        self.take_unowned(Class::Large, Class::Large);
+        let mut pages = Vec::new();
+        for holder in [self.miss.shard].into_iter().chain(self.state.donors(self.miss)) {
+            let pick = Pick::BestFit(HOLDS_A_PAGE, u64::MAX);
+            let Some(hole) = take_safe(holder, Class::Large, pick, None)?.pop() else { continue };
+            let whole = hole.start..hole.start + hole.len;
+            pages = self.state.pages().last_within(whole.clone(), bytes);
+            let released = RangeSet::from_iter(pages.iter().cloned());
+            let part = |it: Range<u64>| Extent { start: it.start, len: it.end - it.start, ..hole };
+            give(holder, Class::Large, released.gaps(&whole).map(part).collect());
+            break;
+        }
+        self.state.table.release_each(pages)
     }
 
     fn shares_memory(&self) -> bool {

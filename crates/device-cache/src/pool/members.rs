@@ -58,7 +58,7 @@ impl Pool {
             (PoolId::next(), self.recording.as_ref().map(Recording::add_private_pool));
         let tap = recording.as_ref().map(|recording| recording.tap.clone());
         let events = Events { tap, usage: None, graph_pool: Some(id), ..self.events.clone() };
-        let table = new_page_table(&self.device, &self.config, &self.group, &events);
+        let table = new_page_table(&self.device, &self.config, &self.group, &events, false);
         (Membership { id, events, _recording: recording, parent: self.clone() }, table)
     }
 

@@ -135,7 +135,7 @@ impl Pool {
         let state = State {
             shards: Vec::new(),
             unowned: ByClass::default(),
-            table: new_page_table(device, &config, &group, &events),
+            table: new_page_table(device, &config, &group, &events, named.is_none()),
             phases: PhaseDetector::default(),
             reuse: config.reuse,
             keeps_addresses: config.keeps_addresses(),
@@ -223,6 +223,7 @@ fn new_page_table(
     config: &Config,
     group: &PoolGroup,
     events: &Events,
+    is_first: bool,
 ) -> PageTable {
     let is_for_graphs = events.graph_pool.is_some();
     let settings = Settings {
@@ -231,6 +232,7 @@ fn new_page_table(
         is_exportable: config.exportable,
         // A framework's graph pool keeps all its aliases, whatever the settings for reuse.
         keeps_aliases: config.keeps_addresses() || config.hidden_captures && is_for_graphs,
+        may_fill_device: is_first,
         limit: config.limit.map_or(u64::MAX, |limit| limit as u64),
         headroom: config.headroom as u64,
     };

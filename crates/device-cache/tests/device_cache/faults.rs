@@ -21,7 +21,8 @@ fn a_half_failed_growth_is_rolled_back_and_can_be_retried() {
             assert_holds(&filled(&a, 200 * MIB, 1), 1);
             true
         };
-        assert_eq!((0..).take_while(fails_at).count(), 9, "200 MiB is 9 pages");
+        let calls = if call == Call::SetAccess { 1 } else { 10 };
+        assert_eq!((0..).take_while(fails_at).count(), calls, "200 MiB is 10 pages");
     }
 }
 

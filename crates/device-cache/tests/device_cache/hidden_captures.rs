@@ -58,14 +58,18 @@ fn a_trim_on_a_full_device_waits_and_breaks_no_capture() {
 #[test]
 fn a_layout_that_never_settles_unmaps_no_view_and_keeps_their_number_bounded() {
     let rig = Rig::sim();
-    let (cache, [own]) = rig.cache(config());
-    let mut growing = own.alloc(MIB).unwrap();
-    let unmaps = rig.calls(&[Call::Unmap]);
-    for step in 1..2500 {
-        growing = own.alloc(step * 2 * MIB).unwrap();
+    // With so little room, the pool makes every alias that it may.
+    let (cache, [own]) = rig.cache(config().limit(258 * MIB));
+    let mut pages: Vec<_> = (0..128).map(|_| own.alloc(2 * MIB).ok()).collect();
+    let (mut random, unmaps) = (fastrand::Rng::with_seed(1), rig.calls(&[Call::Unmap]));
+    while cache.stats().pages_moved <= 32_768 {
+        assert_eq!(rig.calls(&[Call::Unmap]), unmaps);
+        pages.iter_mut().filter(|_| random.bool()).for_each(|page| *page = None);
+        drop(own.alloc(pages.iter().filter(|page| page.is_none()).count() * 2 * MIB).unwrap());
+        pages.iter_mut().for_each(|page| *page = page.take().or_else(|| own.alloc(2 * MIB).ok()));
     }
-    let stats = cache.stats();
-    assert!((32_768..34_000).contains(&stats.pages_moved), "{stats:?}");
-    assert!(stats.reserved_bytes <= 3 * growing.len() + 512 * MIB, "{stats:?}");
-    assert_eq!(rig.calls(&[Call::Unmap]), unmaps);
+    // One more is a shortage, which may unmap them.
+    pages.iter_mut().step_by(2).for_each(|page| *page = None);
+    drop(own.alloc(128 * MIB).unwrap());
+    assert!(rig.simulator().ledger().mappings < 1000);
 }

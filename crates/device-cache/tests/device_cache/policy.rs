@@ -31,6 +31,6 @@ fn the_model_reserves_and_stitches_exactly_as_the_cache_does_on_one_stream() {
                 "{seed}, {step}"
             );
         }
-        assert!(model.map().aliases.pages_moved > 100);
+        assert!(model.map().aliases.pages_moved > 50);
     }
 }

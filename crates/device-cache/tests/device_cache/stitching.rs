@@ -47,12 +47,12 @@ fn queued_work_on_holes_is_safe_from_a_remap(rig: &Rig) {
 
 fn a_trim_keeps_the_pages_of_a_stitched_buffer_and_no_others(rig: &Rig) {
     let (cache, [a]) = rig.cache(Config::new());
-    let survivors = every_second(&a, 6, 48 * MIB);
-    drop(filled(&a, 144 * MIB, 9));
-    let shorter = filled(&a, 72 * MIB, 100);
+    let survivors = every_second(&a, 6, 40 * MIB);
+    drop(filled(&a, 120 * MIB, 9));
+    let shorter = filled(&a, 60 * MIB, 100);
     drop(survivors);
     cache.trim().unwrap();
-    assert_eq!(cache.stats().reserved_bytes, 72 * MIB);
+    assert_eq!(cache.stats().reserved_bytes, 60 * MIB);
     assert_holds(&shorter, 100);
     cache.check_invariants().unwrap();
 }
@@ -87,18 +87,18 @@ fn a_stitched_buffer_is_aligned_as_asked() {
 fn a_page_at_both_ends_of_a_view_is_not_handed_out_twice() {
     let rig = Rig::sim();
     let (cache, [a]) = rig.cache(Config::new());
-    drop(a.alloc(384 * MIB).unwrap());
-    // The pages are 24 MiB, so the survivor leaves a hole on either side within one of them.
-    let [before, survivor, after, _rest] = [56, 8, 56, 264].map(|mib| filled(&a, mib * MIB, 1));
+    drop(a.alloc(320 * MIB).unwrap());
+    // The pages are 20 MiB, so the survivor leaves a hole on either side within one of them.
+    let [before, survivor, after, _rest] = [46, 8, 46, 220].map(|mib| filled(&a, mib * MIB, 1));
     drop((before, after));
-    drop(filled(&a, 112 * MIB, 2));
+    drop(filled(&a, 92 * MIB, 2));
     assert_eq!(cache.stats().pages_moved, 6);
     drop(survivor);
-    // The view spans 144 MiB, but only 120 are behind it.
-    let mut longer = filled(&a, 144 * MIB, 3);
+    // The view spans 120 MiB, but only 100 are behind it.
+    let mut longer = filled(&a, 120 * MIB, 3);
     longer.upload(0, &[4]).unwrap();
     let mut byte = [0];
-    longer.download(120 * MIB, &mut byte).unwrap();
+    longer.download(100 * MIB, &mut byte).unwrap();
     assert_eq!(byte, [3]);
     cache.check_invariants().unwrap();
 }

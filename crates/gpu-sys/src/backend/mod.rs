@@ -106,7 +106,7 @@ pub(crate) trait Backend: Send + Sync {
     fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage>;
     /// The addresses must lie in one reservation. A `len` beyond the page's is refused.
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
-    /// Adds the device of this ordinal to those that may use the mapping.
+    /// Adds the device of this ordinal to those that may use these adjacent mappings.
     unsafe fn set_access(&self, start: DevicePtr, len: usize, accessor: usize) -> Result<()>;
 
     unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd>;

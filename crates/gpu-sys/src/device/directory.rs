@@ -51,21 +51,25 @@ impl Directory {
         self.imported.push(page);
     }
 
-    /// Grants access to a new mapping, and lists it.
+    /// Grants access to new mappings, and lists them.
     ///
     /// # Safety
-    /// `page` must be mapped at these addresses.
-    pub unsafe fn open_mapping(
+    /// `pages`, each with its size, must be mapped side by side from `start` on.
+    pub unsafe fn open_mappings(
         &mut self,
         (backend, ordinal): (&dyn Backend, usize),
-        (ptr, size): (DevicePtr, usize),
-        page: RawPage,
+        mut start: DevicePtr,
+        pages: impl Iterator<Item = (RawPage, usize)> + Clone,
     ) -> Result<()> {
+        let len = pages.clone().map(|(_, size)| size).sum();
         for &accessor in [ordinal].iter().chain(&self.peers) {
             // SAFETY: passed on to the caller.
-            unsafe { backend.set_access(ptr, size, accessor) }?;
+            unsafe { backend.set_access(start, len, accessor) }?;
         }
-        self.mappings.insert(ptr, (size, self.exportable.get(&page).copied()));
+        for (page, size) in pages {
+            self.mappings.insert(start, (size, self.exportable.get(&page).copied()));
+            start += size as u64;
+        }
         Ok(())
     }
 

@@ -306,8 +306,10 @@ impl Backend for SimDevice {
         self.call(Call::Map, |machine| machine.memory.map(start, len as u64, page))
     }
 
-    unsafe fn set_access(&self, start: DevicePtr, _len: usize, accessor: usize) -> Result<()> {
-        self.call(Call::SetAccess, |machine| machine.memory.set_access(accessor, start))
+    unsafe fn set_access(&self, start: DevicePtr, len: usize, accessor: usize) -> Result<()> {
+        self.call(Call::SetAccess, |machine| {
+            machine.memory.set_access(accessor, start..start + len as u64)
+        })
     }
 
     unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd> {

@@ -191,8 +191,12 @@ impl Memory {
         Ok(())
     }
 
-    pub fn set_access(&mut self, device: usize, start: DevicePtr) -> Outcome<()> {
-        self.windows.get_mut(&start).ok_or(ErrorKind::InvalidArgument)?.accessors.push(device);
+    pub fn set_access(&mut self, device: usize, range: Range<DevicePtr>) -> Outcome<()> {
+        let mut windows = self.windows.range(range.clone());
+        let end =
+            windows.try_fold(range.start, |at, (&start, it)| (at == start).then(|| at + it.len));
+        require(end == Some(range.end))?;
+        self.windows.range_mut(range).for_each(|(_, window)| window.accessors.push(device));
         Ok(())
     }
 

@@ -196,7 +196,7 @@ fn work_spans_adjacent_mappings(_: &Driver, device: &Device) {
     let (upper, lower) =
         (device.create_page(2 * MIB).unwrap(), device.create_page(6 * MIB).unwrap());
     let seam = range.start() + 6 * MIB as u64;
-    let _mappings = [range.map(range.start(), &lower).unwrap(), range.map(seam, &upper).unwrap()];
+    let _mappings = range.map_adjacent(range.start(), &[&lower, &upper]).unwrap();
     unsafe {
         stream.fill(range.start(), 8 * MIB, 1).unwrap();
         stream.upload(seam - 2, &[2, 3, 4, 5]).unwrap();

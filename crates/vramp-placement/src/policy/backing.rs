@@ -27,6 +27,8 @@ pub struct Growth {
     pub least: u64,
     /// The size of the request behind it.
     pub request: u64,
+    /// Whether the program has asked for that size before.
+    pub size_recurs: bool,
     /// The pool must not reserve more than this in all.
     pub limit: u64,
 }
@@ -34,7 +36,7 @@ pub struct Growth {
 impl Growth {
     /// At least `len` bytes, anywhere.
     pub fn of(class: Class, len: u64, limit: u64) -> Self {
-        Self { class, at: None, least: len, request: len, limit }
+        Self { class, at: None, least: len, request: len, size_recurs: false, limit }
     }
 }
 
@@ -55,6 +57,9 @@ pub trait Backing: Sized {
 
     /// The most that can be reserved.
     fn capacity(&self) -> u64;
+
+    /// How much of that is left, as far as is known without asking the driver.
+    fn room_within_limits(&self) -> u64;
 
     /// How much more can be reserved, for a caller that wants `bytes`. It may be too high.
     fn room_for(&self, bytes: u64) -> Result<u64, Self::Error>;
@@ -85,10 +90,15 @@ pub trait Backing: Sized {
             Class::Whole => growth.least,
             _ if map.purpose == Purpose::Graphs => sizing::graph_step(map.reserved()),
             Class::Small => growth.least,
-            Class::Large if map.has_pages() => {
-                sizing::growth_step(page_len(self, 0), growth.request)
+            Class::Large if !map.has_pages() => {
+                sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
-            Class::Large => sizing::segment_len(growth.least.next_multiple_of(map.unit())),
+            Class::Large if map.alias_budget.is_trimmed_in_a_loop() => {
+                growth.least.next_multiple_of(page_len(self, growth))
+            }
+            Class::Large => {
+                sizing::growth_step(map.reserved(), page_len(self, growth), growth.request)
+            }
         };
         grow_up_to(self, growth, generous)
     }
@@ -170,21 +180,28 @@ fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Ex
         return Ok(None);
     };
     let end = start + most.min(backing.map().vacant_from(class, start));
-    let (longest, mut pages, mut at) = (page_len(backing, growth.request), Vec::new(), start);
+    let (longest, mut pages, mut at) = (page_len(backing, growth), Vec::new(), start);
     while at < end {
         let len = ((end - at) / (end - at).div_ceil(longest)).next_multiple_of(granule);
         pages.push(at..at + len);
         at += len;
     }
     let extent = Extent { start, len: end - start, stamp: 0, region: 0 };
-    Ok(backing.add_pages(class, &pages)?.map(|()| extent))
+    let Some(()) = backing.add_pages(class, &pages)? else { return Ok(None) };
+    let map = backing.map_mut();
+    map.alias_budget.note_growth(pages.len() as u64, map.count() as u64, growth.size_recurs);
+    Ok(Some(extent))
 }
 
 /// The longest page to make for a request.
-fn page_len(backing: &impl Backing, request: u64) -> u64 {
-    let map = backing.map();
+fn page_len(backing: &impl Backing, Growth { class, request, size_recurs, .. }: Growth) -> u64 {
+    let (map, capacity) = (backing.map(), backing.capacity());
     let len = match map.purpose {
-        Purpose::General => sizing::page_len(map.reserved(), backing.capacity(), request),
+        Purpose::General if class == Class::Small => sizing::GRANULE,
+        Purpose::General if size_recurs => sizing::longest_page(capacity),
+        Purpose::General => {
+            sizing::page_for_odd_size(request, backing.room_within_limits(), capacity)
+        }
         Purpose::Graphs => sizing::graph_step(map.reserved() + request),
     };
     (len / map.unit()).max(1) * map.unit()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::backing::{Attempt, Backing, Growth};
-use super::shortfall::{Outcome, Shortfall};
+use super::shortfall::{Outcome, Shortfall, find_alias};
 use super::stream::Need;
 use crate::heap::{BlockId, Extent, FreeRange, Heap};
 use crate::holes::{Hole, enough_of};
@@ -160,8 +160,11 @@ impl GraphSpace {
         let mut holes: Vec<_> = enough.collect();
         holes.sort_unstable_by_key(|hole| hole.start);
         let may_stitch = backing.map().has_pages();
-        let outcome =
-            Shortfall { holes: &holes, need, may_stitch, ceiling }.stitch_or_grow(backing)?;
+        let shortfall = Shortfall { holes: &holes, need, may_stitch, ceiling, size_recurs: true };
+        let outcome = match find_alias(backing, &holes, request) {
+            Some(run) => Some(Outcome::Stitched(run)),
+            None => shortfall.stitch_or_grow(backing)?,
+        };
         Ok(outcome.map(|outcome| match outcome {
             Outcome::Grown(extent) => Found::Grown(extent),
             Outcome::Stitched(run) => {

@@ -1,13 +1,17 @@
 //! Finding room for a large block.
 
 use super::backing::{Attempt, Backing};
-use super::shortfall::{Outcome, Shortfall};
+use super::shortfall::{Outcome, Shortfall, find_alias};
 use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
 use crate::heap::{Block, BlockId, FreeRange, Search};
-use crate::holes::ClaimedHoles;
+use crate::heaps::Heaps;
+use crate::holes::{ClaimedHoles, Hole};
 use crate::pick::Pick;
 use crate::request::{Class, MIB, ReclaimLevel};
 use crate::sizing::{GRANULE, SMALL_ALLOWANCE};
+
+/// Looking at this many takes less time than the driver does for one page.
+const BLOCKS_TO_COMPARE: usize = 4096;
 
 /// Where a large block is.
 #[derive(Debug)]
@@ -81,6 +85,7 @@ fn stitch_or_grow<S: StreamMemory>(
     may_stitch: bool,
 ) -> Attempt<PlacedBy<S>, ErrorOf<S>> {
     let (request, mut holes, mut grown) = (need.request, ClaimedHoles::default(), None);
+    let mut size_recurs = None;
     let outcome = loop {
         let block = stream.with_heaps(|heaps, _| {
             let heap = &mut heaps[Class::Large];
@@ -96,8 +101,14 @@ fn stitch_or_grow<S: StreamMemory>(
         if let Some(block) = block {
             return Ok(Some(Placed::Block(block)));
         }
+        if may_stitch && let Some(run) = find_alias(stream.backing_mut(), holes.as_slice(), request)
+        {
+            break Ok(Some(run));
+        }
         let ceiling = relaxed_ceiling(stream, request.span());
-        let shortfall = Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling };
+        let size_recurs = *size_recurs.get_or_insert_with(|| note_miss(stream, request.size));
+        let shortfall =
+            Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling, size_recurs };
         match shortfall.stitch_or_grow(stream.backing_mut()) {
             Ok(Some(Outcome::Grown(extent))) => grown = Some(extent),
             Ok(Some(Outcome::Stitched(run))) => break Ok(Some(run)),
@@ -113,4 +124,17 @@ fn stitch_or_grow<S: StreamMemory>(
         let blocks = holes.carve(&mut heaps[Class::Large], run.pieces);
         Ok(Some(Placed::Stitched { ptr: run.ptr, blocks, alias: run.alias }))
     })
+}
+
+/// Tells the budget of a miss, and says whether the program repeats this size.
+///
+/// A hit leaves no record, so the evidence is a live block of that size. The tensors of a loop come in
+/// such sets: an activation for each layer, or a value and its gradient.
+fn note_miss(stream: &mut impl StreamMemory, size: u64) -> bool {
+    let (allocations, map) = (stream.allocations(), stream.backing_mut().map_mut());
+    let is_same_as_last = map.alias_budget.note_miss(size, allocations, map.count() as u64);
+    let is_live = |heaps: &mut Heaps, _| {
+        heaps[Class::Large].blocks().take(BLOCKS_TO_COMPARE).any(|(_, block)| block.size() == size)
+    };
+    is_same_as_last || stream.with_heaps(is_live)
 }

@@ -1,12 +1,14 @@
 //! What to do when no hole holds a block: stitch holes, or grow.
 
 use super::backing::{self, Attempt, Backing, Growth};
-use super::stitch::{self, Joinable};
+use super::stitch::{self, Plan};
 use super::stream::Need;
+use crate::alias_budget::Candidate;
 use crate::aliases::Run;
 use crate::heap::Extent;
 use crate::holes::Hole;
-use crate::request::Class;
+use crate::page_map::Purpose;
+use crate::request::{Class, Request};
 use crate::sizing;
 
 pub(super) enum Outcome<A> {
@@ -23,6 +25,22 @@ pub(super) struct Shortfall<'a, H> {
     pub may_stitch: bool,
     /// Up to this many reserved bytes, growing is preferred to a new alias.
     pub ceiling: u64,
+    /// Whether the program has asked for this size before.
+    pub size_recurs: bool,
+}
+
+/// The bytes of the block, if an alias already joins enough of `holes`.
+pub(super) fn find_alias<B: Backing>(
+    backing: &mut B,
+    holes: &[impl Hole],
+    request: Request,
+) -> Option<Run<B::Alias>> {
+    backing.map_mut().aliases.find(holes, request.span()).map(|run| narrowed(run, request))
+}
+
+fn narrowed<A>(mut run: Run<A>, request: Request) -> Run<A> {
+    run.narrow(run.ptr.next_multiple_of(request.align), request.size);
+    run
 }
 
 impl<H: Hole> Shortfall<'_, H> {
@@ -32,16 +50,6 @@ impl<H: Hole> Shortfall<'_, H> {
     ) -> Attempt<Outcome<B::Alias>, B::Error> {
         let (holes, request) = (self.holes, self.need.request);
         let len = request.span();
-        let narrowed = |mut run: Run<_>| {
-            run.narrow(run.ptr.next_multiple_of(request.align), request.size);
-            Outcome::Stitched(run)
-        };
-        if self.may_stitch
-            && let Some(run) = backing.map_mut().aliases.find(holes, len)
-        {
-            return Ok(Some(narrowed(run)));
-        }
-
         // With no hole to extend, the block starts with a new page, which is aligned already.
         let starts_aligned =
             backing.map().has_pages() && request.align <= sizing::GRANULE && holes.is_empty();
@@ -57,15 +65,29 @@ impl<H: Hole> Shortfall<'_, H> {
         }
 
         let page_around = |ptr| backing.map().around(ptr).range.clone();
-        let joinable = holes.iter().filter_map(|hole| Joinable::new(hole.range(), page_around));
-        match stitch::plan(joinable.collect(), len) {
-            Ok(pieces) => Ok(backing::join(backing, pieces)?.map(narrowed)),
-            Err(missing) => {
-                let to_stitch = self.growth(backing, |_| missing);
-                let growth = if in_one_piece.least <= missing { in_one_piece } else { to_stitch };
-                Ok(backing.grow(growth)?.map(Outcome::Grown))
-            }
+        let Plan { pieces, pages, missing } =
+            stitch::plan(holes.iter().map(H::range), len, page_around);
+        if missing >= in_one_piece.least {
+            return Ok(backing.grow(in_one_piece)?.map(Outcome::Grown));
         }
+        let alias = Candidate {
+            len,
+            pages: pages + missing.div_ceil(sizing::MAX_PAGE),
+            saved: in_one_piece.least - missing,
+            reserved: backing.map().reserved(),
+            size_recurs: self.size_recurs,
+        };
+        if !is_worth_making(backing, alias, in_one_piece.least)?
+            && let Some(extent) = backing.grow(in_one_piece)?
+        {
+            return Ok(Some(Outcome::Grown(extent)));
+        }
+        if missing > 0 {
+            return Ok(backing.grow(self.growth(backing, |_| missing))?.map(Outcome::Grown));
+        }
+        let Some(run) = backing::join(backing, pieces)? else { return Ok(None) };
+        backing.map_mut().alias_budget.pay_for(alias);
+        Ok(Some(Outcome::Stitched(narrowed(run, request))))
     }
 
     /// Growth right behind the longest hole that has room for what is `needed` given its length.
@@ -74,6 +96,21 @@ impl<H: Hole> Shortfall<'_, H> {
         let has_room = |hole: &&H| room_behind(hole) >= needed(hole.size());
         let hole = self.holes.iter().filter(has_room).max_by_key(|hole| hole.size());
         let (at, least) = (hole.map(|hole| hole.range().end), needed(hole.map_or(0, H::size)));
-        Growth { at, least, ..Growth::of(Class::Large, self.need.request.span(), self.need.limit) }
+        let anywhere = Growth::of(Class::Large, self.need.request.span(), self.need.limit);
+        Growth { at, least, size_recurs: self.size_recurs, ..anywhere }
     }
+}
+
+/// Whether to make `alias`, rather than grow by `bytes`.
+fn is_worth_making<B: Backing>(
+    backing: &B,
+    alias: Candidate,
+    bytes: u64,
+) -> Result<bool, B::Error> {
+    let map = backing.map();
+    // A graph's layout is made once and replayed, so its calls do not recur.
+    if map.purpose == Purpose::Graphs || map.alias_budget.allows(alias) {
+        return Ok(true);
+    }
+    Ok(sizing::is_short(backing.room_for(u64::MAX)?.saturating_sub(bytes), backing.capacity()))
 }

@@ -1,11 +1,12 @@
-//! Finding room for a small block: pages of its own while little is wasted, else a loan.
+//! Finding room for a small block: pages of its own, or a loan if there is no room for those.
 
 use super::backing::{Attempt, Backing, Growth, grow_up_to};
 use super::large::{self, Placed};
 use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
-use crate::heap::{Block, Extent, Search};
+use crate::heap::{Block, Extent, FreeRange, Search};
 use crate::holes::Hole;
-use crate::request::{Class, ReclaimLevel, Request};
+use crate::pick::Pick;
+use crate::request::{Class, MIB, ReclaimLevel, Request};
 use crate::sizing::{self, SMALL_ALLOWANCE};
 
 /// Tries idle small memory, then new pages, then a slab from large blocks' memory.
@@ -40,20 +41,37 @@ pub fn place_small<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block
     let own_bytes =
         || stream.with_heaps(|it, _| it[Class::Small].spans().map(|it| it.size()).sum());
     let held = if stream.shares_memory() { small_bytes } else { small_bytes.min(own_bytes()) };
-    let may_grow = held + len <= SMALL_ALLOWANCE
-        || stream.backing().map().reserved() + len
-            <= relaxed_ceiling(stream, len) + SMALL_ALLOWANCE / 2;
-    if may_grow || !has_pages {
-        let growth = Growth::of(Class::Small, len, need.limit);
-        if let Some(extent) = grow_up_to(stream.backing_mut(), growth, sizing::small_step(held))? {
-            return Ok(place_with(stream, Some(extent)));
+    let step = sizing::small_step(held);
+    if has_pages && held + len > SMALL_ALLOWANCE {
+        take_back_own_pages(stream);
+        if let Some(block) = place_with(stream, None) {
+            return Ok(Some(block));
         }
+        // One small block would keep a whole large page from the driver, so that is cut anew.
+        if stream.backing().map().reserved() > relaxed_ceiling(stream, len) + SMALL_ALLOWANCE / 2 {
+            stream.release_idle_large(step)?;
+        }
+    }
+    let growth = Growth::of(Class::Small, len, need.limit);
+    if let Some(extent) = grow_up_to(stream.backing_mut(), growth, step)? {
+        return Ok(place_with(stream, Some(extent)));
     }
     // A loan from a segment keeps the whole of it from the driver.
     if !has_pages && level < ReclaimLevel::LastResort {
         return Ok(None);
     }
     Ok(borrow(stream, need)?.and_then(|extent| place_with(stream, Some(extent))))
+}
+
+/// Returns to the small heap the idle parts of its pages that large blocks have taken.
+fn take_back_own_pages(stream: &impl StreamMemory) {
+    let map = stream.backing().map();
+    let is_own = |range: &FreeRange| map.around(range.start).class == Class::Small;
+    stream.with_heaps(|heaps, _| {
+        for extent in Pick::Where(MIB, &is_own).take(&mut heaps[Class::Large], u64::MAX) {
+            heaps[Class::Small].attach(extent);
+        }
+    });
 }
 
 /// Takes a slab from large blocks' memory, or less if that saves looking further.

@@ -37,6 +37,9 @@ pub trait StreamMemory {
     /// The bytes of its live blocks.
     fn allocated(&self) -> u64;
 
+    /// How many blocks the whole pool has ever placed.
+    fn allocations(&self) -> u64;
+
     /// The most bytes that the whole pool has had live, if `len` more are live now.
     fn demand_with(&self, len: u64) -> u64;
 
@@ -45,6 +48,9 @@ pub trait StreamMemory {
 
     /// Moves to its large heap what is picked of the small heaps whose memory it may use.
     fn take_from_small(&self, pick: Pick<'_>) -> Result<(), ErrorOf<Self>>;
+
+    /// Returns about `bytes` of idle large pages to the driver, if that is safe without a wait.
+    fn release_idle_large(&mut self, bytes: u64) -> Result<(), ErrorOf<Self>>;
 
     /// Whether streams pass memory to each other while it is plentiful.
     fn shares_memory(&self) -> bool {
@@ -73,6 +79,5 @@ pub trait StreamMemory {
 
 /// Up to how many reserved bytes the pool may grow freely for a request of `len`.
 pub(super) fn relaxed_ceiling(stream: &impl StreamMemory, len: u64) -> u64 {
-    let (demand, map) = (stream.demand_with(len), stream.backing().map());
-    sizing::relaxed_ceiling(demand, map.count() as u64, map.aliases.pages_moved)
+    sizing::relaxed_ceiling(stream.demand_with(len))
 }

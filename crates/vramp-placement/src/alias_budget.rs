@@ -1,0 +1,173 @@
+//! Whether a new alias is worth its driver calls while memory is plentiful.
+//!
+//! Growing ends once the pool is large enough. New aliases end only if the layout repeats, and
+//! otherwise cost calls for ever. So they are paid for from a budget, and a pool that has spent it grows.
+
+/// The budget's unit is a hundredth of this, the price of one page in an alias.
+const PRICE: u64 = 100;
+/// What a new page earns. A program that repeats its sizes is a loop, and uses its aliases again.
+const EARNED_FOR_RECURRING_SIZE: u64 = 4 * PRICE;
+const EARNED_FOR_ODD_SIZE: u64 = PRICE * 3 / 4;
+/// What an allocation earns, so that a long job can always afford a few more.
+const EARNED_FOR_ALLOCATION: u64 = 1;
+
+/// An alias must avoid growth by this share of its length.
+const LEAST_SAVING: u64 = 64;
+/// Avoiding growth by this share of the pool is a great saving.
+const GREAT_SAVING: u64 = 16;
+/// After so many sizes in a row that were each a little longer, something grows by concatenation.
+/// It outgrows every alias.
+const CREEPING: u32 = 4;
+/// A trim comes early if there were fewer allocations since the last, for each page that it released.
+const ALLOCATIONS_PER_RELEASE: u64 = 20;
+/// After so many early trims in a row, the program is taken to trim in a loop.
+const TRIMS_OF_A_LOOP: u32 = 2;
+
+/// What a pool may still spend on aliases, and what it has seen of the program's misses.
+#[derive(Debug, Default)]
+pub(crate) struct AliasBudget {
+    balance: u64,
+    /// The part of it that unpromising aliases may use: what it would be if no size recurred.
+    for_unpromising: u64,
+    /// The pool's count of allocations at the last miss, the last alias and the last trim.
+    allocations: u64,
+    last_alias_at: u64,
+    last_trim_at: u64,
+    /// Its pages after it last grew.
+    pages: u64,
+    early_trims: u32,
+    last_size: u64,
+    rising_sizes: u32,
+}
+
+/// An alias that could be made in place of growing.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Candidate {
+    pub len: u64,
+    pub pages: u64,
+    /// The growth that it avoids.
+    pub saved: u64,
+    /// What the pool has without that.
+    pub reserved: u64,
+    /// Whether the program has asked for this very size before.
+    pub size_recurs: bool,
+}
+
+impl Candidate {
+    /// Whether it is likely to be used again, or saves so much that once is enough.
+    fn is_promising(self) -> bool {
+        self.size_recurs || self.saved >= self.reserved / GREAT_SAVING
+    }
+}
+
+impl AliasBudget {
+    /// Notes a request that no hole and no alias holds, in a pool that has placed so many blocks and
+    /// has so many pages. Says whether the one before had the same size.
+    pub fn note_miss(&mut self, size: u64, allocations: u64, pages: u64) -> bool {
+        let earned = EARNED_FOR_ALLOCATION * allocations.saturating_sub(self.allocations);
+        self.balance += earned;
+        self.for_unpromising += earned;
+        self.allocations = self.allocations.max(allocations);
+        if pages < self.pages - self.pages / 4 {
+            self.note_trim(self.pages - pages);
+            self.pages = pages;
+        }
+        let last = std::mem::replace(&mut self.last_size, size);
+        if size != last {
+            let has_risen = (last..last + last / 4).contains(&size);
+            self.rising_sizes = if has_risen { self.rising_sizes.saturating_add(1) } else { 0 };
+        }
+        size == last
+    }
+
+    /// Notes `new` pages, with which the pool has `all`.
+    pub fn note_growth(&mut self, new: u64, all: u64, size_recurs: bool) {
+        self.balance +=
+            new * if size_recurs { EARNED_FOR_RECURRING_SIZE } else { EARNED_FOR_ODD_SIZE };
+        self.for_unpromising += new * EARNED_FOR_ODD_SIZE;
+        self.pages = all;
+    }
+
+    /// Whether pages go back to the driver so soon that only their number matters.
+    pub fn is_trimmed_in_a_loop(&self) -> bool {
+        self.early_trims > TRIMS_OF_A_LOOP
+    }
+
+    pub fn allows(&self, alias: Candidate) -> bool {
+        // While the budget is low, frequent misses make the pool grow. What is left of it then goes to
+        // the rare misses that would set the peak.
+        let is_rare = self.allocations - self.last_alias_at >= alias.pages;
+        let is_low = self.balance < PRICE * self.pages;
+        let is_affordable = PRICE * alias.pages <= self.for_unpromising && (is_rare || !is_low);
+        (alias.is_promising() || is_affordable)
+            && alias.saved >= alias.len / LEAST_SAVING
+            && self.rising_sizes < CREEPING
+            && !self.is_trimmed_in_a_loop()
+            && PRICE * alias.pages <= self.balance
+    }
+
+    pub fn pay_for(&mut self, alias: Candidate) {
+        self.balance = self.balance.saturating_sub(PRICE * alias.pages);
+        if !alias.is_promising() {
+            self.for_unpromising = self.for_unpromising.saturating_sub(PRICE * alias.pages);
+        }
+        self.last_alias_at = self.allocations;
+    }
+
+    fn note_trim(&mut self, released: u64) {
+        let is_early = self.allocations - self.last_trim_at < ALLOCATIONS_PER_RELEASE * released;
+        self.early_trims = if is_early { self.early_trims.saturating_add(1) } else { 0 };
+        self.last_trim_at = self.allocations;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALIAS: Candidate =
+        Candidate { len: 1000, pages: 10, saved: 500, reserved: 100_000, size_recurs: true };
+
+    fn after_growing(size_recurs: bool) -> AliasBudget {
+        let mut budget = AliasBudget::default();
+        budget.note_growth(100, 100, size_recurs);
+        budget
+    }
+
+    fn aliases_afforded(mut budget: AliasBudget) -> usize {
+        std::iter::from_fn(|| budget.allows(ALIAS).then(|| budget.pay_for(ALIAS))).count()
+    }
+
+    #[test]
+    fn a_program_that_repeats_its_sizes_affords_more_aliases() {
+        assert_eq!([true, false].map(after_growing).map(aliases_afforded), [40, 7]);
+    }
+
+    #[test]
+    fn a_long_alias_that_saves_little_is_not_made() {
+        assert!(!after_growing(true).allows(Candidate { saved: 10, ..ALIAS }));
+    }
+
+    #[test]
+    fn sizes_that_creep_upwards_get_none_until_one_falls() {
+        let mut budget = after_growing(true);
+        for size in [1000, 1010, 1010, 1020, 1030, 1040] {
+            budget.note_miss(size, 0, 100);
+        }
+        assert!(!budget.allows(ALIAS));
+        budget.note_miss(900, 0, 100);
+        assert!(budget.allows(ALIAS));
+    }
+
+    #[test]
+    fn only_trims_in_quick_succession_count_as_a_loop() {
+        for (allocations_between, is_loop) in [(100, true), (10_000, false)] {
+            let mut budget = after_growing(true);
+            for trims in 1..=3 {
+                budget.note_miss(1000, trims * allocations_between, 10);
+                budget.note_growth(90, 100, true);
+            }
+            assert_eq!(budget.is_trimmed_in_a_loop(), is_loop);
+        }
+    }
+}
