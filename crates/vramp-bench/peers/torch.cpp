@@ -24,6 +24,8 @@ void* peer::alloc(std::size_t bytes, cudaStream_t stream) {
 
 void peer::free(void* ptr, std::size_t, cudaStream_t) { caching::raw_delete(ptr); }
 
+extern "C" void peer_trim() noexcept { caching::emptyCache(); }
+
 extern "C" void peer_enter_graph_pool() noexcept {
   caching::beginAllocateToPool(0, graph_pool, [](cudaStream_t) { return true; });
 }

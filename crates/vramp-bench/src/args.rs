@@ -24,6 +24,12 @@ pub struct Args {
     /// For the c-library suite [default: libvramp.so beside this program]
     #[arg(long, value_name = "FILE")]
     pub library: Option<PathBuf>,
+    /// For the shapes suite: the seed of its random programs [default: 1]
+    #[arg(long)]
+    pub seed: Option<u64>,
+    /// For the shapes suite: a factor on every size, from 0.01 to 1.5 [default: 1]
+    #[arg(long)]
+    pub scale: Option<f64>,
     /// Run vramp alone on the simulator, whose times say nothing about a GPU
     #[arg(long, conflicts_with = "only")]
     pub simulated: bool,
@@ -51,6 +57,8 @@ pub enum Suite {
     Cache,
     /// The same through the C library, which PyTorch and CuPy use
     CLibrary,
+    /// Many kinds of generated work, beside PyTorch's expandable segments
+    Shapes,
     /// Graph pools
     Graphs,
     /// Pinned host memory
@@ -89,6 +97,15 @@ impl Args {
             "only the cache and c-library suites take traces or --only"
         );
         ensure!(is_c || self.library.is_none(), "only the c-library suite takes --library");
+        let is_unshaped = self.seed.is_none() && self.scale.is_none();
+        ensure!(
+            self.suite == Suite::Shapes || is_unshaped,
+            "only the shapes suite takes --seed or --scale"
+        );
+        ensure!(
+            self.scale.is_none_or(|it| (0.01..=1.5).contains(&it)),
+            "--scale is from 0.01 to 1.5"
+        );
         let writes_json = is_cache || self.suite == Suite::Pinned || self.worker.is_some();
         ensure!(writes_json || self.json.is_none(), "this suite has no --json");
         Ok(())

@@ -3,7 +3,7 @@
 // 2. args, markdown, shims
 // 3. ipc, long_traces, process, recording
 // 4. cache, graphs, pinned
-// 5. c_library
+// 5. c_library, shapes
 
 //! Runs the vramp allocator beside its peers on the same traces, and prints the tables.
 //!
@@ -22,6 +22,7 @@ mod pinned;
 mod process;
 mod recording;
 mod sampling;
+mod shapes;
 mod shims;
 mod subjects;
 
@@ -36,6 +37,7 @@ fn main() -> Result<()> {
     let verdict = match args.suite {
         Suite::Cache => cache::run(args),
         Suite::CLibrary => c_library::run(args),
+        Suite::Shapes => shapes::run(&args),
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
         Suite::Ipc => ipc::run(&args),

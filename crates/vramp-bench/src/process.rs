@@ -38,6 +38,8 @@ pub fn run_process<T: DeserializeOwned>(
     command.args(["--suite", args.suite.to_possible_value().context("no such suite")?.get_name()]);
     command.args(role).arg("--json").arg(&json);
     command.args(shim.iter().flat_map(|shim| ["--shim".as_ref(), shim.as_os_str()]));
+    command.args(args.seed.map(|seed| format!("--seed={seed}")));
+    command.args(args.scale.map(|scale| format!("--scale={scale}")));
     command.args(args.simulated.then_some("--simulated")).arg("--").args(&args.traces);
     command.env_remove("PYTORCH_CUDA_ALLOC_CONF").env("PYTORCH_ALLOC_CONF", torch_settings);
     // RMM logs every refusal, and sizing its pools provokes many.

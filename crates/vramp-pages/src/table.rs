@@ -249,15 +249,19 @@ impl PageTable {
         Ok(())
     }
 
-    /// Reserves at least `len` addresses, and at most `devices` times the device's memory beyond that.
+    /// Reserves at least `len` addresses for a user that has `held` bytes.
     ///
     /// A block cannot span two reservations, so they should be few. But a process has addresses for
-    /// only a thousand times a large device, so a pool's reservations grow with it.
-    fn reserve(&mut self, len: u64, devices: u64) -> Attempt<Range<DevicePtr>> {
-        let most = devices * self.device.total_memory() as u64;
-        let in_proportion = (ADDRESSES_PER_BYTE * (self.map.reserved() + len)).max(LEAST_ADDRESSES);
-        let step = if self.settings.may_fill_device { most } else { in_proportion.min(most) };
+    /// only a thousand times a large device, so they grow with their user, to twice the device.
+    fn reserve(&mut self, len: u64, held: u64) -> Attempt<Range<DevicePtr>> {
+        let in_proportion = (ADDRESSES_PER_BYTE * (held + len)).max(LEAST_ADDRESSES);
+        let step = in_proportion.min(2 * self.device.total_memory() as u64);
         unless_short(self.addresses.reserve(&self.device, len, step))
+    }
+
+    /// What to assume that the user of a first reservation will have.
+    fn expected_bytes(&self) -> u64 {
+        if self.settings.may_fill_device { self.capacity() } else { self.map.reserved() }
     }
 }
 
@@ -296,8 +300,9 @@ impl Backing for PageTable {
         Ok(self.room_within_limits().min(free.saturating_sub(self.headroom())))
     }
 
-    fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<DevicePtr> {
-        let range = self.reserve(len, if class == Class::Small { 1 } else { 2 })?;
+    fn reserve_addresses(&mut self, class: Class, len: u64, held: u64) -> Attempt<DevicePtr> {
+        let is_first = self.map.vacant[class].is_empty();
+        let range = self.reserve(len, if is_first { self.expected_bytes() } else { held })?;
         self.map.vacant[class].extend(range.clone());
         Ok(range.map(|range| range.start))
     }
@@ -336,7 +341,9 @@ impl Backing for PageTable {
     ) -> Attempt<Run<Self::Alias>> {
         let len: u64 = whole_pages.iter().map(|range| range.end - range.start).sum();
         let vacant = self.vacant_for_aliases.iter().find(|it| it.end - it.start >= len).cloned();
-        let Some(vacant) = vacant.map_or_else(|| self.reserve(len, 4), |it| Ok(Some(it)))? else {
+        let Some(vacant) =
+            vacant.map_or_else(|| self.reserve(len, self.expected_bytes()), |it| Ok(Some(it)))?
+        else {
             return Ok(None);
         };
         self.vacant_for_aliases.insert(vacant.clone());

@@ -176,7 +176,12 @@ impl Backing for Model {
         Ok(self.room_within_limits())
     }
 
-    fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<u64, Infallible> {
+    fn reserve_addresses(
+        &mut self,
+        class: Class,
+        len: u64,
+        _held: u64,
+    ) -> Attempt<u64, Infallible> {
         let len = len.max(2 * self.capacity.next_multiple_of(GRANULE));
         let start = self.new_addresses(len);
         self.map.vacant[class].insert(start..start + len);

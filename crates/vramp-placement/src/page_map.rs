@@ -183,6 +183,10 @@ impl<P, A> PageMap<P, A> {
         self.vacant[class].get(&start).map_or(0, |range| range.end - start)
     }
 
+    pub(crate) fn has_page_ending_at(&self, end: u64) -> bool {
+        self.pages.range(..end).next_back().is_some_and(|(_, page)| page.range.end == end)
+    }
+
     pub(crate) fn reserved_for(&self, class: Class) -> u64 {
         self.reserved[class]
     }

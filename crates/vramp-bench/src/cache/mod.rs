@@ -1,7 +1,7 @@
 //! The suite for the caching allocator.
 
 mod busy;
-mod figures;
+pub mod figures;
 mod launches;
 pub mod pairs;
 pub mod replay;

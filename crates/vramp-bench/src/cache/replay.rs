@@ -15,56 +15,71 @@ const COLD_STARTS: usize = 5;
 pub const LATER_PASSES: usize = 5;
 const POOL_STEP: usize = 2 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Action {
+    Alloc,
+    Free,
+    Trim,
+}
+
 #[derive(Clone, Copy)]
 pub struct Row {
+    pub action: Action,
     pub bytes: usize,
-    slot: u32,
+    pub slot: u32,
     pub stream: u16,
-    allocates: bool,
 }
 
 pub struct Trace {
     pub name: String,
-    rows: Vec<Row>,
-    slots: usize,
+    pub rows: Vec<Row>,
+    pub slots: usize,
     pub streams: usize,
     pub peak_requested: usize,
 }
 
 impl Trace {
+    pub fn new(name: String, rows: Vec<Row>) -> Result<Self> {
+        ensure!(!rows.is_empty(), "the trace is empty");
+        let (mut live, mut peak_requested) = (0_usize, 0);
+        for row in &rows {
+            live = match row.action {
+                Action::Alloc => live.checked_add(row.bytes).context("too large")?,
+                Action::Free => live - row.bytes,
+                Action::Trim => live,
+            };
+            peak_requested = peak_requested.max(live);
+        }
+        let slots = rows.iter().map(|row| row.slot as usize + 1).fold(0, usize::max);
+        let streams = rows.iter().map(|row| usize::from(row.stream) + 1).fold(0, usize::max);
+        Ok(Self { name, rows, slots, streams, peak_requested })
+    }
+
     pub fn load(path: &Path) -> Result<Self> {
         Self::read(path).with_context(|| path.display().to_string())
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let name = path.file_prefix().unwrap_or_default().to_string_lossy().into();
-        let mut trace = Self { name, rows: vec![], slots: 0, streams: 0, peak_requested: 0 };
-        let mut live = 0_usize;
-        for op in Reader::open(path)? {
-            let (allocates, slot, bytes, stream) = match op? {
-                Op::Alloc { slot, bytes, stream, .. } => (true, slot, bytes, stream),
-                Op::Free { slot, bytes, stream, .. } => (false, slot, bytes, stream),
+        let row_of = |op: Result<Op, _>| {
+            let (action, slot, bytes, stream) = match op? {
+                Op::Alloc { slot, bytes, stream, .. } => (Action::Alloc, slot, bytes, stream),
+                Op::Free { slot, bytes, stream, .. } => (Action::Free, slot, bytes, stream),
                 _ => bail!("the benchmark takes only alloc and free rows"),
             };
             // The peers disagree on zero bytes, and some answer as they do to out-of-memory.
             let bytes = usize::try_from(bytes)?.max(1);
-            let row = Row { bytes, slot: slot.try_into()?, stream: stream.try_into()?, allocates };
-            live = if allocates {
-                live.checked_add(bytes).context("too large")?
-            } else {
-                live - bytes
-            };
-            trace.slots = trace.slots.max(slot + 1);
-            trace.rows.push(row);
-            trace.streams = trace.streams.max(stream + 1);
-            trace.peak_requested = trace.peak_requested.max(live);
-        }
-        ensure!(!trace.rows.is_empty(), "the trace is empty");
-        Ok(trace)
+            Ok(Row { action, bytes, slot: slot.try_into()?, stream: stream.try_into()? })
+        };
+        let name = path.file_prefix().unwrap_or_default().to_string_lossy().into();
+        Self::new(name, Reader::open(path)?.map(row_of).collect::<Result<_>>()?)
     }
 
     pub fn operations(&self) -> usize {
         self.rows.len()
+    }
+
+    pub fn allocations(&self) -> usize {
+        self.rows.iter().filter(|row| row.action == Action::Alloc).count()
     }
 
     /// Times one pass, and frees what is left untimed. `None` means out of memory.
@@ -72,16 +87,40 @@ impl Trace {
         &self,
         subject: &S,
         device: &Device,
-        mut after_alloc: impl FnMut(usize, &Row, &S::Block),
+        after_alloc: impl FnMut(usize, &Row, &S::Block),
     ) -> Result<Option<Duration>> {
+        let elapsed = self.play(subject, after_alloc, Ok)?;
+        device.synchronize()?;
+        Ok(elapsed)
+    }
+
+    /// Makes one pass, and calls `look` while what the trace never frees is still live.
+    pub fn before_cleanup<T>(
+        &self,
+        subject: &impl Subject,
+        look: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.play(subject, |_, _, _| (), |_| look())
+    }
+
+    fn play<S: Subject, T>(
+        &self,
+        subject: &S,
+        mut after_alloc: impl FnMut(usize, &Row, &S::Block),
+        at_end: impl FnOnce(Duration) -> Result<T>,
+    ) -> Result<Option<T>> {
         let mut blocks: Vec<Option<S::Block>> = (0..self.slots).map(|_| None).collect();
-        let start = Instant::now();
+        let (mut trimmed, start) = (Ok(()), Instant::now());
         let refused = self.rows.iter().enumerate().position(|(index, row)| {
             let block = &mut blocks[row.slot as usize];
-            if row.allocates {
+            if row.action == Action::Alloc {
                 *block = subject.alloc(row.bytes, row.stream.into());
                 block.iter().for_each(|block| after_alloc(index, row, block));
                 return block.is_none();
+            }
+            if row.action == Action::Trim {
+                trimmed = subject.trim();
+                return trimmed.is_err();
             }
             if let Some(block) = block.take() {
                 subject.free(block, row.bytes, row.stream.into());
@@ -89,13 +128,14 @@ impl Trace {
             false
         });
         let elapsed = start.elapsed();
-        for row in self.rows[..refused.unwrap_or(self.rows.len())].iter().rev() {
+        let outcome = trimmed.and_then(|()| refused.is_none().then(|| at_end(elapsed)).transpose());
+        let played = self.rows[..refused.unwrap_or(self.rows.len())].iter();
+        for row in played.rev().filter(|row| row.action == Action::Alloc) {
             if let Some(block) = blocks[row.slot as usize].take() {
                 subject.free(block, row.bytes, row.stream.into());
             }
         }
-        device.synchronize()?;
-        Ok(refused.is_none().then_some(elapsed))
+        outcome
     }
 }
 

@@ -111,7 +111,7 @@ fn held_by_peer(
     let (free, mut kept) = (device.memory_info()?.free, Vec::new());
     for &(batch, index) in captures {
         let stream = &streams[index];
-        peer.graph_pool(c"peer_enter_graph_pool")?;
+        peer.call(c"peer_enter_graph_pool")?;
         let capture = stream.begin_capture(CaptureMode::Relaxed)?;
         let output = step.run(batch, &Tensor(None), &|bytes, _| {
             let block = peer.alloc(bytes, index).context("out of memory")?;
@@ -120,12 +120,12 @@ fn held_by_peer(
             Ok(Tensor(Some(Box::new(move || peer.free(block, bytes, index)))))
         })?;
         kept.push((capture.end()?.instantiate()?, output));
-        peer.graph_pool(c"peer_leave_graph_pool")?;
+        peer.call(c"peer_leave_graph_pool")?;
     }
     let held = free.saturating_sub(device.memory_info()?.free);
     ensure!(held >= peak(step)?, "the peer kept memory from the case before");
     drop(kept);
-    captures.iter().try_for_each(|_| peer.graph_pool(c"peer_release_graph_pool"))?;
+    captures.iter().try_for_each(|_| peer.call(c"peer_release_graph_pool"))?;
     Ok(held)
 }
 

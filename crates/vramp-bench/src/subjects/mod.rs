@@ -18,6 +18,11 @@ pub trait Subject: Sync {
     /// `bytes` and `stream` are those of the allocation.
     fn free(&self, block: Self::Block, bytes: usize, stream: usize);
 
+    /// Returns idle memory to the driver.
+    fn trim(&self) -> Result<()> {
+        anyhow::bail!("this allocator cannot be trimmed")
+    }
+
     fn driver_calls(&self) -> Option<u64> {
         None
     }

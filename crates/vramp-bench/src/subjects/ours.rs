@@ -1,10 +1,16 @@
 //! vramp, through its safe Rust interface.
 
 use anyhow::Result;
-use device_cache::{Buffer, Config, DeviceCache, Instance};
+use device_cache::{Buffer, Config, DeviceCache, Instance, Stats};
 use gpu_sys::Stream;
 
 use super::Subject;
+
+/// The settings of the C library that bear on where blocks go and when pages are released.
+pub fn as_under_pytorch() -> Result<Config> {
+    Ok(Config::new()
+        .apply("reuse:never,hidden_waits:true,hidden_captures:true,max_wait_ms:none")?)
+}
 
 pub struct Ours {
     streams: Vec<Stream>,
@@ -17,6 +23,10 @@ impl Ours {
     pub fn new(streams: Vec<Stream>, config: Config) -> Result<Self> {
         let cache = DeviceCache::with_config(streams[0].device(), config.clone())?;
         Ok(Self { cache, config, streams, instances: Vec::new() })
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.cache.stats()
     }
 }
 
@@ -45,6 +55,10 @@ impl Subject for Ours {
     #[inline(always)]
     fn free(&self, block: Buffer, _bytes: usize, _stream: usize) {
         drop(block);
+    }
+
+    fn trim(&self) -> Result<()> {
+        Ok(self.cache.trim().map(drop)?)
     }
 
     fn driver_calls(&self) -> Option<u64> {

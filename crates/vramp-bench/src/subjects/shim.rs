@@ -30,8 +30,8 @@ impl Shim {
         }
     }
 
-    /// Calls one of the functions for graph pools in `peers/torch.cpp`.
-    pub fn graph_pool(&self, function: &CStr) -> Result<()> {
+    /// Calls one of the functions that only `peers/torch.cpp` has.
+    pub fn call(&self, function: &CStr) -> Result<()> {
         // SAFETY: they take and return nothing.
         unsafe { self.library.get::<unsafe extern "C" fn()>(function)?() };
         Ok(())
@@ -49,6 +49,10 @@ impl Subject for Shim {
         // SAFETY: no block is live.
         ensure!(unsafe { (self.reset)(pool_bytes) }, "cannot restart with {pool_bytes} bytes");
         Ok(())
+    }
+
+    fn trim(&self) -> Result<()> {
+        self.call(c"peer_trim")
     }
 
     fn alloc(&self, bytes: usize, stream: usize) -> Option<Self::Block> {

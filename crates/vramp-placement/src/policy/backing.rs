@@ -65,7 +65,9 @@ pub trait Backing: Sized {
     fn room_for(&self, bytes: u64) -> Result<u64, Self::Error>;
 
     /// Adds a range of `len` or more addresses to the vacant ones of `class`, and returns its start.
-    fn reserve_addresses(&mut self, class: Class, len: u64) -> Attempt<u64, Self::Error>;
+    /// It is for a pool or a stream that has `held` bytes, and should let that grow for a long time.
+    fn reserve_addresses(&mut self, class: Class, len: u64, held: u64)
+    -> Attempt<u64, Self::Error>;
 
     /// Makes all of these pages, which are adjacent and at vacant addresses, or none of them.
     fn add_pages(&mut self, class: Class, pages: &[Range<u64>]) -> Attempt<(), Self::Error>;
@@ -173,9 +175,10 @@ fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Ex
     let at = growth.at.filter(|&at| map.vacant_from(class, at) >= least);
     let lowest =
         || map.vacant[class].iter().find(|it| it.end - it.start >= least).map(|it| it.start);
+    let held = map.reserved();
     let Some(start) = at
         .or_else(lowest)
-        .map_or_else(|| backing.reserve_addresses(class, least), |it| Ok(Some(it)))?
+        .map_or_else(|| backing.reserve_addresses(class, least, held), |it| Ok(Some(it)))?
     else {
         return Ok(None);
     };

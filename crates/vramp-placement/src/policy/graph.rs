@@ -160,7 +160,14 @@ impl GraphSpace {
         let mut holes: Vec<_> = enough.collect();
         holes.sort_unstable_by_key(|hole| hole.start);
         let may_stitch = backing.map().has_pages();
-        let shortfall = Shortfall { holes: &holes, need, may_stitch, ceiling, size_recurs: true };
+        let shortfall = Shortfall {
+            holes: &holes,
+            need,
+            may_stitch,
+            ceiling,
+            size_recurs: true,
+            preferred_start: None,
+        };
         let outcome = match find_alias(backing, &holes, request) {
             Some(run) => Some(Outcome::Stitched(run)),
             None => shortfall.stitch_or_grow(backing)?,

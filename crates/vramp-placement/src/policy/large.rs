@@ -1,5 +1,7 @@
 //! Finding room for a large block.
 
+use std::ops::Range;
+
 use super::backing::{Attempt, Backing};
 use super::shortfall::{Outcome, Shortfall, find_alias};
 use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
@@ -107,8 +109,18 @@ fn stitch_or_grow<S: StreamMemory>(
         }
         let ceiling = relaxed_ceiling(stream, request.span());
         let size_recurs = *size_recurs.get_or_insert_with(|| note_miss(stream, request.size));
-        let shortfall =
-            Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling, size_recurs };
+        let preferred_start = match start_of_own_run(stream, request.span()) {
+            Ok(start) => start,
+            Err(error) => break Err(error),
+        };
+        let shortfall = Shortfall {
+            holes: holes.as_slice(),
+            need,
+            may_stitch,
+            ceiling,
+            size_recurs,
+            preferred_start,
+        };
         match shortfall.stitch_or_grow(stream.backing_mut()) {
             Ok(Some(Outcome::Grown(extent))) => grown = Some(extent),
             Ok(Some(Outcome::Stitched(run))) => break Ok(Some(run)),
@@ -137,4 +149,24 @@ fn note_miss(stream: &mut impl StreamMemory, size: u64) -> bool {
         heaps[Class::Large].blocks().take(BLOCKS_TO_COMPARE).any(|(_, block)| block.size() == size)
     };
     is_same_as_last || stream.with_heaps(is_live)
+}
+
+/// Where a stream that keeps its memory should put `len` bytes of new pages: behind its own, or where
+/// no page is near. Behind another stream's they would keep that from lengthening its last hole.
+fn start_of_own_run<S: StreamMemory>(stream: &mut S, len: u64) -> Attempt<u64, ErrorOf<S>> {
+    let map = stream.backing().map();
+    if stream.shares_memory() || !map.has_pages() {
+        return Ok(None);
+    }
+    let own = stream.with_heaps(|heaps, _| Vec::from_iter(heaps[Class::Large].spans()));
+    let (len, held) = (len.next_multiple_of(map.unit()), own.iter().map(Hole::size).sum());
+    let behind_own =
+        own.iter().map(|span| span.end).find(|&end| map.vacant_from(Class::Large, end) >= len);
+    let is_apart =
+        |range: &&Range<u64>| range.size() >= len && !map.has_page_ending_at(range.start);
+    let apart = || map.vacant[Class::Large].iter().find(is_apart).map(|range| range.start);
+    match behind_own.or_else(apart) {
+        None => stream.backing_mut().reserve_addresses(Class::Large, len, held),
+        start => Ok(start),
+    }
 }

@@ -27,6 +27,8 @@ pub(super) struct Shortfall<'a, H> {
     pub ceiling: u64,
     /// Whether the program has asked for this size before.
     pub size_recurs: bool,
+    /// Where new pages go that lengthen no hole, if not at the lowest vacant address.
+    pub preferred_start: Option<u64>,
 }
 
 /// The bytes of the block, if an alias already joins enough of `holes`.
@@ -95,7 +97,10 @@ impl<H: Hole> Shortfall<'_, H> {
         let room_behind = |hole: &H| backing.map().vacant_from(Class::Large, hole.range().end);
         let has_room = |hole: &&H| room_behind(hole) >= needed(hole.size());
         let hole = self.holes.iter().filter(has_room).max_by_key(|hole| hole.size());
-        let (at, least) = (hole.map(|hole| hole.range().end), needed(hole.map_or(0, H::size)));
+        let (at, least) = (
+            hole.map(|hole| hole.range().end).or(self.preferred_start),
+            needed(hole.map_or(0, H::size)),
+        );
         let anywhere = Growth::of(Class::Large, self.need.request.span(), self.need.limit);
         Growth { at, least, size_recurs: self.size_recurs, ..anywhere }
     }
