@@ -94,11 +94,9 @@ impl AliasBudget {
     }
 
     pub fn allows(&self, alias: Candidate) -> bool {
-        // While the budget is low, frequent misses make the pool grow. What is left of it then goes to
-        // the rare misses that would set the peak.
+        // Frequent misses make the pool grow, which saves the budget for the rare ones that set the peak.
         let is_rare = self.allocations - self.last_alias_at >= alias.pages;
-        let is_low = self.balance < PRICE * self.pages;
-        let is_affordable = PRICE * alias.pages <= self.for_unpromising && (is_rare || !is_low);
+        let is_affordable = is_rare && PRICE * alias.pages <= self.for_unpromising;
         (alias.is_promising() || is_affordable)
             && alias.saved >= alias.len / LEAST_SAVING
             && self.rising_sizes < CREEPING
