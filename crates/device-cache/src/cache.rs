@@ -155,6 +155,11 @@ impl DeviceCache {
         self.check_not_forked().map(|()| self.pool().stats()).unwrap_or_default()
     }
 
+    /// The bytes that the cache and all its named and graph pools hold now.
+    pub fn reserved_by_all_pools(&self) -> usize {
+        self.check_not_forked().map_or(0, |()| self.pool().reserved_by_group() as usize)
+    }
+
     /// Lowers every peak of the statistics to its present value.
     pub fn reset_peaks(&self) {
         if self.check_not_forked().is_ok() {

@@ -220,8 +220,11 @@ pub struct OutOfMemory {
     pub requested: usize,
     /// Held by live buffers.
     pub live: usize,
-    /// Idle in the cache, but too little or in pieces that cannot be joined.
+    /// Idle in the cache.
     pub cached: usize,
+    /// The part of that in pages or segments that also hold a live buffer. It can neither be joined
+    /// into a longer block nor be returned to the driver.
+    pub unjoinable: usize,
     /// Freed, but other streams' work on it is not known to have finished.
     pub pending: usize,
     /// Free on the device, if the driver would say.
@@ -242,7 +245,15 @@ impl fmt::Display for OutOfMemory {
         let [requested, live, cached, pending] =
             [self.requested, self.live, self.cached, self.pending].map(size);
         write!(f, "out of memory on device {}: requested {requested}; ", self.device)?;
-        write!(f, "{live} live, {cached} cached, {pending} pending, ")?;
+        write!(f, "{live} live, {cached} cached")?;
+        if self.unjoinable > 0 {
+            write!(
+                f,
+                " ({} of it shares pages with live blocks and cannot be joined)",
+                size(self.unjoinable)
+            )?;
+        }
+        write!(f, ", {pending} pending, ")?;
         match self.device_free {
             Some(free) => write!(f, "{} free on the device", size(free))?,
             None => write!(f, "an unknown amount free on the device")?,

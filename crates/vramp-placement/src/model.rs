@@ -77,7 +77,7 @@ impl Model {
     /// Releases every unused alias and every idle page.
     pub fn trim(&mut self) {
         let Ok(()) = self.evict_aliases(0);
-        let Ok(()) = self.take_from_small(Pick::MOVABLE);
+        let Ok(()) = self.take_from_small(Pick::Movable);
         for hole in Vec::from_iter(self.heaps.get_mut()[Class::Large].free_ranges(GRANULE)) {
             self.release_within(hole, u64::MAX);
         }

@@ -125,7 +125,12 @@ impl<P, A> PageMap<P, A> {
         pages.filter(is_within).map(|page| page.range.clone())
     }
 
-    /// The last of those, as few as add up to `bytes`.
+    /// Their bytes.
+    pub fn bytes_within(&self, range: Range<u64>) -> u64 {
+        self.within(range).map(|page| page.size()).sum()
+    }
+
+    /// The last of those pages, as few as add up to `bytes`.
     pub fn last_within(&self, range: Range<u64>, bytes: u64) -> Vec<Range<u64>> {
         let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page.range.clone()));
         let whole = pages.rev().skip_while(|page| page.end > end).scan(0, |sum, page| {

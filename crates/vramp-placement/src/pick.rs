@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use crate::heap::{Extent, FreeRange, Heap};
-use crate::sizing::GRANULE;
 
 /// Which free ranges to take from a heap.
 #[derive(Clone, Copy)]
 pub enum Pick<'a> {
     /// Every one.
     All,
+    /// Those that [could be part of an idle page](Heap::movable_ranges). A shorter hole between live
+    /// blocks is better left to merge with those.
+    Movable,
     /// The shortest whose length is within these bounds.
     BestFit(u64, u64),
     /// Those of at least this length that pass the test.
@@ -17,10 +19,6 @@ pub enum Pick<'a> {
 }
 
 impl Pick<'_> {
-    /// All that could be part of an idle page. A shorter hole between live blocks is better left to
-    /// merge with those.
-    pub const MOVABLE: Self = Self::Where(0, &|range| range.at_edge || range.len >= GRANULE);
-
     /// Detaches what is picked of the memory with stamps up to `max_stamp`. It keeps its stamps.
     pub fn take(self, heap: &mut Heap, max_stamp: u64) -> Vec<Extent> {
         let parts = self.parts(heap, max_stamp);
@@ -45,6 +43,7 @@ impl Pick<'_> {
         match self {
             _ if heap.free_len() == 0 => Vec::new(),
             Self::All => from(0).collect(),
+            Self::Movable => heap.movable_ranges().filter_map(with_part).collect(),
             Self::BestFit(least, most) => Vec::from_iter(
                 from(least).filter(|it| (least..=most).contains(&len(it))).min_by_key(len),
             ),

@@ -1,11 +1,10 @@
 //! How much to grow, and in what pieces. The architecture page gives the reasons in full.
 
+pub use crate::heap::GRANULE;
 use crate::request::MIB;
 
 /// Small blocks may keep this much in pages of their own, idle or not.
 pub(crate) const SMALL_ALLOWANCE: u64 = 128 * MIB;
-/// The shortest page, and what every page and segment is aligned to.
-pub const GRANULE: u64 = 2 * MIB;
 
 /// An unsplit segment serves a request that is at most this much shorter.
 pub const UNSPLIT_SLACK: u64 = 20 * MIB;

@@ -74,6 +74,7 @@ impl State {
 
     fn forget_shard(&mut self, index: usize) {
         let shard = self.shards.remove(index);
+        self.sweeps.forget(&shard);
         self.note_peaks_of(&shard);
         self.placed_by_retired += shard.placed();
     }

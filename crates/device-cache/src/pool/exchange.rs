@@ -10,7 +10,7 @@ use super::miss::Miss;
 use super::{Pool, State};
 use crate::config::Reuse;
 use crate::placement::Pieces;
-use crate::shard::{AnyLease, Shard, ShardState};
+use crate::shard::{AnyLease, Shard, ShardState, SharedShard};
 
 /// The highest stamp among the picked ranges of a shard, if there are any.
 pub(super) fn newest(shard: &Shard, class: Class, pick: Pick<'_>) -> Option<u64> {
@@ -95,13 +95,23 @@ impl Pool {
 }
 
 impl State {
+    /// The shards that the present miss looks at, its own among them.
+    pub(super) fn shards_in_view(&self, miss: &Miss<'_>) -> &[SharedShard] {
+        if miss.is_short() || self.sweeps.is_sweeping() {
+            &self.shards
+        } else {
+            &self.sweeps.recent
+        }
+    }
+
     /// The other shards whose memory a request may take.
     pub(super) fn donors<'a>(
         &'a self,
         miss: &Miss<'a>,
     ) -> impl Iterator<Item = &'a Shard> + use<'a> {
-        let (shard, may_take) = (miss.shard, self.reuse != Reuse::Never || miss.is_last_resort());
-        let shards = if may_take { &self.shards[..] } else { &[] };
+        let (shard, may_take): (&Shard, _) =
+            (miss.shard, self.reuse != Reuse::Never || miss.is_last_resort());
+        let shards = if may_take { self.shards_in_view(miss) } else { &[] };
         shards.iter().map(|other| &***other).filter(move |&other| !std::ptr::eq(other, shard))
     }
 
@@ -131,14 +141,14 @@ impl State {
         }
         Ok(())
     }
+}
 
-    pub(super) fn free_finished_pending(&self) -> Result<()> {
-        for shard in self.shards.iter().filter(|shard| shard.has_pending()) {
-            for point in awaited_by(shard) {
-                point.is_done()?;
-            }
-            shard.free_passed();
+pub(super) fn free_finished_pending(shards: &[SharedShard]) -> Result<()> {
+    for shard in shards.iter().filter(|shard| shard.has_pending()) {
+        for point in awaited_by(shard) {
+            point.is_done()?;
         }
-        Ok(())
+        shard.free_passed();
     }
+    Ok(())
 }

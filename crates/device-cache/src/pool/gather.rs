@@ -20,6 +20,12 @@ pub(super) struct Gatherer<'a> {
     pub miss: &'a Miss<'a>,
 }
 
+impl Gatherer<'_> {
+    fn own_and_donors(&self) -> impl Iterator<Item = &Shard> {
+        [&***self.miss.shard].into_iter().chain(self.state.donors(self.miss))
+    }
+}
+
 impl StreamMemory for Gatherer<'_> {
     type Backing = PageTable;
 
@@ -41,11 +47,11 @@ impl StreamMemory for Gatherer<'_> {
     }
 
     fn allocations(&self) -> u64 {
-        self.state.placed()
+        self.state.placed_by_last_sweep()
     }
 
     fn demand_with(&self, len: u64) -> u64 {
-        self.state.demand.max(self.state.allocated() + len)
+        self.state.demand_with(len)
     }
 
     fn idle_small_bytes(&self) -> u64 {
@@ -54,13 +60,13 @@ impl StreamMemory for Gatherer<'_> {
                 .state
                 .with(|state| state.heaps[Class::Small].free_len() + state.heaps.recent_bytes())
         };
-        let in_shards: u64 = self.state.shards.iter().map(|shard| idle(shard)).sum();
+        let in_shards: u64 = self.own_and_donors().map(idle).sum();
         self.state.unowned[Class::Small].free_len() + in_shards
     }
 
     fn take_from_small(&self, pick: Pick<'_>) -> Result<()> {
         let shard = self.miss.shard;
-        for holder in [shard].into_iter().chain(self.state.donors(self.miss)) {
+        for holder in self.own_and_donors() {
             give(shard, Class::Large, take_safe(holder, Class::Small, pick, Some(shard))?);
         }
         Ok(())
@@ -72,7 +78,7 @@ impl StreamMemory for Gatherer<'_> {
         }
         self.take_unowned(Class::Large, Class::Large);
         let mut pages = Vec::new();
-        for holder in [self.miss.shard].into_iter().chain(self.state.donors(self.miss)) {
+        for holder in self.own_and_donors() {
             let pick = Pick::BestFit(HOLDS_A_PAGE, u64::MAX);
             let Some(hole) = take_safe(holder, Class::Large, pick, None)?.pop() else { continue };
             let whole = hole.start..hole.start + hole.len;
@@ -104,7 +110,7 @@ impl StreamMemory for Gatherer<'_> {
         if !phase_had_ended && let Some(block) = place() {
             return Ok(Some(block));
         }
-        let (stream, now) = (shard.key.stream, state.placed());
+        let (stream, now) = (shard.key.stream, state.placed_by_last_sweep());
         // A stream whose own memory is still busy is running beside the others, whatever the host
         // does. What it took would merge with that memory, and be busy for nothing.
         if state.phases.is_phase_of(stream, now) && clear_finished_stamps(shard)? {

@@ -35,10 +35,9 @@ impl State {
         lens: RangeInclusive<u64>,
     ) -> Vec<Offer> {
         let (mut offers, timeline) = (Vec::<Offer>::new(), &miss.shard.timeline);
-        let may_give = |holder: &&SharedShard| {
-            self.reuse != Reuse::Never || std::ptr::eq(&****holder, miss.shard)
-        };
-        for holder in self.shards.iter().filter(may_give) {
+        let may_give =
+            |holder: &&SharedShard| self.reuse != Reuse::Never || Arc::ptr_eq(holder, miss.shard);
+        for holder in self.shards_in_view(miss).iter().filter(may_give) {
             let (safe, first) = (timeline.followed(&holder.timeline), offers.len());
             let offer = |class, bytes, other_users| Offer {
                 holder: holder.clone(),
@@ -65,7 +64,7 @@ impl State {
                         None => offers.push(offer(value.class, *bytes, until.clone())),
                     }
                 }
-                for &class in classes {
+                for &class in classes.iter().filter(|_| safe < holder.timeline.now()) {
                     let ranges = state.heaps[class].free_ranges(*lens.start());
                     let busy =
                         ranges.filter(|range| range.stamp > safe && is_useful(range, &lens, miss));

@@ -27,15 +27,25 @@ pub struct PoolGroup {
     /// Each miss polls these, a shortage waits for them, and a refusal reports them as pending.
     pub deferred_frees: PendingFrees<Box<dyn DeferredFree>>,
     pub(super) defers_frees: AtomicBool,
+    pub(super) has_driver_pool: AtomicBool,
     pub(super) shortages: AtomicU64,
 }
 
 impl PoolGroup {
     pub(super) fn new(config: &Config) -> Arc<Self> {
         let limit = config.limit.map_or(u64::MAX, |limit| limit as u64);
-        let (pools, members, deferred_frees, defers_frees, shortages) = Default::default();
+        let (pools, members, deferred_frees, defers_frees, has_driver_pool, shortages) =
+            Default::default();
         let budget = Budget::new(limit, config.headroom as u64);
-        Arc::new(Self { budget, pools, members, deferred_frees, defers_frees, shortages })
+        Arc::new(Self {
+            budget,
+            pools,
+            members,
+            deferred_frees,
+            defers_frees,
+            has_driver_pool,
+            shortages,
+        })
     }
 
     /// Lets trims, shortages, statistics and snapshots cover a graph pool for as long as it lives.
@@ -69,6 +79,7 @@ impl PoolGroup {
     }
 
     pub(super) fn add(&self, pool: &Arc<Pool>) {
+        self.has_driver_pool.fetch_or(pool.placer.outside().is_some(), Relaxed);
         add_to(&self.pools, Arc::downgrade(pool));
     }
 

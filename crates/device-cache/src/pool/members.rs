@@ -26,6 +26,9 @@ pub trait GroupMember: Send + Sync {
     /// The idle bytes that `request` may use.
     fn usable_bytes(&self, request: &BlockRequest<'_>) -> u64;
 
+    /// The bytes of its pages that hold no live block.
+    fn bytes_of_idle_pages(&self) -> u64;
+
     /// Releases what nothing can use any more, waiting for the work on it until `deadline`.
     fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()>;
 
@@ -85,7 +88,12 @@ impl Pool {
         let usage = || {
             let PoolStats { reserved_bytes: reserved, allocated_bytes: live, .. } = member.stats();
             let pending = reserved.saturating_sub(live + member.usable_bytes(request) as usize);
-            PoolUsage { reserved, live, pending }
+            PoolUsage {
+                reserved,
+                live,
+                pending,
+                in_idle_pages: member.bytes_of_idle_pages() as usize,
+            }
         };
         self.handle_oom(request, Some(member.membership()), reclaim, usage)
     }

@@ -5,17 +5,18 @@ use vramp_pages::Attempt;
 use vramp_placement::ReclaimLevel;
 use vramp_placement::policy::{Backing, Need};
 
+use super::exchange::free_finished_pending;
 use super::{Pool, State};
 use crate::config::Reuse;
 use crate::error::Result;
 use crate::events::Event;
 use crate::placement::Placement;
 use crate::request::{BlockRequest, MayBlock};
-use crate::shard::Shard;
+use crate::shard::SharedShard;
 
 #[derive(Clone, Copy)]
 pub(super) struct Miss<'a> {
-    pub shard: &'a Shard,
+    pub shard: &'a SharedShard,
     pub asked: &'a BlockRequest<'a>,
     /// What this attempt looks for. For a small block that may be a longer slab.
     pub need: Need,
@@ -24,6 +25,11 @@ pub(super) struct Miss<'a> {
 impl Miss<'_> {
     pub fn at(&self, level: ReclaimLevel) -> Self {
         Self { need: Need { level, ..self.need }, ..*self }
+    }
+
+    /// Whether the usual attempt has failed.
+    pub fn is_short(&self) -> bool {
+        self.need.level > ReclaimLevel::Usual
     }
 
     /// Whether everything else has been tried.
@@ -45,7 +51,7 @@ impl Miss<'_> {
 
 impl Pool {
     /// Places and counts a buffer for which `shard` has no room at hand.
-    pub(crate) fn alloc(&self, shard: &Shard, asked: &BlockRequest<'_>) -> Result<Placement> {
+    pub(crate) fn alloc(&self, shard: &SharedShard, asked: &BlockRequest<'_>) -> Result<Placement> {
         let need = Need { request: asked.shape, level: ReclaimLevel::Usual, limit: u64::MAX };
         let miss = Miss { shard, asked, need };
         // The queue may hold a dropped cache's pages, a graph's buffers, or a half-made mapping that
@@ -73,12 +79,18 @@ impl Pool {
         if state.is_beyond_limit(miss) {
             return Ok(None);
         }
-        state.tidy_closed_shards()?;
-        state.free_finished_pending()?;
+        state.sweeps.note_miss_of(miss.shard);
+        let is_sweep = state.sweeps.begin(state.shards.len(), miss.is_short());
+        if is_sweep {
+            state.tidy_closed_shards()?;
+        }
+        free_finished_pending(state.shards_in_view(miss))?;
         let placement = self.placer.place(state, miss)?;
         if let Some(placement) = &placement {
             miss.shard.state.with(|state| miss.shard.admit(state, placement, miss.asked));
-            state.sample_usage();
+            if is_sweep {
+                state.sample_usage();
+            }
         }
         Ok(placement)
     }
@@ -92,6 +104,9 @@ impl State {
 
     /// Whether live buffers alone leave the request no room.
     pub(super) fn is_beyond_limit(&self, miss: &Miss<'_>) -> bool {
-        self.allocated() + miss.asked.len as u64 > self.table.capacity()
+        let len = miss.asked.len as u64;
+        // This spares the sum over all shards. Without pages, the driver's pool may hold the buffers.
+        let has_room = self.pages().count() > 0 && len <= self.table.room_within_limits();
+        !has_room && self.allocated() + len > self.table.capacity()
     }
 }

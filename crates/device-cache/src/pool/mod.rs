@@ -18,6 +18,7 @@ mod report;
 mod shortage;
 mod snapshot;
 mod strategy;
+mod sweep;
 mod teardown;
 mod throttle;
 mod trim;
@@ -48,6 +49,7 @@ use phases::PhaseDetector;
 use snapshot::OomFile;
 pub use snapshot::Streams;
 use strategy::{Placer, placer_for};
+use sweep::Sweeps;
 pub use trim::unless_held_off;
 
 /// The cache's first pool, or a named one.
@@ -78,6 +80,7 @@ struct State {
     unowned: ByClass<Heap>,
     table: PageTable,
     phases: PhaseDetector,
+    sweeps: Sweeps,
     reuse: Reuse,
     keeps_addresses: bool,
     /// Exact if events update it. Otherwise only its peaks count, as sampled on misses.
@@ -137,6 +140,7 @@ impl Pool {
             unowned: ByClass::default(),
             table: new_page_table(device, &config, &group, &events, named.is_none()),
             phases: PhaseDetector::default(),
+            sweeps: Sweeps::default(),
             reuse: config.reuse,
             keeps_addresses: config.keeps_addresses(),
             usage,
@@ -174,7 +178,10 @@ impl Pool {
         }
         // A program that makes streams and never misses would otherwise pile up shards. If this
         // fails they stay, and the next miss reports why.
-        let _ = state.tidy_closed_shards();
+        let shards = state.shards.len();
+        if state.sweeps.begin(shards, false) {
+            let _ = state.tidy_closed_shards();
+        }
         let scope = if self.config.hidden_waits { Scope::Device } else { Scope::Stream };
         let shard = Shard::new(stream, scope, &self.events);
         state.shards.push(shard.clone());

@@ -1,9 +1,12 @@
 //! The pool's figures, for statistics and for refusals.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use vramp_placement::Heap;
 use vramp_placement::policy::Backing;
 
 use super::Pool;
+use super::exchange::free_finished_pending;
 use super::miss::Miss;
 use crate::error::OutOfMemory;
 use crate::shard::Shard;
@@ -15,6 +18,8 @@ pub(super) struct PoolUsage {
     pub live: usize,
     /// Freed, but still held for queued work that the request does not follow.
     pub pending: usize,
+    /// In pages that hold no live block.
+    pub in_idle_pages: usize,
 }
 
 impl Pool {
@@ -59,6 +64,17 @@ impl Pool {
         }
     }
 
+    /// What all pools of its group have reserved.
+    pub(crate) fn reserved_by_group(&self) -> u64 {
+        if !self.group.has_driver_pool.load(Relaxed) {
+            return self.group.budget.spent();
+        }
+        // The budget counts only the live bytes of the driver's pool.
+        let general = self.group.pools().into_iter().map(|it| it.stats().reserved_bytes);
+        let of_graphs = self.group.members().into_iter().map(|it| it.stats().reserved_bytes);
+        general.chain(of_graphs).sum::<usize>() as u64
+    }
+
     /// How much more the limits and the device allow.
     pub fn room(&self) -> gpu_sys::Result<u64> {
         self.state().table.room()
@@ -78,15 +94,16 @@ impl Pool {
     pub(super) fn pending_bytes(&self, miss: &Miss<'_>) -> usize {
         let state = self.state();
         // If a poll fails, the report only counts more as pending.
-        let _ = state.free_finished_pending();
+        let _ = free_finished_pending(&state.shards);
         let pending_in = |holder: &Shard| {
             holder.with_flushed(|_| ());
-            if !std::ptr::eq(holder, miss.shard) {
+            if !std::ptr::eq(holder, &***miss.shard) {
                 let _ = holder.timeline.poll(holder.timeline.now());
             }
             let safe = miss.shard.timeline.followed(&holder.timeline);
             holder.state.with(|state| {
-                let ranges = state.heaps.all().iter().flat_map(|heap| heap.free_ranges(0));
+                let heaps = state.heaps.all().iter().filter(|_| safe < holder.timeline.now());
+                let ranges = heaps.flat_map(|heap| heap.free_ranges(0));
                 let busy = ranges
                     .filter(|range| range.stamp > safe)
                     .map(|range| range.stamped_end - range.start);
@@ -98,14 +115,18 @@ impl Pool {
 
     pub(super) fn usage_for(&self, miss: &Miss<'_>) -> PoolUsage {
         let Stats { allocated_bytes: live, reserved_bytes: reserved, .. } = self.stats();
-        PoolUsage { reserved, live, pending: self.pending_bytes(miss) }
+        let in_idle_pages = match self.placer.outside() {
+            Some(_) => reserved,
+            None => self.state().bytes_of_idle_pages() as usize,
+        };
+        PoolUsage { reserved, live, pending: self.pending_bytes(miss), in_idle_pages }
     }
 
     /// The report for this pool, or for one of its graph pools.
     pub(super) fn describe_shortage(
         &self,
         requested: usize,
-        PoolUsage { reserved, live, pending }: PoolUsage,
+        PoolUsage { reserved, live, pending, in_idle_pages }: PoolUsage,
         graph_pool: Option<PoolId>,
     ) -> OutOfMemory {
         let deferred = self.group.deferred_frees.inspect(|list| {
@@ -117,10 +138,7 @@ impl Pool {
         let (cached, deferred) =
             (reserved.saturating_sub(live + pending), live.min(deferred as usize));
         let (live, pending) = (live - deferred, pending + deferred);
-        let general: usize = self.group.pools().iter().map(|it| it.stats().reserved_bytes).sum();
-        let of_graphs: usize =
-            self.group.members().iter().map(|it| it.stats().reserved_bytes).sum();
-        let other_pools = (general + of_graphs).saturating_sub(reserved);
+        let other_pools = (self.reserved_by_group() as usize).saturating_sub(reserved);
         let headroom = self.state().table.headroom() as usize;
         let limit = self.config.limit.unwrap_or(usize::MAX).min(self.group.budget.limit() as usize);
         OutOfMemory {
@@ -128,6 +146,7 @@ impl Pool {
             requested,
             live,
             cached,
+            unjoinable: cached.saturating_sub(in_idle_pages),
             pending,
             device_free: self.device.memory_info().ok().map(|info| info.free),
             limit: (limit < usize::MAX).then_some(limit),

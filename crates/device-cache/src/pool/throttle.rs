@@ -31,14 +31,14 @@ impl Pool {
         let mut start = None;
         while may_wait && !self.device.has_open_capture() {
             let mut state = self.state();
-            let demand = state.demand.max(state.allocated() + miss.need.request.size);
+            let demand = state.demand_with(miss.need.request.size);
             let allowance = (demand / 100).saturating_mul(percent.into()).max(ALWAYS_ALLOWED);
             let ceiling = demand.saturating_add(allowance + state.tolerated);
             if state.pages().reserved() + miss.need.request.size <= ceiling {
                 break;
             }
             let mut busy = state.busy_elsewhere(miss);
-            busy.extend(state.donors(miss).chain([miss.shard]).filter_map(pending_in));
+            busy.extend(state.donors(miss).chain([&***miss.shard]).filter_map(pending_in));
             if busy.iter().map(|(_, bytes)| bytes).sum::<u64>() < miss.need.request.size
                 || self.device.frees_are_held_off()
             {

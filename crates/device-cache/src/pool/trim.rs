@@ -8,7 +8,7 @@ use rangemap::{RangeMap, RangeSet};
 use vramp_placement::policy::Backing;
 use vramp_placement::{Class, Extent, FreeRange, Heap, Pick};
 
-use super::exchange::give;
+use super::exchange::{free_finished_pending, give};
 use super::{Pool, State};
 use crate::config::Reuse;
 use crate::shard::SharedShard;
@@ -53,11 +53,11 @@ impl Pool {
         let mut state = self.state();
         let before = state.pages().reserved();
         if state.pages().has_pages() || has_segments_to_free {
-            state.free_finished_pending()?;
+            free_finished_pending(&state.shards)?;
             state.retire_closed_shards()?;
             state.release_leftovers()?;
             unless_held_off(state.table.release_stranded())?;
-            state.release_picked(Pick::MOVABLE, |_, _| true)?;
+            state.release_picked(Pick::Movable, |_, _| true)?;
         }
         state.reset_demand();
         tracing::debug!(before, after = state.pages().reserved(), "trimmed");
@@ -87,17 +87,22 @@ pub fn unless_held_off(outcome: Result<()>) -> Result<()> {
 impl State {
     /// Whether a trim would find anything to release, once the work on it has finished.
     fn has_idle_page(&self) -> bool {
+        self.pages().has_stranded()
+            || self.shards.iter().any(|shard| shard.has_pending())
+            || self.bytes_of_idle_pages() > 0
+    }
+
+    /// The bytes of the pages that lie wholly in free ranges, whichever streams hold those.
+    pub(super) fn bytes_of_idle_pages(&self) -> u64 {
         let mut idle = RangeSet::new();
         let mut add = |heaps: &[Heap]| {
-            idle.extend(heaps.iter().flat_map(|it| it.free_ranges(0)).map(|it| it.start..it.end()));
+            idle.extend(heaps.iter().flat_map(Heap::movable_ranges).map(|it| it.start..it.end()));
         };
         add(&self.unowned.0);
         for shard in &self.shards {
             shard.with_flushed(|state| add(state.heaps.all()));
         }
-        self.pages().has_stranded()
-            || self.shards.iter().any(|shard| shard.has_pending())
-            || idle.into_iter().any(|range| self.pages().within(range).next().is_some())
+        idle.into_iter().map(|range| self.pages().bytes_within(range)).sum()
     }
 
     fn reset_demand(&mut self) {

@@ -18,6 +18,17 @@ impl State {
         self.placed_by_retired + self.shards.iter().map(|shard| shard.placed()).sum::<u64>()
     }
 
+    /// The most bytes that have been live, if `len` more are now. Between sweeps it may be low.
+    pub(super) fn demand_with(&self, len: u64) -> u64 {
+        let now = if self.sweeps.is_sweeping() { self.allocated() } else { self.sweeps.allocated };
+        self.demand.max(now + len)
+    }
+
+    /// As `placed`, but as of the last sweep.
+    pub(super) fn placed_by_last_sweep(&self) -> u64 {
+        if self.sweeps.is_sweeping() { self.placed() } else { self.sweeps.placed }
+    }
+
     pub(super) fn requested(&self) -> u64 {
         self.shards.iter().map(|shard| shard.usage.requested.now()).sum()
     }
@@ -26,6 +37,7 @@ impl State {
     pub(super) fn sample_usage(&mut self) {
         let allocated = self.allocated();
         self.demand = self.demand.max(allocated);
+        (self.sweeps.allocated, self.sweeps.placed) = (allocated, self.placed());
         // Other threads may change the shards while they are summed, so exact peaks ignore this.
         if !self.exact_peaks {
             self.usage.allocated.raise_peak(allocated);

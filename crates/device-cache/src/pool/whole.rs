@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use gpu_sys::{Device, Result};
 use vramp_pages::Attempt;
 use vramp_placement::policy::{Backing, Growth};
-use vramp_placement::{Class, Pick, ReclaimLevel, Search};
+use vramp_placement::{Class, Pick, Search};
 
 use super::State;
 use super::exchange::{give, newest, pass};
@@ -47,7 +47,7 @@ impl State {
                     return Ok(Some(placement));
                 }
             }
-            if (self.reuse == Reuse::Wait || miss.need.level > ReclaimLevel::Usual)
+            if (self.reuse == Reuse::Wait || miss.is_short())
                 && let Some(placement) =
                     self.place_by_waiting(miss, Class::Whole, fits.clone(), place)?
             {

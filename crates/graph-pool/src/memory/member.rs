@@ -37,6 +37,11 @@ impl GroupMember for Arena {
         usable.map(|range| range.end - range.start).sum()
     }
 
+    fn bytes_of_idle_pages(&self) -> u64 {
+        let state = self.state();
+        state.space.holes().map(|hole| state.table.map().bytes_within(hole)).sum()
+    }
+
     fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()> {
         self.wait_and_release(deadline)
     }

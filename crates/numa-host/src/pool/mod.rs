@@ -61,6 +61,8 @@ struct State {
     store: Store,
     /// The block of each slot of the shelf, idle or lent.
     shelved: Box<[Option<Block>; SLOTS]>,
+    /// For each set of the shelf, the last sizes of large blocks that were freed for it.
+    freed_sizes: Box<[usize; SLOTS]>,
     /// Dropped buffers that queued work may still use.
     pending: PendingList<Piece>,
     /// Dropped buffers that a graph keeps. Each launch adds work, so what they wait for is not known yet.
@@ -101,10 +103,32 @@ impl State {
         self.shelved[index].is_none()
     }
 
+    /// Whether two large blocks of this size were freed lately, as one may be by chance. It notes this one.
+    fn recurs(&mut self, size: usize) -> bool {
+        let sizes = &mut self.freed_sizes[Shelf::set_of(size)];
+        let is_known = sizes.iter().filter(|&&it| it == size).count() == 2;
+        if !is_known {
+            sizes.rotate_right(1);
+            sizes[0] = size;
+        }
+        is_known
+    }
+
     fn shelve(&mut self, shelf: &Shelf, block: Block) {
+        let mut set = Shelf::set_of(block.size);
         // A small block that had to be cut from a large segment is not worth keeping there.
-        let mut set =
-            if Class::of(block.size) == block.class { Shelf::set_of(block.size) } else { 0..0 };
+        if Class::of(block.size) != block.class {
+            return self.store.put(block);
+        }
+        // Where sizes do not recur, a large block that stays whole only keeps holes from merging.
+        if block.class == Class::Large && !self.recurs(block.size) {
+            for index in set {
+                if self.shelved[index].is_some_and(|it| it.class == Class::Large) {
+                    self.evict(shelf, index);
+                }
+            }
+            return self.store.put(block);
+        }
         let vacant = set.clone().find(|&index| self.shelved[index].is_none()).or_else(|| {
             set.find(|&index| {
                 self.shelved[index].is_some_and(|it| it.size != block.size)
@@ -122,6 +146,7 @@ impl Pool {
         let state = State {
             store: Store::default(),
             shelved: Box::new([None; SLOTS]),
+            freed_sizes: Box::new([0; SLOTS]),
             pending: PendingList::default(),
             in_graphs: Vec::new(),
             retired: Vec::new(),

@@ -12,6 +12,10 @@ const MAX_SMALL: usize = 256 << 10;
 /// Blocks of at least this size start at a multiple of it, which `O_DIRECT` may need.
 pub(super) const PAGE_ALIGNMENT: usize = 4096;
 
+/// From this many live blocks on, and as many sizes, a program counts as one of varied sizes.
+const MANY_BLOCKS: usize = 4;
+const MAX_SPARE: usize = 512 << 20;
+
 /// Small blocks have segments of their own, so that none keeps a long segment pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
@@ -97,19 +101,31 @@ impl Store {
 
     /// How long a new segment for a block of `size` should be.
     ///
-    /// A large block gets exactly its size. But segments never merge, so a request that creeps up
-    /// would leave one behind at every step. So a new segment gets the size of one outgrown
-    /// segment on top, and each of those counts once.
+    /// A large block gets exactly its size. But segments never merge, so one of that size is of little
+    /// use to other sizes, and two kinds of program get spare room.
     pub fn segment_len(&mut self, class: Class, size: usize) -> usize {
         if class == Class::Small {
             return HUGE_PAGE;
         }
-        let starts: Vec<_> = self.idle(class, size / 2).map(|range| range.start as usize).collect();
+        let large = self.segments.values().filter(|it| it.class == class);
+        let lengths = Vec::from_iter(large.map(|it| it.memory.size()));
+        let idle = self.heaps[class as usize].free_len() as usize;
+        let live = lengths.iter().sum::<usize>() - idle;
+        size.saturating_add(match live / MANY_BLOCKS < size {
+            true => self.spare_for_creeping_size(size),
+            false => spare_for_varied_sizes(size, lengths, live, idle),
+        })
+    }
+
+    /// A request that creeps up would leave a segment behind at every step. So a new segment gets the
+    /// size of one outgrown segment on top, and each of those counts once.
+    fn spare_for_creeping_size(&mut self, size: usize) -> usize {
+        let starts = Vec::from_iter(self.idle(Class::Large, size / 2).map(|it| it.start as usize));
         let outgrown = starts.into_iter().find_map(|start| {
             let segment = self.segments.get_mut(&start)?;
             (!std::mem::replace(&mut segment.is_outgrown, true)).then(|| segment.memory.size())
         });
-        size.saturating_add(outgrown.unwrap_or(0))
+        outgrown.unwrap_or(0)
     }
 
     fn idle(
@@ -120,4 +136,15 @@ impl Store {
         let free = self.heaps[class as usize].free_ranges(min_len as u64);
         free.filter(|range| self.is_whole_segment(range.start as usize, range.len as usize))
     }
+}
+
+/// Many live blocks of varied sizes, such as a queue of batches, share segments, where their holes can
+/// merge. The more is idle already, the less is added, so the cache stops growing.
+fn spare_for_varied_sizes(size: usize, mut lengths: Vec<usize>, live: usize, idle: usize) -> usize {
+    lengths.sort_unstable();
+    lengths.dedup();
+    if lengths.len() < MANY_BLOCKS || lengths.contains(&size) {
+        return 0;
+    }
+    (live / 2).saturating_sub(4 * idle).min(size.saturating_mul(8)).min(MAX_SPARE)
 }

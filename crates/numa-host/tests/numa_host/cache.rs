@@ -165,6 +165,27 @@ fn a_creeping_request_leaves_few_segments_behind() {
 }
 
 #[test]
+fn a_queue_of_batches_of_varied_sizes_pins_little_more_than_it_holds() {
+    for seed in 0..4 {
+        let (rig, mut random) = (Rig::sim(), fastrand::Rng::with_seed(seed));
+        let cache = rig.cache(Config::new());
+        let (mut queue, mut peak) = (std::collections::VecDeque::new(), 0);
+        for _ in 0..2000 {
+            // About log-normal: most sizes are within a factor of 1.6 of 6 MiB.
+            let exponent: f64 = (0..3).map(|_| random.f64() - 0.5).sum();
+            let len = (exponent.exp() * 6.0 * MIB as f64) as usize;
+            queue.push_back(cache.alloc::<u8>(len).unwrap());
+            peak = cache.stats().live_bytes.max(peak);
+            if queue.len() == 64 {
+                queue.pop_front();
+            }
+        }
+        let ratio = cache.stats().pinned_bytes as f64 / peak as f64;
+        assert!(ratio <= 1.25, "seed {seed}: {ratio}");
+    }
+}
+
+#[test]
 fn the_driver_allocates_when_numa_is_off_or_it_cannot_register() {
     let rig = Rig::sim();
     let by_driver = |config| {

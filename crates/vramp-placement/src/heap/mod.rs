@@ -13,8 +13,8 @@ use bins::{Bins, bin_of};
 pub use check::Corruption;
 pub use nodes::BlockId;
 use nodes::{EDGE, MAX_STAMP, NIL, Node, Nodes, USED};
-pub use spans::Extent;
 use spans::Span;
+pub use spans::{Extent, GRANULE};
 
 /// How many ranges of a request's own bin are looked at. Exact fits dominate real programs, and
 /// plain TLSF would skip that bin.

@@ -6,6 +6,9 @@
 use super::nodes::{BlockId, EDGE, MAX_STAMP, Node, USED};
 use super::{FreeRange, Heap};
 
+/// The shortest page, and what every page and segment is aligned to.
+pub const GRANULE: u64 = 2 << 20;
+
 /// A free range on its way into or out of a heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
@@ -104,6 +107,19 @@ impl Heap {
             let Node { start, len, stamp, .. } = self.nodes[id];
             (stamp == USED).then(|| (id, start..start + len))
         })
+    }
+
+    /// The free ranges that could be part of an idle page: those that are long enough for one, and those
+    /// at the edge of a span, which may go on in another heap. It visits no other range.
+    pub fn movable_ranges(&self) -> impl Iterator<Item = FreeRange> {
+        let ends = self.spans.values().flat_map(|span| {
+            let (first, last) =
+                (self.nodes[span.lower_edge].above, self.nodes[span.upper_edge].below);
+            [first].into_iter().chain((last != first).then_some(last))
+        });
+        let short_ends =
+            ends.filter(|&id| self.nodes[id].is_free() && self.nodes[id].len < GRANULE);
+        self.free_ranges(GRANULE).chain(short_ends.map(|id| self.describe(id)))
     }
 
     /// The free range that directly follows a block in use.

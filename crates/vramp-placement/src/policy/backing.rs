@@ -27,6 +27,8 @@ pub struct Growth {
     pub least: u64,
     /// The size of the request behind it.
     pub request: u64,
+    /// The bytes of the stream that grows, if it does not share the pool's.
+    pub own_bytes: Option<u64>,
     /// Whether the program has asked for that size before.
     pub size_recurs: bool,
     /// The pool must not reserve more than this in all.
@@ -36,7 +38,15 @@ pub struct Growth {
 impl Growth {
     /// At least `len` bytes, anywhere.
     pub fn of(class: Class, len: u64, limit: u64) -> Self {
-        Self { class, at: None, least: len, request: len, size_recurs: false, limit }
+        Self {
+            class,
+            at: None,
+            least: len,
+            request: len,
+            own_bytes: None,
+            size_recurs: false,
+            limit,
+        }
     }
 }
 
@@ -98,9 +108,11 @@ pub trait Backing: Sized {
             Class::Large if map.alias_budget.is_trimmed_in_a_loop() => {
                 growth.least.next_multiple_of(page_len(self, growth))
             }
-            Class::Large => {
-                sizing::growth_step(map.reserved(), page_len(self, growth), growth.request)
-            }
+            Class::Large => sizing::growth_step(
+                growth.own_bytes.unwrap_or(map.reserved()),
+                page_len(self, growth),
+                growth.request,
+            ),
         };
         grow_up_to(self, growth, generous)
     }

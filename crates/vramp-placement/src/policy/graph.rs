@@ -166,7 +166,7 @@ impl GraphSpace {
             may_stitch,
             ceiling,
             size_recurs: true,
-            preferred_start: None,
+            own_run: None,
         };
         let outcome = match find_alias(backing, &holes, request) {
             Some(run) => Some(Outcome::Stitched(run)),

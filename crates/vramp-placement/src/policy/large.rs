@@ -3,17 +3,20 @@
 use std::ops::Range;
 
 use super::backing::{Attempt, Backing};
-use super::shortfall::{Outcome, Shortfall, find_alias};
+use super::shortfall::{Outcome, OwnRun, Shortfall, find_alias};
 use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
 use crate::heap::{Block, BlockId, FreeRange, Search};
 use crate::heaps::Heaps;
 use crate::holes::{ClaimedHoles, Hole};
 use crate::pick::Pick;
 use crate::request::{Class, MIB, ReclaimLevel};
-use crate::sizing::{GRANULE, SMALL_ALLOWANCE};
+use crate::sizing::{GRANULE, MAX_PAGE, SMALL_ALLOWANCE};
 
 /// Looking at this many takes less time than the driver does for one page.
 const BLOCKS_TO_COMPARE: usize = 4096;
+
+/// Beyond this many gaps among a pool's pages, a stream's new run is not kept apart from the others.
+const GAPS_TO_SEARCH: usize = 256;
 
 /// Where a large block is.
 #[derive(Debug)]
@@ -54,6 +57,7 @@ pub(super) fn place<S: StreamMemory>(
     reclaim_from_small(stream, need.level)?;
     match stream.place_large_by_waiting(need)? {
         Some(block) => Ok(Some(Placed::Block(block))),
+        None if is_hopeless(stream, need.request.size) => Ok(None),
         None => stitch_or_grow(stream, need, may_stitch),
     }
 }
@@ -69,7 +73,7 @@ fn reclaim_from_small<S: StreamMemory>(
         let pick = if level == ReclaimLevel::Usual {
             Pick::Where(GRANULE, &|_| true)
         } else {
-            Pick::MOVABLE
+            Pick::Movable
         };
         stream.take_from_small(pick)?;
         stream.take_unowned(Class::Small, Class::Large);
@@ -79,6 +83,21 @@ fn reclaim_from_small<S: StreamMemory>(
         stream.take_from_small(Pick::Where(MIB, &is_borrowed))?;
     }
     Ok(())
+}
+
+/// Whether new pages, idle pages and the parts of two more cannot add up to `len` bytes. It spares a
+/// refusal the search through all short holes.
+fn is_hopeless(stream: &impl StreamMemory, len: u64) -> bool {
+    let map = stream.backing().map();
+    let mut missing = len.saturating_sub(stream.backing().room_within_limits() + 2 * MAX_PAGE);
+    if missing == 0 || !map.has_pages() {
+        return false;
+    }
+    let is_still_missing = |hole: FreeRange| {
+        missing = missing.saturating_sub(map.bytes_within(hole.range()));
+        missing > 0
+    };
+    stream.with_heaps(|heaps, _| heaps[Class::Large].free_ranges(GRANULE).all(is_still_missing))
 }
 
 fn stitch_or_grow<S: StreamMemory>(
@@ -109,18 +128,12 @@ fn stitch_or_grow<S: StreamMemory>(
         }
         let ceiling = relaxed_ceiling(stream, request.span());
         let size_recurs = *size_recurs.get_or_insert_with(|| note_miss(stream, request.size));
-        let preferred_start = match start_of_own_run(stream, request.span()) {
-            Ok(start) => start,
+        let own_run = match own_run_of(stream, request.span()) {
+            Ok(run) => run,
             Err(error) => break Err(error),
         };
-        let shortfall = Shortfall {
-            holes: holes.as_slice(),
-            need,
-            may_stitch,
-            ceiling,
-            size_recurs,
-            preferred_start,
-        };
+        let shortfall =
+            Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling, size_recurs, own_run };
         match shortfall.stitch_or_grow(stream.backing_mut()) {
             Ok(Some(Outcome::Grown(extent))) => grown = Some(extent),
             Ok(Some(Outcome::Stitched(run))) => break Ok(Some(run)),
@@ -151,22 +164,23 @@ fn note_miss(stream: &mut impl StreamMemory, size: u64) -> bool {
     is_same_as_last || stream.with_heaps(is_live)
 }
 
-/// Where a stream that keeps its memory should put `len` bytes of new pages: behind its own, or where
-/// no page is near. Behind another stream's they would keep that from lengthening its last hole.
-fn start_of_own_run<S: StreamMemory>(stream: &mut S, len: u64) -> Attempt<u64, ErrorOf<S>> {
+/// A stream that keeps its memory puts `len` bytes of new pages behind its own, or where no page is
+/// near. Behind another stream's they would keep that from lengthening its last hole.
+fn own_run_of<S: StreamMemory>(stream: &mut S, len: u64) -> Attempt<OwnRun, ErrorOf<S>> {
     let map = stream.backing().map();
     if stream.shares_memory() || !map.has_pages() {
         return Ok(None);
     }
     let own = stream.with_heaps(|heaps, _| Vec::from_iter(heaps[Class::Large].spans()));
-    let (len, held) = (len.next_multiple_of(map.unit()), own.iter().map(Hole::size).sum());
-    let behind_own =
-        own.iter().map(|span| span.end).find(|&end| map.vacant_from(Class::Large, end) >= len);
-    let is_apart =
-        |range: &&Range<u64>| range.size() >= len && !map.has_page_ending_at(range.start);
-    let apart = || map.vacant[Class::Large].iter().find(is_apart).map(|range| range.start);
-    match behind_own.or_else(apart) {
-        None => stream.backing_mut().reserve_addresses(Class::Large, len, held),
-        start => Ok(start),
+    let (len, bytes) = (len.next_multiple_of(map.unit()), own.iter().map(Hole::size).sum());
+    let has_room = |&end: &u64| map.vacant_from(Class::Large, end) >= len;
+    let mut next = own.iter().map(|span| span.end).find(has_room);
+    if next.is_none() && map.vacant[Class::Large].len() < GAPS_TO_SEARCH {
+        let is_apart = |gap: &&Range<u64>| gap.size() >= len && !map.has_page_ending_at(gap.start);
+        next = match map.vacant[Class::Large].iter().find(is_apart) {
+            Some(gap) => Some(gap.start),
+            None => stream.backing_mut().reserve_addresses(Class::Large, len, bytes)?,
+        };
     }
+    Ok(Some(OwnRun { bytes, next }))
 }

@@ -27,8 +27,16 @@ pub(super) struct Shortfall<'a, H> {
     pub ceiling: u64,
     /// Whether the program has asked for this size before.
     pub size_recurs: bool,
-    /// Where new pages go that lengthen no hole, if not at the lowest vacant address.
-    pub preferred_start: Option<u64>,
+    /// Set if the stream does not share the pool's memory.
+    pub own_run: Option<OwnRun>,
+}
+
+/// The pages of a stream that keeps its memory.
+#[derive(Clone, Copy)]
+pub(super) struct OwnRun {
+    pub bytes: u64,
+    /// Where new ones go that lengthen no hole, if not at the lowest vacant address.
+    pub next: Option<u64>,
 }
 
 /// The bytes of the block, if an alias already joins enough of `holes`.
@@ -98,11 +106,12 @@ impl<H: Hole> Shortfall<'_, H> {
         let has_room = |hole: &&H| room_behind(hole) >= needed(hole.size());
         let hole = self.holes.iter().filter(has_room).max_by_key(|hole| hole.size());
         let (at, least) = (
-            hole.map(|hole| hole.range().end).or(self.preferred_start),
+            hole.map(|hole| hole.range().end).or(self.own_run.and_then(|it| it.next)),
             needed(hole.map_or(0, H::size)),
         );
         let anywhere = Growth::of(Class::Large, self.need.request.span(), self.need.limit);
-        Growth { at, least, size_recurs: self.size_recurs, ..anywhere }
+        let own_bytes = self.own_run.map(|it| it.bytes);
+        Growth { at, least, own_bytes, size_recurs: self.size_recurs, ..anywhere }
     }
 }
 

@@ -142,6 +142,7 @@ impl Player {
     fn free(&mut self, slot: usize, on: usize) -> Result<(), Fault> {
         let Some(Block { marked, stream, .. }) = self.blocks[slot].take() else { return Ok(()) };
         self.requested -= marked.buffer.len() as u64;
+        self.pools.count_free(&marked.buffer);
         if self.streams.capture_of(stream).is_none() {
             self.work.check(&marked, stream)?;
         }
@@ -177,7 +178,7 @@ impl Player {
 
     /// What all its pools hold now.
     pub fn reserved(&self) -> u64 {
-        self.pools.usage().reserved
+        self.pools.reserved()
     }
 
     /// Tries a request that the file does not make.

@@ -18,6 +18,8 @@ pub struct Pools {
     others: BTreeMap<usize, Pool>,
     cache: DeviceCache,
     config: Config,
+    /// What the live buffers of all pools occupy.
+    allocated: u64,
     /// The peaks while there were other pools, and the counts of those that are closed.
     totals: Totals,
 }
@@ -42,7 +44,7 @@ pub struct Totals {
 
 impl Pools {
     pub fn new(cache: DeviceCache, config: Config) -> Self {
-        Self { others: BTreeMap::new(), cache, config, totals: Totals::default() }
+        Self { others: BTreeMap::new(), cache, config, allocated: 0, totals: Totals::default() }
     }
 
     pub fn is_for_graphs(&self, pool: usize) -> bool {
@@ -135,28 +137,21 @@ impl Pools {
                 buffer
             }
         };
+        self.allocated += buffer.as_ref().map_or(0, Buffer::capacity) as u64;
         // Each pool knows its own peak, but theirs need not fall together.
         if !self.others.is_empty() {
-            self.totals.peak = self.totals.peak.max(self.usage());
+            let now = Usage { allocated: self.allocated, reserved: self.reserved() };
+            self.totals.peak = self.totals.peak.max(now);
         }
         Ok(buffer?)
     }
 
-    pub fn usage(&self) -> Usage {
-        let of_cache = |cache: &DeviceCache| {
-            let stats = cache.stats();
-            (stats.allocated_bytes, stats.reserved_bytes)
-        };
-        let of_others = self.others.values().map(|pool| match pool {
-            Pool::Named { cache, .. } => of_cache(cache),
-            Pool::ForGraphs { memory, .. } => {
-                let stats = memory.stats();
-                (stats.allocated_bytes, stats.reserved_bytes)
-            }
-        });
-        let (allocated, reserved) =
-            of_others.fold(of_cache(&self.cache), |sum, pool| (sum.0 + pool.0, sum.1 + pool.1));
-        Usage { allocated: allocated as u64, reserved: reserved as u64 }
+    pub fn count_free(&mut self, buffer: &Buffer) {
+        self.allocated -= buffer.capacity() as u64;
+    }
+
+    pub fn reserved(&self) -> u64 {
+        self.cache.reserved_by_all_pools() as u64
     }
 
     pub fn snapshot(&self) -> device_cache::Result<Snapshot> {

@@ -1,0 +1,46 @@
+//! Keeping the cost of a miss flat in the number of streams.
+//!
+//! A *sweep* is a miss that looks at every shard: for closed ones, finished frees, idle memory and the
+//! sums of their counts. With few shards every miss is one. With many, only so many are that each miss
+//! pays for a fixed number, and the others look at the shards that missed last.
+
+use std::sync::Arc;
+
+use crate::shard::SharedShard;
+
+const SHARDS_PER_MISS: usize = 64;
+const RECENT_SHARDS: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Sweeps {
+    /// Zero during a sweep.
+    misses_since: usize,
+    /// The shards that missed last, latest first. Memory that has just become idle is likely there.
+    pub recent: Vec<SharedShard>,
+    /// The sums of the shards' counts at the last sweep.
+    pub allocated: u64,
+    pub placed: u64,
+}
+
+impl Sweeps {
+    /// Begins a miss in a pool of so many shards, and says whether it is a sweep.
+    pub fn begin(&mut self, shards: usize, is_forced: bool) -> bool {
+        let is_due = is_forced || (self.misses_since + 1) * SHARDS_PER_MISS >= shards;
+        self.misses_since = if is_due { 0 } else { self.misses_since + 1 };
+        is_due
+    }
+
+    pub fn is_sweeping(&self) -> bool {
+        self.misses_since == 0
+    }
+
+    pub fn note_miss_of(&mut self, shard: &SharedShard) {
+        self.forget(shard);
+        self.recent.truncate(RECENT_SHARDS - 1);
+        self.recent.insert(0, shard.clone());
+    }
+
+    pub fn forget(&mut self, shard: &SharedShard) {
+        self.recent.retain(|it| !Arc::ptr_eq(it, shard));
+    }
+}
