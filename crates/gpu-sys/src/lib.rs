@@ -3,7 +3,7 @@
 // 2. pointer_table, process
 // 3. backend, process_mutex
 // 4. device
-// 5. driver, driver_pool, gate, leak_check, legacy, mapped, mark, pinned, plain, transfer
+// 5. driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, transfer
 // 6. cuda, graph
 // 7. capture
 // 8. sim, sync
@@ -54,6 +54,7 @@ mod device;
 mod driver;
 mod driver_pool;
 mod error;
+mod frontier;
 mod gate;
 mod graph;
 pub mod leak_check;
@@ -84,6 +85,7 @@ pub use device::{
 pub use driver::Driver;
 pub use driver_pool::{DriverPool, PoolMemory};
 pub use error::{Call, Error, ErrorKind, Result};
+pub use frontier::{Ancestors, Frontier};
 pub use gate::Gate;
 pub use graph::{Graph, GraphExec};
 pub use legacy::OpenedMemory;

@@ -170,6 +170,10 @@ impl PendingBlock {
 }
 
 impl DeferredFree for PendingBlock {
+    fn ptr(&self) -> DevicePtr {
+        self.0.buffer.ptr()
+    }
+
     fn graph_pool(&self) -> Option<graph_pool::PoolId> {
         INTERNALS.pool_block(&self.0.buffer).map(|block| block.pool())
     }

@@ -78,6 +78,42 @@ def test_a_side_stream_joins_the_pool_and_holds_back_what_is_recorded_for_it():
     assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), {output.data_ptr()})
 
 
+def test_a_recorded_block_is_reused_in_its_capture_once_its_stream_follows_the_other():
+    passed, side, graph = filled(SIZE, 5), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    source, addresses = passed, set()
+    with torch.cuda.graph(graph):
+        main = torch.cuda.current_stream()
+        for _ in range(24):
+            sent = passed.clone()
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                passed = sent.clone()
+            sent.record_stream(side)
+            addresses |= {sent.data_ptr(), passed.data_ptr()}
+            del sent
+            # This would overwrite what the side stream is reading, if it got those bytes.
+            scribble(empty(SIZE))
+            main.wait_stream(side)
+            passed.record_stream(main)
+    graph.replay()
+    assert values(source) == values(passed) == {5}
+    assert len(addresses) <= 4
+
+
+def test_a_block_with_work_from_before_the_capture_is_not_reused_in_it():
+    side, first, second = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(first):
+        older = scribble(empty(SIZE))
+    older.record_stream(side)
+    ptr = older.data_ptr()
+    with torch.cuda.graph(second, pool=first.pool()):
+        main = torch.cuda.current_stream()
+        side.wait_stream(main)
+        del older
+        main.wait_stream(side)
+        assert not overlap(scribble(empty(SIZE)), ptr, SIZE)
+
+
 def test_another_thread_allocates_and_trims_during_a_capture():
     source, graph, outside = filled(SIZE, 6), torch.cuda.CUDAGraph(), []
     side = torch.cuda.Stream()

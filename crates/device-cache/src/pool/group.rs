@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use gpu_sys::DevicePtr;
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{PendingFrees, Timeline};
 use vramp_pages::Budget;
@@ -15,6 +16,9 @@ use crate::stats::PoolId;
 /// A buffer that a framework has freed, and that streams which the cache cannot see may still use.
 /// Dropping it frees the buffer.
 pub trait DeferredFree: Any + Send {
+    /// The buffer's address.
+    fn ptr(&self) -> DevicePtr;
+
     /// The graph pool that its memory is of, if it is not the cache's.
     fn graph_pool(&self) -> Option<PoolId>;
 }
@@ -56,10 +60,15 @@ impl PoolGroup {
     /// Drops `value` once the work that `users` have been given so far has finished.
     ///
     /// Each gets an event now. The cache would record one only at its next miss, and under a framework
-    /// for the whole device, so a loop on a busy GPU would keep growing.
-    pub fn defer_free(&self, value: Box<dyn DeferredFree>, bytes: u64, users: &[Arc<Timeline>]) {
+    /// for the whole device, so a loop on a busy GPU would keep growing. Returns the serial of the entry.
+    pub fn defer_free(
+        &self,
+        value: Box<dyn DeferredFree>,
+        bytes: u64,
+        users: &[Arc<Timeline>],
+    ) -> u64 {
         self.defers_frees.store(true, Relaxed);
-        self.deferred_frees.push(value, bytes, users);
+        self.deferred_frees.push(value, bytes, users)
     }
 
     /// Never waits. After a failure the buffers stay pending.

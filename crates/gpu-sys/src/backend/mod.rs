@@ -17,6 +17,7 @@ pub use types::{CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PoolSharing,
 pub(crate) type RawEvent = u64;
 pub(crate) type RawExec = u64;
 pub(crate) type RawGraph = u64;
+pub(crate) type RawNode = u64;
 pub(crate) type RawPage = u64;
 pub(crate) type RawPool = u64;
 /// What a graph owns, as a `CUuserObject`. The driver may drop it on a thread of its own.
@@ -89,6 +90,10 @@ pub(crate) trait Backend: Send + Sync {
         // SAFETY: passed on to the caller.
         Ok(unsafe { self.capture_status(stream) }? != CaptureStatus::Absent)
     }
+    /// The id of the stream's active capture, and the nodes that its next work depends on.
+    unsafe fn capture_frontier(&self, stream: RawStream) -> Result<Option<(u64, Vec<RawNode>)>>;
+    /// The nodes whose completion a node of an open capture waits for. It may leave some out.
+    unsafe fn node_dependencies(&self, node: RawNode) -> Result<Vec<RawNode>>;
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()>;
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
     /// Drops `kept` after the stream's graph, its executables and their launches. A failure never does.

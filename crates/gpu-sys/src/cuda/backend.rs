@@ -25,8 +25,8 @@ use super::status::{check, is_ready};
 use super::stream_tags;
 use super::transfers;
 use crate::backend::{
-    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawPage,
-    RawPool, Transfer, UserObject, poll_for,
+    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawNode,
+    RawPage, RawPool, Transfer, UserObject, poll_for,
 };
 use crate::error::require;
 use crate::{
@@ -293,6 +293,14 @@ impl Backend for CudaDevice {
             return Ok(CaptureStatus::Absent);
         }
         Ok(self.briefly(|| unsafe { graphs::status(&self.context, cu_stream(stream)) })?.0)
+    }
+
+    unsafe fn capture_frontier(&self, stream: RawStream) -> Result<Option<(u64, Vec<RawNode>)>> {
+        self.briefly(|| unsafe { graphs::frontier(&self.context, cu_stream(stream)) })
+    }
+
+    unsafe fn node_dependencies(&self, node: RawNode) -> Result<Vec<RawNode>> {
+        self.briefly(|| unsafe { graphs::dependencies(&self.context, node) })
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {

@@ -60,6 +60,7 @@ functions! {
     cuGraphExecDestroy(CUgraphExec);
     cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, c_ulonglong);
     cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphNodeGetDependencies(CUgraphNode, *mut CUgraphNode, *mut usize);
     cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
     cuInit(c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);

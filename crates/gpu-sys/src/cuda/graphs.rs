@@ -2,23 +2,23 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode as Mode};
 
 use super::context::Context;
 use super::functions::cu;
 use super::status::check;
-use crate::backend::{CaptureStatus, RawExec, RawGraph, UserObject};
+use crate::backend::{CaptureStatus, RawExec, RawGraph, RawNode, UserObject};
 use crate::lock::rank;
 use crate::{Call, CaptureMode, Error, ProcessMutex, Result};
 
 pub(super) fn cu_graph(graph: RawGraph) -> sys::CUgraph {
-    std::ptr::with_exposed_provenance_mut(graph as usize)
+    with_exposed_provenance_mut(graph as usize)
 }
 
 pub(super) fn cu_exec(exec: RawExec) -> sys::CUgraphExec {
-    std::ptr::with_exposed_provenance_mut(exec as usize)
+    with_exposed_provenance_mut(exec as usize)
 }
 
 pub(super) fn cu_mode(mode: CaptureMode) -> Mode {
@@ -76,6 +76,51 @@ pub(super) unsafe fn status(
         CU_STREAM_CAPTURE_STATUS_INVALIDATED => CaptureStatus::Broken,
     };
     Ok((status, graph))
+}
+
+/// `CUDA_ERROR_LOSSY_QUERY`: one of the edges is programmatic, and so does not wait for completion.
+const LOSSY_QUERY: u32 = 402;
+
+/// # Safety
+/// The stream must be live, and get no work meanwhile.
+pub(super) unsafe fn frontier(
+    context: &Context,
+    stream: sys::CUstream,
+) -> Result<Option<(u64, Vec<RawNode>)>> {
+    use sys::CUstreamCaptureStatus::*;
+    let get = cu().cuStreamGetCaptureInfo_v2;
+    let (mut status, mut id, mut nodes, mut count) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null(), 0);
+    // SAFETY: the pointers outlive the call, and that for the graph may be null.
+    let query = || unsafe { get(stream, &mut status, &mut id, null_mut(), &mut nodes, &mut count) };
+    match context.enter(Call::QueryCapture, query)? {
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(None),
+        outcome if outcome as u32 == LOSSY_QUERY => return Ok(None),
+        outcome => check(Call::QueryCapture, outcome)?,
+    }
+    // SAFETY: the driver's list has `count` nodes, and lasts until the stream's next work.
+    let node = |index| unsafe { nodes.add(index).read() }.expose_provenance() as RawNode;
+    Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE).then(|| (id, (0..count).map(node).collect())))
+}
+
+/// # Safety
+/// The node must be live.
+pub(super) unsafe fn dependencies(context: &Context, node: RawNode) -> Result<Vec<RawNode>> {
+    let (get, node) = (cu().cuGraphNodeGetDependencies, with_exposed_provenance_mut(node as usize));
+    let ask = |nodes, count: &mut usize| {
+        // SAFETY: `nodes` is null, or has room for `count`.
+        match context.enter(Call::QueryCapture, || unsafe { get(node, nodes, count) })? {
+            outcome if outcome as u32 == LOSSY_QUERY => *count = 0,
+            outcome => check(Call::QueryCapture, outcome)?,
+        }
+        Ok::<_, Error>(())
+    };
+    let mut count = 0;
+    ask(null_mut(), &mut count)?;
+    let mut nodes = vec![null_mut(); count];
+    if count > 0 {
+        ask(nodes.as_mut_ptr(), &mut count)?;
+    }
+    Ok(nodes.into_iter().take(count).map(|node| node.expose_provenance() as RawNode).collect())
 }
 
 /// Hands `kept` to the graph as a user object, which the driver destroys after the graph, its

@@ -53,6 +53,8 @@ ranks! {
     // Graphs.
     /// A framework's graph pools.
     FrameworkPools,
+    /// The pending frees of a framework's open captures.
+    CapturedFrees,
     /// The captures that a framework has announced.
     Announcements,
     /// Copies between the host and the buffers of one graph pool.

@@ -13,8 +13,8 @@ use super::order::Access::{Read, Write};
 use super::pools::Pool;
 use super::queues::{Mark, Work};
 use crate::backend::{
-    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawPage,
-    RawPool, Transfer, UserObject, poll_for,
+    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawNode,
+    RawPage, RawPool, Transfer, UserObject, poll_for,
 };
 use crate::lock::{Mutex, rank};
 use crate::{
@@ -247,6 +247,16 @@ impl Backend for SimDevice {
         self.call(Call::QueryCapture, |machine| {
             machine.stream(self.ordinal, stream).map(|stream| machine.captures.status(stream))
         })
+    }
+
+    unsafe fn capture_frontier(&self, stream: RawStream) -> Result<Option<(u64, Vec<RawNode>)>> {
+        self.call(Call::QueryCapture, |machine| {
+            machine.stream(self.ordinal, stream).map(|stream| machine.captures.frontier(stream))
+        })
+    }
+
+    unsafe fn node_dependencies(&self, node: RawNode) -> Result<Vec<RawNode>> {
+        self.call(Call::QueryCapture, |machine| machine.captures.dependencies(node))
     }
 
     unsafe fn begin_capture(&self, raw: RawStream, mode: CaptureMode) -> Result<()> {

@@ -9,7 +9,7 @@ use super::graphs::{Recording, Step};
 use super::memory::Outcome;
 use super::operation::Operation;
 use super::order::{Clock, Point};
-use crate::backend::{CaptureStatus, RawEvent, UserObject};
+use crate::backend::{CaptureStatus, RawEvent, RawNode, UserObject};
 use crate::{Call, CaptureMode, ErrorKind};
 
 thread_local!(pub(super) static THREAD_MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::Global) });
@@ -22,6 +22,8 @@ struct Open {
     /// The streams, the origin first.
     branches: Vec<Branch>,
     recording: Recording,
+    /// What each operation depends on.
+    nodes: HashMap<RawNode, Vec<RawNode>>,
 }
 
 struct Branch {
@@ -30,6 +32,8 @@ struct Branch {
     operations: u64,
     /// The operations that its end follows, by branch.
     follows: Clock,
+    /// The last of them.
+    frontier: Vec<RawNode>,
 }
 
 /// Where in a capture an event was recorded.
@@ -38,12 +42,14 @@ struct Recorded {
     capture: u64,
     step: usize,
     follows: Clock,
+    frontier: Vec<RawNode>,
 }
 
 #[derive(Default)]
 pub(super) struct Captures {
     open: BTreeMap<u64, Open>,
     begun: u64,
+    nodes_made: u64,
     events: HashMap<RawEvent, Recorded>,
 }
 
@@ -103,6 +109,16 @@ impl Captures {
         }
     }
 
+    pub fn frontier(&self, stream: u64) -> Option<(u64, Vec<RawNode>)> {
+        let mut active = self.open.iter().filter(|(_, open)| !open.is_broken);
+        active.find_map(|(&id, it)| Some((id, it.branches[it.branch_of(stream)?].frontier.clone())))
+    }
+
+    pub fn dependencies(&self, node: RawNode) -> Outcome<Vec<RawNode>> {
+        let found = self.open.values().find_map(|open| open.nodes.get(&node));
+        found.cloned().ok_or(ErrorKind::InvalidArgument)
+    }
+
     pub fn begin(
         &mut self,
         (device, stream): (usize, u64),
@@ -121,7 +137,15 @@ impl Captures {
         self.begun += 1;
         self.open.insert(
             self.begun,
-            Open { device, mode, thread, is_broken: false, branches, recording },
+            Open {
+                device,
+                mode,
+                thread,
+                is_broken: false,
+                branches,
+                recording,
+                nodes: HashMap::new(),
+            },
         );
         Ok(())
     }
@@ -147,8 +171,11 @@ impl Captures {
 
     /// Records the operation if the stream is being captured, and says whether it is.
     pub fn record(&mut self, stream: u64, operation: &Operation) -> Outcome<bool> {
+        self.nodes_made += 1;
+        let node = self.nodes_made;
         let Some((_, open, index)) = self.active(stream)? else { return Ok(false) };
         let branch = &mut open.branches[index];
+        open.nodes.insert(node, std::mem::replace(&mut branch.frontier, vec![node]));
         branch.operations += 1;
         branch.follows.include(branch.end(index));
         open.recording.steps.push((index, Step::Perform(operation.clone())));
@@ -162,8 +189,9 @@ impl Captures {
             return Ok(false);
         };
         let (step, follows) = (open.recording.steps.len(), open.branches[index].follows.clone());
+        let frontier = open.branches[index].frontier.clone();
         open.recording.steps.push((index, Step::Record));
-        self.events.insert(event, Recorded { capture, step, follows });
+        self.events.insert(event, Recorded { capture, step, follows, frontier });
         Ok(true)
     }
 
@@ -176,7 +204,8 @@ impl Captures {
         was_recorded: bool,
     ) -> Outcome<bool> {
         let own = self.active(stream)?.map(|(capture, ..)| capture);
-        let Some(Recorded { capture, step, follows }) = self.events.get(&event).cloned() else {
+        let Some(Recorded { capture, step, follows, frontier }) = self.events.get(&event).cloned()
+        else {
             let outcome = if was_recorded { self.forbid_stream(stream) } else { Ok(()) };
             return outcome.map(|()| own.is_some());
         };
@@ -189,7 +218,10 @@ impl Captures {
             open.branches.push(Branch::new(stream, is_blocking));
             open.branches.len() - 1
         });
-        open.branches[index].follows.join(&follows);
+        let branch = &mut open.branches[index];
+        branch.follows.join(&follows);
+        branch.frontier.retain(|node| !frontier.contains(node));
+        branch.frontier.extend(frontier);
         open.recording.steps.push((index, Step::WaitFor(step)));
         Ok(true)
     }
@@ -231,7 +263,7 @@ impl Open {
 
 impl Branch {
     fn new(stream: u64, is_blocking: bool) -> Self {
-        Self { stream, is_blocking, operations: 0, follows: Clock::default() }
+        Self { stream, is_blocking, operations: 0, follows: Clock::default(), frontier: Vec::new() }
     }
 
     fn end(&self, index: usize) -> Point {

@@ -63,11 +63,22 @@ impl<T> Default for PendingFrees<T> {
 
 impl<T> PendingFrees<T> {
     /// Keeps `value` until the work that `users`, which are not none, have been given so far has finished.
-    pub fn push(&self, value: T, bytes: u64, users: &[Arc<Timeline>]) {
+    /// Returns the entry's [serial](Pending::serial).
+    pub fn push(&self, value: T, bytes: u64, users: &[Arc<Timeline>]) -> u64 {
         let until = users.iter().map(SyncPoint::marked_now).collect();
         let mut list = self.list.lock();
+        let serial = list.next_serial();
         list.push(value, bytes, until);
         self.has_entries.store(true, SeqCst);
+        serial
+    }
+
+    /// Drops the values with these serials now, since the caller has found their work to be ordered.
+    pub fn release(&self, serials: &[u64]) {
+        if !serials.is_empty() {
+            let taken = self.list.lock().take_chosen(|it| serials.contains(&it.serial));
+            drop(taken);
+        }
     }
 
     /// Looks at the list under its lock.

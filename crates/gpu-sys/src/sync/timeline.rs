@@ -108,6 +108,11 @@ impl Timeline {
         self.scope
     }
 
+    /// The stream that it follows, while that is open and may be named.
+    pub fn stream(&self) -> Option<Stream> {
+        self.state.lock().stream.clone().filter(|_| self.scope == Scope::Stream)
+    }
+
     /// A stamp for all work queued so far.
     ///
     /// Relaxed is enough. The driver orders the calls on a stream, so work queued after a mark's

@@ -14,6 +14,7 @@ use crate::contract::{LONG, kind, read};
 contract![
     captured_work_runs_at_each_launch_and_not_before,
     a_forked_stream_is_part_of_the_capture,
+    a_capture_tells_which_streams_work_another_follows,
     misuse_is_named_and_leaves_the_streams_usable,
     calls_that_a_capture_forbids_break_it,
     our_calls_on_other_streams_leave_a_global_capture_whole,
@@ -54,6 +55,32 @@ fn captured_work_runs_at_each_launch_and_not_before(_: &Driver, device: &Device)
         unsafe { exec.launch(&other) }.unwrap();
         assert_eq!(read(&other, ptr + 3, 2), [value, value]);
     }
+}
+
+fn a_capture_tells_which_streams_work_another_follows(_: &Driver, device: &Device) {
+    let ([main, side, apart], memory) = (streams(device), device.alloc(2).unwrap());
+    let work = |stream: &Stream, at| unsafe { stream.fill(memory.ptr() + at, 1, 1) }.unwrap();
+    let mut ancestors = gpu_sys::Ancestors::default();
+    let mut main_follows = |frontier: &_| {
+        unsafe { ancestors.update(&main) }.unwrap();
+        ancestors.include(frontier)
+    };
+    captured(&main, || {
+        work(&main, 0);
+        side.wait_stream(&main).unwrap();
+        work(&side, 1);
+        let first = unsafe { side.frontier() }.unwrap().unwrap();
+        work(&main, 0);
+        assert!(!main_follows(&first));
+        main.wait_stream(&side).unwrap();
+        (0..3).for_each(|_| work(&main, 0));
+        work(&side, 1);
+        let second = unsafe { side.frontier() }.unwrap().unwrap();
+        assert!(main_follows(&first) && !main_follows(&second));
+        assert!(unsafe { apart.frontier() }.unwrap().is_none());
+        main.wait_stream(&side).unwrap();
+        assert!(main_follows(&second));
+    });
 }
 
 fn a_forked_stream_is_part_of_the_capture(_: &Driver, device: &Device) {

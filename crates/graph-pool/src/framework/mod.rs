@@ -6,6 +6,7 @@
 //! [`GraphPool`](crate::GraphPool).
 
 mod announcements;
+mod captured_frees;
 mod error;
 mod layouts;
 mod pools;
@@ -22,6 +23,7 @@ use gpu_sys::{Device, RawStream, Stream, StreamId};
 
 use crate::routes::Routes;
 use announcements::Announcements;
+use captured_frees::CapturedFrees;
 pub use error::{Error, Result};
 pub use layouts::PoolLayout;
 pub use pools::PoolName;
@@ -40,6 +42,7 @@ pub struct Framework {
     owners: Mutex<rank::Leaf, HashMap<u64, (PoolName, RawStream)>>,
     routes: Routes<Target>,
     announcements: Announcements,
+    captured_frees: CapturedFrees,
     this: Weak<Self>,
 }
 
@@ -99,7 +102,7 @@ impl Framework {
     /// and keeps a pool for as long as a graph that uses its memory may run.
     pub unsafe fn new(cache: DeviceCache) -> Result<Arc<Self>> {
         let default_instance = cache.default_instance()?;
-        let (pools, owners, routes, announcements) = Default::default();
+        let (pools, owners, routes, announcements, captured_frees) = Default::default();
         Ok(Arc::new_cyclic(|this| Self {
             cache,
             default_instance,
@@ -107,6 +110,7 @@ impl Framework {
             owners,
             routes,
             announcements,
+            captured_frees,
             this: this.clone(),
         }))
     }
@@ -127,7 +131,8 @@ impl Framework {
     /// # Safety
     /// The framework must keep the rules of PyTorch's allocator. Work on a block follows its stream's
     /// earlier work, a block that other streams use is freed through `defer_free`, and a pool keeps a
-    /// user until the last launch of its graphs is queued.
+    /// user until the last launch of its graphs is queued. The streams of one capture get their work from
+    /// one thread at a time.
     pub unsafe fn alloc(
         &self,
         caller: Caller<'_>,

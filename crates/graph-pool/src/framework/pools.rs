@@ -136,8 +136,21 @@ impl Framework {
         if self.cache.recording_path().is_some() && self.is_routed_to(name) {
             subpool.trace_capture(&self.default_instance, capture.is_some());
         }
+        // Only the end of an announced capture is seen, at which its records are dropped.
+        let announced = capture.zip(caller.id()).filter(|_| self.device().has_open_capture());
+        if let Some((capture, owner)) = announced {
+            // SAFETY: passed on to the caller.
+            let ordered =
+                unsafe { self.captured_frees.take_ordered(capture, (caller.stream(), owner)) };
+            // After a failure the blocks stay pending, which only costs memory.
+            INTERNALS.pool(&self.cache).group.deferred_frees.release(&ordered.unwrap_or_default());
+        }
         // SAFETY: only one stream allocates from a subpool, and the rest is the caller's promise.
-        Ok(unsafe { subpool.alloc(&self.default_instance, lens, capture) }?)
+        let buffer = unsafe { subpool.alloc(&self.default_instance, lens, capture) }?;
+        if let Some((capture, owner)) = announced {
+            self.captured_frees.note_alloc(capture, buffer.ptr(), owner);
+        }
+        Ok(buffer)
     }
 
     /// Serves a capture that nobody announced from a pool of its own, which its graph keeps.

@@ -16,7 +16,11 @@ impl Framework {
     /// Holds a freed block of `bytes` until the work that `users` have been given so far has finished.
     pub fn defer_free(&self, block: Box<dyn DeferredFree>, bytes: u64, users: &[Arc<Timeline>]) {
         self.review_announcements();
-        INTERNALS.pool(&self.cache).group.defer_free(block, bytes, users);
+        let (ptr, is_in_pool) = (block.ptr(), block.graph_pool().is_some());
+        let serial = INTERNALS.pool(&self.cache).group.defer_free(block, bytes, users);
+        if is_in_pool {
+            self.captured_frees.note_free(ptr, serial, users);
+        }
         INTERNALS.pool(&self.cache).group.poll_deferred_frees();
     }
 

@@ -64,6 +64,9 @@ impl Framework {
     /// Ends that announcement.
     pub fn end_capture(&self, origin: RawStream) -> Result<()> {
         self.announcements.withdraw(origin)?;
+        if !self.device().has_open_capture() {
+            self.captured_frees.clear();
+        }
         self.note_capture();
         // Blocks that were freed during the capture get their events now.
         self.poll_deferred_frees();
