@@ -19,8 +19,7 @@ use crate::sizing;
 pub enum Purpose {
     /// Any allocation.
     General,
-    /// A graph's layout is made once and kept, and a program may have many graph pools. So they
-    /// spend driver calls to save memory and addresses.
+    /// Graphs, or a framework's pool. A program may have many of these, so they grow in small steps.
     Graphs,
 }
 

@@ -60,9 +60,16 @@ pub(crate) fn relaxed_ceiling(demand: u64) -> u64 {
     demand + (demand / 64).min(16 * MIB + demand / 400).min(48 * MIB)
 }
 
-/// The length of a graph pool's pages, and the least that it grows by, when it holds `bytes`.
+/// The least that a graph pool grows by when it holds `bytes`.
 pub(crate) fn graph_step(bytes: u64) -> u64 {
     (bytes / PAGES_PER_GRAPH_POOL).clamp(GRANULE, MAX_GRAPH_PAGE)
+}
+
+/// The longest page that it makes for a request. A capture's blocks are cut anew by each later graph, and
+/// so get several pages. Outside one, a block gets a page of its own, as it does a segment in PyTorch's pools.
+pub(crate) fn graph_page(reserved: u64, request: u64, is_captured: bool) -> u64 {
+    let for_request = if is_captured { (request / 8).min(MAX_PAGE) } else { request };
+    for_request.next_multiple_of(GRANULE).min(MAX_GRAPH_PAGE).max(graph_step(reserved + request))
 }
 
 /// The segment for a large request. Shorter requests share one.

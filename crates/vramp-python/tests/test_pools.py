@@ -100,6 +100,13 @@ def test_a_recorded_block_is_reused_in_its_capture_once_its_stream_follows_the_o
     assert len(addresses) <= 4
 
 
+def test_a_large_tensor_in_a_pool_takes_one_driver_allocation():
+    pool, before = torch.cuda.MemPool(), torch.cuda.memory_stats().get("num_device_alloc", 0)
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [empty(100 * MIB) for _ in range(10)]
+    assert torch.cuda.memory_stats()["num_device_alloc"] - before == len(tensors)
+
+
 def test_a_block_with_work_from_before_the_capture_is_not_reused_in_it():
     side, first, second = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(first):

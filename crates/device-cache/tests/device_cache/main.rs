@@ -21,6 +21,7 @@ mod pressure;
 mod raw;
 mod recording;
 mod reuse;
+mod shapes;
 mod snapshot;
 mod stitching;
 mod strategies;

@@ -101,9 +101,9 @@ impl Subpool {
         self.history.is_named_by_graph.fetch_or(capture.is_some(), Relaxed);
         let instance = self.instance(default);
         let request = instance.request(len, traced_len)?;
+        let owner = For::User { user: self.memory.0.user.id, is_captured: capture.is_some() };
         // SAFETY: passed on to the caller.
-        let placed =
-            unsafe { self.memory.arena().alloc(&request, For::User(self.memory.0.user.id)) }?;
+        let placed = unsafe { self.memory.arena().alloc(&request, owner) }?;
         Ok(instance.adopt_block(placed, Some(&request)))
     }
 

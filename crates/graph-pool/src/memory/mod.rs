@@ -95,7 +95,7 @@ pub(crate) enum For {
     /// This capture's, in bytes that its clocks allow the stream.
     Capture(CaptureId),
     /// This user's, in any free bytes. The caller orders all work on them.
-    User(UserId),
+    User { user: UserId, is_captured: bool },
 }
 
 impl Arena {
@@ -154,7 +154,7 @@ impl Arena {
         let (state, stream) = (&mut *self.state(), request.stream.id());
         let no_clocks = CaptureClocks::default();
         let (user, clocks) = match (owner, &mut state.open) {
-            (For::User(user), _) => (user, &no_clocks),
+            (For::User { user, .. }, _) => (user, &no_clocks),
             (For::Capture(id), Some(open)) if open.id == id => {
                 open.clocks.now(stream);
                 (open.user, &open.clocks)
@@ -162,8 +162,14 @@ impl Arena {
             (For::Capture(_), _) => return Ok(None),
         };
         let demand = state.peak_allocated.max(state.allocated + request.shape.size);
+        let is_captured = !matches!(owner, For::User { is_captured: false, .. });
         let usable = |range| clocks.usable(stream, range);
-        let place = state.space.place(&mut state.table, (request.shape, level), demand, usable)?;
+        let place = state.space.place(
+            &mut state.table,
+            (request.shape, level),
+            (demand, is_captured),
+            usable,
+        )?;
         if let Some(place) = &place {
             let block = Block {
                 len: request.len,

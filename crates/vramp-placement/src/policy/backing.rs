@@ -16,6 +16,17 @@ const MAX_KEPT_MAPPINGS: usize = 4 * MAX_MAPPINGS;
 /// `None` means that memory is short, which a higher [`ReclaimLevel`](crate::ReclaimLevel) may mend.
 pub type Attempt<T, E> = Result<Option<T>, E>;
 
+/// How likely the layout that a request is part of is to come again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recurrence {
+    /// Nothing shows that the program has asked for this size before.
+    OddSize,
+    /// It has, as a loop does.
+    RecurringSize,
+    /// It is in a graph, whose layout is made once and replayed.
+    Captured,
+}
+
 /// A wish for more memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Growth {
@@ -29,8 +40,8 @@ pub struct Growth {
     pub request: u64,
     /// The bytes of the stream that grows, if it does not share the pool's.
     pub own_bytes: Option<u64>,
-    /// Whether the program has asked for that size before.
-    pub size_recurs: bool,
+    /// What is known of that request.
+    pub recurrence: Recurrence,
     /// The pool must not reserve more than this in all.
     pub limit: u64,
 }
@@ -44,7 +55,7 @@ impl Growth {
             least: len,
             request: len,
             own_bytes: None,
-            size_recurs: false,
+            recurrence: Recurrence::OddSize,
             limit,
         }
     }
@@ -204,20 +215,28 @@ fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Ex
     let extent = Extent { start, len: end - start, stamp: 0, region: 0 };
     let Some(()) = backing.add_pages(class, &pages)? else { return Ok(None) };
     let map = backing.map_mut();
-    map.alias_budget.note_growth(pages.len() as u64, map.count() as u64, growth.size_recurs);
+    map.alias_budget.note_growth(
+        pages.len() as u64,
+        map.count() as u64,
+        growth.recurrence != Recurrence::OddSize,
+    );
     Ok(Some(extent))
 }
 
 /// The longest page to make for a request.
-fn page_len(backing: &impl Backing, Growth { class, request, size_recurs, .. }: Growth) -> u64 {
+fn page_len(backing: &impl Backing, Growth { class, request, recurrence, .. }: Growth) -> u64 {
     let (map, capacity) = (backing.map(), backing.capacity());
     let len = match map.purpose {
         Purpose::General if class == Class::Small => sizing::GRANULE,
-        Purpose::General if size_recurs => sizing::longest_page(capacity),
+        Purpose::General if recurrence == Recurrence::RecurringSize => {
+            sizing::longest_page(capacity)
+        }
         Purpose::General => {
             sizing::page_for_odd_size(request, backing.room_within_limits(), capacity)
         }
-        Purpose::Graphs => sizing::graph_step(map.reserved() + request),
+        Purpose::Graphs => {
+            sizing::graph_page(map.reserved(), request, recurrence == Recurrence::Captured)
+        }
     };
     (len / map.unit()).max(1) * map.unit()
 }

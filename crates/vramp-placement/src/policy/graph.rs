@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::backing::{Attempt, Backing, Growth};
-use super::shortfall::{Outcome, Shortfall, find_alias};
+use super::backing::{Attempt, Backing, Growth, Recurrence};
+use super::shortfall::{Outcome, Shortfall, find_alias, has_block_of, note_miss};
 use super::stream::Need;
 use crate::heap::{BlockId, Extent, FreeRange, Heap};
 use crate::holes::{Hole, enough_of};
@@ -37,6 +37,8 @@ pub struct GraphSpace {
     used: BTreeMap<u64, (Class, BlockId)>,
     /// A longer request gets a segment of its own.
     max_split_size: u64,
+    /// How many blocks it has been asked for.
+    requests: u64,
 }
 
 enum Found<A> {
@@ -47,7 +49,7 @@ enum Found<A> {
 impl GraphSpace {
     /// A space with no memory.
     pub fn new(max_split_size: u64) -> Self {
-        Self { heaps: ByClass::default(), used: BTreeMap::new(), max_split_size }
+        Self { heaps: ByClass::default(), used: BTreeMap::new(), max_split_size, requests: 0 }
     }
 
     /// Takes room for a block. `usable` gives the parts of a free range that the block's stream may
@@ -56,14 +58,21 @@ impl GraphSpace {
         &mut self,
         backing: &mut B,
         (request, level): (Request, ReclaimLevel),
-        demand: u64,
+        (demand, is_captured): (u64, bool),
         usable: impl Fn(Range<u64>) -> I + Copy,
     ) -> Attempt<Place<B::Alias>, B::Error> {
+        self.requests += 1;
+        let mut recurrence = is_captured.then_some(Recurrence::Captured);
         let need = Need { request, level, limit: u64::MAX };
         loop {
             let found = match request.size > self.max_split_size {
                 true => self.find_whole(backing, request, usable)?,
-                false => self.find_split(backing, need, demand + demand / 200, usable)?,
+                false => self.find_split(
+                    backing,
+                    need,
+                    (demand + demand / 200, &mut recurrence),
+                    usable,
+                )?,
             };
             match found {
                 Some(Found::Grown(extent)) => {
@@ -133,7 +142,7 @@ impl GraphSpace {
         &mut self,
         backing: &mut B,
         need: Need,
-        ceiling: u64,
+        (ceiling, recurrence): (u64, &mut Option<Recurrence>),
         usable: impl Fn(Range<u64>) -> I + Copy,
     ) -> Attempt<Found<B::Alias>, B::Error> {
         let (request, len) = (need.request, need.request.span());
@@ -160,17 +169,16 @@ impl GraphSpace {
         let mut holes: Vec<_> = enough.collect();
         holes.sort_unstable_by_key(|hole| hole.start);
         let may_stitch = backing.map().has_pages();
-        let shortfall = Shortfall {
-            holes: &holes,
-            need,
-            may_stitch,
-            ceiling,
-            size_recurs: true,
-            own_run: None,
-        };
         let outcome = match find_alias(backing, &holes, request) {
             Some(run) => Some(Outcome::Stitched(run)),
-            None => shortfall.stitch_or_grow(backing)?,
+            None => {
+                let recurrence = *recurrence.get_or_insert_with(|| {
+                    let is_live = has_block_of(&self.heaps[Class::Large], request.size);
+                    note_miss(backing, (request.size, self.requests), is_live)
+                });
+                Shortfall { holes: &holes, need, may_stitch, ceiling, recurrence, own_run: None }
+                    .stitch_or_grow(backing)?
+            }
         };
         Ok(outcome.map(|outcome| match outcome {
             Outcome::Grown(extent) => Found::Grown(extent),

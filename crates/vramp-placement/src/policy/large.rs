@@ -3,17 +3,13 @@
 use std::ops::Range;
 
 use super::backing::{Attempt, Backing};
-use super::shortfall::{Outcome, OwnRun, Shortfall, find_alias};
+use super::shortfall::{Outcome, OwnRun, Shortfall, find_alias, has_block_of, note_miss};
 use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
 use crate::heap::{Block, BlockId, FreeRange, Search};
-use crate::heaps::Heaps;
 use crate::holes::{ClaimedHoles, Hole};
 use crate::pick::Pick;
 use crate::request::{Class, MIB, ReclaimLevel};
 use crate::sizing::{GRANULE, MAX_PAGE, SMALL_ALLOWANCE};
-
-/// Looking at this many takes less time than the driver does for one page.
-const BLOCKS_TO_COMPARE: usize = 4096;
 
 /// Beyond this many gaps among a pool's pages, a stream's new run is not kept apart from the others.
 const GAPS_TO_SEARCH: usize = 256;
@@ -106,7 +102,7 @@ fn stitch_or_grow<S: StreamMemory>(
     may_stitch: bool,
 ) -> Attempt<PlacedBy<S>, ErrorOf<S>> {
     let (request, mut holes, mut grown) = (need.request, ClaimedHoles::default(), None);
-    let mut size_recurs = None;
+    let mut recurrence = None;
     let outcome = loop {
         let block = stream.with_heaps(|heaps, _| {
             let heap = &mut heaps[Class::Large];
@@ -127,13 +123,17 @@ fn stitch_or_grow<S: StreamMemory>(
             break Ok(Some(run));
         }
         let ceiling = relaxed_ceiling(stream, request.span());
-        let size_recurs = *size_recurs.get_or_insert_with(|| note_miss(stream, request.size));
+        let recurrence = *recurrence.get_or_insert_with(|| {
+            let is_live = stream.with_heaps(|it, _| has_block_of(&it[Class::Large], request.size));
+            let miss = (request.size, stream.allocations());
+            note_miss(stream.backing_mut(), miss, is_live)
+        });
         let own_run = match own_run_of(stream, request.span()) {
             Ok(run) => run,
             Err(error) => break Err(error),
         };
         let shortfall =
-            Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling, size_recurs, own_run };
+            Shortfall { holes: holes.as_slice(), need, may_stitch, ceiling, recurrence, own_run };
         match shortfall.stitch_or_grow(stream.backing_mut()) {
             Ok(Some(Outcome::Grown(extent))) => grown = Some(extent),
             Ok(Some(Outcome::Stitched(run))) => break Ok(Some(run)),
@@ -149,19 +149,6 @@ fn stitch_or_grow<S: StreamMemory>(
         let blocks = holes.carve(&mut heaps[Class::Large], run.pieces);
         Ok(Some(Placed::Stitched { ptr: run.ptr, blocks, alias: run.alias }))
     })
-}
-
-/// Tells the budget of a miss, and says whether the program repeats this size.
-///
-/// A hit leaves no record, so the evidence is a live block of that size. The tensors of a loop come in
-/// such sets: an activation for each layer, or a value and its gradient.
-fn note_miss(stream: &mut impl StreamMemory, size: u64) -> bool {
-    let (allocations, map) = (stream.allocations(), stream.backing_mut().map_mut());
-    let is_same_as_last = map.alias_budget.note_miss(size, allocations, map.count() as u64);
-    let is_live = |heaps: &mut Heaps, _| {
-        heaps[Class::Large].blocks().take(BLOCKS_TO_COMPARE).any(|(_, block)| block.size() == size)
-    };
-    is_same_as_last || stream.with_heaps(is_live)
 }
 
 /// A stream that keeps its memory puts `len` bytes of new pages behind its own, or where no page is

@@ -11,7 +11,7 @@ mod small;
 mod stitch;
 mod stream;
 
-pub use backing::{Attempt, Backing, Growth};
+pub use backing::{Attempt, Backing, Growth, Recurrence};
 pub use graph::{GraphSpace, Place};
 pub use large::{Placed, place_large};
 pub use small::place_small;

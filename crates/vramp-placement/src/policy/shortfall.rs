@@ -1,13 +1,12 @@
 //! What to do when no hole holds a block: stitch holes, or grow.
 
-use super::backing::{self, Attempt, Backing, Growth};
+use super::backing::{self, Attempt, Backing, Growth, Recurrence};
 use super::stitch::{self, Plan};
 use super::stream::Need;
 use crate::alias_budget::Candidate;
 use crate::aliases::Run;
-use crate::heap::Extent;
+use crate::heap::{Extent, Heap};
 use crate::holes::Hole;
-use crate::page_map::Purpose;
 use crate::request::{Class, Request};
 use crate::sizing;
 
@@ -25,8 +24,7 @@ pub(super) struct Shortfall<'a, H> {
     pub may_stitch: bool,
     /// Up to this many reserved bytes, growing is preferred to a new alias.
     pub ceiling: u64,
-    /// Whether the program has asked for this size before.
-    pub size_recurs: bool,
+    pub recurrence: Recurrence,
     /// Set if the stream does not share the pool's memory.
     pub own_run: Option<OwnRun>,
 }
@@ -46,6 +44,26 @@ pub(super) fn find_alias<B: Backing>(
     request: Request,
 ) -> Option<Run<B::Alias>> {
     backing.map_mut().aliases.find(holes, request.span()).map(|run| narrowed(run, request))
+}
+
+/// Tells the budget of a miss in a pool that has placed so many blocks, and says whether the program
+/// repeats its size. `is_live` is what [`has_block_of`] says.
+pub(super) fn note_miss(
+    backing: &mut impl Backing,
+    (size, allocations): (u64, u64),
+    is_live: bool,
+) -> Recurrence {
+    let map = backing.map_mut();
+    let is_same_as_last = map.alias_budget.note_miss(size, allocations, map.count() as u64);
+    if is_same_as_last || is_live { Recurrence::RecurringSize } else { Recurrence::OddSize }
+}
+
+/// A hit leaves no record, so the sign of a size that recurs is a live block of that size. The tensors
+/// of a loop come in such sets: an activation for each layer, or a value and its gradient.
+pub(super) fn has_block_of(heap: &Heap, size: u64) -> bool {
+    // Looking at this many takes less time than the driver does for one page.
+    const BLOCKS_TO_COMPARE: usize = 4096;
+    heap.blocks().take(BLOCKS_TO_COMPARE).any(|(_, block)| block.size() == size)
 }
 
 fn narrowed<A>(mut run: Run<A>, request: Request) -> Run<A> {
@@ -85,9 +103,10 @@ impl<H: Hole> Shortfall<'_, H> {
             pages: pages + missing.div_ceil(sizing::MAX_PAGE),
             saved: in_one_piece.least - missing,
             reserved: backing.map().reserved(),
-            size_recurs: self.size_recurs,
+            size_recurs: self.recurrence != Recurrence::OddSize,
         };
-        if !is_worth_making(backing, alias, in_one_piece.least)?
+        if self.recurrence != Recurrence::Captured
+            && !is_worth_making(backing, alias, in_one_piece.least)?
             && let Some(extent) = backing.grow(in_one_piece)?
         {
             return Ok(Some(Outcome::Grown(extent)));
@@ -111,7 +130,7 @@ impl<H: Hole> Shortfall<'_, H> {
         );
         let anywhere = Growth::of(Class::Large, self.need.request.span(), self.need.limit);
         let own_bytes = self.own_run.map(|it| it.bytes);
-        Growth { at, least, own_bytes, size_recurs: self.size_recurs, ..anywhere }
+        Growth { at, least, own_bytes, recurrence: self.recurrence, ..anywhere }
     }
 }
 
@@ -121,9 +140,7 @@ fn is_worth_making<B: Backing>(
     alias: Candidate,
     bytes: u64,
 ) -> Result<bool, B::Error> {
-    let map = backing.map();
-    // A graph's layout is made once and replayed, so its calls do not recur.
-    if map.purpose == Purpose::Graphs || map.alias_budget.allows(alias) {
+    if backing.map().alias_budget.allows(alias) {
         return Ok(true);
     }
     Ok(sizing::is_short(backing.room_for(u64::MAX)?.saturating_sub(bytes), backing.capacity()))
