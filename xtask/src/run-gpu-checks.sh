@@ -55,7 +55,7 @@ for part; do
     differential) install_wheel; check env -C python/tests python3 -m differential --processes 6 ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
     bench)
-        for suite in cache graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
+        for suite in cache shapes graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
         install_wheel
         check bin/vramp-bench --suite c-library --library "$PWD/site/vramp/lib/libvramp.so"
         ;;

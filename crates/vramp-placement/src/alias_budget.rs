@@ -3,7 +3,7 @@
 //! Growing ends once the pool is large enough. New aliases end only if the layout repeats, and
 //! otherwise cost calls for ever. So they are paid for from a budget, and a pool that has spent it grows.
 
-/// The budget's unit is a hundredth of this, the price of one page in an alias.
+/// What one page in an alias costs. The budget counts in hundredths of a page.
 const PRICE: u64 = 100;
 /// What a new page earns. A program that repeats its sizes is a loop, and uses its aliases again.
 const EARNED_FOR_RECURRING_SIZE: u64 = 4 * PRICE;
@@ -18,24 +18,27 @@ const GREAT_SAVING: u64 = 16;
 /// After so many sizes in a row that were each a little longer, something grows by concatenation.
 /// It outgrows every alias.
 const CREEPING: u32 = 4;
-/// A trim comes early if there were fewer allocations since the last, for each page that it released.
+/// A trim comes early if there were fewer allocations since the last, for each page that that released.
 const ALLOCATIONS_PER_RELEASE: u64 = 20;
-/// After so many early trims in a row, the program is taken to trim in a loop.
+/// After more trims than this, each early for the one before, the program is taken to trim in a loop.
 const TRIMS_OF_A_LOOP: u32 = 2;
 
 /// What a pool may still spend on aliases, and what it has seen of the program's misses.
 #[derive(Debug, Default)]
 pub(crate) struct AliasBudget {
     balance: u64,
-    /// The part of it that unpromising aliases may use: what it would be if no size recurred.
+    /// A second balance, which aliases that are not [promising](Candidate::is_promising) must pay from
+    /// too. Every page adds to it at the lower rate, so a loop's earnings do not go to such aliases.
     for_unpromising: u64,
-    /// The pool's count of allocations at the last miss, the last alias and the last trim.
+    /// The pool's count of allocations at the last miss, and at the last alias.
     allocations: u64,
     last_alias_at: u64,
-    last_trim_at: u64,
+    /// Until this count of allocations, another trim counts as early.
+    early_until: u64,
+    pages_before_trim: u64,
     /// Its pages after it last grew.
     pages: u64,
-    early_trims: u32,
+    trims_in_a_row: u32,
     last_size: u64,
     rising_sizes: u32,
 }
@@ -90,7 +93,10 @@ impl AliasBudget {
 
     /// Whether pages go back to the driver so soon that only their number matters.
     pub fn is_trimmed_in_a_loop(&self) -> bool {
-        self.early_trims > TRIMS_OF_A_LOOP
+        // A program that runs on, or grows beyond what it had, has left that loop.
+        self.trims_in_a_row > TRIMS_OF_A_LOOP
+            && self.allocations < self.early_until
+            && self.pages <= self.pages_before_trim + self.pages_before_trim / 16
     }
 
     pub fn allows(&self, alias: Candidate) -> bool {
@@ -113,9 +119,10 @@ impl AliasBudget {
     }
 
     fn note_trim(&mut self, released: u64) {
-        let is_early = self.allocations - self.last_trim_at < ALLOCATIONS_PER_RELEASE * released;
-        self.early_trims = if is_early { self.early_trims.saturating_add(1) } else { 0 };
-        self.last_trim_at = self.allocations;
+        let allowance = ALLOCATIONS_PER_RELEASE * released;
+        let is_early = self.allocations < self.early_until;
+        self.trims_in_a_row = if is_early { self.trims_in_a_row.saturating_add(1) } else { 1 };
+        (self.early_until, self.pages_before_trim) = (self.allocations + allowance, self.pages);
     }
 }
 
@@ -166,6 +173,8 @@ mod tests {
                 budget.note_growth(90, 100, true);
             }
             assert_eq!(budget.is_trimmed_in_a_loop(), is_loop);
+            budget.note_miss(1000, 100_000, 100);
+            assert!(!budget.is_trimmed_in_a_loop());
         }
     }
 }

@@ -110,8 +110,9 @@ impl Model {
     }
 
     fn miss(&mut self, request: Request) -> Option<Placed<Rc<()>>> {
-        let placed =
-            [ReclaimLevel::Usual, ReclaimLevel::Thorough].into_iter().find_map(|level| {
+        let placed = [ReclaimLevel::Usual, ReclaimLevel::Thorough, ReclaimLevel::LastResort]
+            .into_iter()
+            .find_map(|level| {
                 let need = Need { request, level, limit: u64::MAX };
                 let Ok(placed) = match request.class() {
                     Class::Small => place_small(self, need).map(|block| block.map(Placed::Block)),

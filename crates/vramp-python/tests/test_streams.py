@@ -210,6 +210,8 @@ def test_a_refusal_calls_recorded_blocks_pending():
     with torch.cuda.graph(graph):
         main, passed = torch.cuda.current_stream(), scribble(empty(200 * MIB))
         side.wait_stream(main)
+        with torch.cuda.stream(side):
+            scribble(passed)
         passed.record_stream(side)
         del passed
         with pytest.raises(torch.OutOfMemoryError, match="0 B live.* 200.0 MiB pending"):

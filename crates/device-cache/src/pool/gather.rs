@@ -9,7 +9,7 @@ use vramp_placement::policy::{Need, StreamMemory};
 use vramp_placement::{Block, Class, Extent, HOLDS_A_PAGE, Heaps, Pick};
 
 use super::State;
-use super::exchange::{give, newest, pass, take_safe};
+use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
 use super::miss::Miss;
 use crate::config::Reuse;
 use crate::shard::Shard;
@@ -21,6 +21,49 @@ pub(super) struct Gatherer<'a> {
 }
 
 impl Gatherer<'_> {
+    /// Places it in the stream's own memory, or in what the shards in view have finished with.
+    fn place_large_in_view(&mut self, need: Need) -> Attempt<Block> {
+        let Self { state, miss } = self;
+        let shard = miss.shard;
+        let place = || place_large(shard, need);
+        let phase_had_ended = shard.state.with(|it| std::mem::take(&mut it.phase_has_ended));
+        if state.donors(miss).next().is_none() {
+            return Ok(place());
+        }
+        if !phase_had_ended && let Some(block) = place() {
+            return Ok(Some(block));
+        }
+        let (stream, now) = (shard.key.stream, state.placed_by_last_sweep());
+        // A stream whose own memory is still busy is running beside the others, whatever the host
+        // does. What it took would merge with that memory, and be busy for nothing.
+        if state.phases.is_phase_of(stream, now) && clear_finished_stamps(shard)? {
+            state.phases.note_taking(stream, now);
+            for donor in state.donors(miss) {
+                donor.state.with(|state| state.phase_has_ended = true);
+                pass(donor, Class::Large, Pick::All, shard)?;
+            }
+            return Ok(place());
+        }
+        if phase_had_ended && let Some(block) = place() {
+            return Ok(Some(block));
+        }
+        let (mut took_any, mut block) = (false, None);
+        'search: for pick in [Pick::BestFit(need.request.span(), u64::MAX), Pick::All] {
+            for donor in state.donors(miss) {
+                if pass(donor, Class::Large, pick, shard)? {
+                    (took_any, block) = (true, place());
+                    if block.is_some() {
+                        break 'search;
+                    }
+                }
+            }
+        }
+        if took_any {
+            state.phases.note_taking(stream, now);
+        }
+        Ok(block)
+    }
+
     fn own_and_donors(&self) -> impl Iterator<Item = &Shard> {
         [&***self.miss.shard].into_iter().chain(self.state.donors(self.miss))
     }
@@ -100,45 +143,13 @@ impl StreamMemory for Gatherer<'_> {
     }
 
     fn place_large_in_idle(&mut self, need: Need) -> Attempt<Block> {
-        let Self { state, miss } = self;
-        let shard = miss.shard;
-        let place = || place_large(shard, need);
-        let phase_had_ended = shard.state.with(|it| std::mem::take(&mut it.phase_has_ended));
-        if state.donors(miss).next().is_none() {
-            return Ok(place());
+        let block = self.place_large_in_view(need)?;
+        if block.is_some() || !self.shares_memory() || !self.state.may_have_idle_out_of_view() {
+            return Ok(block);
         }
-        if !phase_had_ended && let Some(block) = place() {
-            return Ok(Some(block));
-        }
-        let (stream, now) = (shard.key.stream, state.placed_by_last_sweep());
-        // A stream whose own memory is still busy is running beside the others, whatever the host
-        // does. What it took would merge with that memory, and be busy for nothing.
-        if state.phases.is_phase_of(stream, now) && clear_finished_stamps(shard)? {
-            state.phases.note_taking(stream, now);
-            for donor in state.donors(miss) {
-                donor.state.with(|state| state.phase_has_ended = true);
-                pass(donor, Class::Large, Pick::All, shard)?;
-            }
-            return Ok(place());
-        }
-        if phase_had_ended && let Some(block) = place() {
-            return Ok(Some(block));
-        }
-        let (mut took_any, mut block) = (false, None);
-        'search: for pick in [Pick::BestFit(need.request.span(), u64::MAX), Pick::All] {
-            for donor in state.donors(miss) {
-                if pass(donor, Class::Large, pick, shard)? {
-                    (took_any, block) = (true, place());
-                    if block.is_some() {
-                        break 'search;
-                    }
-                }
-            }
-        }
-        if took_any {
-            state.phases.note_taking(stream, now);
-        }
-        Ok(block)
+        self.state.sweeps.begin(self.state.shards.len(), true);
+        free_finished_pending(&self.state.shards)?;
+        self.place_large_in_view(need)
     }
 
     fn place_large_by_waiting(&mut self, need: Need) -> Attempt<Block> {

@@ -80,15 +80,14 @@ impl Pool {
             return Ok(None);
         }
         state.sweeps.note_miss_of(miss.shard);
-        let is_sweep = state.sweeps.begin(state.shards.len(), miss.is_short());
-        if is_sweep {
+        if state.sweeps.begin(state.shards.len(), miss.is_short()) {
             state.tidy_closed_shards()?;
         }
         free_finished_pending(state.shards_in_view(miss))?;
         let placement = self.placer.place(state, miss)?;
         if let Some(placement) = &placement {
             miss.shard.state.with(|state| miss.shard.admit(state, placement, miss.asked));
-            if is_sweep {
+            if state.sweeps.is_sweeping() {
                 state.sample_usage();
             }
         }

@@ -1,15 +1,15 @@
 //! Keeping the cost of a miss flat in the number of streams.
 //!
 //! A *sweep* is a miss that looks at every shard: for closed ones, finished frees, idle memory and the
-//! sums of their counts. With few shards every miss is one. With many, only so many are that each miss
-//! pays for a fixed number, and the others look at the shards that missed last.
+//! sums of their counts. With up to 64 shards every miss is a sweep, with 640 every tenth, and so on.
+//! The other misses look at the 64 shards that missed last, and turn into sweeps rather than grow a
+//! pool that has idle memory elsewhere.
 
 use std::sync::Arc;
 
 use crate::shard::SharedShard;
 
 const SHARDS_PER_MISS: usize = 64;
-const RECENT_SHARDS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Sweeps {
@@ -36,7 +36,7 @@ impl Sweeps {
 
     pub fn note_miss_of(&mut self, shard: &SharedShard) {
         self.forget(shard);
-        self.recent.truncate(RECENT_SHARDS - 1);
+        self.recent.truncate(SHARDS_PER_MISS - 1);
         self.recent.insert(0, shard.clone());
     }
 

@@ -24,6 +24,12 @@ impl State {
         self.demand.max(now + len)
     }
 
+    /// Whether more than a sliver of the pool may be idle in shards that this miss does not look at.
+    pub(super) fn may_have_idle_out_of_view(&self) -> bool {
+        let reserved = self.pages().reserved();
+        !self.sweeps.is_sweeping() && self.sweeps.allocated < reserved - reserved / 64
+    }
+
     /// As `placed`, but as of the last sweep.
     pub(super) fn placed_by_last_sweep(&self) -> u64 {
         if self.sweeps.is_sweeping() { self.placed() } else { self.sweeps.placed }

@@ -1,6 +1,7 @@
 //! Kinds of work other than a training loop cost no more memory or driver calls than they must.
 
 use device_cache::{Buffer, Config, Instance, Reuse};
+use gpu_sys::sim::{self, Progress};
 
 use crate::rig::*;
 
@@ -33,7 +34,9 @@ fn evicting_cache(instance: &Instance, budget: usize, longest: usize) {
 
 #[test]
 fn the_memory_of_huge_blocks_goes_back_as_finely_as_any() {
-    for (config, huge_blocks) in both_settings().into_iter().zip([1, 16]) {
+    for (config, huge_blocks) in
+        both_settings().into_iter().flat_map(|it| [(it.clone(), 1), (it, 16)])
+    {
         let rig = Rig::sim();
         let (cache, [a]) = rig.cache(config.limit(76 * GIB));
         drop(alloc_each(&a, huge_blocks, 48 * GIB / huge_blocks));
@@ -62,11 +65,13 @@ fn small_survivors_keep_no_large_page() {
 
 #[test]
 fn a_layout_that_never_repeats_costs_few_calls_while_there_is_room() {
-    let rig = Rig::sim();
-    let (cache, [a]) = rig.cache(Config::new());
-    evicting_cache(&a, 8 * GIB, 256 * MIB);
-    let stats = cache.stats();
-    assert!(stats.driver_calls < 2000 && stats.reserved_bytes < 12 * GIB, "{stats:?}");
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        evicting_cache(&a, 8 * GIB, 256 * MIB);
+        let stats = cache.stats();
+        assert!(stats.driver_calls < 2000 && stats.reserved_bytes < 12 * GIB, "{stats:?}");
+    }
 }
 
 #[test]
@@ -83,12 +88,14 @@ fn the_same_is_packed_tightly_when_room_is_short() {
 
 #[test]
 fn a_buffer_that_grows_by_concatenation_is_not_stitched_at_every_step() {
-    let rig = Rig::sim();
-    let (cache, [a]) = rig.cache(Config::new());
-    let last = (1..=1500).map(|mib| a.alloc(mib * MIB).unwrap()).reduce(|_, longer| longer);
-    let stats = cache.stats();
-    assert!(stats.driver_calls < 1000, "{stats:?}");
-    assert!(stats.reserved_bytes <= 3 * last.unwrap().len() + 64 * MIB, "{stats:?}");
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        let last = (1..=1500).map(|mib| a.alloc(mib * MIB).unwrap()).reduce(|_, longer| longer);
+        let stats = cache.stats();
+        assert!(stats.driver_calls < 1000, "{stats:?}");
+        assert!(stats.reserved_bytes <= 3 * last.unwrap().len() + 64 * MIB, "{stats:?}");
+    }
 }
 
 #[test]
@@ -134,4 +141,61 @@ fn a_refusal_says_how_much_cannot_be_joined() {
     let refusal = refusal(a.alloc(20 * MIB));
     assert_eq!((refusal.cached, refusal.unjoinable), (30 * MIB, 30 * MIB));
     assert!(refusal.to_string().contains("30.0 MiB of it shares pages with live blocks"));
+}
+
+#[test]
+fn phases_of_small_and_of_large_blocks_pass_the_same_pages_back_and_forth() {
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        for _ in 0..20 {
+            drop(alloc_each(&a, 300, MIB));
+            drop(alloc_each(&a, 3, 100 * MIB));
+        }
+        assert!(cache.stats().peak_reserved_bytes <= 400 * MIB, "{:?}", cache.stats());
+    }
+}
+
+#[test]
+fn small_blocks_on_a_full_device_get_pages_of_their_own() {
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (_cache, [a]) = rig.cache(config.limit(16 * GIB));
+        drop(a.alloc(16 * GIB).unwrap());
+        let _survivors = Vec::from_iter(alloc_each(&a, 15_000, MIB).into_iter().step_by(20));
+        a.alloc(12 * GIB).unwrap();
+    }
+}
+
+#[test]
+fn a_few_trims_at_the_start_do_not_keep_holes_from_being_joined_later() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(Config::new());
+    for _ in 0..5 {
+        drop(a.alloc(200 * MIB).unwrap());
+        cache.trim().unwrap();
+    }
+    let _survivors = every_second(&a, 4, 256 * MIB);
+    a.alloc(512 * MIB).unwrap();
+    assert!(cache.stats().reserved_bytes <= GIB + 20 * MIB, "{:?}", cache.stats());
+}
+
+#[test]
+fn memory_that_others_hold_makes_a_pool_pack_as_a_limit_does() {
+    let rig = Rig::sim();
+    let (_cache, [a]) = rig.cache(Config::new());
+    let _others = a.stream().device().alloc(80 * GIB - 8 * GIB / 95 * 100).unwrap();
+    evicting_cache(&a, 8 * GIB, 256 * MIB);
+}
+
+#[test]
+fn many_streams_on_a_lagging_gpu_take_what_those_long_before_have_finished_with() {
+    let rig = Rig::sim_with(sim::Config::new().progress(Progress::Lag(100)));
+    let (cache, []) = rig.cache(Config::new());
+    let instances = Vec::from_iter((0..1000).map(|_| cache.new_instance().unwrap()));
+    for instance in &instances {
+        drop(filled(instance, 16 * MIB, 1));
+        rig.simulator().tick();
+    }
+    assert!(cache.stats().reserved_bytes <= 110 * 16 * MIB, "{:?}", cache.stats());
 }

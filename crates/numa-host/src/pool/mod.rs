@@ -103,8 +103,8 @@ impl State {
         self.shelved[index].is_none()
     }
 
-    /// Whether two large blocks of this size were freed lately, as one may be by chance. It notes this one.
-    fn recurs(&mut self, size: usize) -> bool {
+    /// Notes a large block's size, and says whether it recurs: was freed twice lately, since once may be chance.
+    fn note_freed_size(&mut self, size: usize) -> bool {
         let sizes = &mut self.freed_sizes[Shelf::set_of(size)];
         let is_known = sizes.iter().filter(|&&it| it == size).count() == 2;
         if !is_known {
@@ -121,7 +121,7 @@ impl State {
             return self.store.put(block);
         }
         // Where sizes do not recur, a large block that stays whole only keeps holes from merging.
-        if block.class == Class::Large && !self.recurs(block.size) {
+        if block.class == Class::Large && !self.note_freed_size(block.size) {
             for index in set {
                 if self.shelved[index].is_some_and(|it| it.class == Class::Large) {
                     self.evict(shelf, index);

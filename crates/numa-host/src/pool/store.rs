@@ -146,5 +146,5 @@ fn spare_for_varied_sizes(size: usize, mut lengths: Vec<usize>, live: usize, idl
     if lengths.len() < MANY_BLOCKS || lengths.contains(&size) {
         return 0;
     }
-    (live / 2).saturating_sub(4 * idle).min(size.saturating_mul(8)).min(MAX_SPARE)
+    (live / 4).saturating_sub(idle).min(size.saturating_mul(8)).min(MAX_SPARE)
 }

@@ -21,6 +21,7 @@ pub const SHAPES: &[(&str, Generator)] = &[
     ("huge_then_medium", huge_then_medium),
     ("large_then_small", large_then_small),
     ("small_then_large", small_then_large),
+    ("alternating", alternating),
     ("survivors", survivors),
     ("many_streams", many_streams),
     ("tiny_job", tiny_job),
@@ -197,6 +198,14 @@ fn large_then_small(program: &mut Program) {
 fn small_then_large(program: &mut Program) {
     fill_and_thin(program, 8 * GIB, (16 * KIB, MIB), 100);
     program.keep(repeat_n(256 * MIB, 32));
+}
+
+/// A loop whose steps have a phase of small blocks, and one of large blocks.
+fn alternating(program: &mut Program) {
+    for _ in 0..100 {
+        program.scratch(repeat_n(MIB / 2, 600));
+        program.scratch([100 * MIB; 3]);
+    }
 }
 
 /// Training with a varying batch, which keeps one small result from the middle of each step.

@@ -108,7 +108,7 @@ pub trait Backing: Sized {
 
     /// Gets at least `growth.least` bytes, or nothing at all.
     fn grow(&mut self, growth: Growth) -> Attempt<Extent, Self::Error> {
-        let map = self.map();
+        let (map, page_len) = (self.map(), page_len(self, growth)?);
         let generous = match growth.class {
             Class::Whole => growth.least,
             _ if map.purpose == Purpose::Graphs => sizing::graph_step(map.reserved()),
@@ -117,15 +117,15 @@ pub trait Backing: Sized {
                 sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
             Class::Large if map.alias_budget.is_trimmed_in_a_loop() => {
-                growth.least.next_multiple_of(page_len(self, growth))
+                growth.least.next_multiple_of(page_len)
             }
             Class::Large => sizing::growth_step(
                 growth.own_bytes.unwrap_or(map.reserved()),
-                page_len(self, growth),
+                page_len,
                 growth.request,
             ),
         };
-        grow_up_to(self, growth, generous)
+        grow_up_to(self, growth, (generous, page_len))
     }
 
     /// Removes unused aliases, the longest unused first, until at most `mappings` are left.
@@ -146,11 +146,11 @@ pub trait Backing: Sized {
     }
 }
 
-/// As [`Backing::grow`], and takes `generous` bytes if there is room for them.
+/// As [`Backing::grow`], and takes `generous` bytes if there is room for them, in pages of up to `page_len`.
 pub(super) fn grow_up_to<B: Backing>(
     backing: &mut B,
     growth: Growth,
-    generous: u64,
+    (generous, page_len): (u64, u64),
 ) -> Attempt<Extent, B::Error> {
     let unit = if growth.class == Class::Whole { 1 } else { backing.map().unit() };
     let least = growth.least.next_multiple_of(unit);
@@ -160,8 +160,8 @@ pub(super) fn grow_up_to<B: Backing>(
         return Ok(None);
     }
     let generous = generous.next_multiple_of(unit).clamp(least, allowed);
-    match acquire(backing, Growth { least, ..growth }, generous)? {
-        None if generous > least => acquire(backing, Growth { least, ..growth }, least),
+    match acquire(backing, Growth { least, ..growth }, (generous, page_len))? {
+        None if generous > least => acquire(backing, Growth { least, ..growth }, (least, page_len)),
         extent => Ok(extent),
     }
 }
@@ -185,8 +185,12 @@ pub(super) fn join<B: Backing>(
     backing.add_alias(pieces, whole_pages)
 }
 
-/// Gets from `growth.least` to `most` bytes in one piece.
-fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Extent, B::Error> {
+/// Gets from `growth.least` to `most` bytes in one piece, in pages of up to `longest`.
+fn acquire<B: Backing>(
+    backing: &mut B,
+    growth: Growth,
+    (most, longest): (u64, u64),
+) -> Attempt<Extent, B::Error> {
     let Growth { class, least, .. } = growth;
     let Some(granule) = backing.map().granule else {
         // Each is a region of its own, since a copy cannot span two.
@@ -206,7 +210,7 @@ fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Ex
         return Ok(None);
     };
     let end = start + most.min(backing.map().vacant_from(class, start));
-    let (longest, mut pages, mut at) = (page_len(backing, growth), Vec::new(), start);
+    let (mut pages, mut at) = (Vec::new(), start);
     while at < end {
         let len = ((end - at) / (end - at).div_ceil(longest)).next_multiple_of(granule);
         pages.push(at..at + len);
@@ -224,19 +228,21 @@ fn acquire<B: Backing>(backing: &mut B, growth: Growth, most: u64) -> Attempt<Ex
 }
 
 /// The longest page to make for a request.
-fn page_len(backing: &impl Backing, Growth { class, request, recurrence, .. }: Growth) -> u64 {
-    let (map, capacity) = (backing.map(), backing.capacity());
+fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
+    let (map, Growth { request, recurrence, .. }) = (backing.map(), growth);
     let len = match map.purpose {
-        Purpose::General if class == Class::Small => sizing::GRANULE,
-        Purpose::General if recurrence == Recurrence::RecurringSize => {
-            sizing::longest_page(capacity)
-        }
-        Purpose::General => {
-            sizing::page_for_odd_size(request, backing.room_within_limits(), capacity)
-        }
         Purpose::Graphs => {
             sizing::graph_page(map.reserved(), request, recurrence == Recurrence::Captured)
         }
+        Purpose::General if !map.has_pages() || growth.class != Class::Large => sizing::GRANULE,
+        Purpose::General if recurrence == Recurrence::RecurringSize => {
+            sizing::longest_page(backing.capacity())
+        }
+        Purpose::General => {
+            // Other processes, libraries and pools may hold part of the capacity.
+            let room = backing.room_for(u64::MAX)?;
+            sizing::page_for_odd_size(request, room, map.reserved() + room)
+        }
     };
-    (len / map.unit()).max(1) * map.unit()
+    Ok((len / map.unit()).max(1) * map.unit())
 }

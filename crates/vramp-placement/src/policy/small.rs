@@ -42,25 +42,34 @@ pub fn place_small<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block
         || stream.with_heaps(|it, _| it[Class::Small].spans().map(|it| it.size()).sum());
     let held = if stream.shares_memory() { small_bytes } else { small_bytes.min(own_bytes()) };
     let step = sizing::small_step(held);
-    if has_pages && held + len > SMALL_ALLOWANCE {
+    // Large blocks take these pages beyond the allowance, or when memory is short.
+    if has_pages && (small_bytes + len > SMALL_ALLOWANCE || level > ReclaimLevel::Usual) {
         take_back_own_pages(stream);
         if let Some(block) = place_with(stream, None) {
             return Ok(Some(block));
         }
-        // One small block would keep a whole large page from the driver, so that is cut anew.
-        if stream.backing().map().reserved() > relaxed_ceiling(stream, len) + SMALL_ALLOWANCE / 2 {
-            stream.release_idle_large(step)?;
-        }
     }
-    let growth = Growth::of(Class::Small, len, need.limit);
-    if let Some(extent) = grow_up_to(stream.backing_mut(), growth, step)? {
+
+    // One small block would keep a whole large page from the driver, so idle ones are cut anew.
+    let is_wasteful = held + len > SMALL_ALLOWANCE
+        && stream.backing().map().reserved() > relaxed_ceiling(stream, len) + SMALL_ALLOWANCE / 2;
+    if has_pages && (is_wasteful || level > ReclaimLevel::Usual) {
+        stream.release_idle_large(step)?;
+    }
+    let (growth, page) = (Growth::of(Class::Small, len, need.limit), stream.backing().map().unit());
+    if let Some(extent) = grow_up_to(stream.backing_mut(), growth, (step, page))? {
         return Ok(place_with(stream, Some(extent)));
     }
-    // A loan from a segment keeps the whole of it from the driver.
-    if !has_pages && level < ReclaimLevel::LastResort {
-        return Ok(None);
-    }
-    Ok(borrow(stream, need)?.and_then(|extent| place_with(stream, Some(extent))))
+    let loan = match level {
+        ReclaimLevel::LastResort => borrow_anywhere(stream, need)?,
+        _ if has_pages => borrow_between_blocks(stream, len),
+        _ => None,
+    };
+    let Some(block) = loan else { return Ok(None) };
+    stream.backing_mut().map_mut().has_lent_to_small = true;
+    let extent =
+        stream.with_heaps(|it, stamp| Extent { stamp, ..it[Class::Large].detach(block.id) });
+    Ok(place_with(stream, Some(extent)))
 }
 
 /// Returns to the small heap the idle parts of its pages that large blocks have taken.
@@ -74,24 +83,22 @@ fn take_back_own_pages(stream: &impl StreamMemory) {
     });
 }
 
-/// Takes a slab from large blocks' memory, or less if that saves looking further.
-fn borrow<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Extent, ErrorOf<S>> {
-    let least = need.request.span();
-    let slab = match need.level {
-        ReclaimLevel::Usual => sizing::slab_len(least, stream.allocated()),
-        _ => least,
-    };
-    let at_hand = stream.with_heaps(|heaps, _| {
+/// A slab from a hole among large blocks that holds no whole page, and so is of little use to them.
+fn borrow_between_blocks(stream: &impl StreamMemory, len: u64) -> Option<Block> {
+    let (map, slab) = (stream.backing().map(), sizing::slab_len(len, stream.allocated()));
+    stream.with_heaps(|heaps, _| {
         let heap = &mut heaps[Class::Large];
-        heap.alloc(slab).or_else(|| heap.alloc(least))
-    });
-    let placed = match at_hand {
-        Some(block) => Some(Placed::Block(block)),
-        None => large::place(stream, Need { request: Request::unaligned(slab), ..need }, false)?,
-    };
-    let Some(Placed::Block(block)) = placed else { return Ok(None) };
-    stream.backing_mut().map_mut().has_lent_to_small = true;
-    Ok(Some(
-        stream.with_heaps(|heaps, stamp| Extent { stamp, ..heaps[Class::Large].detach(block.id) }),
-    ))
+        let hole =
+            heap.best_fit(len, Search::Full).filter(|it| map.bytes_within(it.range()) == 0)?;
+        Some(heap.carve(&hole, hole.start..hole.start + slab.min(hole.len / len * len)))
+    })
+}
+
+/// Any of large blocks' memory, even if that keeps an idle page or segment from the driver.
+fn borrow_anywhere<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block, ErrorOf<S>> {
+    let need = Need { request: Request::unaligned(need.request.span()), ..need };
+    Ok(match large::place(stream, need, false)? {
+        Some(Placed::Block(block)) => Some(block),
+        _ => None,
+    })
 }

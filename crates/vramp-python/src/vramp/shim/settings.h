@@ -75,7 +75,7 @@ class Settings {
     for (const char* key :
          {"backend", "large_segment_size_mb", "max_split_size_mb", "max_non_split_rounding_mb",
           "garbage_collection_threshold", "roundup_power2_divisions", "release_lock_on_cudamalloc",
-          "graph_capture_record_stream_reuse", "pinned_num_register_threads",
+          "pinned_num_register_threads",
           "pinned_use_background_threads", "pinned_max_cached_size_mb",
           "expandable_segments_reserve", "expandable_segments:False",
           "pinned_use_cuda_host_register:False"}) {
