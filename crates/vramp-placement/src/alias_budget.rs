@@ -50,7 +50,7 @@ pub(crate) struct Candidate {
     pub pages: u64,
     /// The growth that it avoids.
     pub saved: u64,
-    /// What the pool has without that.
+    /// What the pool has without that, or the stream if it keeps its memory.
     pub reserved: u64,
     /// Whether the program has asked for this very size before.
     pub size_recurs: bool,

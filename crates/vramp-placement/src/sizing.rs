@@ -44,9 +44,11 @@ pub(crate) fn page_for_odd_size(request: u64, room: u64, capacity: u64) -> u64 {
     by_room.max(request / PAGES_PER_REQUEST).max(2 * GRANULE).min(longest_page(capacity))
 }
 
-/// The least that a pool of `reserved` bytes grows by for a large request.
-pub(crate) fn growth_step(reserved: u64, page_len: u64, request: u64) -> u64 {
-    page_len.min(if request >= OWN_PAGE { request } else { reserved / 16 })
+/// The least that a pool of `reserved` bytes grows by for a large request, from a stream that can use
+/// `own` of them. Small steps suit a small job, but cost too many calls in a large one of many streams.
+pub(crate) fn growth_step((own, reserved): (u64, u64), page_len: u64, request: u64) -> u64 {
+    let for_short_request = (own / 16).max((reserved / 32).min(MAX_PAGE * 3 / 5));
+    page_len.min(if request >= OWN_PAGE { request } else { for_short_request })
 }
 
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their

@@ -120,7 +120,7 @@ pub trait Backing: Sized {
                 growth.least.next_multiple_of(page_len)
             }
             Class::Large => sizing::growth_step(
-                growth.own_bytes.unwrap_or(map.reserved()),
+                (growth.own_bytes.unwrap_or(map.reserved()), map.reserved()),
                 page_len,
                 growth.request,
             ),

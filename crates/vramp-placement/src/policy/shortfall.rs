@@ -102,7 +102,7 @@ impl<H: Hole> Shortfall<'_, H> {
             len,
             pages: pages + missing.div_ceil(sizing::MAX_PAGE),
             saved: in_one_piece.least - missing,
-            reserved: backing.map().reserved(),
+            reserved: self.own_run.map_or(backing.map().reserved(), |it| it.bytes),
             size_recurs: self.recurrence != Recurrence::OddSize,
         };
         if self.recurrence != Recurrence::Captured

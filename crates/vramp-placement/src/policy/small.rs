@@ -6,8 +6,8 @@ use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
 use crate::heap::{Block, Extent, FreeRange, Search};
 use crate::holes::Hole;
 use crate::pick::Pick;
-use crate::request::{Class, MIB, ReclaimLevel, Request};
-use crate::sizing::{self, SMALL_ALLOWANCE};
+use crate::request::{Class, ReclaimLevel, Request};
+use crate::sizing::{self, GRANULE, SMALL_ALLOWANCE};
 
 /// Tries idle small memory, then new pages, then a slab from large blocks' memory.
 pub fn place_small<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block, ErrorOf<S>> {
@@ -77,7 +77,7 @@ fn take_back_own_pages(stream: &impl StreamMemory) {
     let map = stream.backing().map();
     let is_own = |range: &FreeRange| map.around(range.start).class == Class::Small;
     stream.with_heaps(|heaps, _| {
-        for extent in Pick::Where(MIB, &is_own).take(&mut heaps[Class::Large], u64::MAX) {
+        for extent in Pick::Where(GRANULE, &is_own).take(&mut heaps[Class::Large], u64::MAX) {
             heaps[Class::Small].attach(extent);
         }
     });
