@@ -70,3 +70,15 @@ fn a_reader_that_has_gone_is_no_failure_and_a_full_disk_is_one_that_keeps_the_fi
         assert!(std::fs::read_to_string(json).unwrap().contains("Simulated GPU"));
     }
 }
+
+#[test]
+fn a_simulated_run_of_the_shapes_says_so_and_compares_with_the_model() {
+    let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_vramp-bench"));
+    let output =
+        bench.args(["--suite", "shapes", "--simulated", "--scale", "0.5"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(text.contains("### On the simulator: vramp / a model") && !text.contains("First pass"));
+    // The peer keeps both phases' memory, and vramp passes it from one to the other.
+    let row = text.lines().find(|line| line.starts_with("| alternating | 1.")).expect(&text);
+    assert!(row.contains(" / 2.0"), "{row}");
+}
