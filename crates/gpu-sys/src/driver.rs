@@ -55,7 +55,7 @@ impl Driver {
 
     /// Fails with [`Forked`](ErrorKind::Forked) in a child of the process that started it.
     pub fn check_not_forked(&self) -> Result<()> {
-        if self.0.origin.is_forked() { Err(crate::process::forked()) } else { Ok(()) }
+        self.0.origin.check_not_forked()
     }
 
     /// Opens a device, or returns it if it is open already.

@@ -62,12 +62,15 @@ impl Origin {
         !self.is_forked() && !EXITING.load(SeqCst)
     }
 
+    #[inline]
+    pub(crate) fn check_not_forked(self) -> Result<()> {
+        if self.is_forked() { Err(forked()) } else { Ok(()) }
+    }
+
     /// Lets one driver call begin. The exit hook waits for it to end.
     #[inline]
     pub(crate) fn admit(self) -> Result<Admission> {
-        if self.is_forked() {
-            return Err(forked());
-        }
+        self.check_not_forked()?;
         CALLS_UNDER_WAY.fetch_add(1, SeqCst);
         let admission = Admission(());
         check_not_exiting().map(|()| admission)

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crate::aliases::Run;
-use crate::heap::{Extent, FreeRange};
+use crate::heap::Extent;
 use crate::heaps::Heaps;
 use crate::holes::Hole;
 use crate::page_map::{PageMap, Purpose};
@@ -36,7 +36,6 @@ pub struct Model {
     /// The most bytes that were live after a miss.
     demand: u64,
     allocations: u64,
-    driver_calls: u64,
 }
 
 /// A live block of a [`Model`].
@@ -60,28 +59,12 @@ impl Model {
             allocated: 0,
             demand: 0,
             allocations: 0,
-            driver_calls: 0,
         }
     }
 
     /// Its pages and aliases.
     pub fn map(&self) -> &PageMap<(), Rc<()>> {
         &self.map
-    }
-
-    /// The calls that a page table would have made, but for those that reserve addresses.
-    pub fn driver_calls(&self) -> u64 {
-        self.driver_calls
-    }
-
-    /// Releases every unused alias and every idle page.
-    pub fn trim(&mut self) {
-        let Ok(()) = self.evict_aliases(0);
-        let Ok(()) = self.take_from_small(Pick::Movable);
-        for hole in Vec::from_iter(self.heaps.get_mut()[Class::Large].free_ranges(GRANULE)) {
-            self.release_within(hole, u64::MAX);
-        }
-        self.demand = self.allocated;
     }
 
     /// `None` if the block is empty or does not fit.
@@ -122,26 +105,6 @@ impl Model {
             })?;
         self.demand = self.demand_with(request.size);
         Some(placed)
-    }
-
-    /// Releases the last pages of a hole in the large heap, until they add up to `bytes`.
-    fn release_within(&mut self, hole: FreeRange, bytes: u64) {
-        let pages = self.map.last_within(hole.range(), bytes);
-        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return };
-        let heap = &mut self.heaps.get_mut()[Class::Large];
-        let block = heap.carve(&hole, first.start..last.end);
-        heap.detach(block.id);
-        for page in pages {
-            self.map.remove(page.start);
-            // `cuMemUnmap` and `cuMemRelease`, and one more `cuMemUnmap` for each alias.
-            self.driver_calls += 2;
-            for alias in &mut self.map.aliases.list {
-                for _ in Vec::from_iter(alias.pages.extract_if(.., |it| *it == page.start)) {
-                    alias.retire();
-                    self.driver_calls += 1;
-                }
-            }
-        }
     }
 
     /// Leaves a gap after them, as between two of the driver's reservations.
@@ -191,7 +154,6 @@ impl Backing for Model {
 
     fn add_pages(&mut self, class: Class, pages: &[Range<u64>]) -> Attempt<(), Infallible> {
         pages.iter().for_each(|page| self.map.insert(page.clone(), class, ()));
-        self.driver_calls += 2 * pages.len() as u64 + 1;
         Ok(Some(()))
     }
 
@@ -213,18 +175,13 @@ impl Backing for Model {
         let (index, run) =
             (aliases.list.len(), aliases.add(start, (pieces, whole_pages), Rc::default()));
         aliases.pages_moved += pages.len() as u64;
-        self.driver_calls += pages.len() as u64 + 1;
         aliases.list[index].pages = pages;
         Ok(Some(run))
     }
 
     fn remove_alias_if_unused(&mut self, index: usize) -> Result<bool, Infallible> {
         let list = &mut self.map.aliases.list;
-        let is_unused = Rc::strong_count(&list[index].data) == 1;
-        if is_unused {
-            self.driver_calls += list.remove(index).pages.len() as u64;
-        }
-        Ok(is_unused)
+        Ok((Rc::strong_count(&list[index].data) == 1).then(|| list.remove(index)).is_some())
     }
 }
 
@@ -260,10 +217,22 @@ impl StreamMemory for Model {
     }
 
     fn release_idle_large(&mut self, bytes: u64) -> Result<(), Infallible> {
-        if let Some(hole) =
-            self.heaps.get_mut()[Class::Large].free_ranges(HOLDS_A_PAGE).min_by_key(|it| it.len)
-        {
-            self.release_within(hole, bytes);
+        let heap = &mut self.heaps.get_mut()[Class::Large];
+        let Some(hole) = heap.free_ranges(HOLDS_A_PAGE).min_by_key(|it| it.len) else {
+            return Ok(());
+        };
+        let pages = self.map.last_within(hole.range(), bytes);
+        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(()) };
+        let block = heap.carve(&hole, first.start..last.end);
+        heap.detach(block.id);
+        for page in pages {
+            self.map.remove(page.start);
+            for alias in
+                self.map.aliases.list.iter_mut().filter(|it| it.pages.contains(&page.start))
+            {
+                alias.pages.retain(|&start| start != page.start);
+                alias.retire();
+            }
         }
         Ok(())
     }

@@ -118,7 +118,7 @@ impl<P, A> PageMap<P, A> {
     }
 
     /// The addresses of the usable pages that lie wholly in `range`.
-    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    pub fn within(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = Range<u64>> {
         let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page));
         let is_within = move |it: &&Page<P>| it.range.end <= end && it.state == PageState::Usable;
         pages.filter(is_within).map(|page| page.range.clone())
@@ -131,13 +131,12 @@ impl<P, A> PageMap<P, A> {
 
     /// The last of those pages, as few as add up to `bytes`.
     pub fn last_within(&self, range: Range<u64>, bytes: u64) -> Vec<Range<u64>> {
-        let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page.range.clone()));
-        let whole = pages.rev().skip_while(|page| page.end > end).scan(0, |sum, page| {
+        let last_first = self.within(range).rev().scan(0, |sum, page| {
             let is_needed = *sum < bytes;
             *sum += page.size();
             is_needed.then_some(page)
         });
-        let mut pages = Vec::from_iter(whole);
+        let mut pages = Vec::from_iter(last_first);
         pages.reverse();
         pages
     }

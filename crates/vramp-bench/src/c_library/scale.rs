@@ -21,16 +21,21 @@ pub fn measure(library: &CLibrary, busy: Option<&Stream>) -> Result<Vec<(String,
     let at_both = |case: &dyn Fn(usize) -> Result<f64>| -> Result<_> {
         Ok([case(COUNTS[0])?, case(COUNTS[1])?])
     };
+    // SAFETY: that is its signature.
+    let find: Find = unsafe { library.function("vramp_find") }?;
     let mut cases = vec![
         ("A pair in a pool with so many holes".into(), at_both(&|it| pair_in_pool(library, it))?),
-        ("Finding a block by a pointer into it".into(), at_both(&|it| find(library, it))?),
+        (
+            "Finding a block by a pointer into it".into(),
+            at_both(&|it| find_interior(library, find, it))?,
+        ),
         (
             "A pair, and looking up a foreign pointer".into(),
-            at_both(&|it| find_foreign(library, it))?,
+            at_both(&|it| find_foreign(library, find, it))?,
         ),
         (
             "The first such lookup, for each new block".into(),
-            at_both(&|it| find_first(library, it))?,
+            at_both(&|it| find_first(library, find, it))?,
         ),
     ];
     if let Some(busy) = busy {
@@ -96,18 +101,16 @@ fn look_up(find: Find, ptr: u64) -> c_int {
     unsafe { find(ptr, &mut 0, size_of::<u64>()) }
 }
 
-fn find(library: &CLibrary, live: usize) -> Result<f64> {
-    // SAFETY: that is its signature.
-    let (find, blocks) = (unsafe { library.function("vramp_find") }?, allocate(library, live)?);
+fn find_interior(library: &CLibrary, find: Find, live: usize) -> Result<f64> {
+    let blocks = allocate(library, live)?;
     let time = time(|| check(look_up(find, blocks[live / 2].get() + 1)));
     free(library, blocks);
     time
 }
 
 /// Each lookup is the first since a block was replaced, as when a job wraps other libraries' memory.
-fn find_foreign(library: &CLibrary, live: usize) -> Result<f64> {
-    // SAFETY: that is its signature.
-    let (find, mut blocks) = (unsafe { library.function("vramp_find") }?, allocate(library, live)?);
+fn find_foreign(library: &CLibrary, find: Find, live: usize) -> Result<f64> {
+    let mut blocks = allocate(library, live)?;
     let time = time(|| {
         free(library, blocks.pop());
         blocks.extend(allocate(library, 1)?);
@@ -119,9 +122,8 @@ fn find_foreign(library: &CLibrary, live: usize) -> Result<f64> {
 }
 
 /// The first lookup of a foreign pointer indexes the blocks made since the last. This is its time for each.
-fn find_first(library: &CLibrary, live: usize) -> Result<f64> {
-    // SAFETY: that is its signature.
-    let (find, blocks) = (unsafe { library.function("vramp_find") }?, allocate(library, live)?);
+fn find_first(library: &CLibrary, find: Find, live: usize) -> Result<f64> {
+    let blocks = allocate(library, live)?;
     let start = Instant::now();
     ensure!(look_up(find, 1) != 0, "a foreign pointer was found");
     let time = start.elapsed().as_nanos() as f64 / live as f64;

@@ -31,9 +31,9 @@ pub fn place_small<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block
     // Within the allowance a page of its own is better: streams would keep taking from each other.
     let map = stream.backing().map();
     let (small_bytes, has_pages) = (map.reserved_for(Class::Small), map.has_pages());
-    if (level >= ReclaimLevel::Thorough || small_bytes + len > SMALL_ALLOWANCE)
-        && let Some(block) = stream.place_small_in_others(need)?
-    {
+    let is_short = level > ReclaimLevel::Usual;
+    let looks_elsewhere = is_short || small_bytes + len > SMALL_ALLOWANCE;
+    if looks_elsewhere && let Some(block) = stream.place_small_in_others(need)? {
         return Ok(Some(block));
     }
 
@@ -43,7 +43,7 @@ pub fn place_small<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block
     let held = if stream.shares_memory() { small_bytes } else { small_bytes.min(own_bytes()) };
     let step = sizing::small_step(held);
     // Large blocks take these pages beyond the allowance, or when memory is short.
-    if has_pages && (small_bytes + len > SMALL_ALLOWANCE || level > ReclaimLevel::Usual) {
+    if has_pages && looks_elsewhere {
         take_back_own_pages(stream);
         if let Some(block) = place_with(stream, None) {
             return Ok(Some(block));
@@ -53,7 +53,7 @@ pub fn place_small<S: StreamMemory>(stream: &mut S, need: Need) -> Attempt<Block
     // One small block would keep a whole large page from the driver, so idle ones are cut anew.
     let is_wasteful = held + len > SMALL_ALLOWANCE
         && stream.backing().map().reserved() > relaxed_ceiling(stream, len) + SMALL_ALLOWANCE / 2;
-    if has_pages && (is_wasteful || level > ReclaimLevel::Usual) {
+    if has_pages && (is_wasteful || is_short) {
         stream.release_idle_large(step)?;
     }
     let (growth, page) = (Growth::of(Class::Small, len, need.limit), stream.backing().map().unit());
