@@ -70,6 +70,9 @@ pub enum ErrorKind {
     /// The pointer is not that of a live raw block.
     #[error("{0:#x} is not a live block: it was never allocated here, or is freed already")]
     UnknownPointer(DevicePtr),
+    /// A block was asked for at an address where the stream has not that much idle memory.
+    #[error("the stream has no idle memory of that length at {0:#x}")]
+    NotIdle(DevicePtr),
     /// The name is taken.
     #[error("a pool named {0:?} exists already")]
     PoolExists(Box<str>),

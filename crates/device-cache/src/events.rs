@@ -127,11 +127,13 @@ impl Events {
             ptr: page.range.start,
             len: (page.range.end - page.range.start) as usize,
             is_for_small_blocks: page.class == Class::Small,
+            is_mapped: page.data.is_mapped(),
             private_pool: self.graph_pool,
         };
         // The pool is half-way through a change, so a panic must stop here.
         let _ = catch_unwind(AssertUnwindSafe(|| match change {
             Change::Reserved => watcher.reserved(&reservation),
+            Change::Releasing => watcher.releasing(&reservation),
             Change::Released => watcher.released(&reservation),
         }));
     }

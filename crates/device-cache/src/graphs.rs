@@ -1,6 +1,7 @@
 //! What the cache knows of the pools for CUDA graphs, which are those of the crate `graph-pool`.
 
-use gpu_sys::Stream;
+use gpu_sys::{DevicePtr, Stream};
+use vramp_pages::FixedRange;
 
 pub use crate::captures::persistent;
 pub use crate::stats::{PoolId, PoolStats};
@@ -26,6 +27,7 @@ pub mod internal {
     };
     pub use crate::request::BlockRequest;
     pub use crate::tracking::CallSite;
+    pub use vramp_pages::FixedRange;
 }
 
 impl DeviceCache {
@@ -54,6 +56,18 @@ impl Instance {
     #[track_caller]
     pub fn alloc_traced(&self, len: usize, traced_len: usize) -> Result<Buffer> {
         self.serve(&self.request(len, traced_len)?)
+    }
+
+    /// Serves a request of this instance at `ptr`, where its stream must have that much idle memory.
+    pub fn alloc_at(&self, request: &BlockRequest<'_>, ptr: DevicePtr) -> Result<Buffer> {
+        let placement = self.lease().pool.alloc_at(&self.lease().shard, request, ptr)?;
+        // SAFETY: the pool has counted the buffer.
+        Ok(unsafe { Buffer::new(self.lease(), request.len, placement.into()) })
+    }
+
+    /// Gives its stream new idle pages at those addresses. Says whether there was room.
+    pub fn add_fixed(&self, fixed: &FixedRange) -> Result<bool> {
+        self.lease().pool.add_fixed(&self.lease().shard, fixed)
     }
 
     /// Whether any of the cache's memory, live or idle, is this stream's.

@@ -45,12 +45,21 @@ impl Placement {
     pub fn large(placed: Placed<Arc<AliasUses>>, size: u64) -> Self {
         match placed {
             Placed::Block(block) => Self::Plain(block),
-            Placed::Stitched { ptr, blocks, alias } => Self::Other(Pieces {
-                key: odd_key(),
-                alias: Some(alias),
-                ..Pieces::new(ptr, size, Class::Large, blocks)
-            }),
+            Placed::Stitched { ptr, blocks, alias } => {
+                Self::of_blocks((ptr, size), Class::Large, blocks, Some(alias))
+            }
         }
+    }
+
+    /// Blocks of the heap of `class`, which `alias` joins if they are several.
+    pub fn of_blocks(
+        (ptr, size): (DevicePtr, u64),
+        class: Class,
+        blocks: Vec<BlockId>,
+        alias: Option<Arc<AliasUses>>,
+    ) -> Self {
+        let key = if alias.is_some() { odd_key() } else { ptr };
+        Self::Other(Pieces { key, alias, ..Pieces::new(ptr, size, class, blocks) })
     }
 
     /// A whole segment of `size` bytes.

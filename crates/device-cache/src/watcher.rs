@@ -8,10 +8,12 @@ use crate::stats::PoolId;
 
 /// Is told of the pages or segments of a pool, and of the graph pools made from it.
 ///
-/// `reserved` and `released` run under the pool's lock. They must not call the cache, or panic.
+/// `reserved`, `releasing` and `released` run under the pool's lock. They must not call the cache, or panic.
 pub trait Watcher: Send + Sync {
     /// Memory has been got from the driver.
     fn reserved(&self, _reservation: &Reservation) {}
+    /// It is about to be returned, and is still there.
+    fn releasing(&self, _reservation: &Reservation) {}
     /// It has been returned.
     fn released(&self, _reservation: &Reservation) {}
     /// A request has found no room at hand. No lock is held, and buffers that this drops may serve it.
@@ -28,6 +30,8 @@ pub struct Reservation {
     pub len: usize,
     /// Whether it was got for blocks of up to 1 MiB.
     pub is_for_small_blocks: bool,
+    /// Whether it is a mapped page, and not a segment.
+    pub is_mapped: bool,
     /// The graph pool that has it, if one does.
     pub private_pool: Option<PoolId>,
 }

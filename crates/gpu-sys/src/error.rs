@@ -78,6 +78,10 @@ pub enum Call {
     QueryStream,
     /// `cuStreamIsCapturing`.
     QueryCapture,
+    /// `cuStreamUpdateCaptureDependencies`.
+    UpdateCapture,
+    /// `cuGraphNodeGetDependencies`.
+    ReadGraph,
     /// `cuStreamSynchronize`.
     SynchronizeStream,
     /// Holding a stream back, or delaying it.
@@ -188,6 +192,12 @@ impl Error {
     /// The error with which an [`Attachment`](crate::Attachment) refuses a launch.
     pub fn launch_refused(reason: &str) -> Self {
         Self::new(ErrorKind::LaunchRefused, format!("the graph cannot be launched: {reason}"))
+    }
+
+    /// For the other vramp crates alone.
+    #[doc(hidden)]
+    pub fn invalid_argument(message: impl Into<Box<str>>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
     }
 
     #[cold]

@@ -3,56 +3,76 @@
 use rustc_hash::FxHashSet;
 
 use crate::backend::RawNode;
-use crate::{CaptureId, Result, Stream};
+use crate::{CaptureId, Device, Event, Result, Stream};
 
 /// The last nodes of a captured stream at one moment. They follow all work that it had been given.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frontier {
     capture: CaptureId,
     nodes: Vec<RawNode>,
 }
 
+/// Reads the frontiers of one capture's streams, also while other threads give them work.
+///
+/// The driver only lends a stream's list of last nodes, until that stream's next work. So the probe
+/// makes a stream of its own wait for the other, and reads that one's list. It adds nothing to the graph.
+#[derive(Debug)]
+pub struct FrontierProbe {
+    capture: CaptureId,
+    stream: Stream,
+    event: Event,
+    has_joined: bool,
+}
+
 /// The nodes of one capture that a stream is known to follow.
 #[derive(Debug, Default)]
 pub struct Ancestors {
-    capture: Option<CaptureId>,
     nodes: FxHashSet<RawNode>,
 }
 
-impl Stream {
-    /// `None` if it is not being captured, or ends with an edge that does not wait for completion.
+impl FrontierProbe {
+    /// A probe for `capture`, which is open on `device`.
+    pub fn new(device: &Device, capture: CaptureId) -> Result<Self> {
+        let (stream, event) = (device.new_stream()?, device.new_event()?);
+        Ok(Self { capture, stream, event, has_joined: false })
+    }
+
+    /// `None` if `stream` is not in the capture, or ends with an edge that does not wait for completion.
     ///
     /// # Safety
-    /// No other thread may give it work or end its capture meanwhile, since the driver lends the list.
-    pub unsafe fn frontier(&self) -> Result<Option<Frontier>> {
-        let Ok(raw) = self.handle() else { return Ok(None) };
-        // SAFETY: `self` keeps the stream alive, and the rest is passed on to the caller.
-        let found = unsafe { self.device().strict_backend()?.capture_frontier(raw) }?;
-        Ok(found.map(|(id, nodes)| Frontier { capture: CaptureId(id), nodes }))
-    }
-}
-
-impl Frontier {
-    /// The capture that it is of.
-    pub fn capture(&self) -> CaptureId {
-        self.capture
+    /// The capture must not end during the call.
+    pub unsafe fn read(&mut self, stream: &Stream) -> Result<Option<Frontier>> {
+        // Waiting for a stream outside the capture would break it.
+        if !stream.is_in_reach() || stream.capture_id() != Ok(Some(self.capture)) {
+            return Ok(None);
+        }
+        let (backend, own) = (self.stream.device().strict_backend()?, self.stream.handle()?);
+        if self.has_joined {
+            // SAFETY: `self` owns the stream.
+            unsafe { backend.clear_capture_frontier(own) }?;
+        }
+        self.event.record(stream)?;
+        self.stream.wait_event(&self.event)?;
+        self.has_joined = true;
+        // SAFETY: only this call uses the stream, and the caller keeps its capture open.
+        let found = unsafe { backend.capture_frontier(own) }?.filter(|it| it.0 == self.capture.0);
+        Ok(found.map(|(_, nodes)| Frontier { capture: self.capture, nodes }))
     }
 }
 
 impl Ancestors {
-    /// Adds what `stream` has come to follow since the last call. Each node is visited once.
+    /// Adds a frontier that the stream has had.
+    pub fn add(&mut self, frontier: &Frontier) {
+        self.nodes.extend(&frontier.nodes);
+    }
+
+    /// As [`add`](Self::add), with all that the graph's edges put before it. Each node is visited once.
     ///
     /// # Safety
-    /// As for [`Stream::frontier`].
-    pub unsafe fn update(&mut self, stream: &Stream) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        let Some(Frontier { capture, mut nodes }) = unsafe { stream.frontier() }? else {
-            return Ok(());
-        };
-        if self.capture.replace(capture) != Some(capture) {
-            self.nodes.clear();
-        }
-        let backend = stream.device().strict_backend()?;
+    /// The capture must be open on `device`, and no other thread may give it work meanwhile: the
+    /// driver does not lock a graph.
+    pub unsafe fn add_with_edges(&mut self, device: &Device, frontier: &Frontier) -> Result<()> {
+        let (backend, mut nodes) = (device.strict_backend()?, frontier.nodes.clone());
         while let Some(node) = nodes.pop() {
             if self.nodes.insert(node) {
                 // SAFETY: the capture is still open, so its graph has the node.
@@ -62,9 +82,8 @@ impl Ancestors {
         Ok(())
     }
 
-    /// Whether the stream followed all of `frontier` at the last update.
+    /// Whether the stream is known to follow all of `frontier`, which is of the same capture.
     pub fn include(&self, frontier: &Frontier) -> bool {
-        self.capture == Some(frontier.capture)
-            && frontier.nodes.iter().all(|node| self.nodes.contains(node))
+        frontier.nodes.iter().all(|node| self.nodes.contains(node))
     }
 }

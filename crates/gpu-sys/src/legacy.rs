@@ -15,6 +15,12 @@ pub struct OpenedMemory {
 }
 
 impl Device {
+    /// A handle to the plain memory that starts at `ptr`, whoever allocated it. The driver refuses
+    /// mapped memory.
+    pub fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
+        self.backend()?.legacy_handle(ptr)
+    }
+
     /// Maps the whole allocation behind `handle`. The process that made the handle cannot.
     ///
     /// Opening one handle twice gives the same address, which stays valid until both are closed.

@@ -1,9 +1,9 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. error, lock
+// 1. error, kept_descriptor, lock
 // 2. pointer_table, process
 // 3. backend, process_mutex
 // 4. device
-// 5. driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, transfer
+// 5. driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, supplied, transfer
 // 6. cuda, graph
 // 7. capture
 // 8. sim, sync
@@ -57,6 +57,7 @@ mod error;
 mod frontier;
 mod gate;
 mod graph;
+mod kept_descriptor;
 pub mod leak_check;
 mod legacy;
 /// For the other vramp crates alone. It may change with any version.
@@ -71,12 +72,15 @@ mod process;
 mod process_mutex;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod supplied;
 /// For the other vramp crates alone. It may change with any version.
 #[doc(hidden)]
 pub mod sync;
 mod transfer;
 
-pub use backend::{CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PoolSharing, RawStream};
+pub use backend::{
+    CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PageFeatures, PoolSharing, RawStream,
+};
 pub use capture::{Capture, OpenCapture};
 pub use device::{
     Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
@@ -85,7 +89,7 @@ pub use device::{
 pub use driver::Driver;
 pub use driver_pool::{DriverPool, PoolMemory};
 pub use error::{Call, Error, ErrorKind, Result};
-pub use frontier::{Ancestors, Frontier};
+pub use frontier::{Ancestors, Frontier, FrontierProbe};
 pub use gate::Gate;
 pub use graph::{Graph, GraphExec};
 pub use legacy::OpenedMemory;
@@ -98,6 +102,7 @@ pub use plain::PlainMemory;
 pub use pointer_table::PointerTable;
 pub use process::Origin;
 pub use process_mutex::ProcessMutex;
+pub use supplied::{SegmentSource, SuppliedMemory};
 
 /// An address on a device, as CUDA's `CUdeviceptr`.
 pub type DevicePtr = u64;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::backend::{Backend, Handle, RawPage};
 use crate::device::{Owned, Unused};
 use crate::error::require;
-use crate::{Device, DevicePtr, Error, ErrorKind, Result};
+use crate::{Device, DevicePtr, Error, ErrorKind, PageFeatures, Result};
 
 /// Physical memory with no address. It returns to the driver once released and unmapped everywhere.
 #[derive(Debug)]
@@ -37,12 +37,13 @@ pub struct Mapping {
 impl Device {
     /// Creates a page. `size` must be a positive multiple of the page granularity.
     pub fn create_page(&self, size: usize) -> Result<Page> {
-        self.page_from(size, |backend| backend.create_page(size, false))
+        self.create_page_with(size, PageFeatures { fabric: false, ..self.page_features() })
     }
 
     /// As [`create_page`](Self::create_page), for a page that can be [exported](Page::export).
     pub fn create_exportable_page(&self, size: usize) -> Result<Page> {
-        let page = self.page_from(size, |backend| backend.create_page(size, true))?;
+        let features = self.page_features();
+        let page = self.page_from(size, |backend| backend.create_page(size, true, features))?;
         self.directory().add_exportable(page.raw);
         Ok(page)
     }
@@ -58,18 +59,51 @@ impl Device {
 
     /// Reserves addresses. `size` must be a positive multiple of the page granularity.
     pub fn reserve_addresses(&self, size: usize) -> Result<AddressRange> {
-        self.check_granular(size)?;
-        let start = self.backend()?.reserve_addresses(size)?;
-        let owned = Owned::new(self, Handle::Addresses { start, len: size }, None);
-        Ok(AddressRange { start, size, owned: Arc::new(owned) })
+        self.reserve_near(0, size)
+    }
+
+    /// The same from `start` on, which must be a multiple of the granularity too. It is refused with
+    /// [`ErrorKind::InvalidArgument`] if any of them is taken.
+    pub fn reserve_addresses_at(&self, start: DevicePtr, size: usize) -> Result<AddressRange> {
+        self.check_granular(start as usize)?;
+        let range = self.reserve_near(start, size)?;
+        require(range.start == start, "some of those addresses are taken").map(|()| range)
     }
 
     /// Maps and unmaps one page, to see whether mapped memory really works. Virtual GPUs may
     /// advertise it and then refuse. A device too full to try it counts as working.
+    ///
+    /// If a page that is marked for RDMA works, all later ones are marked. WSL 2 makes such a page,
+    /// and then refuses access to it.
     pub fn probe_mapping(&self) -> Result<()> {
+        let marked = PageFeatures { rdma: true, fabric: false };
+        if self.advertised_page_features().rdma && self.try_mapping(marked).is_ok() {
+            self.enable_page_feature(|it| it.rdma = true);
+            return Ok(());
+        }
+        self.try_mapping(PageFeatures::default())
+    }
+
+    /// Whether it makes exportable pages, which WSL does not. A device too full to try counts as able.
+    ///
+    /// If it also makes one for fabric handles, which needs NVIDIA's IMEX service, all later ones are such.
+    pub fn can_export_pages(&self) -> bool {
+        let create = |fabric| {
+            let (size, features) =
+                (self.granularity()?, PageFeatures { fabric, ..self.page_features() });
+            self.page_from(size, |backend| backend.create_page(size, true, features))
+        };
+        if self.advertised_page_features().fabric && create(true).is_ok() {
+            self.enable_page_feature(|it| it.fabric = true);
+            return true;
+        }
+        create(false).err().is_none_or(|error| error.kind() == ErrorKind::OutOfMemory)
+    }
+
+    fn try_mapping(&self, features: PageFeatures) -> Result<()> {
         let size = self.granularity()?;
         let range = self.reserve_addresses(size)?;
-        match self.create_page(size) {
+        match self.create_page_with(size, features) {
             Ok(page) => {
                 self.defer(Unused(range.map(range.start, &page)?.owned));
                 Ok(())
@@ -79,10 +113,16 @@ impl Device {
         }
     }
 
-    /// Whether it makes exportable pages, which WSL does not. A device too full to try counts as able.
-    pub fn can_export_pages(&self) -> bool {
-        let page = self.granularity().and_then(|size| self.create_exportable_page(size));
-        page.err().is_none_or(|error| error.kind() == ErrorKind::OutOfMemory)
+    fn reserve_near(&self, wish: DevicePtr, size: usize) -> Result<AddressRange> {
+        self.check_granular(size)?;
+        let start = self.backend()?.reserve_addresses(size, wish)?;
+        self.directory().add_reservation(start, size);
+        let owned = Owned::new(self, Handle::Addresses { start, len: size }, None);
+        Ok(AddressRange { start, size, owned: Arc::new(owned) })
+    }
+
+    fn create_page_with(&self, size: usize, features: PageFeatures) -> Result<Page> {
+        self.page_from(size, |backend| backend.create_page(size, false, features))
     }
 
     fn page_from(

@@ -40,8 +40,7 @@ impl PlainMemory {
     /// The driver may put allocations under 2 MiB side by side, and then shows them all.
     pub fn legacy_handle(&self) -> Result<LegacyHandle> {
         require(self.owned.is_live(), "the memory was freed")?;
-        // SAFETY: the memory is live.
-        unsafe { self.owned.device().backend()?.legacy_handle(self.ptr) }
+        self.owned.device().legacy_handle(self.ptr)
     }
 
     /// Frees it now. This waits for all work on the device, and stalls other threads' launches

@@ -26,7 +26,7 @@ impl Origin {
         // Not a `Once`, which a fork could leave running for ever. A second hook does no harm.
         static HAS_HOOK: AtomicBool = AtomicBool::new(false);
         if !HAS_HOOK.load(SeqCst) {
-            // SAFETY: the handler only uses atomics, and never unwinds.
+            // SAFETY: the handler only uses atomics and `close`, and never unwinds.
             unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
             HAS_HOOK.store(true, SeqCst);
         }
@@ -116,6 +116,7 @@ impl Drop for Admission {
 }
 
 extern "C" fn after_fork_in_child() {
+    crate::kept_descriptor::close_all();
     DISTURBANCES.store(forks() + FORK, Relaxed);
     CALLS_UNDER_WAY.store(0, Relaxed);
 }

@@ -8,6 +8,8 @@ use device_cache::graphs::PoolStats;
 use device_cache::graphs::internal::{Event, GroupMember};
 use device_cache::{DeviceCache, Result};
 use gpu_sys::DevicePtr;
+use vramp_pages::Supply;
+use vramp_placement::policy::Cutting;
 
 use crate::internals::INTERNALS;
 use crate::memory::{Arena, PoolRef};
@@ -41,8 +43,16 @@ pub struct Aliased {
 impl GraphPool {
     /// A pool under the cache's limit. It reserves nothing until a capture allocates.
     pub fn new(cache: &DeviceCache) -> Result<Self> {
+        Self::with_segments(cache, None)
+    }
+
+    /// The same, but any `segments` say how it gets and cuts its memory, in place of the cache's settings.
+    pub(crate) fn with_segments(
+        cache: &DeviceCache,
+        segments: Option<(Supply, Cutting)>,
+    ) -> Result<Self> {
         cache.check_not_forked()?;
-        let arena = Arena::new(cache);
+        let arena = Arena::new(cache, segments);
         let user = arena.add_user(&mut arena.state(), false);
         Ok(Self(Arc::new(Handle { user, cache: cache.clone() })))
     }

@@ -12,7 +12,7 @@
 //! | Hand buffers to other processes | a [`SharedPool`] | an [`Importer`] |
 //! | Get memory on a peer's device | an [`AllocationService`] | an [`AllocationClient`] |
 //! | Map a channel in each direction | a [`Listener`] | a [`Connection`] |
-//! | Share a cache's pages where they are | a [`PageServer`] | [`MappedPages`] |
+//! | Share a cache's pages where they are | a [`PageServer`] | [`MappedPages`] or a [`PageImporter`] |
 //!
 //! ```
 //! use ipc_memory::{Config, Importer, SharedPool, Ticket, device_cache::DeviceCache};
@@ -67,7 +67,7 @@ pub use device_cache;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use gpu_sys;
 pub use importer::{Imported, Importer};
-pub use in_place::{MappedPages, PageServer};
+pub use in_place::{MappedPages, PageImporter, PageServer};
 pub use legacy::open_legacy;
 pub use pool::{PoolStats, Shared, SharedPool};
 pub use wire::Ticket;

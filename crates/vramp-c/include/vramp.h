@@ -47,10 +47,12 @@ typedef enum vramp_action {
   VRAMP_ACTION_FREED = 1,
   // No recorded stream uses it any more, and it is about to be reused.
   VRAMP_ACTION_RECYCLED = 2,
-  // A page or segment has been got from the driver. A lock is held.
+  // A page or segment has been got. A lock is held.
   VRAMP_ACTION_RESERVED = 3,
   // It has been returned. A lock is held.
   VRAMP_ACTION_RELEASED = 4,
+  // It is about to be returned, and is still there. A lock is held.
+  VRAMP_ACTION_RELEASING = 5,
 } vramp_action;
 
 // What a part of a segment is doing. Later versions may add states.
@@ -111,6 +113,8 @@ typedef struct vramp_event {
   CUstream stream;
   // The pool, or zeros for the cache.
   struct vramp_pool_id pool;
+  // Whether it is about a mapped page, and not a block or a segment.
+  bool is_page;
 } vramp_event;
 
 // Is told of each event, on the thread that causes it. While a lock is held it must not call this
@@ -120,6 +124,23 @@ typedef void (*vramp_observer)(const struct vramp_event *event);
 // Is called, with no lock held, before the cache looks beyond a stream's own idle memory. It may
 // free blocks.
 typedef void (*vramp_reclaimer)(int device);
+
+// Gives `size` bytes of device memory, aligned to 256, or null if it has none.
+typedef void *(*vramp_segment_alloc)(void *data, size_t size);
+
+// Takes them back. No work uses them any more.
+typedef void (*vramp_segment_free)(void *data, void *ptr, size_t size);
+
+// Disposes of a callback's data.
+typedef void (*vramp_destructor)(void *data);
+
+// Some addresses. It will never gain a field, since it comes in arrays.
+typedef struct vramp_range {
+  // The first of them.
+  void *ptr;
+  // How many they are.
+  size_t size;
+} vramp_range;
 
 // A quantity that rises and falls. It will never gain a field.
 typedef struct vramp_counter {
@@ -134,6 +155,18 @@ typedef struct vramp_counter {
   uint64_t removed;
 } vramp_counter;
 
+// How long some calls took, in microseconds. It will never gain a field.
+typedef struct vramp_durations {
+  // How many they were since the totals were reset.
+  uint64_t count;
+  // Their sum.
+  uint64_t total;
+  // The shortest since the peaks were reset, or zero.
+  uint64_t min;
+  // The longest.
+  uint64_t max;
+} vramp_durations;
+
 // The statistics of pinned memory. Later versions may add fields at the end.
 typedef struct vramp_host_stats {
   // Live blocks.
@@ -144,13 +177,14 @@ typedef struct vramp_host_stats {
   struct vramp_counter registrations;
   // Their bytes.
   struct vramp_counter pinned_bytes;
+  // The calls that pinned memory.
+  struct vramp_durations pinning;
+  // The calls that unpinned some.
+  struct vramp_durations unpinning;
 } vramp_host_stats;
 
 // Says whether an allocation on `stream`, by the calling thread, goes to the pool.
 typedef bool (*vramp_stream_filter)(void *data, CUstream stream);
-
-// Disposes of a callback's data.
-typedef void (*vramp_destructor)(void *data);
 
 // Is shown one live block.
 typedef void (*vramp_block_visitor)(void *data, void *ptr, size_t size);
@@ -158,6 +192,12 @@ typedef void (*vramp_block_visitor)(void *data, void *ptr, size_t size);
 // Is given a handle of `len` bytes, which are valid during the call, and a pointer's offset from
 // the address that opening it gives.
 typedef void (*vramp_handle_visitor)(void *data, const uint8_t *handle, size_t len, size_t offset);
+
+// Is given the descriptors of `count` pages of `page_size` bytes each. The list is valid during the call.
+typedef void (*vramp_page_visitor)(void *data,
+                                   const int *descriptors,
+                                   size_t count,
+                                   size_t page_size);
 
 // The memory of some blocks, over the cache and all pools. It will never gain a field.
 typedef struct vramp_usage {
@@ -191,6 +231,18 @@ typedef struct vramp_stats {
   uint64_t refusals;
 } vramp_stats;
 
+// The idle ranges that share a page or a segment with a live block. It will never gain a field.
+typedef struct vramp_unreleasable {
+  // Those that are kept for blocks of up to 1 MiB.
+  uint64_t small_ranges;
+  // Their bytes.
+  uint64_t small_bytes;
+  // The others.
+  uint64_t large_ranges;
+  // Their bytes.
+  uint64_t large_bytes;
+} vramp_unreleasable;
+
 // A part of a segment. It will never gain a field, since it comes in arrays.
 typedef struct vramp_segment_block {
   // Its first address.
@@ -223,6 +275,12 @@ typedef struct vramp_segment {
   const struct vramp_segment_block *blocks;
   // How many they are.
   size_t block_count;
+  // Unless it is mapped: how many such segments the device had got by then. Otherwise zero.
+  uint64_t serial;
+  // If it is mapped: the first of the reserved addresses that it lies in. Otherwise null.
+  void *reservation;
+  // How many those are.
+  size_t reservation_size;
 } vramp_segment;
 
 // Is shown one segment, which is valid during the call.
@@ -306,14 +364,62 @@ enum vramp_status vramp_find(const void *ptr, struct vramp_block *block, size_t 
 enum vramp_status vramp_set_limit(int device, size_t bytes);
 
 // Lets work on `accessor` use all memory of `device`, now and later. With a strategy other than
-// `paged`, CUDA's own peer access does that.
-enum vramp_status vramp_allow_peer(int device, int accessor);
+// `paged`, CUDA's own peer access does that. It fails with `VRAMP_STATUS_UNSUPPORTED` if the hardware
+// has no such access.
+enum vramp_status vramp_allow_peer(int device,
+                                   int accessor);
 
 // Sets the process's one observer, or with null removes it. Calls under way may still use the last.
 void vramp_set_observer(vramp_observer observer);
 
 // Sets the process's one reclaimer, in the same way.
 void vramp_set_reclaimer(vramp_reclaimer reclaimer);
+
+// Sets whether later blocks are plain memory from `cuMemAlloc`, in pools too, as `cuIpcGetMemHandle`
+// needs. Idle memory of the other kind stays until it is switched back, a trim or a shortage.
+enum vramp_status vramp_set_plain(int device,
+                                  bool is_plain);
+
+// Makes a pool that has not yet allocated get all its memory from `alloc`, in segments of 2 MiB for
+// blocks of up to 1 MiB, of 20 MiB for those under 10, and otherwise of a multiple of 2 MiB.
+//
+// The library never reads, writes or joins a segment, and frees it only after the pool's last user
+// has gone. It counts against limits, but need not have memory behind it. The callbacks run on any
+// thread, with no lock held. `destroy` may be null, and is also called after a failure.
+enum vramp_status vramp_pool_set_source(int device,
+                                        struct vramp_pool_id pool,
+                                        vramp_segment_alloc alloc,
+                                        vramp_segment_free free,
+                                        void *data,
+                                        vramp_destructor destroy);
+
+// Makes a pool that has not yet allocated give each block a whole segment: of its source, or else of
+// plain memory.
+enum vramp_status vramp_pool_set_unsplit(int device,
+                                         struct vramp_pool_id pool);
+
+// Gives the segment of the live block that `ptr` points into. It fails with
+// `VRAMP_STATUS_UNSUPPORTED` if the block lies in mapped pages.
+enum vramp_status vramp_find_segment(const void *ptr, struct vramp_range *segment);
+
+// As `vramp_malloc_cached`, at `ptr`. That must be aligned to 512, and the stream must have that much
+// idle memory there, in the pool that the allocation goes to.
+void *vramp_malloc_at(void *ptr,
+                      size_t size,
+                      int device,
+                      CUstream stream);
+
+// Reserves the addresses of `reservation`, and maps new pages behind the `count` parts of it. They
+// become idle memory of `stream` in the pool, or with zeros in the cache. A failure leaves nothing.
+//
+// So a process can have its blocks where the segments of an earlier one show them.
+enum vramp_status vramp_map_at(int device,
+                               struct vramp_pool_id pool,
+                               CUstream stream,
+                               struct vramp_range reservation,
+                               const struct vramp_range *parts,
+                               size_t count,
+                               bool is_small);
 
 // Allocates pinned host memory on the NUMA node nearest `device`. Every device can use it, and
 // forked children share it. It is aligned to 512 bytes, and from 4,096 bytes up to that.
@@ -375,6 +481,12 @@ enum vramp_status vramp_begin_capture(int device, CUstream stream);
 // Ends that announcement. Call it after the capture has ended, even if that failed.
 enum vramp_status vramp_end_capture(int device, CUstream stream);
 
+// Sets whether allocations in an announced capture read its graph's edges, so that blocks with
+// recorded streams are reused sooner. It is off at first. While it is on, the streams of one capture
+// must get their work from one thread at a time, since the driver does not lock a graph.
+enum vramp_status vramp_set_reads_graph_edges(int device,
+                                              bool reads);
+
 // Gives the number of its users, which is zero if there is no such pool.
 enum vramp_status vramp_pool_get_users(int device, struct vramp_pool_id pool, uint64_t *users);
 
@@ -418,21 +530,38 @@ void vramp_layout_destroy(struct vramp_layout *layout);
 // Makes a handle by which another process of this user can map the block that `ptr` points into.
 //
 // That process sees whole pages, and so neighbouring blocks too. Nothing is ordered or counted:
-// keep the block until it has finished with it. It needs the strategy `paged`.
+// keep the block until it has finished with it. The block must lie in mapped pages.
 enum vramp_status vramp_share(const void *ptr, vramp_handle_visitor visit, void *data);
+
+// Exports the same pages for a process that lacks this library, and copies descriptors with
+// `pidfd_getfd`. They stay open until their pages are released, and must not be closed.
+//
+// It fails with `VRAMP_STATUS_UNSUPPORTED` if the pages differ in size, or a quarter of the process's
+// descriptors are in use.
+enum vramp_status vramp_export_pages(const void *ptr,
+                                     vramp_page_visitor visit,
+                                     void *data);
+
+// Whether any process has opened a handle to this device's memory.
+bool vramp_has_receivers(int device);
 
 // Maps the pages of a handle for `device`, while the process that made it lives. Opening one that
 // is open gives the same address, and needs a close of its own.
 enum vramp_status vramp_open_shared(int device, const uint8_t *handle, size_t len, void **ptr);
 
 // Closes one opening. The last waits for the work that the device has been given, as
-// `cudaIpcCloseMemHandle` does, and unmaps the pages. With `reuse:finished` that happens in the
-// background, and during an announced capture it is left to the next trim.
+// `cudaIpcCloseMemHandle` does, unless with `reuse:finished` or during an announced capture.
+//
+// The pages stay mapped for the next opening, until their process releases a page or ends.
 enum vramp_status vramp_close_shared(void *ptr);
 
 // Fills in a device's statistics, of which the caller has `size` bytes. They are zeros for a device
 // that has not been used.
 enum vramp_status vramp_get_stats(int device, struct vramp_stats *stats, size_t size);
+
+// Fills in what a trim would leave of a device's idle memory. It takes time linear in the idle ranges.
+enum vramp_status vramp_get_unreleasable(int device,
+                                         struct vramp_unreleasable *idle);
 
 // Lowers each peak to its present value.
 enum vramp_status vramp_reset_peaks(int device);

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::Arc;
 
 use device_cache::Buffer;
@@ -14,6 +15,8 @@ use graph_pool::framework::{Framework, PoolName};
 use crate::accounts::{Accounts, BlockSize};
 use crate::events::{self, Action, Event};
 use crate::internals::INTERNALS;
+use crate::segment_table::SegmentTable;
+use crate::sharing::Sharing;
 
 /// One for all devices, so that a free need not ask each of them.
 pub(crate) struct BlockTable {
@@ -26,6 +29,8 @@ pub(crate) struct DeviceRecord {
     pub ordinal: c_int,
     pub accounts: Accounts,
     pub framework: Arc<Framework>,
+    pub segments: SegmentTable,
+    pub sharing: Sharing,
 }
 
 pub(crate) struct LiveBlock {
@@ -75,6 +80,12 @@ impl LiveBlock {
         self.extra.as_ref().map_or(PoolName::CACHE, |extra| extra.pool)
     }
 
+    /// Its segment, unless it lies in mapped pages.
+    pub fn segment(&self) -> Option<Range<DevicePtr>> {
+        let pool = INTERNALS.pool_block(&self.buffer).map(|block| block.pool().get());
+        self.home.segments.around(pool, self.buffer.ptr()).map(|(range, _)| range)
+    }
+
     /// Says whether that user is a new one.
     pub fn add_user(&mut self, user: &Arc<Timeline>) -> bool {
         let users = &mut self.extra.get_or_insert_default().users;
@@ -96,6 +107,7 @@ impl LiveBlock {
             size: self.len,
             stream: self.stream.as_ptr().cast(),
             pool: self.pool().into(),
+            is_page: false,
         });
     }
 

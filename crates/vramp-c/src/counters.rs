@@ -52,6 +52,34 @@ pub struct Stats {
     pub refusals: u64,
 }
 
+/// The idle ranges that share a page or a segment with a live block. It will never gain a field.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Unreleasable {
+    /// Those that are kept for blocks of up to 1 MiB.
+    pub small_ranges: u64,
+    /// Their bytes.
+    pub small_bytes: u64,
+    /// The others.
+    pub large_ranges: u64,
+    /// Their bytes.
+    pub large_bytes: u64,
+}
+
+/// How long some calls took, in microseconds. It will never gain a field.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Durations {
+    /// How many they were since the totals were reset.
+    pub count: u64,
+    /// Their sum.
+    pub total: u64,
+    /// The shortest since the peaks were reset, or zero.
+    pub min: u64,
+    /// The longest.
+    pub max: u64,
+}
+
 /// The statistics of pinned memory. Later versions may add fields at the end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -65,6 +93,19 @@ pub struct HostStats {
     pub registrations: Counter,
     /// Their bytes.
     pub pinned_bytes: Counter,
+    /// The calls that pinned memory.
+    pub pinning: Durations,
+    /// The calls that unpinned some.
+    pub unpinning: Durations,
+}
+
+impl Durations {
+    pub(crate) fn add(&mut self, duration: std::time::Duration) {
+        let micros = (duration.as_micros() as u64).max(1);
+        self.min = if self.max == 0 { micros } else { self.min.min(micros) };
+        (self.count, self.total, self.max) =
+            (self.count + 1, self.total + micros, self.max.max(micros));
+    }
 }
 
 impl Counter {
@@ -113,8 +154,22 @@ impl Stats {
 }
 
 impl HostStats {
-    pub(crate) fn counters(&mut self) -> [&mut Counter; 4] {
-        let Self { blocks, requested_bytes, registrations, pinned_bytes } = self;
+    pub(crate) fn reset_peaks(&mut self) {
+        self.counters().into_iter().for_each(Counter::reset_peak);
+        [&mut self.pinning, &mut self.unpinning]
+            .into_iter()
+            .for_each(|it| (it.min, it.max) = (0, 0));
+    }
+
+    pub(crate) fn reset_totals(&mut self) {
+        self.counters().into_iter().for_each(Counter::reset_totals);
+        [&mut self.pinning, &mut self.unpinning]
+            .into_iter()
+            .for_each(|it| (it.count, it.total) = (0, 0));
+    }
+
+    fn counters(&mut self) -> [&mut Counter; 4] {
+        let Self { blocks, requested_bytes, registrations, pinned_bytes, .. } = self;
         [blocks, requested_bytes, registrations, pinned_bytes]
     }
 }

@@ -7,14 +7,15 @@ use std::sync::{Arc, OnceLock};
 use device_cache::{Config, DeviceCache, Reservation, Strategy, Watcher};
 use gpu_sys::lock::CurrentThread;
 use gpu_sys::{Device, DevicePtr, Origin, RawStream};
-use graph_pool::framework::{Deferred, Framework, PoolName, Unannounced};
+use graph_pool::framework::{Ask, Deferred, Framework, PoolName, Unannounced};
 
 use crate::accounts::Accounts;
 use crate::blocks::{BlockTable, DeviceRecord, LiveBlock, PendingBlock};
-use crate::counters::{Counter, Stats};
+use crate::counters::{Counter, Stats, Unreleasable};
 use crate::events::{self, Action, Event};
 use crate::internals::INTERNALS;
 use crate::pinned;
+use crate::segment_table::SegmentTable;
 use crate::sharing::Sharing;
 use crate::status::{Result, Status};
 use crate::streams::{NamedStream, Streams};
@@ -28,7 +29,6 @@ pub(crate) struct DeviceState {
     pub blocks: &'static BlockTable,
     pub framework: Arc<Framework>,
     pub streams: Streams,
-    pub sharing: Sharing,
 }
 
 /// Turns the cache's events into the observer's, and into statistics.
@@ -47,18 +47,13 @@ impl DeviceState {
             (Accounts::new(INTERNALS.pool(&cache).has_exact_peaks()), Streams::new(&cache)?);
         // SAFETY: the C library's callers keep that contract.
         let (ordinal, framework) = (device.ordinal() as c_int, unsafe { Framework::new(cache) }?);
+        let (segments, sharing) = (SegmentTable::default(), Sharing::new(device));
+        let record =
+            DeviceRecord { ordinal, accounts, framework: framework.clone(), segments, sharing };
         // A device stays open for as long as the process lives.
-        let home =
-            &*Box::leak(Box::new(DeviceRecord { ordinal, accounts, framework: framework.clone() }));
+        let home = &*Box::leak(Box::new(record));
         listener.0.get_or_init(|| home);
-        Ok(Self {
-            origin: device.origin(),
-            home,
-            blocks,
-            framework,
-            streams,
-            sharing: Sharing::default(),
-        })
+        Ok(Self { origin: device.origin(), home, blocks, framework, streams })
     }
 
     pub fn cache(&self) -> &DeviceCache {
@@ -86,7 +81,7 @@ impl DeviceState {
         asked: usize,
         stream: RawStream,
     ) -> Option<DevicePtr> {
-        if events::are_observed() || self.framework.has_routes() {
+        if events::are_observed() || self.framework.diverts() {
             return None;
         }
         // An overflow gives zero, which is no hit. Neither is any call in a forked child.
@@ -97,20 +92,21 @@ impl DeviceState {
         Some(self.blocks.insert(thread, LiveBlock::new(self.home, buffer, asked, stream)))
     }
 
-    /// Any allocation, hit or not.
+    /// Any allocation, hit or not, and `at` an address if the caller chooses one.
     ///
     /// # Safety
     /// As for `alloc_if_hit`.
     pub unsafe fn alloc(
         &self,
-        asked: usize,
+        (asked, at): (usize, Option<DevicePtr>),
         stream: RawStream,
         unannounced: Unannounced,
     ) -> Result<DevicePtr> {
-        let lens @ (len, _) = (asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked), asked);
+        let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
+        let (ask, is_usual) =
+            (Ask { len, traced_len: asked, at }, at.is_none() && !self.framework.diverts());
         // SAFETY: passed on to the caller.
-        let instance =
-            unsafe { self.streams.fast_path(stream) }.filter(|_| !self.framework.has_routes());
+        let instance = unsafe { self.streams.fast_path(stream) }.filter(|_| is_usual);
         let error = match instance.map(|instance| instance.alloc(len)).transpose() {
             Ok(Some(buffer)) => {
                 return Ok(self.blocks.add(LiveBlock::new(self.home, buffer, asked, stream)));
@@ -121,8 +117,8 @@ impl DeviceState {
         let (named, placed) = unsafe {
             let named = self.name_stream(stream)?;
             let placed = match error {
-                Some(error) => self.framework.borrow_after(error, named.caller(), lens),
-                None => self.framework.alloc(named.caller(), lens, unannounced),
+                Some(error) => self.framework.borrow_after(error, named.caller(), ask),
+                None => self.framework.alloc(named.caller(), ask, unannounced),
             };
             (named, placed.map_err(crate::status::Failure::from))
         };
@@ -168,6 +164,7 @@ impl DeviceState {
             };
             Ok(self.framework.wait_for_deferred_frees(needs_stream)?)
         };
+        self.framework.forget_stream(stream);
         // SAFETY: passed on to the caller.
         unsafe { self.streams.unregister(stream, wait_for_blocks) }
     }
@@ -182,6 +179,16 @@ impl DeviceState {
     pub fn stats(&self) -> Stats {
         self.framework.poll_deferred_frees();
         self.home.accounts.stats(INTERNALS.pool(self.cache()).group.shortages())
+    }
+
+    pub fn unreleasable(&self) -> Unreleasable {
+        let [small, large, whole] = INTERNALS.pool(self.cache()).unreleasable_in_group().0;
+        Unreleasable {
+            small_ranges: small.count,
+            small_bytes: small.bytes,
+            large_ranges: large.count + whole.count,
+            large_bytes: large.bytes + whole.bytes,
+        }
     }
 
     /// Shows each of its live blocks to `visit`, under a lock.
@@ -203,31 +210,57 @@ impl DeviceState {
     }
 }
 
-impl Listener {
-    fn note(&self, page: &Reservation, action: Action, change: fn(&mut Counter, u64)) {
-        let Some(home) = self.0.get() else { return };
-        home.accounts.change(|stats| {
+impl DeviceRecord {
+    fn count(&self, page: &Reservation, change: fn(&mut Counter, u64)) {
+        self.accounts.change(|stats| {
             stats.change(page.is_for_small_blocks, |usage| {
                 change(&mut usage.pages, 1);
                 change(&mut usage.reserved_bytes, page.len as u64);
             });
         });
+    }
+
+    fn tell(&self, page: &Reservation, action: Action) {
         events::tell(|| {
-            let owner = page.private_pool.and_then(|id| home.framework.owner_of(id.get()));
+            let owner = page.private_pool.and_then(|id| self.framework.owner_of(id.get()));
             let (pool, stream) = owner.unwrap_or((PoolName::CACHE, RawStream::DEFAULT));
             let (ptr, stream, pool) = (page.ptr as _, stream.as_ptr().cast(), pool.into());
-            Event { action, device: home.ordinal, ptr, size: page.len, stream, pool }
+            Event {
+                action,
+                device: self.ordinal,
+                ptr,
+                size: page.len,
+                stream,
+                pool,
+                is_page: page.is_mapped,
+            }
         });
     }
 }
 
 impl Watcher for Listener {
     fn reserved(&self, page: &Reservation) {
-        self.note(page, Action::Reserved, Counter::add);
+        let Some(home) = self.0.get() else { return };
+        if !page.is_mapped {
+            home.segments.add(page);
+        }
+        home.count(page, Counter::add);
+        home.tell(page, Action::Reserved);
+    }
+
+    fn releasing(&self, page: &Reservation) {
+        let Some(home) = self.0.get() else { return };
+        if page.is_mapped {
+            home.sharing.recall();
+        }
+        home.tell(page, Action::Releasing);
     }
 
     fn released(&self, page: &Reservation) {
-        self.note(page, Action::Released, Counter::remove);
+        let Some(home) = self.0.get() else { return };
+        home.segments.remove(page);
+        home.count(page, Counter::remove);
+        home.tell(page, Action::Released);
     }
 
     fn missed(&self) {

@@ -16,10 +16,12 @@ pub enum Action {
     Freed = 1,
     /// No recorded stream uses it any more, and it is about to be reused.
     Recycled = 2,
-    /// A page or segment has been got from the driver. A lock is held.
+    /// A page or segment has been got. A lock is held.
     Reserved = 3,
     /// It has been returned. A lock is held.
     Released = 4,
+    /// It is about to be returned, and is still there. A lock is held.
+    Releasing = 5,
 }
 
 /// One change to a device's memory. Later versions may add fields at the end.
@@ -39,6 +41,8 @@ pub struct Event {
     pub stream: CUstream,
     /// The pool, or zeros for the cache.
     pub pool: PoolId,
+    /// Whether it is about a mapped page, and not a block or a segment.
+    pub is_page: bool,
 }
 
 /// Is told of each event, on the thread that causes it. While a lock is held it must not call this

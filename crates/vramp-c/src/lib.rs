@@ -1,7 +1,7 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. counters, handles, internals, nccl, status
-// 2. accounts, events, streams
-// 3. blocks, pinned, sharing
+// 1. counters, handles, internals, nccl, segment_table, status
+// 2. accounts, events, sharing, streams
+// 3. blocks, pinned
 // 4. device
 // 5. layouts, process, segments
 // 6. abi
@@ -24,13 +24,14 @@ mod layouts;
 mod nccl;
 mod pinned;
 mod process;
+mod segment_table;
 mod segments;
 mod sharing;
 mod status;
 mod streams;
 
 pub use abi::*;
-pub use counters::{Counter, HostStats, Stats, Usage};
+pub use counters::{Counter, Durations, HostStats, Stats, Unreleasable, Usage};
 pub use events::{Action, Event, Observer, Reclaimer};
 pub use handles::{CUstream, CUstream_st, PoolId};
 pub use layouts::Layout;

@@ -1,6 +1,8 @@
 //! Pinned host memory. Each device has a cache near it, and any device can use any block.
 
+use std::cmp::Ordering;
 use std::sync::OnceLock;
+use std::time::Instant;
 
 use device_cache::DeviceCache;
 use gpu_sys::ProcessMutex;
@@ -32,13 +34,13 @@ pub(crate) fn alloc(device_cache: &DeviceCache, len: usize) -> Result<*mut u8> {
             slot.get_or_init(|| cache)
         }
     };
-    let outcome = cache.raw_alloc(len);
+    let (start, outcome) = (Instant::now(), cache.raw_alloc(len));
     with_stats(|stats| {
         if outcome.is_ok() {
             stats.blocks.add(1);
             stats.requested_bytes.add(len as u64);
         }
-        count_pinned(stats);
+        count_pinned(stats, start);
     });
     Ok(outcome?)
 }
@@ -81,8 +83,9 @@ pub(crate) fn wait_if_crowded() -> Result<()> {
 }
 
 pub(crate) fn trim() -> Result<()> {
+    let start = Instant::now();
     let outcome = caches().try_for_each(|cache| cache.trim().map(drop));
-    with_stats(count_pinned);
+    with_stats(|stats| count_pinned(stats, start));
     Ok(outcome?)
 }
 
@@ -90,10 +93,16 @@ fn caches() -> impl Iterator<Item = &'static PinnedCache> {
     CACHES.iter().filter_map(OnceLock::get)
 }
 
-fn count_pinned(stats: &mut HostStats) {
+/// Follows a call that began at `start`, and may have pinned or unpinned memory.
+fn count_pinned(stats: &mut HostStats, start: Instant) {
     let (ranges, bytes) = caches().map(PinnedCache::stats).fold((0, 0), |sums, it| {
         (sums.0 + it.registrations as u64, sums.1 + it.pinned_bytes as u64)
     });
+    match bytes.cmp(&stats.pinned_bytes.current) {
+        Ordering::Greater => stats.pinning.add(start.elapsed()),
+        Ordering::Less => stats.unpinning.add(start.elapsed()),
+        Ordering::Equal => {}
+    }
     stats.registrations.set(ranges);
     stats.pinned_bytes.set(bytes);
 }

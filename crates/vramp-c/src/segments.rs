@@ -10,7 +10,7 @@ use device_cache::snapshot::{self, BackingKind, PoolKind, Snapshot, State};
 use gpu_sys::{DevicePtr, RawStream};
 use graph_pool::framework::PoolName;
 
-use crate::blocks::{LiveBlock, PendingBlock};
+use crate::blocks::{DeviceRecord, LiveBlock, PendingBlock};
 use crate::device::DeviceState;
 use crate::handles::{CUstream, PoolId};
 use crate::internals::INTERNALS;
@@ -66,11 +66,17 @@ pub struct Segment {
     pub blocks: *const SegmentBlock,
     /// How many they are.
     pub block_count: usize,
+    /// Unless it is mapped: how many such segments the device had got by then. Otherwise zero.
+    pub serial: u64,
+    /// If it is mapped: the first of the reserved addresses that it lies in. Otherwise null.
+    pub reservation: *mut c_void,
+    /// How many those are.
+    pub reservation_size: usize,
 }
 
 struct Drawing<'a> {
     snapshot: &'a Snapshot,
-    device: c_int,
+    home: &'a DeviceRecord,
     /// The request and the stream of each block that is live or pending here.
     known: HashMap<DevicePtr, (usize, RawStream)>,
     pending: HashSet<DevicePtr>,
@@ -89,24 +95,34 @@ impl DeviceState {
         let pending = known.keys().copied().collect();
         self.for_each_block(|block| known.extend([entry(block)]));
         let mut drawing =
-            Drawing { snapshot, device: self.home.ordinal, known, pending, segments: Vec::new() };
+            Drawing { snapshot, home: self.home, known, pending, segments: Vec::new() };
         for pool in &snapshot.pools {
-            let id = if let PoolKind::Private { id, .. } = pool.kind { Some(id) } else { None };
-            drawing.add_pool(pool, id.and_then(|id| self.framework.owner_of(id)));
+            drawing.add_pool(pool);
         }
         drawing.segments.sort_by_key(|(segment, _)| segment.ptr);
         for (segment, blocks) in &drawing.segments {
-            visit(&Segment { blocks: blocks.as_ptr(), block_count: blocks.len(), ..*segment });
+            let reserved =
+                segment.is_mapped.then(|| self.device().reservation_around(segment.ptr as _));
+            let reserved = reserved.flatten().unwrap_or(0..0);
+            visit(&Segment {
+                blocks: blocks.as_ptr(),
+                block_count: blocks.len(),
+                reservation: reserved.start as _,
+                reservation_size: (reserved.end - reserved.start) as usize,
+                ..*segment
+            });
         }
         Ok(())
     }
 }
 
 impl Drawing<'_> {
-    fn add_pool(&mut self, pool: &snapshot::Pool, owner: Option<(PoolName, RawStream)>) {
+    fn add_pool(&mut self, pool: &snapshot::Pool) {
+        let number = if let PoolKind::Private { id, .. } = pool.kind { Some(id) } else { None };
+        let owner = number.and_then(|number| self.home.framework.owner_of(number));
         let (id, own_stream) =
             (owner.map_or(PoolName::CACHE, |it| it.0).into(), owner.map(|it| it.1));
-        let device = self.device;
+        let device = self.home.ordinal;
         let empty = |is_small, is_mapped| Segment {
             device,
             ptr: std::ptr::null_mut(),
@@ -117,10 +133,14 @@ impl Drawing<'_> {
             is_mapped,
             blocks: std::ptr::null(),
             block_count: 0,
+            serial: 0,
+            reservation: std::ptr::null_mut(),
+            reservation_size: 0,
         };
         for run in pool.runs() {
             let empty = empty(run.backing[0].is_small, run.backing[0].kind == BackingKind::Page);
-            let mut may_join = false;
+            let serial = self.home.segments.around(number, run.range.start).map_or(0, |it| it.1);
+            let (empty, mut may_join) = (Segment { serial, ..empty }, false);
             for part in &run.parts {
                 let (ptr, size) = (part.range.start, part.range.end - part.range.start);
                 let handle = part.stream().and_then(|index| self.snapshot.streams[index].handle);
@@ -151,7 +171,7 @@ impl Drawing<'_> {
         let (block, stream) = (part.0, part.1.map(|stream| stream.as_ptr().cast()));
         let continues = |(last, _): &(Segment, _)| {
             last.ptr.wrapping_byte_add(last.size) == block.ptr
-                && stream.is_none_or(|stream| stream == last.stream)
+                && (!last.is_mapped || stream.is_none_or(|stream| stream == last.stream))
         };
         if !(may_join && self.segments.last().is_some_and(continues)) {
             let stream = stream.unwrap_or(empty.stream);

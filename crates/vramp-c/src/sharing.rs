@@ -1,82 +1,73 @@
 //! Sharing blocks with other processes, where they are.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::ffi::c_int;
+use std::sync::OnceLock;
 
-use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{Device, DevicePtr};
-use ipc_memory::{Config, MappedPages, PageServer};
+use ipc_memory::{Config, PageImporter, PageServer};
 
 use crate::status::{Result, Status};
 
-/// One device's exports and imports.
-#[derive(Default)]
-pub(crate) struct Sharing {
-    server: OnceLock<PageServer>,
-    imports: Mutex<rank::Imports, Opened>,
-}
+/// Each process that has opened a block stays connected, twice.
+const MAX_PEERS: usize = 4096;
 
-/// What each handle is mapped as, and one entry in `openings` for each time that it is open.
-#[derive(Default)]
-struct Opened {
-    by_handle: Vec<(Box<[u8]>, Weak<MappedPages>)>,
-    openings: Vec<Arc<MappedPages>>,
+/// One device's exports and imports.
+pub(crate) struct Sharing {
+    device: Device,
+    server: OnceLock<PageServer>,
+    importer: PageImporter,
 }
 
 impl Sharing {
-    pub fn share(&self, device: &Device, ptr: DevicePtr, len: usize) -> Result<(Vec<u8>, usize)> {
+    pub fn new(device: &Device) -> Self {
+        let importer = PageImporter::new(device, Config::new());
+        Self { device: device.clone(), server: OnceLock::new(), importer }
+    }
+
+    pub fn share(&self, ptr: DevicePtr, len: usize) -> Result<(Vec<u8>, usize)> {
         let server = match self.server.get() {
             Some(server) => server,
             None => {
-                let server = PageServer::start(device, Config::new())?;
+                let server = PageServer::start(&self.device, Config::new().max_peers(MAX_PEERS))?;
                 self.server.get_or_init(|| server)
             }
         };
         Ok(server.share(ptr, len)?)
     }
 
-    pub fn open(&self, device: &Device, handle: &[u8]) -> Result<DevicePtr> {
-        let mut opened = self.imports.lock();
-        opened.by_handle.retain(|(_, pages)| pages.strong_count() > 0);
-        let known = opened.by_handle.iter().find(|(known, _)| **known == *handle);
-        let pages = match known.and_then(|(_, pages)| pages.upgrade()) {
-            Some(pages) => pages,
-            None => {
-                let pages = Arc::new(open(device, handle)?);
-                opened.by_handle.push((handle.into(), Arc::downgrade(&pages)));
-                pages
+    /// The descriptors of the pages behind those bytes, and the size that each of them has.
+    pub fn export(&self, ptr: DevicePtr, len: usize) -> Result<(Vec<c_int>, usize)> {
+        let pages = self.device.pages_under(ptr, len)?;
+        if pages.iter().any(|page| page.size != pages[0].size) {
+            return Err(Status::Unsupported.because("the block lies in pages of several sizes"));
+        }
+        let too_many = || Status::Unsupported.because("the process has too many open files");
+        let export = |id| self.device.keep_page_exported(id)?.ok_or_else(too_many);
+        Ok((pages.iter().map(|page| export(page.id)).collect::<Result<_>>()?, pages[0].size))
+    }
+
+    pub fn has_served(&self) -> bool {
+        self.server.get().is_some_and(PageServer::has_served)
+    }
+
+    /// Makes other processes unmap what they have closed, since a page is about to be released.
+    pub fn recall(&self) {
+        self.server.get().into_iter().for_each(PageServer::recall);
+    }
+
+    pub fn open(&self, handle: &[u8]) -> Result<DevicePtr> {
+        use ipc_memory::ErrorKind::{NoService, PeerGone, StaleTicket};
+        self.importer.open(handle).map_err(|error| match error.kind() {
+            NoService(_) | PeerGone => {
+                Status::Failed.because("the process that shared the memory has ended")
             }
-        };
-        opened.openings.push(pages.clone());
-        Ok(pages.ptr())
+            StaleTicket => Status::Failed.because("the shared memory has been freed and released"),
+            _ => error.into(),
+        })
     }
 
     /// Says whether it was open. In a forked child it always does.
-    pub fn close(&self, device: &Device, ptr: DevicePtr) -> Result<bool> {
-        if device.origin().is_forked() {
-            return Ok(true);
-        }
-        let mut opened = self.imports.lock();
-        let Some(index) = opened.openings.iter().position(|pages| pages.ptr() == ptr) else {
-            return Ok(false);
-        };
-        let pages = opened.openings.swap_remove(index);
-        drop(opened);
-        // With no event to poll, the other process would not get its memory back before a trim here.
-        if Arc::into_inner(pages).is_some()
-            && device.expects_hidden_captures()
-            && !device.poll_deferred()
-        {
-            device.synchronize_timeout(std::time::Duration::MAX)?;
-        }
-        Ok(true)
+    pub fn close(&self, ptr: DevicePtr) -> Result<bool> {
+        Ok(self.importer.close(ptr)?)
     }
-}
-
-fn open(device: &Device, handle: &[u8]) -> Result<MappedPages> {
-    use ipc_memory::ErrorKind::{NoService, StaleTicket};
-    MappedPages::open(device, handle, Config::new()).map_err(|error| match error.kind() {
-        NoService(_) => Status::Failed.because("the process that shared the memory has ended"),
-        StaleTicket => Status::Failed.because("the shared memory has been freed and released"),
-        _ => error.into(),
-    })
 }

@@ -64,6 +64,8 @@ int cudaGraphLaunch(void*, CUstream);
 int cudaEventCreateWithFlags(void**, unsigned);
 int cudaEventRecord(void*, CUstream);
 int cudaStreamWaitEvent(CUstream, void*, unsigned);
+int cudaMalloc(void**, size_t);
+int cudaFree(void*);
 int cudaGraphDestroy(void*);
 int cudaGraphExecDestroy(void*);
 __attribute__((weak)) uint64_t simulated_hazards(void);
@@ -398,6 +400,56 @@ static void shares(void) {
   OK(vramp_delete(ptr));
 }
 
+static void* get_segment(void* held, size_t size) {
+  void* ptr;
+  OK(cudaMalloc(&ptr, size));
+  *(size_t*)held += size;
+  return ptr;
+}
+
+static void put_segment(void* held, void* ptr, size_t size) {
+  OK(cudaFree(ptr));
+  *(size_t*)held -= size;
+}
+
+static bool accepts_all(void* data, CUstream stream) {
+  return data == NULL && stream == NULL;
+}
+
+static void takes_segments_from_a_source(void) {
+  vramp_pool_id pool = {0, 11};
+  vramp_range segment;
+  size_t held = 0;
+  OK(vramp_pool_retain(0, pool));
+  CHECK(vramp_pool_set_source(0, pool, get_segment, NULL, &held, NULL) ==
+        VRAMP_STATUS_INVALID_ARGUMENT);
+  OK(vramp_pool_set_source(0, pool, get_segment, put_segment, &held, NULL));
+  OK(vramp_pool_begin_filter(0, pool, accepts_all, NULL, NULL));
+  char *first = vramp_malloc(3 * MIB, 0, NULL), *second = vramp_malloc(3 * MIB, 0, NULL);
+  OK(vramp_pool_end(0, pool) | vramp_find_segment(second + 1, &segment));
+  CHECK(segment.ptr == first && segment.size == 20 * MIB && held == 20 * MIB);
+  CHECK(vramp_pool_set_unsplit(0, pool) == VRAMP_STATUS_IN_USE);
+  OK(vramp_delete(first) | vramp_delete(second));
+  OK(vramp_pool_release(0, pool));
+  OK(vramp_pool_collect(0, pool));
+  CHECK(held == 0);
+}
+
+static void gives_plain_memory_on_request(void) {
+  CUstream stream = new_stream();
+  vramp_range segment;
+  OK(vramp_register_stream(0, stream));
+  for (int is_plain = 1; is_plain >= 0; is_plain--) {
+    OK(vramp_set_plain(0, is_plain));
+    void* ptr = vramp_malloc(MIB, 0, stream);
+    CHECK(vramp_find_segment(ptr, &segment) == (is_plain ? 0 : VRAMP_STATUS_UNSUPPORTED));
+    CHECK(vramp_unregister_stream(0, stream) == VRAMP_STATUS_IN_USE);
+    OK(vramp_delete(ptr));
+  }
+  OK(vramp_unregister_stream(0, stream));
+  OK(cudaStreamDestroy(stream));
+}
+
 static void is_harmless_in_a_forked_child(void) {
   void *ptr = vramp_malloc(8, 0, NULL), *host = vramp_host_malloc(8, 0);
   int status;
@@ -453,6 +505,8 @@ int main(void) {
   gives_parallel_branches_different_bytes(true);
   routes_two_streams_of_one_capture_to_their_own_pools();
   shares();
+  takes_segments_from_a_source();
+  gives_plain_memory_on_request();
   is_harmless_in_a_forked_child();
   leaves_nothing();
   return 0;

@@ -33,6 +33,18 @@ impl Addresses {
         Ok(start..start + size)
     }
 
+    pub fn reserve_at(&mut self, device: &Device, range: Range<DevicePtr>) -> Result<()> {
+        self.driver_calls += 1;
+        let len = range.end.saturating_sub(range.start) as usize;
+        self.reservations.insert(range.start, device.reserve_addresses_at(range.start, len)?);
+        Ok(())
+    }
+
+    /// Frees the reservation that begins at `start`, once nothing is mapped in it.
+    pub fn forget(&mut self, start: DevicePtr) {
+        self.reservations.remove(&start);
+    }
+
     /// Maps `pages` side by side from `at` on.
     pub fn map(&mut self, at: DevicePtr, pages: &[&Page]) -> Result<Vec<Mapping>> {
         let (_, reservation) =

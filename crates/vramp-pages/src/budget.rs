@@ -10,6 +10,8 @@ pub struct Budget {
     limit: AtomicU64,
     pub(crate) headroom: u64,
     spent: AtomicU64,
+    /// The part of that which other code has supplied, and may have taken the memory from.
+    supplied: AtomicU64,
 }
 
 /// Reserved bytes, which count against a budget until this is dropped.
@@ -17,12 +19,19 @@ pub struct Budget {
 pub struct Charge {
     budget: Arc<Budget>,
     bytes: u64,
+    is_supplied: bool,
 }
 
 impl Budget {
     /// `headroom` is what to leave free on the device for other libraries.
     pub fn new(limit: u64, headroom: u64) -> Arc<Self> {
-        Arc::new(Self { configured: limit, limit: limit.into(), headroom, spent: 0.into() })
+        Arc::new(Self {
+            configured: limit,
+            limit: limit.into(),
+            headroom,
+            spent: 0.into(),
+            supplied: 0.into(),
+        })
     }
 
     /// The present limit.
@@ -40,6 +49,11 @@ impl Budget {
         self.spent.load(Relaxed)
     }
 
+    /// Those of them that are sure to take up the device's memory.
+    pub(crate) fn spent_on_device(&self) -> u64 {
+        self.spent().saturating_sub(self.supplied.load(Relaxed))
+    }
+
     pub(crate) fn left(&self) -> u64 {
         self.limit().saturating_sub(self.spent())
     }
@@ -47,7 +61,14 @@ impl Budget {
     pub(crate) fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
         let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= self.limit());
         self.spent.fetch_update(Relaxed, Relaxed, add).ok()?;
-        Some(Charge { budget: self.clone(), bytes })
+        Some(Charge { budget: self.clone(), bytes, is_supplied: false })
+    }
+
+    pub(crate) fn charge_supplied(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
+        let mut charge = self.charge(bytes)?;
+        self.supplied.fetch_add(bytes, Relaxed);
+        charge.is_supplied = true;
+        Some(charge)
     }
 }
 
@@ -55,12 +76,15 @@ impl Charge {
     /// Moves `bytes` of this charge into one of their own.
     pub(crate) fn split(&mut self, bytes: u64) -> Self {
         self.bytes -= bytes;
-        Self { budget: self.budget.clone(), bytes }
+        Self { budget: self.budget.clone(), bytes, is_supplied: self.is_supplied }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.budget.spent.fetch_sub(self.bytes, Relaxed);
+        if self.is_supplied {
+            self.budget.supplied.fetch_sub(self.bytes, Relaxed);
+        }
     }
 }

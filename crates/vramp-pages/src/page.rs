@@ -1,6 +1,6 @@
 //! What the table keeps for one page.
 
-use gpu_sys::{DevicePtr, Mapping, PlainMemory};
+use gpu_sys::{DevicePtr, Mapping, PlainMemory, SuppliedMemory};
 
 use crate::budget::Charge;
 
@@ -19,6 +19,8 @@ pub(crate) enum Source {
     Created { page: gpu_sys::Page, primary: Option<Mapping> },
     /// `cuMemAlloc`.
     Plain(PlainMemory),
+    /// Other code. It is missing only while the segment is released.
+    Supplied(Option<SuppliedMemory>),
 }
 
 /// The driver's resources behind a [`Page`](vramp_placement::Page).
@@ -37,7 +39,7 @@ impl Memory {
         Self { location, source, aliases: Vec::new(), _charge: charge }
     }
 
-    /// Whether it is mapped memory, and not a segment from `cuMemAlloc`.
+    /// Whether it is mapped memory, and not a segment.
     pub fn is_mapped(&self) -> bool {
         matches!(self.source, Source::Created { .. })
     }

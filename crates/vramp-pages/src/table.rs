@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpu_sys::{Device, DevicePtr, ErrorKind, Result};
+use gpu_sys::{Device, DevicePtr, Error, ErrorKind, Result, SuppliedMemory};
 use rangemap::RangeSet;
 use vramp_placement::policy::Backing;
-use vramp_placement::{Class, MIB, Page, PageMap, PageState, Purpose, Run};
+use vramp_placement::{Class, Extent, MAX_LEN, MIB, Page, PageMap, PageState, Purpose, Run};
 
 use crate::addresses::Addresses;
 use crate::alias_uses::AliasUses;
 use crate::budget::{Budget, Charge};
 use crate::page::{Location, Memory, Source};
+use crate::supply::{Delivery, Order, Supply};
 
 /// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
 const ASK_FIRST: u64 = 512 * MIB;
@@ -30,17 +31,19 @@ pub type Listener = Box<dyn Fn(Change, &Page<Memory>) + Send>;
 pub enum Change {
     /// It has been got from the driver.
     Reserved,
+    /// It is about to be returned, and is still there.
+    Releasing,
     /// It has been returned.
     Released,
 }
 
 /// How a table makes pages.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     /// What they are for.
     pub purpose: Purpose,
-    /// Whether they come from `cuMemCreate`, and not from `cuMemAlloc`.
-    pub has_pages: bool,
+    /// Where they come from.
+    pub supply: Supply,
     /// Whether other processes can be given them.
     pub is_exportable: bool,
     /// As [`PageMap::keeps_aliases`].
@@ -56,12 +59,15 @@ pub struct Settings {
 /// One pool's pages. Dropping it with pages left defers their release to the device.
 pub struct PageTable {
     map: PageMap<Memory, Arc<AliasUses>>,
-    device: Device,
+    pub(crate) device: Device,
     pub(crate) settings: Settings,
     budget: Arc<Budget>,
-    addresses: Addresses,
+    pub(crate) addresses: Addresses,
     vacant_for_aliases: RangeSet<DevicePtr>,
     listener: Listener,
+    /// What a graph pool is to get from its source, and to give back to it.
+    order: Option<Order>,
+    returns: Vec<SuppliedMemory>,
 }
 
 /// Turns the driver's out-of-memory into a shortage.
@@ -80,8 +86,12 @@ impl PageTable {
         budget: &Arc<Budget>,
         listener: Listener,
     ) -> Self {
-        let granule = device.page_granularity().filter(|_| settings.has_pages).map(|it| it as u64);
-        let limit = settings.limit.min(device.total_memory() as u64);
+        let has_pages = matches!(settings.supply, Supply::Pages);
+        let granule = device.page_granularity().filter(|_| has_pages).map(|it| it as u64);
+        let limit = match settings.supply {
+            Supply::Source(_) => settings.limit.min(MAX_LEN),
+            _ => settings.limit.min(device.total_memory() as u64),
+        };
         Self {
             map: PageMap::new(settings.purpose, granule, settings.keeps_aliases),
             device: device.clone(),
@@ -94,7 +104,40 @@ impl PageTable {
             addresses: Addresses::default(),
             vacant_for_aliases: RangeSet::new(),
             listener,
+            order: None,
+            returns: Vec::new(),
         }
+    }
+
+    /// Whether other code supplies its segments.
+    pub fn has_source(&self) -> bool {
+        matches!(self.settings.supply, Supply::Source(_))
+    }
+
+    /// The segment for lack of which a graph pool's table has just failed to grow.
+    pub fn take_order(&mut self) -> Option<Order> {
+        self.order.take()
+    }
+
+    /// Adds the segment that was ordered. The caller puts the result in a heap of that class.
+    pub fn add_delivery(&mut self, delivery: Delivery) -> Result<(Class, Extent)> {
+        let Delivery { order: Order { class, len, charge, .. }, memory } = delivery;
+        let start = memory.ptr();
+        if self.map.has_any_of(start..start + len) {
+            // Giving it back would free the segment that is in use.
+            std::mem::forget(memory);
+            let message =
+                format!("the pool's own allocator gave {start:#x}, which the pool has already");
+            return Err(Error::invalid_argument(message));
+        }
+        self.addresses.driver_calls += 1;
+        self.insert(start..start + len, class, Source::Supplied(Some(memory)), charge);
+        Ok((class, Extent { start, len, stamp: 0, region: start }))
+    }
+
+    /// The segments that a graph pool's table has released. No work uses them.
+    pub fn take_returns(&mut self) -> Vec<SuppliedMemory> {
+        std::mem::take(&mut self.returns)
     }
 
     /// What it leaves free on the device.
@@ -127,7 +170,9 @@ impl PageTable {
     ///
     /// This is the only function that returns device memory, and that lowers the counts.
     pub fn release(&mut self, start: DevicePtr) -> Result<()> {
-        self.map.strand(start);
+        if self.map.strand(start) {
+            (self.listener)(Change::Releasing, self.map.around(start));
+        }
         while let Some(&(alias, _)) = self.map.get_mut(start).and_then(|it| it.data.aliases.last())
         {
             self.unmap_from_alias(start, alias)?;
@@ -142,6 +187,13 @@ impl PageTable {
             Some(Source::Plain(segment)) => {
                 self.addresses.driver_calls += 1;
                 segment.free()?;
+            }
+            Some(Source::Supplied(segment)) => {
+                self.addresses.driver_calls += 1;
+                match self.settings.purpose {
+                    Purpose::Graphs => self.returns.extend(segment.take()),
+                    Purpose::General => segment.iter_mut().try_for_each(SuppliedMemory::free)?,
+                }
             }
             None => {}
         }
@@ -214,7 +266,7 @@ impl PageTable {
         let alias = self.map.aliases.list[index].addresses.start;
         let handle_of = |range: &Range<_>| match &self.map.around(range.start).data.source {
             Source::Created { page, .. } => page,
-            Source::Plain(_) => unreachable!("a table with aliases has no segments"),
+            _ => unreachable!("a table with aliases has no segments"),
         };
         let mappings = self.addresses.map(alias, &Vec::from_iter(pages.iter().map(handle_of)))?;
         for (range, mapping) in pages.into_iter().zip(mappings) {
@@ -286,16 +338,15 @@ impl Backing for PageTable {
     }
 
     fn room_within_limits(&self) -> u64 {
-        let of_device = (self.device.total_memory() as u64).saturating_sub(self.budget.spent());
-        self.settings
-            .limit
-            .saturating_sub(self.map.reserved())
-            .min(self.budget.left())
-            .min(of_device)
+        let within_limits =
+            self.settings.limit.saturating_sub(self.map.reserved()).min(self.budget.left());
+        let of_device =
+            (self.device.total_memory() as u64).saturating_sub(self.budget.spent_on_device());
+        if self.has_source() { within_limits } else { within_limits.min(of_device) }
     }
 
     fn room_for(&self, bytes: u64) -> Result<u64> {
-        let must_ask = bytes >= ASK_FIRST || self.headroom() > 0;
+        let must_ask = !self.has_source() && (bytes >= ASK_FIRST || self.headroom() > 0);
         let free = if must_ask { self.device.memory_info()?.free as u64 } else { u64::MAX };
         Ok(self.room_within_limits().min(free.saturating_sub(self.headroom())))
     }
@@ -324,6 +375,16 @@ impl Backing for PageTable {
     }
 
     fn add_segment(&mut self, class: Class, len: u64) -> Attempt<DevicePtr> {
+        if let Supply::Source(source) = &self.settings.supply {
+            let Some(charge) = self.budget.charge_supplied(len) else { return Ok(None) };
+            let order = Order { source: source.clone(), class, len, charge };
+            if self.settings.purpose == Purpose::Graphs {
+                self.order = Some(order);
+                return Ok(None);
+            }
+            let delivery = unless_short(order.fetch(&self.device))?;
+            return delivery.map(|it| Ok(self.add_delivery(it)?.1.start)).transpose();
+        }
         let Some(charge) = self.budget.charge(len) else { return Ok(None) };
         self.addresses.driver_calls += 1;
         Ok(unless_short(self.device.alloc(len as usize))?.map(|segment| {

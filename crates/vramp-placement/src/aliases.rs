@@ -126,6 +126,18 @@ impl<A: Clone> Aliases<A> {
         self.list.iter().rposition(|alias| alias.addresses.start == start)
     }
 
+    /// The bytes at these `addresses` of an alias, free or not, if one shows them all.
+    pub(crate) fn run_at(&self, addresses: &Range<u64>) -> Option<Run<A>> {
+        let alias = self.list.iter().find(|alias| alias.addresses.contains(&addresses.start))?;
+        let end = alias.ptr + alias.shown.iter().map(Hole::size).sum::<u64>();
+        (alias.ptr <= addresses.start && addresses.end <= end).then(|| {
+            let mut run =
+                Run { ptr: alias.ptr, pieces: alias.shown.clone(), alias: alias.data.clone() };
+            run.narrow(addresses.start, addresses.size());
+            run
+        })
+    }
+
     /// At least `len` bytes of `holes` that an alias already joins.
     pub(crate) fn find(&mut self, holes: &[impl Hole], len: u64) -> Option<Run<A>> {
         self.searches += 1;

@@ -4,8 +4,9 @@
 // 3. alias_budget, holes, recent, sizing
 // 4. aliases, heaps, pick
 // 5. page_map
-// 6. policy
-// 7. model
+// 6. idle
+// 7. policy
+// 8. model
 
 //! Where blocks go, and how a pool grows. This is all arithmetic on addresses: it has no device.
 //!
@@ -37,6 +38,7 @@ mod aliases;
 mod heap;
 mod heaps;
 mod holes;
+mod idle;
 mod model;
 mod page_map;
 mod pick;
@@ -48,8 +50,9 @@ mod sizing;
 pub use aliases::{Alias, Aliases, Run};
 pub use heap::{Block, BlockId, Corruption, Extent, FreeRange, Heap, Search};
 pub use heaps::Heaps;
+pub use idle::{Holes, IdleRanges};
 pub use model::{Model, ModelBlock};
 pub use page_map::{Page, PageMap, PageState, Purpose};
 pub use pick::Pick;
 pub use request::{ALIGNMENT, ByClass, Class, MAX_LEN, MIB, ReclaimLevel, Request, size_for};
-pub use sizing::{GRANULE, HOLDS_A_PAGE, UNSPLIT_SLACK};
+pub use sizing::{GRANULE, HOLDS_A_PAGE, MAX_PAGE, UNSPLIT_SLACK};

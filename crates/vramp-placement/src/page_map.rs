@@ -149,6 +149,15 @@ impl<P, A> PageMap<P, A> {
         self.pages.range(..=ptr).next_back().expect("heaps hold only the addresses of pages").1
     }
 
+    /// The primary addresses of the bytes at `addresses`, and the data of the alias that those lie in.
+    pub fn primary_ranges(&self, addresses: Range<u64>) -> (Vec<Range<u64>>, Option<A>)
+    where
+        A: Clone,
+    {
+        let run = self.aliases.run_at(&addresses);
+        run.map_or_else(|| (vec![addresses], None), |run| (run.pieces, Some(run.alias)))
+    }
+
     /// The page that begins at `start`.
     pub fn get_mut(&mut self, start: u64) -> Option<&mut Page<P>> {
         self.pages.get_mut(&start)
@@ -162,12 +171,16 @@ impl<P, A> PageMap<P, A> {
         self.pages.insert(range.start, Page { range, class, data, state: PageState::Usable });
     }
 
-    /// Marks the page at `start` as stranded.
-    pub fn strand(&mut self, start: u64) {
-        if let Some(page) = self.pages.get_mut(&start).filter(|it| it.state == PageState::Usable) {
-            page.state = PageState::Stranded;
-            self.stranded += 1;
-        }
+    /// Marks the page at `start` as stranded, and says whether it was usable.
+    pub fn strand(&mut self, start: u64) -> bool {
+        let usable = self.pages.get_mut(&start).filter(|it| it.state == PageState::Usable);
+        self.stranded += usize::from(usable.is_some());
+        usable.map(|page| page.state = PageState::Stranded).is_some()
+    }
+
+    /// Whether a page has any of these addresses.
+    pub fn has_any_of(&self, range: Range<u64>) -> bool {
+        self.pages.range(..range.end).next_back().is_some_and(|(_, it)| it.range.end > range.start)
     }
 
     /// Removes the page at `start`, whose addresses become vacant.

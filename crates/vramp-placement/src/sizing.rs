@@ -11,7 +11,7 @@ pub const UNSPLIT_SLACK: u64 = 20 * MIB;
 
 /// The longest page of a general pool, which is that of PyTorch's expandable segments. Longer ones
 /// would save driver calls, but any page may come to hold a single short block, which keeps all of it.
-pub(crate) const MAX_PAGE: u64 = 20 * MIB;
+pub const MAX_PAGE: u64 = 20 * MIB;
 /// A hole of this length holds a whole page, wherever it begins.
 pub const HOLDS_A_PAGE: u64 = 2 * MAX_PAGE;
 /// A device or a limit holds at least this many pages, unless requests are long for it.

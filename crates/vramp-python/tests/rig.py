@@ -69,13 +69,13 @@ def limit_to(size):
     torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
 
 
-def start(*arguments, **variables):
+def start(*arguments, stdin=None, **variables):
     command = [sys.executable, *map(str, arguments)]
     # So that scripts can import this module too.
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SCRIPTS.parent)]))
     environment = {**os.environ, "PYTHONPATH": path, **variables}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=environment, **pipes)
+    return subprocess.Popen(command, env=environment, stdin=stdin, **pipes)
 
 
 def finish(process, status=0):
@@ -83,3 +83,56 @@ def finish(process, status=0):
     output, errors = process.communicate(timeout=240)
     assert process.returncode == status, errors
     return output, errors
+
+
+def driver():
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def segment_of(tensor):
+    def holds(segment):
+        return 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]
+
+    return next(filter(holds, torch.cuda.memory_snapshot()))
+
+
+def has_classic_handle(tensor):
+    """Whether CUDA gives a classic IPC handle for the allocation that the tensor lies in."""
+    base = ctypes.c_void_p(segment_of(tensor)["address"])
+    status = RUNTIME.cudaIpcGetMemHandle(ctypes.create_string_buffer(64), base)
+    RUNTIME.cudaGetLastError()
+    return status == 0
+
+
+class PlugIn:
+    """An allocator for a `MemPool`, whose calls run Python as vLLM's do."""
+
+    ALLOC = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+    FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+
+    def __init__(self, get=None, put=None):
+        self.get, self.put = get or self.malloc, put or self.release
+        # The size of each segment that it has given, by address and in that order.
+        self.segments = {}
+        self.callbacks = self.ALLOC(self.alloc), self.FREE(self.free)
+        addresses = (ctypes.cast(it, ctypes.c_void_p).value for it in self.callbacks)
+        self.allocator = torch._C._cuda_customAllocator(*addresses)
+
+    @staticmethod
+    def malloc(size):
+        ptr = ctypes.c_void_p()
+        RUNTIME.cudaMalloc(ctypes.byref(ptr), ctypes.c_size_t(size))
+        return ptr.value
+
+    @staticmethod
+    def release(ptr):
+        assert RUNTIME.cudaFree(ctypes.c_void_p(ptr)) == 0
+
+    def alloc(self, size, _device, _stream):
+        if ptr := self.get(size):
+            self.segments[ptr] = size
+        return ptr
+
+    def free(self, ptr, _size, _device, _stream):
+        del self.segments[ptr]
+        self.put(ptr)

@@ -6,14 +6,21 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from rig import MIB, empty, scribble, values
-from vramp import _library
+from rig import (
+    MIB,
+    RUNTIME,
+    current_stream,
+    driver,
+    empty,
+    filled,
+    overlap,
+    scribble,
+    stall,
+    values,
+)
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 16 * MIB
-# Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
-DEFAULT_STREAMS = [0, 1, 2]
-INVALID_ARGUMENT = 2
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +30,6 @@ def green():
     if version.value < 12080 or not torch.cuda.green_contexts.SUPPORTED:
         pytest.skip("needs green contexts")
     return torch.cuda.green_contexts.GreenContext.create(num_sms=8, device_id=0)
-
-
-def driver():
-    return ctypes.CDLL("libcuda.so.1")
 
 
 @contextmanager
@@ -71,35 +74,68 @@ def test_a_threads_first_tensor_makes_the_primary_context_current():
     assert current_context()
 
 
+@pytest.fixture(params=["separate", pytest.param("green", marks=pytest.mark.gpu)])
+def other_context(request):
+    if request.param == "green":
+        return lambda: inside(request.getfixturevalue("green"))
+    return separate_context
+
+
 @pytest.mark.parametrize("call", [on_a_new_thread, lambda function: function()])
-@pytest.mark.parametrize("kind", ["separate", pytest.param("green", marks=pytest.mark.gpu)])
-def test_the_default_stream_of_another_context_is_refused(request, kind, call):
-    green = request.getfixturevalue("green") if kind == "green" else None
-    tensor, pinned = empty(SIZE), empty(MIB, "cpu").pin_memory()
-    library, allocated = _library.load(), torch.cuda.memory_allocated()
-    # A block that is at hand must not be given out either.
-    empty(SIZE)
+def test_another_contexts_default_stream_has_memory_of_its_own(other_context, call):
+    idle = empty(SIZE).data_ptr()
 
-    def attempt():
-        with inside(green) if green else separate_context():
-            for use in [lambda: empty(SIZE), lambda: tensor.record_stream(default)]:
-                pytest.raises(RuntimeError, use).match("primary context")
-            for handle in map(ctypes.c_void_p, DEFAULT_STREAMS):
-                assert not library.vramp_malloc(ctypes.c_size_t(SIZE), 0, handle)
-                ptr = ctypes.c_void_p(pinned.data_ptr())
-                assert library.vramp_host_record_stream(ptr, 0, handle) == INVALID_ARGUMENT
+    def use():
+        with other_context():
+            context, tensor = current_context(), filled(SIZE, 1)
+            assert values(tensor) == {1} and not overlap(tensor, idle, SIZE)
+            address = tensor.data_ptr()
+            del tensor
+            assert empty(SIZE).data_ptr() == address and current_context() == context
 
-    default = torch.cuda.default_stream()
-    call(attempt)
-    assert torch.cuda.memory_allocated() == allocated
-    assert values(scribble(empty(SIZE))) == {255}
+    call(use)
+    assert empty(SIZE).data_ptr() == idle
+
+
+def test_a_trim_waits_for_work_in_another_context(other_context):
+    with other_context():
+        source = filled(SIZE, 2)
+        stall()
+        copy = source.clone()
+        del source
+        empty(8 * SIZE)
+        torch.cuda.empty_cache()
+        assert RUNTIME.cudaStreamQuery(current_stream()) == 0 and values(copy) == {2}
+
+
+def test_blocks_wait_for_a_recorded_stream_of_another_context_and_are_then_reused(other_context):
+    def pinned():
+        return torch.empty(SIZE, dtype=torch.uint8, pin_memory=True)
+
+    with other_context():
+        target, addresses = empty(SIZE), set()
+        for value in range(3, 9):
+            source = pinned().fill_(value)
+            addresses.add(source.data_ptr())
+            stall(50)
+            target.copy_(source, non_blocking=True)
+            del source
+            pinned().fill_(0)
+            assert values(target) == {value}
+        assert len(addresses) <= 3
 
 
 @pytest.mark.gpu
-def test_a_green_contexts_own_stream_is_refused(green):
-    stream, tensor = green.Stream(), empty(SIZE)
-    with pytest.raises(RuntimeError, match="primary context"), torch.cuda.stream(stream):
-        empty(SIZE)
-    with pytest.raises(RuntimeError, match="primary context"):
-        tensor.record_stream(stream)
-    assert values(scribble(tensor)) == {255}
+def test_a_green_contexts_own_stream_allocates_is_recorded_and_is_captured(green):
+    stream, tensor, graph = green.Stream(), filled(SIZE, 9), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        stall()
+        copy = tensor.clone()
+    tensor.record_stream(stream)
+    del tensor
+    scribble(empty(SIZE))
+    with torch.cuda.graph(graph, stream=stream):
+        output = copy + 1
+    graph.replay()
+    assert values(output) == {10}

@@ -72,19 +72,6 @@ def test_raw_pointers_are_freed_once():
         torch.cuda.caching_allocator_delete(ptr)
 
 
-def test_what_is_unsupported_raises_or_warns():
-    with pytest.raises(NotImplementedError, match="strategy:direct"):
-        torch.cuda.caching_allocator_enable(False)
-    with pytest.raises(NotImplementedError, match="no_split"):
-        torch.cuda.MemPool(no_split=True)
-    with pytest.raises(NotImplementedError, match="allocator of its own"):
-        torch.cuda.MemPool(torch._C._cuda_customAllocator(1, 1))
-    torch._C._accelerator_setAllocatorSettings("max_split_size_mb:64, expandable_segments: False")
-    with pytest.warns(UserWarning, match="no effect under vramp: max_split_size_mb, expandable"):
-        empty(300 * MIB)
-    torch._C._accelerator_setAllocatorSettings("")
-
-
 def test_the_profiler_sees_allocations():
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:

@@ -145,22 +145,6 @@ def test_a_capture_by_another_library_adds_no_pool_to_the_statistics():
     graph.reset()
 
 
-@since(2, 13)
-def test_a_storage_cannot_be_put_at_a_chosen_address():
-    storage = empty(SIZE).untyped_storage()
-    address = storage.data_ptr()
-    storage.resize_(0)
-    with pytest.raises(NotImplementedError, match="keep the storage alive"):
-        storage._resize_with_addr_(SIZE, address)
-
-
-@since(2, 16)
-def test_another_processs_segments_cannot_be_restored():
-    _tensor = empty(SIZE)
-    with pytest.raises(NotImplementedError, match="without vramp"):
-        memory._restore_expandable_segments(torch.cuda.memory_snapshot(), (0, 0))
-
-
 @since(2, 16)
 def test_a_lazy_clone_shares_its_block_and_is_copied_in_the_order_of_its_stream():
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -100,6 +100,63 @@ def test_a_recorded_block_is_reused_in_its_capture_once_its_stream_follows_the_o
     assert len(addresses) <= 4
 
 
+@pytest.mark.parametrize("reads_edges", [False, True])
+def test_a_wait_that_a_kernel_follows_at_once_is_seen_only_by_reading_edges(reads_edges):
+    configure = torch._C._accelerator_setAllocatorSettings
+    source, side, graph = filled(SIZE, 5), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    target = empty(SIZE)
+    configure(f"graph_capture_record_stream_reuse:{reads_edges}")
+    with torch.cuda.graph(graph):
+        configure("graph_capture_record_stream_reuse:False")
+        main, sent = torch.cuda.current_stream(), source.clone()
+        address = sent.data_ptr()
+
+        def pass_through_side(tensor):
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                target.copy_(tensor)
+            main.wait_stream(side)
+
+        pass_through_side(sent)
+        sent.record_stream(side)
+        del sent
+        source.copy_(target)
+        assert (empty(SIZE).data_ptr() == address) == reads_edges
+        pass_through_side(source)
+        assert scribble(empty(SIZE)).data_ptr() == address
+    graph.replay()
+    assert values(target) == {5}
+
+
+@pytest.mark.gpu
+def test_recorded_blocks_are_reused_while_another_thread_gives_the_capture_work():
+    counts, side, graph = torch.zeros(2, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    own, other, rounds, addresses = counts[:1], counts[1:], 3000, set()
+
+    def launch():
+        with torch.cuda.stream(side):
+            for _ in range(2 * rounds):
+                other.add_(1)
+
+    with torch.cuda.graph(graph, capture_error_mode="relaxed"):
+        main, thread = torch.cuda.current_stream(), threading.Thread(target=launch)
+        side.wait_stream(main)
+        thread.start()
+        for _ in range(rounds):
+            sent = own + 1
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                own.copy_(sent)
+            sent.record_stream(side)
+            addresses.add(sent.data_ptr())
+            del sent
+            main.wait_stream(side)
+        thread.join()
+        main.wait_stream(side)
+    graph.replay()
+    assert counts.tolist() == [rounds, 2 * rounds] and len(addresses) < rounds
+
+
 def test_a_large_tensor_in_a_pool_takes_one_driver_allocation():
     pool, before = torch.cuda.MemPool(), torch.cuda.memory_stats().get("num_device_alloc", 0)
     with torch.cuda.use_mem_pool(pool):

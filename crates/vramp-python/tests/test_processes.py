@@ -39,25 +39,17 @@ def test_each_refusal_to_install_leaves_pytorchs_allocator_working(tmp_path):
     output, _ = finish(start(SCRIPTS / "refusals.py", VRAMP_CACHE_DIR=str(tmp_path)))
     causes = ["this is 2.9.1: upgrade PyTorch", "this is 2.17.0.dev1: upgrade vramp"]
     causes += ["not built for CUDA", "not on the PATH", "did not compile"]
-    causes += ["unknown key", "ALLOCATOR_HOOK", "NO_CUDA_MEMORY_CACHING"]
-    causes += ["CUDA has started already", "native"]
+    causes += ["unknown key", "CUDA has started already", "native"]
     lines = output.splitlines()
     assert len(lines) == len(causes) and all(map(str.__contains__, lines, causes)), output
 
 
 @pytest.mark.usefixtures("cuda")
-def test_what_a_setting_rules_out_raises(tmp_path):
-    late_backend = "os.environ['PYTORCH_ALLOC_CONF'] = 'backend:native'"
-    cases = [
-        ("strategy:driver-pool", "", "does not offer the strategy"),
-        ("strategy:segments", "torch.ones(8).cuda().untyped_storage()._share_cuda_()", "pages"),
-        ("", late_backend, "backend"),
-    ]
-    for setting, step, cause in cases:
-        script = tmp_path / "script.py"
-        script.write_text(f"import os, torch\n{step}\ntorch.ones(8).cuda()")
-        _, errors = finish(start("-m", "vramp", script, VRAMP_CONF=setting), status=1)
-        assert cause in errors[errors.rindex("Error: ") :], errors
+def test_the_drivers_own_pool_is_refused(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import torch\ntorch.ones(8).cuda()")
+    _, errors = finish(start("-m", "vramp", script, VRAMP_CONF="strategy:driver-pool"), status=1)
+    assert "does not offer the strategy" in errors[errors.rindex("Error: ") :], errors
 
 
 def test_ranks_that_start_together_compile_once(tmp_path):

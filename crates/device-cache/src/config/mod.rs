@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpu_sys::SegmentSource;
+
 use crate::error::OutOfMemory;
 use crate::watcher::Watcher;
 
@@ -79,6 +81,7 @@ pub struct Config {
     pub(crate) max_bin: usize,
     pub(crate) max_cached: Option<usize>,
     pub(crate) on_pressure: Option<PressureCallback>,
+    pub(crate) source: Option<Arc<dyn SegmentSource>>,
     pub(crate) watcher: Option<Arc<dyn Watcher>>,
 }
 
@@ -112,6 +115,7 @@ impl Config {
             max_bin: usize::MAX,
             max_cached: None,
             on_pressure: None,
+            source: None,
             watcher: None,
         }
     }
@@ -158,6 +162,15 @@ impl Config {
     /// Make pages that other processes can be given, where the device can.
     pub fn exportable(self, exportable: bool) -> Self {
         Self { exportable, ..self }
+    }
+
+    /// Gets all memory from `source` in place of the driver, for graph pools made from the cache too.
+    ///
+    /// Its segments are never joined or remapped, so [`Strategy::Paged`] becomes [`Strategy::Segments`],
+    /// and [`Strategy::DriverPool`] is refused. The source may be called under the pool's lock, and so
+    /// must not use the cache.
+    pub fn source(self, source: Arc<dyn SegmentSource>) -> Self {
+        Self { source: Some(source), ..self }
     }
 
     /// Tells `watcher` when memory is got, returned or looked for.

@@ -87,6 +87,10 @@ impl Config {
     /// Poison and the driver's free must follow all work that may use a block, which with hidden
     /// waits takes an event on the whole device.
     pub(crate) fn validate_for(&self, device: &Device) -> Result<(), ConfigError> {
+        if self.source.is_some() && self.strategy == Strategy::DriverPool {
+            let valid = "any other, in a cache that has a source of segments";
+            return Err(ConfigError::bad_value("strategy", self.strategy, valid));
+        }
         let queues_work = self.poison || self.strategy == Strategy::DriverPool;
         if self.hidden_waits && queues_work && !device.has_device_events() {
             let valid = "false, with `poison` or `driver-pool` on a driver before CUDA 12.5";

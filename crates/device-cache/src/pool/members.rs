@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use gpu_sys::sync::Deadline;
-use vramp_pages::{Attempt, Checked, PageTable};
+use vramp_pages::{Attempt, Checked, PageTable, Supply};
 use vramp_placement::policy::Backing;
+use vramp_placement::{ByClass, Holes};
 use vramp_snapshot::PoolKind;
 
 use super::report::PoolUsage;
@@ -28,6 +29,9 @@ pub trait GroupMember: Send + Sync {
 
     /// The bytes of its pages that hold no live block.
     fn bytes_of_idle_pages(&self) -> u64;
+
+    /// Adds its idle ranges that share a page with a live block.
+    fn count_unreleasable(&self, holes: &mut ByClass<Holes>);
 
     /// Releases what nothing can use any more, waiting for the work on it until `deadline`.
     fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()>;
@@ -55,13 +59,15 @@ pub struct Membership {
 }
 
 impl Pool {
-    /// What a new graph pool needs: its place in the group, and an empty page table.
-    pub fn new_member(self: &Arc<Self>) -> (Membership, PageTable) {
+    /// What a new graph pool needs: its place in the group, and an empty page table. With no `supply`,
+    /// that gets its memory as this pool does.
+    pub fn new_member(self: &Arc<Self>, supply: Option<Supply>) -> (Membership, PageTable) {
         let (id, recording) =
             (PoolId::next(), self.recording.as_ref().map(Recording::add_private_pool));
         let tap = recording.as_ref().map(|recording| recording.tap.clone());
         let events = Events { tap, usage: None, graph_pool: Some(id), ..self.events.clone() };
-        let table = new_page_table(&self.device, &self.config, &self.group, &events, false);
+        let table =
+            new_page_table(&self.device, (&self.config, supply), &self.group, &events, false);
         (Membership { id, events, _recording: recording, parent: self.clone() }, table)
     }
 

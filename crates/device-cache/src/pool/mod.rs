@@ -7,6 +7,7 @@
 mod abandoned;
 mod check;
 mod exchange;
+mod fixed;
 mod gather;
 mod gpu_waits;
 mod group;
@@ -31,7 +32,7 @@ use std::sync::Arc;
 use gpu_sys::lock::{Mutex, MutexGuard, rank};
 use gpu_sys::sync::Scope;
 use gpu_sys::{Device, HiddenCaptures, Stream};
-use vramp_pages::{AliasUses, Memory, PageTable, Settings};
+use vramp_pages::{AliasUses, Memory, PageTable, Settings, Supply};
 use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Heap, PageMap, Purpose};
 
@@ -105,6 +106,9 @@ impl Pool {
         check_not_forked(device.origin())?;
         device.poll_deferred();
         let group = named.map_or_else(|| PoolGroup::new(&config), |(_, it)| it.group.clone());
+        if config.source.is_some() && config.strategy == Strategy::Paged {
+            config.strategy = Strategy::Segments;
+        }
         let wants_pages = config.strategy == Strategy::Paged;
         let fallback_reason = wants_pages.then(|| device.probe_mapping().err()).flatten();
         if let Some(error) = &fallback_reason {
@@ -138,7 +142,7 @@ impl Pool {
         let state = State {
             shards: Vec::new(),
             unowned: ByClass::default(),
-            table: new_page_table(device, &config, &group, &events, named.is_none()),
+            table: new_page_table(device, (&config, None), &group, &events, named.is_none()),
             phases: PhaseDetector::default(),
             sweeps: Sweeps::default(),
             reuse: config.reuse,
@@ -188,6 +192,11 @@ impl Pool {
         body(&shard)
     }
 
+    /// Its settings.
+    pub fn config(&self) -> Config {
+        self.config.clone()
+    }
+
     /// Whether the settings ask for that, or for a trace.
     pub fn has_exact_peaks(&self) -> bool {
         self.events.usage.is_some()
@@ -224,10 +233,10 @@ impl State {
     }
 }
 
-/// For the pool that has these `events`, general or for graphs.
+/// For the pool that has these `events`, general or for graphs. A `supply` overrides the settings'.
 fn new_page_table(
     device: &Device,
-    config: &Config,
+    (config, supply): (&Config, Option<Supply>),
     group: &PoolGroup,
     events: &Events,
     is_first: bool,
@@ -235,7 +244,11 @@ fn new_page_table(
     let is_for_graphs = events.graph_pool.is_some();
     let settings = Settings {
         purpose: if is_for_graphs { Purpose::Graphs } else { Purpose::General },
-        has_pages: config.strategy == Strategy::Paged,
+        supply: supply.unwrap_or(match &config.source {
+            Some(source) => Supply::Source(source.clone()),
+            None if config.strategy == Strategy::Paged => Supply::Pages,
+            None => Supply::Plain,
+        }),
         is_exportable: config.exportable,
         // A framework's graph pool keeps all its aliases, whatever the settings for reuse.
         keeps_aliases: config.keeps_addresses() || config.hidden_captures && is_for_graphs,

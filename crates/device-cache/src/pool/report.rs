@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramp_placement::Heap;
 use vramp_placement::policy::Backing;
+use vramp_placement::{ByClass, Heap, Holes, IdleRanges};
 
 use super::Pool;
 use super::exchange::free_finished_pending;
@@ -73,6 +73,22 @@ impl Pool {
         let general = self.group.pools().into_iter().map(|it| it.stats().reserved_bytes);
         let of_graphs = self.group.members().into_iter().map(|it| it.stats().reserved_bytes);
         general.chain(of_graphs).sum::<usize>() as u64
+    }
+
+    /// The idle ranges of all pools of its group that share a page with a live or pending block, so
+    /// that no trim returns them.
+    pub fn unreleasable_in_group(&self) -> ByClass<Holes> {
+        let mut holes = ByClass::<Holes>::default();
+        for pool in self.group.pools() {
+            let (state, mut idle) = (pool.state(), IdleRanges::default());
+            state.for_each_heaps(|heaps| {
+                holes.count(heaps);
+                idle.add(heaps);
+            });
+            idle.subtract_pages(state.pages(), &mut holes);
+        }
+        self.group.members().iter().for_each(|member| member.count_unreleasable(&mut holes));
+        holes
     }
 
     /// How much more the limits and the device allow.

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use gpu_sys::sync::Deadline;
 use gpu_sys::{ErrorKind, Result};
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeMap;
 use vramp_placement::policy::Backing;
-use vramp_placement::{Class, Extent, FreeRange, Heap, Pick};
+use vramp_placement::{Class, Extent, FreeRange, Heap, IdleRanges, Pick};
 
 use super::exchange::{free_finished_pending, give};
 use super::{Pool, State};
@@ -94,15 +94,15 @@ impl State {
 
     /// The bytes of the pages that lie wholly in free ranges, whichever streams hold those.
     pub(super) fn bytes_of_idle_pages(&self) -> u64 {
-        let mut idle = RangeSet::new();
-        let mut add = |heaps: &[Heap]| {
-            idle.extend(heaps.iter().flat_map(Heap::movable_ranges).map(|it| it.start..it.end()));
-        };
-        add(&self.unowned.0);
-        for shard in &self.shards {
-            shard.with_flushed(|state| add(state.heaps.all()));
-        }
-        idle.into_iter().map(|range| self.pages().bytes_within(range)).sum()
+        let mut idle = IdleRanges::default();
+        self.for_each_heaps(|heaps| idle.add(heaps));
+        idle.pages(self.pages()).iter().map(|range| range.end - range.start).sum()
+    }
+
+    /// Shows the pool's own heaps, and each stream's with all its idle blocks.
+    pub(super) fn for_each_heaps(&self, mut visit: impl FnMut(&[Heap; 3])) {
+        visit(&self.unowned.0);
+        self.shards.iter().for_each(|shard| shard.with_flushed(|state| visit(state.heaps.all())));
     }
 
     fn reset_demand(&mut self) {

@@ -23,6 +23,7 @@ mod recording;
 mod reuse;
 mod shapes;
 mod snapshot;
+mod sources;
 mod stitching;
 mod strategies;
 mod streams;

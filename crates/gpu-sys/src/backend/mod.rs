@@ -12,7 +12,9 @@ use std::time::Duration;
 use crate::{DevicePtr, Result};
 pub(crate) use handle::Handle;
 pub(crate) use latch::Latch;
-pub use types::{CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PoolSharing, RawStream};
+pub use types::{
+    CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PageFeatures, PoolSharing, RawStream,
+};
 
 pub(crate) type RawEvent = u64;
 pub(crate) type RawExec = u64;
@@ -31,6 +33,8 @@ pub(crate) struct Properties {
     pub total_memory: usize,
     /// `None` if the device has no virtual memory management.
     pub page_granularity: Option<usize>,
+    /// What the driver advertises, which it may yet refuse.
+    pub page_features: PageFeatures,
     pub pci_bus_id: Option<String>,
     pub host_numa_id: Option<u32>,
     pub has_device_events: bool,
@@ -46,6 +50,14 @@ pub(crate) enum CaptureStatus {
     Blocked,
 }
 
+/// Which of a device's contexts a stream may be of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Contexts {
+    Primary,
+    /// From then on, waits for the whole device cover the stream's context too.
+    Any,
+}
+
 /// One device of one driver. It may be called from any thread, and validates nothing.
 ///
 /// Every `unsafe` method needs the same of its caller: handles were made by this device and not
@@ -53,7 +65,9 @@ pub(crate) enum CaptureStatus {
 pub(crate) trait Backend: Send + Sync {
     fn properties(&self) -> Properties;
     fn is_current(&self) -> Result<bool>;
-    fn has_foreign_context(&self) -> bool;
+    /// The address of this thread's context, if that is on this device and not its primary one.
+    fn foreign_context(&self) -> Option<usize>;
+    fn can_access_peer(&self, owner: usize) -> Result<bool>;
     fn memory_info(&self) -> Result<MemoryInfo>;
     /// False where the driver cannot tell.
     fn is_idle(&self) -> Result<bool>;
@@ -63,7 +77,7 @@ pub(crate) trait Backend: Send + Sync {
 
     fn create_stream(&self) -> Result<RawStream>;
     /// Refuses a stream of another device. A stream under capture has no id to give.
-    unsafe fn stream_id(&self, stream: RawStream) -> Result<Option<u64>>;
+    unsafe fn stream_id(&self, stream: RawStream, contexts: Contexts) -> Result<Option<u64>>;
     /// A number that no other stream gets, and that can be asked for during a capture.
     unsafe fn stream_tag(&self, stream: RawStream) -> Result<Option<u64>>;
     /// Whether it synchronises with the default stream. Asking breaks its capture.
@@ -92,6 +106,8 @@ pub(crate) trait Backend: Send + Sync {
     }
     /// The id of the stream's active capture, and the nodes that its next work depends on.
     unsafe fn capture_frontier(&self, stream: RawStream) -> Result<Option<(u64, Vec<RawNode>)>>;
+    /// Makes a captured stream's next work depend on nothing.
+    unsafe fn clear_capture_frontier(&self, stream: RawStream) -> Result<()>;
     /// The nodes whose completion a node of an open capture waits for. It may leave some out.
     unsafe fn node_dependencies(&self, node: RawNode) -> Result<Vec<RawNode>>;
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()>;
@@ -107,8 +123,9 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()>;
 
     fn alloc(&self, len: usize) -> Result<DevicePtr>;
-    fn reserve_addresses(&self, len: usize) -> Result<DevicePtr>;
-    fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage>;
+    /// They begin at `wish` if that is possible, and not zero.
+    fn reserve_addresses(&self, len: usize, wish: DevicePtr) -> Result<DevicePtr>;
+    fn create_page(&self, len: usize, is_exportable: bool, with: PageFeatures) -> Result<RawPage>;
     /// The addresses must lie in one reservation. A `len` beyond the page's is refused.
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
     /// Adds the device of this ordinal to those that may use these adjacent mappings.
@@ -116,7 +133,7 @@ pub(crate) trait Backend: Send + Sync {
 
     unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd>;
     fn import_page(&self, descriptor: BorrowedFd<'_>) -> Result<RawPage>;
-    unsafe fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle>;
+    fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle>;
     fn open_legacy(&self, handle: LegacyHandle) -> Result<DevicePtr>;
     unsafe fn opened_size(&self, ptr: DevicePtr) -> Result<usize>;
 

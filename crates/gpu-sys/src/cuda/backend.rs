@@ -19,19 +19,21 @@ use super::graphs::{self, cu_exec, cu_graph, cu_mode};
 use super::in_progress::{InProgress, Subject};
 use super::kernels::Kernels;
 use super::latches;
+use super::other_contexts::{SeparateContexts, relay};
+use super::pages::{self, location};
 use super::pool::{self, cu_pool};
 use super::sharing;
 use super::status::{check, is_ready};
 use super::stream_tags;
 use super::transfers;
 use crate::backend::{
-    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawNode,
-    RawPage, RawPool, Transfer, UserObject, poll_for,
+    Backend, CaptureStatus, Contexts, Handle, Latch, Properties, RawEvent, RawExec, RawGraph,
+    RawNode, RawPage, RawPool, Transfer, UserObject, poll_for,
 };
 use crate::error::require;
 use crate::{
     Call, CaptureMode, DevicePtr, Error, ErrorKind, HostCaching, LegacyHandle, MemoryInfo,
-    PoolSharing, RawStream, Result,
+    PageFeatures, PoolSharing, RawStream, Result,
 };
 
 /// Even an idle device takes a moment to answer an event.
@@ -43,6 +45,7 @@ pub(super) struct CudaDevice {
     properties: Properties,
     kernels: Kernels,
     in_progress: InProgress,
+    separate: SeparateContexts,
 }
 
 impl CudaDevice {
@@ -61,13 +64,30 @@ impl CudaDevice {
             name,
             uuid,
             total_memory,
-            page_granularity: granularity(device),
+            page_granularity: pages::granularity(device),
+            page_features: pages::advertised_features(device),
             pci_bus_id: pci_bus_id(device),
             host_numa_id: host_numa_id(device),
             has_device_events: cu().cuCtxRecordEvent.is_some(),
         };
-        let (kernels, in_progress) = Default::default();
-        Ok(Self { device, context, properties, kernels, in_progress })
+        let (kernels, in_progress, separate) = Default::default();
+        Ok(Self { device, context, properties, kernels, in_progress, separate })
+    }
+
+    /// The context in which the stream's handle means that stream.
+    fn context_for(&self, stream: RawStream) -> Context {
+        // SAFETY: the stream is live, and so is its context.
+        let borrow = |it| unsafe { Context::borrow(std::ptr::with_exposed_provenance_mut(it)) };
+        stream.context().map_or(self.context, borrow)
+    }
+
+    /// The context that the stream is of.
+    unsafe fn owner_of(&self, stream: RawStream) -> Result<Context> {
+        if stream == RawStream::DEFAULT || stream.context().is_some() {
+            return Ok(self.context_for(stream));
+        }
+        let get = |context| unsafe { (cu().cuStreamGetCtx)(cu_stream(stream), context) };
+        Ok(unsafe { Context::borrow(self.context.fetch(Call::IdentifyStream, null_mut(), get)?) })
     }
 
     /// For calls that name an event, or ask about a stream.
@@ -78,25 +98,11 @@ impl CudaDevice {
     /// For calls that give a stream work, or wait for it.
     fn on<T>(&self, stream: RawStream, call: impl FnOnce(sys::CUstream) -> T) -> T {
         // Only this thread can make its default stream part of a capture, or ask whether it is.
-        let subject = match stream {
-            RawStream::PER_THREAD_DEFAULT if unsafe { self.is_capturing(stream) } == Ok(true) => {
-                Subject::Unknown
-            }
-            _ => Subject::Stream(stream),
-        };
+        let is_own_capture =
+            stream.is_per_thread() && unsafe { self.is_capturing(stream) } == Ok(true);
+        let subject = if is_own_capture { Subject::Unknown } else { Subject::Stream(stream) };
         self.in_progress.during(subject, || call(cu_stream(stream)))
     }
-}
-
-fn granularity(device: sys::CUdevice) -> Option<usize> {
-    let attribute =
-        sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let (mut supported, mut size) = (0, 0);
-    // A failing call leaves its zero in place, which reads as "not supported".
-    unsafe { (cu().cuDeviceGetAttribute)(&mut supported, attribute, device) };
-    unsafe { (cu().cuMemGetAllocationGranularity)(&mut size, &page_properties(device), minimum) };
-    (supported != 0 && size > 0).then_some(size)
 }
 
 fn pci_bus_id(device: sys::CUdevice) -> Option<String> {
@@ -112,20 +118,8 @@ fn host_numa_id(device: sys::CUdevice) -> Option<u32> {
     node.try_into().ok()
 }
 
-fn location(device: sys::CUdevice) -> sys::CUmemLocation {
-    // The bindings name the second field differently from 13.2 on, with the same layout.
-    let fields = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int, device];
-    // SAFETY: so both are two integers, of which the first is a valid kind.
-    unsafe { std::mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
-}
-
-fn page_properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(device),
-        // SAFETY: zero is valid, and "none", for each of the other fields.
-        ..unsafe { std::mem::zeroed() }
-    }
+fn require_primary(stream: RawStream) -> Result<()> {
+    require(stream.context().is_none(), "vramp's kernels run only in the primary context")
 }
 
 fn cu_stream(stream: RawStream) -> sys::CUstream {
@@ -145,12 +139,18 @@ impl Backend for CudaDevice {
         Ok(self.context.is(Context::current(Call::QueryDevice)?))
     }
 
-    fn has_foreign_context(&self) -> bool {
-        let is_other = |current: sys::CUcontext| !current.is_null() && !self.context.is(current);
-        let mut owner = self.device;
-        Context::current(Call::QueryDevice).is_ok_and(is_other)
-            && (unsafe { (cu().cuCtxGetDevice)(&mut owner) }.result().is_err()
-                || owner == self.device)
+    fn foreign_context(&self) -> Option<usize> {
+        let is_other = |current: &sys::CUcontext| !current.is_null() && !self.context.is(*current);
+        let (current, mut owner) =
+            (Context::current(Call::QueryDevice).ok().filter(is_other)?, self.device);
+        // One that has been destroyed has no device, and fails every later call.
+        unsafe { (cu().cuCtxGetDevice)(&mut owner) };
+        (owner == self.device).then(|| current.expose_provenance())
+    }
+
+    fn can_access_peer(&self, owner: usize) -> Result<bool> {
+        let ask = |can| unsafe { (cu().cuDeviceCanAccessPeer)(can, self.device, owner as c_int) };
+        Ok(self.context.fetch(Call::QueryDevice, 0, ask)? != 0)
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
@@ -177,10 +177,14 @@ impl Backend for CudaDevice {
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.separate.wait()?;
         self.context.call(Call::SynchronizeDevice, || unsafe { (cu().cuCtxSynchronize)() })
     }
 
     unsafe fn release(&self, handle: Handle) -> Result<()> {
+        if handle.release_call().is_stalling_free() {
+            self.separate.wait()?;
+        }
         self.context.call(handle.release_call(), || unsafe {
             match handle {
                 Handle::Stream(raw) => self.briefly(|| (cu().cuStreamDestroy_v2)(cu_stream(raw))),
@@ -205,54 +209,57 @@ impl Backend for CudaDevice {
         Ok(RawStream::from_ptr(self.context.fetch(Call::CreateStream, null_mut(), create)?.cast()))
     }
 
-    unsafe fn stream_id(&self, raw: RawStream) -> Result<Option<u64>> {
-        let (call, stream) = (Call::IdentifyStream, cu_stream(raw));
-        if raw != RawStream::DEFAULT {
-            let get = |context| unsafe { (cu().cuStreamGetCtx)(stream, context) };
-            let is_ours = self.context.is(self.context.fetch(call, null_mut(), get)?);
-            require(is_ours, "the stream is not of this device's primary context")?;
+    unsafe fn stream_id(&self, raw: RawStream, contexts: Contexts) -> Result<Option<u64>> {
+        let (owner, stream) = (unsafe { self.owner_of(raw) }?, cu_stream(raw));
+        if owner != self.context {
+            let may_differ = contexts == Contexts::Any;
+            require(may_differ, "the stream is not of this device's primary context")?;
+            self.briefly(|| unsafe { self.separate.admit(self.device, owner, stream) })?;
         }
+        let get = |id| unsafe { (cu().cuStreamGetId)(stream, id) };
         // Asking for the id would break a capture.
         self.briefly(|| match unsafe { self.is_capturing(raw) }? {
             true => Ok(None),
-            false => self
-                .context
-                .fetch(call, 0, |id| unsafe { (cu().cuStreamGetId)(stream, id) })
-                .map(Some),
+            false => self.context_for(raw).fetch(Call::IdentifyStream, 0, get).map(Some),
         })
     }
 
     unsafe fn stream_tag(&self, stream: RawStream) -> Result<Option<u64>> {
+        if let Some(context) = stream.context() {
+            return Ok(Some(context as u64));
+        }
         self.briefly(|| unsafe { stream_tags::tag_of(&self.context, cu_stream(stream)) })
     }
 
     unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
         let get = |flags| unsafe { (cu().cuStreamGetFlags)(cu_stream(stream), flags) };
-        let flags = self.briefly(|| self.context.fetch(Call::IdentifyStream, 0, get))?;
+        let flags =
+            self.briefly(|| self.context_for(stream).fetch(Call::IdentifyStream, 0, get))?;
         Ok(flags & sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32 == 0)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
         let query = || self.briefly(|| unsafe { (cu().cuStreamQuery)(cu_stream(stream)) });
-        is_ready(Call::QueryStream, self.context.enter(Call::QueryStream, query)?)
+        is_ready(Call::QueryStream, self.context_for(stream).enter(Call::QueryStream, query)?)
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
         let wait = || self.on(stream, |stream| unsafe { (cu().cuStreamSynchronize)(stream) });
-        self.context.call(Call::SynchronizeStream, wait)
+        self.context_for(stream).call(Call::SynchronizeStream, wait)
     }
 
     unsafe fn hold_stream(&self, stream: RawStream, latch: Arc<Latch>) -> Result<()> {
-        self.on(stream, |stream| unsafe { latches::hold(&self.context, stream, latch) })
+        self.on(stream, |raw| unsafe { latches::hold(&self.context_for(stream), raw, latch) })
     }
 
     unsafe fn delay_stream(&self, stream: RawStream, time: Duration) -> Result<()> {
+        require_primary(stream)?;
         self.on(stream, |stream| unsafe { self.kernels.delay(&self.context, stream, time) })
     }
 
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let wait = || unsafe { (cu().cuStreamWaitEvent)(cu_stream(stream), cu_event(event), 0) };
-        self.briefly(|| self.context.call(Call::WaitOnStream, wait))
+        self.briefly(|| self.context_for(stream).call(Call::WaitOnStream, wait))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -262,14 +269,29 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        let record = || unsafe { (cu().cuEventRecord)(cu_event(event), cu_stream(stream)) };
-        self.briefly(|| self.context.call(Call::RecordEvent, record))
+        let record_on = |stream| unsafe { (cu().cuEventRecord)(cu_event(event), stream) };
+        let owner =
+            self.separate.has_any().then(|| unsafe { self.owner_of(stream) }).transpose()?;
+        let Some(owner) = owner.filter(|&it| self.separate.contains(it)) else {
+            let record = || record_on(cu_stream(stream));
+            return self.briefly(|| self.context_for(stream).call(Call::RecordEvent, record));
+        };
+        if unsafe { self.is_capturing(stream) }? {
+            let message = "a capture in a separate context takes none of the primary one's events";
+            return Err(Error::in_call(Call::RecordEvent, ErrorKind::NotSupported, message));
+        }
+        let record_own = |own| unsafe { (cu().cuEventRecord)(own, cu_stream(stream)) };
+        self.briefly(|| relay((owner, self.context), record_own, record_on))
     }
 
     unsafe fn record_device_event(&self, event: RawEvent) -> Result<()> {
         let record = cu().cuCtxRecordEvent.ok_or_else(|| {
             Error::in_call(Call::RecordEvent, ErrorKind::NotSupported, "it needs CUDA 12.5")
         })?;
+        for other in self.separate.live() {
+            let record_own = |own| unsafe { record(other.as_raw(), own) };
+            relay((other, self.context), record_own, |_| sys::CUresult::CUDA_SUCCESS)?;
+        }
         let record = || unsafe { record(self.context.as_raw(), cu_event(event)) };
         self.context.call(Call::RecordEvent, record)
     }
@@ -292,11 +314,20 @@ impl Backend for CudaDevice {
         if !unsafe { self.is_capturing(stream) }? {
             return Ok(CaptureStatus::Absent);
         }
-        Ok(self.briefly(|| unsafe { graphs::status(&self.context, cu_stream(stream)) })?.0)
+        Ok(self
+            .briefly(|| unsafe { graphs::status(&self.context_for(stream), cu_stream(stream)) })?
+            .0)
     }
 
     unsafe fn capture_frontier(&self, stream: RawStream) -> Result<Option<(u64, Vec<RawNode>)>> {
-        self.briefly(|| unsafe { graphs::frontier(&self.context, cu_stream(stream)) })
+        self.briefly(|| unsafe { graphs::frontier(&self.context_for(stream), cu_stream(stream)) })
+    }
+
+    unsafe fn clear_capture_frontier(&self, stream: RawStream) -> Result<()> {
+        let update = cu().cuStreamUpdateCaptureDependencies;
+        let set = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+        let clear = || unsafe { update(cu_stream(stream), null_mut(), 0, set as u32) };
+        self.briefly(|| self.context_for(stream).call(Call::UpdateCapture, clear))
     }
 
     unsafe fn node_dependencies(&self, node: RawNode) -> Result<Vec<RawNode>> {
@@ -304,22 +335,23 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        unsafe { graphs::is_capturing(&self.context, cu_stream(stream)) }
+        unsafe { graphs::is_capturing(&self.context_for(stream), cu_stream(stream)) }
     }
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
         let begin = || unsafe { (cu().cuStreamBeginCapture_v2)(cu_stream(stream), cu_mode(mode)) };
-        self.in_progress.exclusively(|_| false, || self.context.call(Call::BeginCapture, begin))
+        self.in_progress
+            .exclusively(|_| false, || self.context_for(stream).call(Call::BeginCapture, begin))
     }
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
-        let is_captured = |other| {
-            other != RawStream::PER_THREAD_DEFAULT
-                && unsafe { self.is_capturing(other) } == Ok(true)
+        let is_captured = |other: RawStream| {
+            !other.is_per_thread() && unsafe { self.is_capturing(other) } == Ok(true)
         };
         let end = |graph| unsafe { (cu().cuStreamEndCapture)(cu_stream(stream), graph) };
         let end = |graph| self.in_progress.exclusively(is_captured, || end(graph));
-        Ok(self.context.fetch(Call::EndCapture, null_mut(), end)?.expose_provenance() as RawGraph)
+        Ok(self.context_for(stream).fetch(Call::EndCapture, null_mut(), end)?.expose_provenance()
+            as RawGraph)
     }
 
     unsafe fn give_to_capture(
@@ -328,7 +360,9 @@ impl Backend for CudaDevice {
         capture: u64,
         kept: ManuallyDrop<UserObject>,
     ) -> Result<()> {
-        self.briefly(|| unsafe { graphs::give(&self.context, cu_stream(stream), capture, kept) })
+        self.briefly(|| unsafe {
+            graphs::give(&self.context_for(stream), cu_stream(stream), capture, kept)
+        })
     }
 
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec> {
@@ -337,25 +371,20 @@ impl Backend for CudaDevice {
 
     unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()> {
         let launch = || unsafe { (cu().cuGraphLaunch)(cu_exec(exec), cu_stream(stream)) };
-        self.context.call(Call::Launch, launch)
+        self.context_for(stream).call(Call::Launch, launch)
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
         self.context.fetch(Call::Alloc, 0, |ptr| unsafe { (cu().cuMemAlloc_v2)(ptr, len) })
     }
 
-    fn reserve_addresses(&self, len: usize) -> Result<DevicePtr> {
-        let reserve = |start| unsafe { (cu().cuMemAddressReserve)(start, len, 0, 0, 0) };
+    fn reserve_addresses(&self, len: usize, wish: DevicePtr) -> Result<DevicePtr> {
+        let reserve = |start| unsafe { (cu().cuMemAddressReserve)(start, len, 0, wish, 0) };
         self.context.fetch(Call::ReserveAddresses, 0, reserve)
     }
 
-    fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage> {
-        let mut properties = page_properties(self.device);
-        if is_exportable {
-            properties.requestedHandleTypes = sharing::DESCRIPTOR;
-        }
-        let create = |page| unsafe { (cu().cuMemCreate)(page, len, &properties, 0) };
-        self.context.fetch(Call::CreatePage, 0, create)
+    fn create_page(&self, len: usize, is_exportable: bool, with: PageFeatures) -> Result<RawPage> {
+        pages::create((&self.context, self.device), len, is_exportable, with)
     }
 
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
@@ -379,8 +408,8 @@ impl Backend for CudaDevice {
         sharing::import_page(&self.context, descriptor)
     }
 
-    unsafe fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
-        unsafe { sharing::legacy_handle(&self.context, ptr) }
+    fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
+        sharing::legacy_handle(&self.context, ptr)
     }
 
     fn open_legacy(&self, handle: LegacyHandle) -> Result<DevicePtr> {
@@ -418,7 +447,7 @@ impl Backend for CudaDevice {
         stream: RawStream,
         len: usize,
     ) -> Result<DevicePtr> {
-        self.context.fetch(Call::AllocFromPool, 0, |ptr| unsafe {
+        self.context_for(stream).fetch(Call::AllocFromPool, 0, |ptr| unsafe {
             self.on(stream, |stream| {
                 (cu().cuMemAllocFromPoolAsync)(ptr, len, cu_pool(pool), stream)
             })
@@ -427,7 +456,7 @@ impl Backend for CudaDevice {
 
     unsafe fn free_to_pool(&self, ptr: DevicePtr, stream: RawStream) -> Result<()> {
         let free = || self.on(stream, |stream| unsafe { (cu().cuMemFreeAsync)(ptr, stream) });
-        self.context.call(Call::FreeToPool, free)
+        self.context_for(stream).call(Call::FreeToPool, free)
     }
 
     unsafe fn pool_reserved(&self, pool: RawPool) -> Result<(usize, usize)> {
@@ -443,7 +472,10 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn transfer(&self, stream: RawStream, transfer: Transfer) -> Result<()> {
-        let (context, kernels) = (&self.context, &self.kernels);
+        if matches!(transfer, Transfer::CountUnequal { .. }) {
+            require_primary(stream)?;
+        }
+        let (context, kernels) = (&self.context_for(stream), &self.kernels);
         self.on(stream, |stream| unsafe { transfers::queue(context, kernels, stream, transfer) })
     }
 }

@@ -8,8 +8,8 @@ use super::functions::cu;
 use super::status::check;
 use crate::{Call, Result};
 
-/// A primary context, retained and never released.
-#[derive(Debug)]
+/// A primary context, retained and never released, or one of other code's while a call uses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Context(sys::CUcontext);
 
 // SAFETY: a context handle may be used by any number of threads.
@@ -23,6 +23,12 @@ impl Context {
         // SAFETY: `context` outlives the call.
         check(Call::OpenDevice, unsafe { (cu().cuDevicePrimaryCtxRetain)(&mut context, device) })?;
         Ok(Self(context))
+    }
+
+    /// # Safety
+    /// It must be live for as long as the result is used.
+    pub unsafe fn borrow(context: sys::CUcontext) -> Self {
+        Self(context)
     }
 
     #[inline]
@@ -47,7 +53,7 @@ impl Context {
         if self.is(current) {
             return Ok(body());
         }
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is retained for good, or borrowed.
         check(call, unsafe { (cu().cuCtxPushCurrent_v2)(self.0) })?;
         let result = body();
         // A failure here is not reported: the caller would lose what `body` acquired.

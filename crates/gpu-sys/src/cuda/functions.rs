@@ -23,6 +23,9 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> CUresult,)*
             /// Drivers before CUDA 12.5 lack it.
             pub cuCtxRecordEvent: Option<unsafe extern "C" fn(CUcontext, CUevent) -> CUresult>,
+            /// Drivers before CUDA 12.4 lack it.
+            pub cuStreamGetGreenCtx:
+                Option<unsafe extern "C" fn(CUstream, *mut *mut c_void) -> CUresult>,
         }
 
         fn look_up(library: &Library) -> Result<Functions> {
@@ -31,6 +34,7 @@ macro_rules! functions {
                 Ok(Functions {
                     $($name: *library.get(stringify!($name)).map_err(|_| too_old(stringify!($name)))?,)*
                     cuCtxRecordEvent: library.get("cuCtxRecordEvent").ok().map(|it| *it),
+                    cuStreamGetGreenCtx: library.get("cuStreamGetGreenCtx").ok().map(|it| *it),
                 })
             }
         }
@@ -43,6 +47,7 @@ functions! {
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxSynchronize();
+    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
     cuDeviceGetCount(*mut c_int);
@@ -109,6 +114,7 @@ functions! {
     cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuPointerGetAttribute(*mut c_void, CUpointer_attribute, CUdeviceptr);
     cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamDestroy_v2(CUstream);
@@ -125,6 +131,7 @@ functions! {
     cuStreamQuery(CUstream);
     cuStreamSetAttribute(CUstream, CUstreamAttrID, *const CUstreamAttrValue);
     cuStreamSynchronize(CUstream);
+    cuStreamUpdateCaptureDependencies(CUstream, *mut CUgraphNode, usize, c_uint);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuUserObjectCreate(*mut CUuserObject, *mut c_void, CUhostFn, c_uint, c_uint);

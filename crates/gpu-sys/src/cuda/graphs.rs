@@ -108,9 +108,9 @@ pub(super) unsafe fn dependencies(context: &Context, node: RawNode) -> Result<Ve
     let (get, node) = (cu().cuGraphNodeGetDependencies, with_exposed_provenance_mut(node as usize));
     let ask = |nodes, count: &mut usize| {
         // SAFETY: `nodes` is null, or has room for `count`.
-        match context.enter(Call::QueryCapture, || unsafe { get(node, nodes, count) })? {
+        match context.enter(Call::ReadGraph, || unsafe { get(node, nodes, count) })? {
             outcome if outcome as u32 == LOSSY_QUERY => *count = 0,
-            outcome => check(Call::QueryCapture, outcome)?,
+            outcome => check(Call::ReadGraph, outcome)?,
         }
         Ok::<_, Error>(())
     };

@@ -8,6 +8,8 @@ mod in_progress;
 mod kernels;
 mod latches;
 mod load;
+mod other_contexts;
+mod pages;
 mod pool;
 mod sharing;
 mod status;

@@ -9,7 +9,7 @@ use super::functions::cu;
 use crate::backend::RawPage;
 use crate::{Call, DevicePtr, LegacyHandle, Result};
 
-pub(super) const DESCRIPTOR: sys::CUmemAllocationHandleType =
+const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// # Safety
@@ -33,10 +33,8 @@ pub(super) fn import_page(context: &Context, descriptor: BorrowedFd<'_>) -> Resu
     context.fetch(Call::ImportPage, 0, import)
 }
 
-/// # Safety
-/// `ptr` must be the start of live plain memory.
-pub(super) unsafe fn legacy_handle(context: &Context, ptr: DevicePtr) -> Result<LegacyHandle> {
-    // SAFETY: the handle is 64 bytes.
+pub(super) fn legacy_handle(context: &Context, ptr: DevicePtr) -> Result<LegacyHandle> {
+    // SAFETY: the handle is 64 bytes, and the driver checks the address.
     let get = |bytes: *mut [u8; 64]| unsafe { (cu().cuIpcGetMemHandle)(bytes.cast(), ptr) };
     context.fetch(Call::ExportLegacy, [0; 64], get).map(LegacyHandle::from_bytes)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::backend::poll_for;
 use crate::lock::{Mutex, rank};
-use crate::{Device, Error, ErrorKind, RawStream, Result, Stream};
+use crate::{Device, Error, ErrorKind, Result, Stream};
 
 /// Says that a graph capture is open on a device, or about to be.
 ///
@@ -104,8 +104,8 @@ impl Stream {
         // SAFETY: `self` keeps the stream alive.
         let ask = || unsafe { device.backend()?.stream_is_blocking(raw) };
         // Asking would break a capture that has begun already.
-        let is_blocking = raw == RawStream::PER_THREAD_DEFAULT
-            || !self.is_owned() && (self.is_capturing()? || ask()?);
+        let is_blocking =
+            raw.is_per_thread() || !self.is_owned() && (self.is_capturing()? || ask()?);
         let _admission = device.origin().admit()?;
         let (gate, thread) = (device.capture_gate(), std::thread::current().id());
         let announced = Announced { thread, is_own };

@@ -1,10 +1,12 @@
 //! Which pages are mapped where on a device, for other devices and processes that are to see them.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::ops::Range;
+use std::os::fd::{OwnedFd, RawFd};
 
 use crate::backend::{Backend, Handle, RawPage};
 use crate::error::require;
+use crate::kept_descriptor::KeptDescriptor;
 use crate::{Device, DevicePtr, Error, ErrorKind, Result};
 
 /// Every entry is live in the driver, since `cuMemUnmap` and `cuMemRelease` run under its lock.
@@ -12,8 +14,11 @@ use crate::{Device, DevicePtr, Error, ErrorKind, Result};
 pub(crate) struct Directory {
     /// The ordinals of the other devices that may use every mapping.
     peers: Vec<usize>,
+    /// The length of each range of reserved addresses.
+    reservations: BTreeMap<DevicePtr, usize>,
     mappings: BTreeMap<DevicePtr, (usize, Option<PageId>)>,
     exportable: BTreeMap<RawPage, PageId>,
+    by_id: BTreeMap<PageId, (RawPage, Option<KeptDescriptor>)>,
     /// A process that imports its own page may be given the handle that it has already.
     imported: Vec<RawPage>,
     pages_made: u64,
@@ -45,6 +50,11 @@ impl Directory {
     pub fn add_exportable(&mut self, page: RawPage) {
         self.pages_made += 1;
         self.exportable.insert(page, PageId(self.pages_made));
+        self.by_id.insert(PageId(self.pages_made), (page, None));
+    }
+
+    pub fn add_reservation(&mut self, start: DevicePtr, len: usize) {
+        self.reservations.insert(start, len);
     }
 
     pub fn add_imported(&mut self, page: RawPage) {
@@ -77,20 +87,33 @@ impl Directory {
         match handle {
             Handle::Page(page) => match self.imported.iter().position(|&it| it == page) {
                 Some(index) => _ = self.imported.swap_remove(index),
-                None => _ = self.exportable.remove(&page),
+                None => drop(self.exportable.remove(&page).and_then(|it| self.by_id.remove(&it))),
             },
             Handle::Mapping { start, .. } => _ = self.mappings.remove(&start),
+            Handle::Addresses { start, .. } => _ = self.reservations.remove(&start),
             _ => {}
         }
     }
 }
 
 impl Device {
-    /// Lets work on `peer` use all memory that is mapped on this device, now and later.
+    /// Whether the hardware lets work on this device use the memory of another.
+    pub fn can_access_peer(&self, owner: &Device) -> Result<bool> {
+        require(self.shares_driver_with(owner), "the devices differ in driver")?;
+        self.backend()?.can_access_peer(owner.ordinal())
+    }
+
+    /// Lets work on `peer` use all memory that is mapped on this device, now and later. It fails with
+    /// [`ErrorKind::NotSupported`] unless that [can access](Self::can_access_peer) this one.
     ///
     /// Plain memory is not affected. After an error, some of the mappings may be open to it.
     pub fn allow_peer(&self, peer: &Device) -> Result<()> {
-        require(self.shares_driver_with(peer), "the devices differ in driver")?;
+        // Otherwise every later mapping would fail, as it is opened to that peer.
+        if peer != self && !peer.can_access_peer(self)? {
+            let (accessor, owner) = (peer.ordinal(), self.ordinal());
+            let message = format!("device {accessor} has no peer access to device {owner}");
+            return Err(Error::new(ErrorKind::NotSupported, message));
+        }
         let (backend, mut directory) = (self.backend()?, self.directory());
         if peer != self && !directory.peers.contains(&peer.ordinal()) {
             for (&ptr, &(size, _)) in &directory.mappings {
@@ -100,6 +123,13 @@ impl Device {
             directory.peers.push(peer.ordinal());
         }
         Ok(())
+    }
+
+    /// The [reserved addresses](Self::reserve_addresses) that `ptr` lies in, if any.
+    pub fn reservation_around(&self, ptr: DevicePtr) -> Option<Range<DevicePtr>> {
+        let directory = self.origin().is_usable().then(|| self.directory())?;
+        let (&start, &len) = directory.reservations.range(..=ptr).next_back()?;
+        Some(start..start + len as u64).filter(|range| range.contains(&ptr))
     }
 
     /// The [exportable](Self::create_exportable_page) pages behind `len` bytes at `ptr`, in order.
@@ -124,13 +154,26 @@ impl Device {
     /// As [`Page::export`](crate::Page::export). It is `None` once the page has been released.
     pub fn export_page(&self, id: PageId) -> Result<Option<OwnedFd>> {
         let (backend, directory) = (self.backend()?, self.directory());
-        let found = directory.exportable.iter().find(|&(_, &known)| known == id);
         // SAFETY: the directory lists only live pages.
-        found.map(|(&page, _)| unsafe { backend.export_page(page) }).transpose()
+        directory.by_id.get(&id).map(|&(page, _)| unsafe { backend.export_page(page) }).transpose()
+    }
+
+    /// The number of an exported descriptor that stays open until the page is released, for a process
+    /// that copies it with `pidfd_getfd`. No forked child keeps it.
+    ///
+    /// It is `None` once the page has been released, or if a quarter of the process's descriptors are in use.
+    pub fn keep_page_exported(&self, id: PageId) -> Result<Option<RawFd>> {
+        let (backend, mut directory) = (self.backend()?, self.directory());
+        let Some((page, kept)) = directory.by_id.get_mut(&id) else { return Ok(None) };
+        if kept.is_none() {
+            // SAFETY: the directory lists only live pages.
+            *kept = KeptDescriptor::new(unsafe { backend.export_page(*page) }?);
+        }
+        Ok(kept.as_ref().map(KeptDescriptor::number))
     }
 
     /// Whether the page has not been released.
     pub fn has_page(&self, id: PageId) -> bool {
-        self.origin().is_usable() && self.directory().exportable.values().any(|&it| it == id)
+        self.origin().is_usable() && self.directory().by_id.contains_key(&id)
     }
 }

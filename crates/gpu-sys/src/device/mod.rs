@@ -23,7 +23,7 @@ use crossbeam_queue::SegQueue;
 use crate::backend::{Backend, Properties};
 use crate::lock::{Mutex, MutexGuard, rank};
 use crate::process::Admission;
-use crate::{CaptureMode, MemoryInfo, Origin, Result};
+use crate::{CaptureMode, MemoryInfo, Origin, PageFeatures, RawStream, Result};
 use capture_gate::CaptureGate;
 pub use capture_gate::{CaptureHold, CaptureNotice, HiddenCaptures};
 pub use capture_status::CaptureId;
@@ -60,6 +60,7 @@ struct Inner {
     unretained: SegQueue<Box<dyn Send>>,
     backend: Box<dyn Backend>,
     properties: Properties,
+    page_features: Mutex<rank::Leaf, PageFeatures>,
     resources: Mutex<rank::Leaf, Resources>,
     directory: Mutex<rank::PageDirectory, Directory>,
     deferred: SegQueue<Box<dyn Deferred>>,
@@ -87,6 +88,7 @@ impl Device {
             unretained,
             backend,
             properties,
+            page_features: Mutex::default(),
             resources,
             directory: Mutex::default(),
             deferred,
@@ -116,6 +118,24 @@ impl Device {
     /// The unit of pages and address ranges, or `None` if the device cannot map memory.
     pub fn page_granularity(&self) -> Option<usize> {
         self.0.properties.page_granularity
+    }
+
+    /// What its new pages get: each advertised feature that [`probe_mapping`](Self::probe_mapping) or
+    /// [`can_export_pages`](Self::can_export_pages) has found to work.
+    pub fn page_features(&self) -> PageFeatures {
+        if self.origin().is_forked() {
+            PageFeatures::default()
+        } else {
+            *self.0.page_features.lock()
+        }
+    }
+
+    pub(crate) fn advertised_page_features(&self) -> PageFeatures {
+        self.0.properties.page_features
+    }
+
+    pub(crate) fn enable_page_feature(&self, enable: impl FnOnce(&mut PageFeatures)) {
+        enable(&mut self.0.page_features.lock());
     }
 
     /// Its address on the PCI bus, such as `0000:3B:00.0`, if it has one.
@@ -165,7 +185,20 @@ impl Device {
     ///
     /// Other code's default streams are then that context's, and not those of this device.
     pub fn has_foreign_context(&self) -> bool {
-        self.strict_backend().is_ok_and(|backend| backend.has_foreign_context())
+        self.foreign_context().is_some()
+    }
+
+    /// The stream that other code on this thread means by `raw`. It differs only for a default stream
+    /// under a [foreign context](Self::has_foreign_context), and is then for
+    /// [`borrow_stream_of_any_context`](Self::borrow_stream_of_any_context).
+    pub fn stream_as_meant(&self, raw: RawStream) -> RawStream {
+        let is_default = matches!(raw, RawStream::DEFAULT | RawStream::PER_THREAD_DEFAULT);
+        is_default.then(|| self.foreign_context()).flatten().map_or(raw, |it| raw.in_context(it))
+    }
+
+    #[inline]
+    fn foreign_context(&self) -> Option<usize> {
+        self.strict_backend().ok()?.foreign_context()
     }
 
     /// The process that opened it.

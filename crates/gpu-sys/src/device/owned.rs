@@ -104,7 +104,7 @@ impl Owned {
                     let _hold = device.hold_off_captures()?;
                     device.0.frees.unless_held_off(release)
                 }
-                Call::ReleasePage | Call::Unmap => {
+                Call::ReleasePage | Call::Unmap | Call::FreeAddresses => {
                     let mut directory = device.directory();
                     release().map(|()| directory.forget(handle))
                 }

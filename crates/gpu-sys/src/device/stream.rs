@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::ThreadId;
 
-use crate::backend::Handle;
+use crate::backend::{Contexts, Handle};
 use crate::device::Owned;
 use crate::error::require;
 use crate::{Device, Error, ErrorKind, Event, RawStream, Result};
@@ -104,6 +104,21 @@ impl Device {
         unsafe { self.wrap_stream(raw, Kind::Borrowed(Some(Box::new(owner)))) }
     }
 
+    /// As [`borrow_stream`](Self::borrow_stream), and also takes a stream of a green context or of one
+    /// from `cuCtxCreate` on this device. Waits for the whole device then cover that context too.
+    ///
+    /// # Safety
+    /// `raw` must be live until `owner` is dropped or, with none, the result and all its clones. Its
+    /// context must not be destroyed during another thread's call on this device.
+    pub unsafe fn borrow_stream_of_any_context(
+        &self,
+        raw: RawStream,
+        owner: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Result<Stream> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.wrap_stream_of(Contexts::Any, raw, Kind::Borrowed(owner)) }
+    }
+
     /// A stream that other code may destroy at any time. Its handle is used only in this call.
     /// One under capture is refused.
     ///
@@ -118,13 +133,23 @@ impl Device {
     /// # Safety
     /// `raw` must be live for as long as `kind` lets it be used.
     unsafe fn wrap_stream(&self, raw: RawStream, kind: Kind) -> Result<Stream> {
-        let raw = if raw.is_legacy_default() { RawStream::DEFAULT } else { raw };
-        let kind = match raw {
-            RawStream::PER_THREAD_DEFAULT => Kind::OfThread(std::thread::current().id()),
-            _ => kind,
-        };
         // SAFETY: passed on to the caller.
-        let id = match unsafe { self.backend()?.stream_id(raw) }? {
+        unsafe { self.wrap_stream_of(Contexts::Primary, raw, kind) }
+    }
+
+    /// # Safety
+    /// As for `wrap_stream`.
+    unsafe fn wrap_stream_of(
+        &self,
+        contexts: Contexts,
+        raw: RawStream,
+        kind: Kind,
+    ) -> Result<Stream> {
+        let raw = if raw.is_legacy_default() { RawStream::DEFAULT } else { raw };
+        let kind =
+            if raw.is_per_thread() { Kind::OfThread(std::thread::current().id()) } else { kind };
+        // SAFETY: passed on to the caller.
+        let id = match unsafe { self.backend()?.stream_id(raw, contexts) }? {
             Some(id) => StreamId(id),
             None if matches!(kind, Kind::Foreign) => {
                 let message = "a foreign stream cannot be used during its capture: borrow it";

@@ -31,7 +31,7 @@ ranks! {
     // The C library.
     /// Its settings, held while a device is opened.
     Settings,
-    /// The memory of other processes that it has mapped.
+    /// The memory of other processes that it has mapped, in a `PageImporter`.
     Imports,
     /// Its table of streams that are not registered.
     UnregisteredStreams,
@@ -40,6 +40,10 @@ ranks! {
     /// Its statistics of pinned memory.
     HostStats,
 
+    /// Held while a framework switches between pages and plain memory.
+    PlainSwitch,
+    /// Its instances for plain memory.
+    PlainInstances,
     /// The names of a cache's pools.
     NamedPools,
     /// One stripe of a pointer table.

@@ -13,13 +13,13 @@ use super::order::Access::{Read, Write};
 use super::pools::Pool;
 use super::queues::{Mark, Work};
 use crate::backend::{
-    Backend, CaptureStatus, Handle, Latch, Properties, RawEvent, RawExec, RawGraph, RawNode,
-    RawPage, RawPool, Transfer, UserObject, poll_for,
+    Backend, CaptureStatus, Contexts, Handle, Latch, Properties, RawEvent, RawExec, RawGraph,
+    RawNode, RawPage, RawPool, Transfer, UserObject, poll_for,
 };
 use crate::lock::{Mutex, rank};
 use crate::{
-    Call, CaptureMode, DevicePtr, ErrorKind, HostCaching, LegacyHandle, MemoryInfo, PoolSharing,
-    RawStream, Result,
+    Call, CaptureMode, DevicePtr, ErrorKind, HostCaching, LegacyHandle, MemoryInfo, PageFeatures,
+    PoolSharing, RawStream, Result,
 };
 
 pub(super) struct SimDevice {
@@ -89,7 +89,7 @@ impl SimDevice {
 }
 
 fn is_blocking(stream: RawStream) -> bool {
-    stream == RawStream::PER_THREAD_DEFAULT
+    stream.is_per_thread()
 }
 
 impl Backend for SimDevice {
@@ -102,6 +102,7 @@ impl Backend for SimDevice {
                 .to_be_bytes(),
             total_memory: config.capacity,
             page_granularity: config.virtual_memory.then_some(GRANULARITY as usize),
+            page_features: config.advertised_features,
             pci_bus_id,
             host_numa_id: host_numa_id.flatten(),
             has_device_events: config.device_events,
@@ -112,9 +113,16 @@ impl Backend for SimDevice {
         Ok(false)
     }
 
-    fn has_foreign_context(&self) -> bool {
-        self.machine.lock().foreign_contexts.get(&std::thread::current().id())
-            == Some(&self.ordinal)
+    fn foreign_context(&self) -> Option<usize> {
+        let found = self.machine.lock().foreign_contexts.get(&std::thread::current().id()).copied();
+        found.filter(|&(ordinal, _)| ordinal == self.ordinal).map(|(_, context)| context)
+    }
+
+    fn can_access_peer(&self, owner: usize) -> Result<bool> {
+        self.call(Call::QueryDevice, |machine| {
+            let group_of = |ordinal| ordinal / machine.config.peer_group;
+            Ok(owner != self.ordinal && group_of(owner) == group_of(self.ordinal))
+        })
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
@@ -153,7 +161,7 @@ impl Backend for SimDevice {
         Ok(RawStream::from_ptr(std::ptr::without_provenance_mut(handle as usize)))
     }
 
-    unsafe fn stream_id(&self, stream: RawStream) -> Result<Option<u64>> {
+    unsafe fn stream_id(&self, stream: RawStream, _: Contexts) -> Result<Option<u64>> {
         self.call(Call::IdentifyStream, |machine| {
             let stream = machine.stream(self.ordinal, stream)?;
             Ok((machine.captures.status(stream) == CaptureStatus::Absent).then_some(stream))
@@ -255,8 +263,15 @@ impl Backend for SimDevice {
         })
     }
 
+    unsafe fn clear_capture_frontier(&self, stream: RawStream) -> Result<()> {
+        self.call(Call::UpdateCapture, |machine| {
+            let stream = machine.stream(self.ordinal, stream)?;
+            machine.captures.clear_frontier(stream)
+        })
+    }
+
     unsafe fn node_dependencies(&self, node: RawNode) -> Result<Vec<RawNode>> {
-        self.call(Call::QueryCapture, |machine| machine.captures.dependencies(node))
+        self.call(Call::ReadGraph, |machine| machine.captures.dependencies(node))
     }
 
     unsafe fn begin_capture(&self, raw: RawStream, mode: CaptureMode) -> Result<()> {
@@ -300,13 +315,16 @@ impl Backend for SimDevice {
         self.call(Call::Alloc, |machine| machine.memory.alloc(self.ordinal, len as u64))
     }
 
-    fn reserve_addresses(&self, len: usize) -> Result<DevicePtr> {
-        self.call(Call::ReserveAddresses, |machine| machine.memory.reserve(len as u64))
+    fn reserve_addresses(&self, len: usize, wish: DevicePtr) -> Result<DevicePtr> {
+        self.call(Call::ReserveAddresses, |machine| machine.memory.reserve(len as u64, wish))
     }
 
-    fn create_page(&self, len: usize, is_exportable: bool) -> Result<RawPage> {
+    fn create_page(&self, len: usize, is_exportable: bool, with: PageFeatures) -> Result<RawPage> {
         self.call(Call::CreatePage, |machine| {
-            let page = machine.memory.create_page(self.ordinal, len as u64)?;
+            if with.fabric && !machine.config.working_features.fabric {
+                return Err(ErrorKind::NotSupported);
+            }
+            let page = machine.memory.create_page(self.ordinal, len as u64, with)?;
             machine.sharing.exportable.extend(is_exportable.then_some(page));
             Ok(page)
         })
@@ -318,7 +336,12 @@ impl Backend for SimDevice {
 
     unsafe fn set_access(&self, start: DevicePtr, len: usize, accessor: usize) -> Result<()> {
         self.call(Call::SetAccess, |machine| {
-            machine.memory.set_access(accessor, start..start + len as u64)
+            let range = start..start + len as u64;
+            let has_rdma = machine.memory.features_within(range.clone()).any(|it| it.rdma);
+            if has_rdma && !machine.config.working_features.rdma {
+                return Err(ErrorKind::Other);
+            }
+            machine.memory.set_access(accessor, range)
         })
     }
 
@@ -330,7 +353,7 @@ impl Backend for SimDevice {
         self.call(Call::ImportPage, |machine| machine.import_page(descriptor))
     }
 
-    unsafe fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
+    fn legacy_handle(&self, ptr: DevicePtr) -> Result<LegacyHandle> {
         self.call(Call::ExportLegacy, |machine| machine.legacy_handle(ptr))
     }
 

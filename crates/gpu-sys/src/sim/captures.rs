@@ -114,6 +114,13 @@ impl Captures {
         active.find_map(|(&id, it)| Some((id, it.branches[it.branch_of(stream)?].frontier.clone())))
     }
 
+    /// Work that the stream gets afterwards is still replayed behind all that it has waited for.
+    pub fn clear_frontier(&mut self, stream: u64) -> Outcome<()> {
+        let (_, open, index) = self.active(stream)?.ok_or(ErrorKind::InvalidArgument)?;
+        open.branches[index].frontier.clear();
+        Ok(())
+    }
+
     pub fn dependencies(&self, node: RawNode) -> Outcome<Vec<RawNode>> {
         let found = self.open.values().find_map(|open| open.nodes.get(&node));
         found.cloned().ok_or(ErrorKind::InvalidArgument)

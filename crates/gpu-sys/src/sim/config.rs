@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::PageFeatures;
+
 /// When queued work finishes, apart from the host waiting for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -23,6 +25,9 @@ pub struct Config {
     pub(super) capacity: usize,
     pub(super) virtual_memory: bool,
     pub(super) device_events: bool,
+    pub(super) advertised_features: PageFeatures,
+    pub(super) working_features: PageFeatures,
+    pub(super) peer_group: usize,
     pub(super) progress: Progress,
     pub(super) pinnable: usize,
     pub(super) places: BTreeMap<usize, (String, Option<u32>)>,
@@ -42,6 +47,9 @@ impl Config {
             capacity: 80 << 30,
             virtual_memory: true,
             device_events: true,
+            advertised_features: PageFeatures::default(),
+            working_features: PageFeatures::default(),
+            peer_group: usize::MAX,
             progress: Progress::Manual,
             pinnable: usize::MAX,
             places: BTreeMap::new(),
@@ -66,6 +74,19 @@ impl Config {
     /// Whether an event can cover a whole device, as from CUDA 12.5 on.
     pub fn device_events(self, device_events: bool) -> Self {
         Self { device_events, ..self }
+    }
+
+    /// Which features the devices advertise for pages, and which of those work. By default none.
+    ///
+    /// If RDMA does not, a marked page is made and then not opened to a device, as under WSL 2. If
+    /// fabric handles do not, such a page is not made, as on a host without NVIDIA's IMEX service.
+    pub fn page_features(self, advertised: PageFeatures, working: PageFeatures) -> Self {
+        Self { advertised_features: advertised, working_features: working, ..self }
+    }
+
+    /// Only devices within a group of so many consecutive ordinals have peer access. By default all do.
+    pub fn peer_group(self, devices: usize) -> Self {
+        Self { peer_group: devices.max(1), ..self }
     }
 
     /// How many bytes of host memory can be pinned, as under a locked-memory limit.

@@ -22,8 +22,10 @@ pub(super) struct Machine {
     pub config: Config,
     pub captures: Captures,
     pub faults: Faults,
-    /// The device of each thread's foreign context.
-    pub foreign_contexts: HashMap<ThreadId, usize>,
+    /// The device of each thread's foreign context, and that context's address.
+    pub foreign_contexts: HashMap<ThreadId, (usize, usize)>,
+    /// The id of each such context's default stream and per-thread one.
+    default_streams: HashMap<RawStream, u64>,
     pub graphs: Graphs,
     pub hazards: Hazards,
     pub memory: Memory,
@@ -41,6 +43,7 @@ impl Machine {
             captures: Captures::default(),
             faults: Faults::default(),
             foreign_contexts: HashMap::new(),
+            default_streams: HashMap::new(),
             graphs: Graphs::new(),
             hazards: Hazards::default(),
             memory: Memory::new(config.devices, config.capacity),
@@ -79,6 +82,10 @@ impl Machine {
         }
         if raw == RawStream::PER_THREAD_DEFAULT {
             return Ok(self.queues.stream_of_thread(device));
+        }
+        if raw.context().is_some() {
+            let new = || self.queues.add_queue(device);
+            return Ok(*self.default_streams.entry(raw).or_insert_with(new));
         }
         let found = self.queues.identify(raw.as_ptr().addr() as u64);
         let (stream, owner) = self.alive(found)?;

@@ -8,7 +8,7 @@ use rangemap::RangeSet;
 use super::contents::Pieces;
 use super::handles::Handles;
 use super::order::{Clock, Point};
-use crate::{DevicePtr, ErrorKind, Resources};
+use crate::{DevicePtr, ErrorKind, PageFeatures, Resources};
 
 pub(super) const GRANULARITY: u64 = 2 << 20;
 const PLAIN_ALIGNMENT: u64 = 512;
@@ -23,6 +23,7 @@ struct Physical {
     len: u64,
     /// Its handles, its mappings, and its file if it is shared.
     holders: usize,
+    features: PageFeatures,
 }
 
 /// Virtual addresses with memory behind them.
@@ -145,7 +146,10 @@ impl Memory {
     pub fn add_imported(&mut self, len: u64) -> u64 {
         let start = self.next_physical;
         self.next_physical += len;
-        self.physical.insert(start, Physical { device: None, len, holders: 1 });
+        self.physical.insert(
+            start,
+            Physical { device: None, len, holders: 1, features: PageFeatures::default() },
+        );
         start
     }
 
@@ -155,8 +159,9 @@ impl Memory {
         Ok(())
     }
 
-    pub fn reserve(&mut self, len: u64) -> Outcome<DevicePtr> {
-        let start = self.find_addresses(len, GRANULARITY)?;
+    pub fn reserve(&mut self, len: u64, wish: DevicePtr) -> Outcome<DevicePtr> {
+        let is_free = ADDRESSES.contains(&wish) && !self.taken.overlaps(&(wish..wish + len));
+        let start = if is_free { wish } else { self.find_addresses(len, GRANULARITY)? };
         self.taken.insert(start..start + len);
         self.reservations.insert(start, len);
         Ok(start)
@@ -169,8 +174,16 @@ impl Memory {
         Ok(())
     }
 
-    pub fn create_page(&mut self, device: usize, len: u64) -> Outcome<u64> {
+    /// The features of each page that is mapped in `range`, wholly or in part.
+    pub fn features_within(&self, range: Range<u64>) -> impl Iterator<Item = PageFeatures> {
+        let last_first = self.windows.range(..range.end).rev();
+        let windows = last_first.take_while(move |&(start, it)| start + it.len > range.start);
+        windows.filter(|(_, it)| !it.plain).map(|(_, it)| self.physical[&it.physical].features)
+    }
+
+    pub fn create_page(&mut self, device: usize, len: u64, with: PageFeatures) -> Outcome<u64> {
         let physical = self.add_physical(device, len)?;
+        self.physical.entry(physical).and_modify(|it| it.features = with);
         Ok(self.pages.insert(physical))
     }
 

@@ -42,6 +42,7 @@ mod shared_file;
 mod sharing;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use config::{Config, Progress};
 pub use faults::Fault;
@@ -49,7 +50,10 @@ pub use hazard::Hazard;
 
 use crate::error::require;
 use crate::lock::{Mutex, MutexGuard, rank};
-use crate::{Call, Capture, CaptureMode, Device, Driver, Origin, Resources, Result, Stream};
+use crate::{
+    Call, Capture, CaptureMode, Device, DevicePtr, Driver, Origin, PageFeatures, Resources, Result,
+    Stream,
+};
 use machine::Machine;
 
 /// A simulated machine with one or more GPUs, and the controls of a test over it.
@@ -116,13 +120,19 @@ impl Simulator {
         stream.begin_foreign_capture(mode)
     }
 
-    /// Gives this thread a [foreign context](crate::Device::has_foreign_context) on a device, or
-    /// takes it away. No work is simulated in it.
+    /// Gives this thread a new [foreign context](crate::Device::has_foreign_context) on a device, or
+    /// takes it away. Only its default streams are its own, as in a green context.
     pub fn set_foreign_context(&self, ordinal: Option<usize>) {
+        static NEXT_ADDRESS: AtomicUsize = AtomicUsize::new(1 << 40);
         let (contexts, thread) =
             (&mut self.machine().foreign_contexts, std::thread::current().id());
         contexts.remove(&thread);
-        contexts.extend(ordinal.map(|ordinal| (thread, ordinal)));
+        contexts.extend(ordinal.map(|it| (thread, (it, NEXT_ADDRESS.fetch_add(8, Relaxed)))));
+    }
+
+    /// The features of the page that is mapped at `ptr`, if one is.
+    pub fn page_features_at(&self, ptr: DevicePtr) -> Option<PageFeatures> {
+        self.machine().memory.features_within(ptr..ptr + 1).next()
     }
 
     /// The first thousand hazards.

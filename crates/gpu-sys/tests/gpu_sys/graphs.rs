@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use gpu_sys::sync::SyncPoint;
 use gpu_sys::{
-    Attachment, CaptureMode, Device, Driver, ErrorKind, GraphExec, Mark, Result, Stream,
+    Ancestors, Attachment, CaptureMode, Device, Driver, ErrorKind, Frontier, FrontierProbe,
+    GraphExec, Mark, Result, Stream,
 };
 
 use crate::contract::{LONG, kind, read};
@@ -60,27 +61,36 @@ fn captured_work_runs_at_each_launch_and_not_before(_: &Driver, device: &Device)
 fn a_capture_tells_which_streams_work_another_follows(_: &Driver, device: &Device) {
     let ([main, side, apart], memory) = (streams(device), device.alloc(2).unwrap());
     let work = |stream: &Stream, at| unsafe { stream.fill(memory.ptr() + at, 1, 1) }.unwrap();
-    let mut ancestors = gpu_sys::Ancestors::default();
-    let mut main_follows = |frontier: &_| {
-        unsafe { ancestors.update(&main) }.unwrap();
-        ancestors.include(frontier)
-    };
-    captured(&main, || {
+    let (mut by_frontiers, mut by_edges) = (Ancestors::default(), Ancestors::default());
+    let mut kept = None;
+    let mut exec = captured(&main, || {
+        let capture = main.capture_id().unwrap().unwrap();
+        let probe = kept.insert(FrontierProbe::new(device, capture).unwrap());
+        let mut read = |stream: &Stream| unsafe { probe.read(stream) }.unwrap();
+        let mut follows = |own: Option<Frontier>, other: &Frontier| {
+            let own = own.unwrap();
+            by_frontiers.add(&own);
+            unsafe { by_edges.add_with_edges(device, &own) }.unwrap();
+            [by_frontiers.include(other), by_edges.include(other)]
+        };
         work(&main, 0);
         side.wait_stream(&main).unwrap();
         work(&side, 1);
-        let first = unsafe { side.frontier() }.unwrap().unwrap();
+        let first = read(&side).unwrap();
         work(&main, 0);
-        assert!(!main_follows(&first));
+        assert_eq!(follows(read(&main), &first), [false, false]);
         main.wait_stream(&side).unwrap();
         (0..3).for_each(|_| work(&main, 0));
         work(&side, 1);
-        let second = unsafe { side.frontier() }.unwrap().unwrap();
-        assert!(main_follows(&first) && !main_follows(&second));
-        assert!(unsafe { apart.frontier() }.unwrap().is_none());
+        let second = read(&side).unwrap();
+        assert_eq!(follows(read(&main), &first), [false, true]);
+        assert_eq!(follows(read(&main), &second), [false, false]);
+        assert_eq!(read(&apart), None);
         main.wait_stream(&side).unwrap();
-        assert!(main_follows(&second));
+        assert_eq!(follows(read(&main), &second), [true, true]);
     });
+    unsafe { exec.launch(&apart) }.unwrap();
+    assert_eq!(read(&apart, memory.ptr(), 2), [1, 1]);
 }
 
 fn a_forked_stream_is_part_of_the_capture(_: &Driver, device: &Device) {

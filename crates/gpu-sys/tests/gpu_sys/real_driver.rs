@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use cudarc::driver::sys;
 use gpu_sys::{DevicePtr, Driver, ErrorKind, Stream};
@@ -47,6 +48,33 @@ fn the_callers_context_is_left_as_it_was() {
             assert_eq!(refusal.kind(), ErrorKind::InvalidArgument);
         });
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn waits_and_events_cover_a_separate_context_until_it_is_destroyed() {
+    let device = Driver::cuda().unwrap().device(0).unwrap();
+    let memory = device.alloc(256).unwrap();
+    let waits: [&dyn Fn(&Stream); 4] = [
+        &|_| device.wait_for_queued_work().unwrap(),
+        &|_| device.synchronize().unwrap(),
+        &|_| assert!(device.synchronize_timeout(Duration::from_secs(20)).unwrap()),
+        &|it| assert!(it.record_event().unwrap().wait_timeout(Duration::from_secs(20)).unwrap()),
+    ];
+    for wait in waits {
+        let other = cudarc::driver::CudaContext::new_non_primary(0, 0).unwrap();
+        other.bind_to_thread().unwrap();
+        let raw = device.stream_as_meant(gpu_sys::RawStream::DEFAULT);
+        let stream = unsafe { device.borrow_stream_of_any_context(raw, None) }.unwrap();
+        assert_ne!(stream.id(), device.default_stream().unwrap().id());
+        let gate = stream.hold(Duration::from_millis(200)).unwrap();
+        unsafe { stream.fill(memory.ptr(), 256, 1) }.unwrap();
+        assert!(!stream.is_idle().unwrap());
+        wait(&stream);
+        assert!(stream.is_idle().unwrap());
+        drop((gate, stream, other));
+        device.synchronize().unwrap();
+    }
 }
 
 const BLOCKS: u32 = 128;

@@ -1,7 +1,7 @@
 //! The simulator can say no.
 
 use gpu_sys::sim::{Config, Fault, Hazard, Progress, Simulator};
-use gpu_sys::{Call, Device, ErrorKind, Mapping, Stream};
+use gpu_sys::{Call, Device, ErrorKind, Mapping, PageFeatures, RawStream, Stream};
 
 const PAGE: usize = 2 << 20;
 
@@ -207,4 +207,52 @@ fn a_foreign_context_is_one_threads_on_one_device() {
     assert_eq!(std::thread::scope(|scope| scope.spawn(foreign).join().unwrap()), [false; 2]);
     simulator.set_foreign_context(None);
     assert_eq!(foreign(), [false; 2]);
+}
+
+#[test]
+fn a_foreign_contexts_default_stream_is_another_stream() {
+    let (simulator, device, _) = machine(Config::new());
+    let id = || {
+        let raw = device.stream_as_meant(RawStream::DEFAULT);
+        assert!(raw.as_ptr().is_null());
+        unsafe { device.borrow_stream_of_any_context(raw, None) }.unwrap().id()
+    };
+    let primary = id();
+    simulator.set_foreign_context(Some(0));
+    assert!(id() == id() && id() != primary);
+    assert_eq!(device.default_stream().unwrap().id(), primary);
+}
+
+#[test]
+fn pages_get_each_advertised_feature_that_works() {
+    let only = |rdma, fabric| {
+        let mut features = PageFeatures::default();
+        (features.rdma, features.fabric) = (rdma, fabric);
+        features
+    };
+    for working in [PageFeatures::ALL, only(true, false), only(false, true), only(false, false)] {
+        let (simulator, device, _) =
+            machine(Config::new().page_features(PageFeatures::ALL, working));
+        device.probe_mapping().unwrap();
+        assert!(device.can_export_pages());
+        let range = device.reserve_addresses(2 * PAGE).unwrap();
+        let pages =
+            [device.create_exportable_page(PAGE), device.create_page(PAGE)].map(Result::unwrap);
+        let mappings = range.map_adjacent(range.start(), &pages.each_ref()).unwrap();
+        let found =
+            Vec::from_iter(mappings.iter().flat_map(|it| simulator.page_features_at(it.ptr())));
+        assert_eq!(found, [working, only(working.rdma, false)]);
+    }
+}
+
+#[test]
+fn a_device_without_peer_access_is_refused_and_spoils_no_later_mapping() {
+    let simulator = Simulator::with_config(Config::new().devices(3).peer_group(2));
+    let [owner, peer, stranger] = [0, 1, 2].map(|it| simulator.driver().device(it).unwrap());
+    owner.allow_peer(&peer).unwrap();
+    assert_eq!(owner.allow_peer(&stranger).unwrap_err().kind(), ErrorKind::NotSupported);
+    let [mapping, _] = one_page_mapped_twice(&owner);
+    let can_write =
+        |it: &Device| unsafe { it.new_stream().unwrap().fill(mapping.ptr(), 1, 1) }.is_ok();
+    assert_eq!([&peer, &stranger].map(can_write), [true, false]);
 }

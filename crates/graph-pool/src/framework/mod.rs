@@ -9,6 +9,7 @@ mod announcements;
 mod captured_frees;
 mod error;
 mod layouts;
+mod plain;
 mod pools;
 mod reclaim;
 mod routing;
@@ -17,20 +18,23 @@ mod subpool;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use device_cache::graphs::internal::FixedRange;
 use device_cache::{Buffer, DeviceCache, ErrorKind, Instance};
 use gpu_sys::lock::{Mutex, rank};
-use gpu_sys::{Device, RawStream, Stream, StreamId};
+use gpu_sys::{Device, DevicePtr, RawStream, Stream, StreamId};
 
 use crate::routes::Routes;
 use announcements::Announcements;
 use captured_frees::CapturedFrees;
 pub use error::{Error, Result};
 pub use layouts::PoolLayout;
+use plain::Plain;
 pub use pools::PoolName;
 use pools::Pools;
 pub use reclaim::Deferred;
 pub use routing::Filter;
 use routing::Target;
+use subpool::Role;
 
 /// One device's cache, with the pools and the captures of a framework.
 pub struct Framework {
@@ -43,6 +47,8 @@ pub struct Framework {
     routes: Routes<Target>,
     announcements: Announcements,
     captured_frees: CapturedFrees,
+    plain: Plain,
+    switching: Mutex<rank::PlainSwitch, ()>,
     this: Weak<Self>,
 }
 
@@ -70,6 +76,17 @@ pub enum Unannounced {
     InOwnPool,
     /// In its stream's cached memory, where the settings allow that.
     InCache,
+}
+
+/// What a framework asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    /// The bytes of the block.
+    pub len: usize,
+    /// What a trace is to show instead.
+    pub traced_len: usize,
+    /// Its address, if the caller chooses that. The stream must have idle memory there.
+    pub at: Option<DevicePtr>,
 }
 
 impl<'a> Caller<'a> {
@@ -111,6 +128,8 @@ impl Framework {
             routes,
             announcements,
             captured_frees,
+            plain: Plain::default(),
+            switching: Mutex::default(),
             this: this.clone(),
         }))
     }
@@ -120,39 +139,56 @@ impl Framework {
         self.cache.device()
     }
 
-    /// Whether any allocation may go to a pool. If not, a registered stream can ask its instance.
+    /// Whether any allocation may go to a pool or to plain memory. If not, a registered stream can ask
+    /// its instance.
     #[inline(always)]
-    pub fn has_routes(&self) -> bool {
-        !self.routes.is_empty()
+    pub fn diverts(&self) -> bool {
+        !self.routes.is_empty() | self.plain.is_on()
     }
 
-    /// Allocates `len` bytes where the routes say, and names that pool. A trace shows `traced_len`.
+    /// Allocates where the routes say, and names that pool.
     ///
     /// # Safety
     /// The framework must keep the rules of PyTorch's allocator. Work on a block follows its stream's
     /// earlier work, a block that other streams use is freed through `defer_free`, and a pool keeps a
-    /// user until the last launch of its graphs is queued. The streams of one capture get their work from
-    /// one thread at a time.
+    /// user until the last launch of its graphs is queued.
     pub unsafe fn alloc(
         &self,
         caller: Caller<'_>,
-        (len, traced_len): (usize, usize),
+        ask: Ask,
         unannounced: Unannounced,
     ) -> Result<(Buffer, PoolName)> {
         // With events on the whole device, a miss in the cache would break a capture.
         let may_use_cache = !matches!(caller, Caller::Unregistered { is_captured: true, .. })
             || unannounced == Unannounced::InCache && self.device().expects_hidden_captures();
-        let lens = (len, traced_len);
         // SAFETY: passed on to the caller.
         unsafe {
             match (self.pool_for(caller.stream()), caller.instance().filter(|_| may_use_cache)) {
-                (Some(pool), _) => Ok((self.alloc_in(pool, lens, caller)?, pool)),
-                (None, None) => self.alloc_unannounced(lens, caller),
-                (None, Some(instance)) => match instance.alloc_traced(len, traced_len) {
-                    Ok(buffer) => Ok((buffer, PoolName::CACHE)),
-                    Err(error) => self.borrow_after(error, caller, lens),
-                },
+                (Some(pool), _) => Ok((self.alloc_in((pool, Role::Own), ask, caller)?, pool)),
+                (None, None) => self.alloc_unannounced(ask, caller),
+                (None, Some(own)) => {
+                    let twin = self.plain.twin_of(caller, own)?;
+                    match alloc_in_cache(twin.as_ref().unwrap_or(own), ask) {
+                        Ok(buffer) => Ok((buffer, PoolName::CACHE)),
+                        Err(error) => self.borrow_after(error, caller, ask),
+                    }
+                }
             }
+        }
+    }
+
+    /// Makes idle pages at those addresses, for the stream in a pool or the cache. Says whether there
+    /// was room. A pool keeps them mapped while it has a user.
+    pub fn add_fixed(
+        &self,
+        pool: PoolName,
+        caller: Caller<'_>,
+        fixed: &FixedRange,
+    ) -> Result<bool> {
+        let is_captured = || Error::InUse("the stream is being captured");
+        match pool {
+            PoolName::CACHE => Ok(caller.instance().ok_or_else(is_captured)?.add_fixed(fixed)?),
+            _ => Ok(self.subpool_for(pool, self.identify(caller), None)?.add_fixed(fixed)?),
         }
     }
 
@@ -164,11 +200,12 @@ impl Framework {
         &self,
         error: device_cache::Error,
         caller: Caller<'_>,
-        lens: (usize, usize),
+        ask: Ask,
     ) -> Result<(Buffer, PoolName)> {
         let is_refusal = matches!(error.kind(), ErrorKind::OutOfMemory(_));
         // SAFETY: passed on to the caller.
-        let borrow = |pool| Some((unsafe { self.alloc_in(pool, lens, caller) }.ok()?, pool));
+        let borrow =
+            |pool| Some((unsafe { self.alloc_in((pool, Role::Lender), ask, caller) }.ok()?, pool));
         is_refusal
             .then(|| self.lenders().into_iter().find_map(borrow))
             .flatten()
@@ -178,6 +215,13 @@ impl Framework {
     /// The pool and the stream that the subpool with this [number](crate::PoolId::get) serves.
     pub fn owner_of(&self, subpool: u64) -> Option<(PoolName, RawStream)> {
         self.owners.lock().get(&subpool).copied()
+    }
+}
+
+fn alloc_in_cache(instance: &Instance, ask: Ask) -> device_cache::Result<Buffer> {
+    match ask.at {
+        Some(ptr) => instance.alloc_at(&instance.request(ask.len, ask.traced_len)?, ptr),
+        None => instance.alloc_traced(ask.len, ask.traced_len),
     }
 }
 

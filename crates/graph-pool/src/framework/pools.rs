@@ -5,10 +5,12 @@ use std::sync::{Arc, Weak};
 
 use device_cache::{Buffer, CaptureError};
 use gpu_sys::sync::SyncPoint;
-use gpu_sys::{Attachment, CaptureId};
+use gpu_sys::{Attachment, CaptureId, SegmentSource};
+use vramp_pages::Supply;
+use vramp_placement::policy::Cutting;
 
-use super::subpool::{Identity, Owner, Subpool};
-use super::{Caller, Error, Framework, Result};
+use super::subpool::{Identity, Owner, Role, Subpool};
+use super::{Ask, Caller, Error, Framework, Result};
 use crate::internals::INTERNALS;
 use crate::pool::GraphPool;
 
@@ -28,6 +30,8 @@ struct Pool {
     users: u64,
     subpools: Vec<Subpool>,
     lends: bool,
+    source: Option<Arc<dyn SegmentSource>>,
+    is_unsplit: bool,
     /// The capture that it was made for, if nobody announced that.
     unannounced: Option<CaptureId>,
 }
@@ -101,6 +105,21 @@ impl Framework {
         self.pools.lock().get(name).map(|pool| pool.lends = lends)
     }
 
+    /// Makes a pool that has not yet allocated get all its memory from `source`.
+    ///
+    /// The source is called with no lock held. Its segments are never read, written or joined, and
+    /// are given back only after the pool's last user has gone.
+    pub fn set_source(&self, name: PoolName, source: Arc<dyn SegmentSource>) -> Result<()> {
+        let replaced = self.pools.lock().get(name)?.while_empty()?.source.replace(source.clone());
+        drop(replaced);
+        Ok(())
+    }
+
+    /// Makes a pool that has not yet allocated give each block a whole segment.
+    pub fn set_unsplit(&self, name: PoolName) -> Result<()> {
+        self.pools.lock().get(name)?.while_empty().map(|pool| pool.is_unsplit = true)
+    }
+
     pub(super) fn lenders(&self) -> Vec<PoolName> {
         self.pools.lock().by_name.iter().filter(|(_, pool)| pool.lends).map(|(&it, _)| it).collect()
     }
@@ -125,8 +144,8 @@ impl Framework {
     /// As for [`alloc`](Self::alloc).
     pub(super) unsafe fn alloc_in(
         &self,
-        name: PoolName,
-        lens: (usize, usize),
+        (name, role): (PoolName, Role),
+        ask: Ask,
         caller: Caller<'_>,
     ) -> Result<Buffer> {
         self.poll_deferred_frees();
@@ -146,7 +165,7 @@ impl Framework {
             INTERNALS.pool(&self.cache).group.deferred_frees.release(&ordered.unwrap_or_default());
         }
         // SAFETY: only one stream allocates from a subpool, and the rest is the caller's promise.
-        let buffer = unsafe { subpool.alloc(&self.default_instance, lens, capture) }?;
+        let buffer = unsafe { subpool.alloc(&self.default_instance, (ask, role), capture) }?;
         if let Some((capture, owner)) = announced {
             self.captured_frees.note_alloc(capture, buffer.ptr(), owner);
         }
@@ -159,7 +178,7 @@ impl Framework {
     /// As for [`alloc`](Self::alloc).
     pub(super) unsafe fn alloc_unannounced(
         &self,
-        lens: (usize, usize),
+        ask: Ask,
         caller: Caller<'_>,
     ) -> Result<(Buffer, PoolName)> {
         let (stream, needs_notice) = (caller.stream(), !self.device().expects_hidden_captures());
@@ -180,7 +199,7 @@ impl Framework {
         };
         drop(pools);
         // SAFETY: passed on to the caller.
-        Ok((unsafe { self.alloc_in(name, lens, caller) }?, name))
+        Ok((unsafe { self.alloc_in((name, Role::Own), ask, caller) }?, name))
     }
 
     fn release_subpools(&self, pool: PoolName, subpools: Vec<Subpool>, is_abandoned: bool) {
@@ -194,7 +213,7 @@ impl Framework {
         }
     }
 
-    fn identify(&self, caller: Caller<'_>) -> Owner {
+    pub(super) fn identify(&self, caller: Caller<'_>) -> Owner {
         let raw = caller.stream().as_raw();
         let identity = match caller {
             Caller::Registered(instance) => Identity::Registered(instance.clone()),
@@ -204,24 +223,32 @@ impl Framework {
             _ if self.announcements.is_origin(raw) => Identity::Origin,
             _ => Identity::Unknown,
         };
-        Owner { raw, identity }
+        Owner { raw, identity, wants_plain: self.plain.is_on() }
     }
 
-    fn subpool_for(
+    pub(super) fn subpool_for(
         &self,
         name: PoolName,
-        owner: Owner,
+        mut owner: Owner,
         capture: Option<CaptureId>,
     ) -> Result<Subpool> {
-        if let Some(subpool) = self.pools.lock().get(name)?.subpool_for(&owner, capture) {
-            return Ok(subpool);
-        }
+        let segments = {
+            let mut pools = self.pools.lock();
+            let pool = pools.get(name)?;
+            owner.wants_plain &= pool.source.is_none() && !pool.is_unsplit;
+            if let Some(subpool) = pool.subpool_for(&owner, capture) {
+                return Ok(subpool);
+            }
+            pool.segments_for(&owner)
+        };
         self.forget_empty_pools();
         // This also lets the graphs that have ended release their pools.
         let known: Vec<_> = self.cache.private_pools().iter().map(|it| it.id.get()).collect();
         let inherited =
             (name.0 == PoolName::RESERVED).then(|| self.pools.lock().take_released(&owner));
-        let memory = inherited.flatten().map_or_else(|| GraphPool::new(&self.cache), Ok)?;
+        let memory = inherited
+            .flatten()
+            .map_or_else(|| GraphPool::with_segments(&self.cache, segments), Ok)?;
         let (new, newest) = (Subpool::new(owner, memory), known.iter().max().copied());
         let mut owners = self.owners.lock();
         // Another thread may have added one since the list was made.
@@ -234,8 +261,10 @@ impl Framework {
         if let Some(subpool) = pool.subpool_for(&new.owner, capture) {
             return Ok(subpool);
         }
+        // A source may count on getting nothing back while its pool lives.
+        let may_release = pool.source.is_none();
         let is_abandoned = |old: &mut Subpool| {
-            old.owner.has_lost_handle_to(&new.owner) && !old.is_named_by_graph()
+            may_release && old.owner.has_lost_handle_to(&new.owner) && !old.is_named_by_graph()
         };
         let abandoned = pool.subpools.extract_if(.., is_abandoned).collect();
         pool.subpools.push(new.clone());
@@ -246,6 +275,18 @@ impl Framework {
 }
 
 impl Pool {
+    fn while_empty(&mut self) -> Result<&mut Self> {
+        let in_use = Error::InUse("the pool has allocated already");
+        self.subpools.is_empty().then_some(self).ok_or(in_use)
+    }
+
+    /// How a new subpool gets and cuts its memory, unless as the cache does.
+    fn segments_for(&self, owner: &Owner) -> Option<(Supply, Cutting)> {
+        let supply = self.source.clone().map_or(Supply::Plain, Supply::Source);
+        let cutting = if self.is_unsplit { Cutting::TightUpTo(0) } else { Cutting::AsPyTorch };
+        (self.source.is_some() || self.is_unsplit || owner.wants_plain).then_some((supply, cutting))
+    }
+
     /// The stream's own or, in a capture, one that a destroyed stream with its handle has left.
     fn subpool_for(&mut self, owner: &Owner, capture: Option<CaptureId>) -> Option<Subpool> {
         if let Some(own) = self.subpools.iter().find(|it| it.owner.is(owner)) {

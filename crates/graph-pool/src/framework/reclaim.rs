@@ -1,6 +1,7 @@
 //! Getting freed memory back: from recorded streams, released pools and destroyed streams.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use device_cache::graphs::internal::DeferredFree;
 use gpu_sys::sync::{Pending, Scope, Timeline};
@@ -22,6 +23,14 @@ impl Framework {
             self.captured_frees.note_free(ptr, serial, users);
         }
         INTERNALS.pool(&self.cache).group.poll_deferred_frees();
+    }
+
+    /// Sets whether a capture's allocations read its graph's edges, to reuse deferred frees sooner.
+    ///
+    /// # Safety
+    /// While they do, the streams of one capture must get their work from one thread at a time.
+    pub unsafe fn set_reads_graph_edges(&self, reads: bool) {
+        self.captured_frees.reads_edges.store(reads, Relaxed);
     }
 
     /// Makes those frees whose work has finished. Never waits.
@@ -50,7 +59,8 @@ impl Framework {
             return Ok(false);
         }
         self.wait_for_deferred_frees(|_| true)?;
-        self.cache.trim()?;
+        self.caches().try_for_each(|cache| cache.trim().map(drop))?;
+        self.plain.forget(|twin| !twin.holds_memory());
         self.forget_empty_pools();
         Ok(true)
     }
@@ -72,12 +82,14 @@ impl Framework {
         let in_pools: usize = abandoned.map(|it| it.reserved_bytes - it.allocated_bytes).sum();
         drop(pools);
         let deferred = pool.group.deferred_frees.inspect(|list| list.bytes());
-        if in_pools as u64 + pool.abandoned_bytes() + deferred > pool.room()? {
+        self.plain.forget(|_| false);
+        let in_caches: u64 = self.caches().map(|it| INTERNALS.pool(it).abandoned_bytes()).sum();
+        if in_pools as u64 + in_caches + deferred > pool.room()? {
             let is_unnamed = |it: &Deferred| {
                 it.until.iter().any(|it| it.timeline.scope() == Scope::UnnamedStream)
             };
             self.wait_for_deferred_frees(is_unnamed)?;
-            pool.trim_abandoned(pool.deadline())?;
+            self.caches().try_for_each(|it| INTERNALS.pool(it).trim_abandoned(pool.deadline()))?;
             self.collect(|released| released.is_abandoned)?;
         }
         Ok(())

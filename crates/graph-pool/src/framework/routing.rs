@@ -78,7 +78,7 @@ impl Framework {
     }
 
     pub(super) fn pool_for(&self, stream: &Stream) -> Option<PoolName> {
-        let open = self.has_routes().then(|| self.routes.all())?;
+        let open = (!self.routes.is_empty()).then(|| self.routes.all())?;
         let has_captures = open.iter().any(|it| !matches!(it.target.rule, Rule::Filter(_)));
         let capture = has_captures.then(|| stream.capture_id().ok().flatten()).flatten();
         let own = capture.and_then(|id| route_of(&open, (stream, id), Serves::One).ok().flatten());

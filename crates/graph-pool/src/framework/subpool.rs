@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use device_cache::graphs::PoolId;
-use device_cache::graphs::internal::Event;
+use device_cache::graphs::internal::{Event, FixedRange};
 use device_cache::{Buffer, Instance, Result};
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::SyncPoint;
 use gpu_sys::{CaptureId, RawStream, StreamId};
 
+use super::Ask;
 use crate::memory::{For, ReservedRanges};
 use crate::pool::GraphPool;
 
@@ -25,6 +26,17 @@ pub(super) struct Subpool {
 pub(super) struct Owner {
     pub raw: RawStream,
     pub identity: Identity,
+    /// Whether it asks for plain memory where the pool would have pages. It has a subpool for each.
+    pub wants_plain: bool,
+}
+
+/// Why a pool serves a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// The request is routed to it.
+    Own,
+    /// The cache has refused it.
+    Lender,
 }
 
 #[derive(Clone)]
@@ -52,17 +64,18 @@ struct History {
 
 impl Owner {
     pub fn is(&self, other: &Self) -> bool {
-        match (&self.identity, &other.identity) {
+        let is_same_stream = match (&self.identity, &other.identity) {
             (Identity::Origin, Identity::Origin) => self.raw == other.raw,
             _ => self.id().is_some() && self.id() == other.id(),
-        }
+        };
+        is_same_stream && self.wants_plain == other.wants_plain
     }
 
     /// Whether its stream has been destroyed, and `other` has the handle now.
     pub fn has_lost_handle_to(&self, other: &Self) -> bool {
         let is_destroyed =
             matches!(&self.identity, Identity::Unregistered(_, it) if it.strong_count() == 0);
-        is_destroyed && self.raw == other.raw
+        is_destroyed && self.raw == other.raw && self.wants_plain == other.wants_plain
     }
 
     pub fn id(&self) -> Option<StreamId> {
@@ -75,7 +88,9 @@ impl Owner {
 }
 
 impl Subpool {
+    /// Programs find its idle memory in snapshots and use it, so none is released while it serves.
     pub fn new(owner: Owner, memory: GraphPool) -> Self {
+        memory.arena().state().users.entry(memory.0.user.id).and_modify(|it| it.keeps_all = true);
         Self { owner, memory, history: Arc::default() }
     }
 
@@ -91,7 +106,7 @@ impl Subpool {
     pub unsafe fn alloc(
         &self,
         default: &Instance,
-        (len, traced_len): (usize, usize),
+        (ask, role): (Ask, Role),
         capture: Option<CaptureId>,
     ) -> Result<Buffer> {
         if capture.is_some() {
@@ -100,11 +115,18 @@ impl Subpool {
         self.history.has_eager_work.fetch_or(capture.is_none(), Relaxed);
         self.history.is_named_by_graph.fetch_or(capture.is_some(), Relaxed);
         let instance = self.instance(default);
-        let request = instance.request(len, traced_len)?;
-        let owner = For::User { user: self.memory.0.user.id, is_captured: capture.is_some() };
+        let request = instance.request(ask.len, ask.traced_len)?;
+        let (user, is_loan) = (self.memory.0.user.id, role == Role::Lender);
+        let anywhere = For::User { user, is_captured: capture.is_some(), is_loan };
+        let owner = ask.at.map_or(anywhere, |ptr| For::UserAt(user, ptr));
         // SAFETY: passed on to the caller.
         let placed = unsafe { self.memory.arena().alloc(&request, owner) }?;
         Ok(instance.adopt_block(placed, Some(&request)))
+    }
+
+    /// Says whether there was room.
+    pub fn add_fixed(&self, fixed: &FixedRange) -> Result<bool> {
+        self.memory.arena().add_fixed(fixed)
     }
 
     /// Lets a trim or a shortage release the idle memory, after `work`.

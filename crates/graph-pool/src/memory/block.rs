@@ -42,13 +42,17 @@ impl Arena {
         owner: For,
     ) -> Result<PoolBuffer> {
         let born_in = if let For::Capture(id) = owner { Some(id) } else { None };
-        let place = match self.place(request, owner, ReclaimLevel::Usual)? {
+        let at_hand = match owner {
+            For::UserAt(user, ptr) => Some(self.place_at(request, user, ptr)?),
+            _ => self.place_or_fetch(request, owner, ReclaimLevel::Usual)?,
+        };
+        let place = match at_hand {
             Some(place) => place,
             None if born_in.is_some_and(|id| self.state().clocks_of(id).is_none()) => {
                 return Err(CaptureError::NotCapturing.into());
             }
             None => {
-                let attempt = || self.place(request, owner, ReclaimLevel::Thorough);
+                let attempt = || self.place_or_fetch(request, owner, ReclaimLevel::Thorough);
                 self.membership.parent.handle_oom_of(&**self, request, attempt)?
             }
         };

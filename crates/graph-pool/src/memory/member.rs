@@ -7,6 +7,7 @@ use gpu_sys::sync::Deadline;
 use rangemap::RangeSet;
 use vramp_pages::{Checked, require};
 use vramp_placement::policy::Backing;
+use vramp_placement::{ByClass, Holes, IdleRanges};
 
 use super::Arena;
 use crate::clocks::CaptureClocks;
@@ -40,6 +41,13 @@ impl GroupMember for Arena {
     fn bytes_of_idle_pages(&self) -> u64 {
         let state = self.state();
         state.space.holes().map(|hole| state.table.map().bytes_within(hole)).sum()
+    }
+
+    fn count_unreleasable(&self, holes: &mut ByClass<Holes>) {
+        let (state, mut idle) = (self.state(), IdleRanges::default());
+        holes.count(state.space.heaps());
+        idle.add(state.space.heaps());
+        idle.subtract_pages(state.table.map(), holes);
     }
 
     fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()> {

@@ -5,6 +5,7 @@
 mod block;
 mod member;
 mod release;
+mod supply;
 
 use std::collections::BTreeMap;
 use std::panic::Location;
@@ -18,9 +19,9 @@ use gpu_sys::lock::{Mutex, MutexGuard, rank};
 use gpu_sys::sync::SyncPoint;
 use gpu_sys::{CaptureId, DevicePtr, Stream, StreamId};
 use rangemap::RangeSet;
-use vramp_pages::{AliasUses, Attempt, PageTable};
+use vramp_pages::{AliasUses, Attempt, PageTable, Supply};
 use vramp_placement::ReclaimLevel;
-use vramp_placement::policy::{Backing, GraphSpace};
+use vramp_placement::policy::{Backing, Cutting, GraphSpace};
 
 use crate::clocks::{CaptureClocks, CapturedWork};
 use crate::internals::INTERNALS;
@@ -79,6 +80,8 @@ pub(crate) struct OpenCapture {
 #[derive(Default)]
 pub(crate) struct ReservedRanges {
     is_graph: bool,
+    /// Whether it reserves the pool's other memory too, as a framework's pool does.
+    pub keeps_all: bool,
     pub ranges: RangeSet<u64>,
     aliases: Vec<Arc<AliasUses>>,
 }
@@ -94,18 +97,23 @@ pub(crate) struct PoolRef {
 pub(crate) enum For {
     /// This capture's, in bytes that its clocks allow the stream.
     Capture(CaptureId),
-    /// This user's, in any free bytes. The caller orders all work on them.
-    User { user: UserId, is_captured: bool },
+    /// This user's, in any free bytes. The caller orders all work on them. A loan to the cache gets no
+    /// new segment of the pool's source.
+    User { user: UserId, is_captured: bool, is_loan: bool },
+    /// This user's, at this address.
+    UserAt(UserId, DevicePtr),
 }
 
 impl Arena {
-    pub fn new(cache: &DeviceCache) -> Arc<Self> {
-        let parent = INTERNALS.pool(cache);
-        let (membership, table) = parent.new_member();
+    /// With no `segments`, it gets and cuts its memory as the cache's settings say.
+    pub fn new(cache: &DeviceCache, segments: Option<(Supply, Cutting)>) -> Arc<Self> {
+        let (parent, (supply, cutting)) = (INTERNALS.pool(cache), segments.unzip());
+        let (membership, table) = parent.new_member(supply);
         let max_split_size = parent.max_split_size().filter(|_| !table.map().has_pages());
+        let tight = Cutting::TightUpTo(max_split_size.map_or(u64::MAX, |size| size as u64));
         let state = State {
             table,
-            space: GraphSpace::new(max_split_size.map_or(u64::MAX, |size| size as u64)),
+            space: GraphSpace::new(cutting.unwrap_or(tight)),
             live: BTreeMap::new(),
             allocated: 0,
             peak_allocated: 0,
@@ -150,11 +158,16 @@ impl Arena {
     }
 
     /// Places a block. It is also `None` if the capture has ended.
-    fn place(&self, request: &BlockRequest<'_>, owner: For, level: ReclaimLevel) -> Attempt<Place> {
-        let (state, stream) = (&mut *self.state(), request.stream.id());
-        let no_clocks = CaptureClocks::default();
+    fn place(
+        &self,
+        state: &mut State,
+        request: &BlockRequest<'_>,
+        owner: For,
+        level: ReclaimLevel,
+    ) -> Attempt<Place> {
+        let (stream, no_clocks) = (request.stream.id(), CaptureClocks::default());
         let (user, clocks) = match (owner, &mut state.open) {
-            (For::User { user, .. }, _) => (user, &no_clocks),
+            (For::User { user, .. } | For::UserAt(user, _), _) => (user, &no_clocks),
             (For::Capture(id), Some(open)) if open.id == id => {
                 open.clocks.now(stream);
                 (open.user, &open.clocks)
@@ -170,21 +183,23 @@ impl Arena {
             (demand, is_captured),
             usable,
         )?;
-        if let Some(place) = &place {
-            let block = Block {
-                len: request.len,
-                traced_len: request.traced_len,
-                place: place.clone(),
-                stream: request.stream.clone(),
-                location: request.location,
-                site: request.site.clone(),
-                overlaps: state.graphs_over(place).collect(),
-                keep_alive: Weak::new(),
-            };
-            self.insert(state, block);
-            state.users.entry(user).and_modify(|reserved| reserved.add(place));
-        }
-        Ok(place)
+        Ok(place.inspect(|place| self.admit(state, request, user, place)))
+    }
+
+    /// Makes a new block of a place that has been taken, which `user` reserves from now on.
+    fn admit(&self, state: &mut State, request: &BlockRequest<'_>, user: UserId, place: &Place) {
+        let block = Block {
+            len: request.len,
+            traced_len: request.traced_len,
+            place: place.clone(),
+            stream: request.stream.clone(),
+            location: request.location,
+            site: request.site.clone(),
+            overlaps: state.graphs_over(place).collect(),
+            keep_alive: Weak::new(),
+        };
+        self.insert(state, block);
+        state.users.entry(user).and_modify(|reserved| reserved.add(place));
     }
 
     /// Counts a block whose place has been taken.

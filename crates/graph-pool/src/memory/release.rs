@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use device_cache::graphs::internal::unless_held_off;
+use gpu_sys::lock::{MutexGuard, rank};
 use gpu_sys::sync::Deadline;
 use gpu_sys::{Deferred, Result};
 use vramp_placement::policy::Backing;
@@ -52,17 +53,26 @@ impl Arena {
         }
         // Freeing a segment waits for all work on the device, with no bound.
         if has_pages || !is_held_off && parent.wait_for_device(deadline)? {
-            unless_held_off(self.state().release_idle().map(drop))?;
+            unless_held_off(release_idle(self.state()).map(drop))?;
         }
         Ok(())
     }
 }
 
+/// Releases the pool's idle memory, and says whether the work on it allowed that. Its source, if it
+/// has one, is called after the lock is given up.
+fn release_idle(mut state: MutexGuard<'_, rank::GraphPool, State>) -> Result<bool> {
+    let (outcome, returns) = (state.release_idle(), state.table.take_returns());
+    drop(state);
+    returns.into_iter().try_for_each(|mut segment| segment.free()).and(outcome)
+}
+
 impl State {
     /// The pages or segments that are wholly free, and that no user reserves.
     fn releasable(&self) -> impl Iterator<Item = Range<u64>> {
-        let is_reserved =
-            |page: &Range<u64>| self.users.values().any(|it| it.ranges.overlaps(page));
+        let is_reserved = |page: &Range<u64>| {
+            self.users.values().any(|it| it.keeps_all || it.ranges.overlaps(page))
+        };
         self.space
             .holes()
             .flat_map(|hole| self.table.map().within(hole))
@@ -104,6 +114,6 @@ impl Deferred for DeferredRelease {
         if after_synchronize {
             state.freed_work.clear();
         }
-        (after_synchronize || state.table.map().has_pages()) && state.release_idle() == Ok(true)
+        (after_synchronize || state.table.map().has_pages()) && release_idle(state) == Ok(true)
     }
 }

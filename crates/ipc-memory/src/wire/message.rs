@@ -74,6 +74,10 @@ pub(crate) enum Message {
     },
     /// Asks for the descriptor of such a page.
     Fetch { request: u64, page: u64 },
+    /// The client will keep such pages mapped, and answer recalls. The server says it back.
+    Keep,
+    /// The client is to unmap those that it has closed, and then say it back.
+    Recall { number: u64 },
 }
 
 /// A ticket's fields at a fixed width. [`Ticket`] itself has no serde traits, which would let a
@@ -175,7 +179,7 @@ mod tests {
                 assert!(Message::decode(&altered).is_err());
             }
         }
-        assert_eq!(kinds, 17);
+        assert_eq!(kinds, 19);
     }
 
     #[test]
@@ -189,7 +193,7 @@ mod tests {
     fn the_decoder_takes_any_bytes() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..100_000 {
-            let (kind, len) = (random.u8(..19), random.usize(..140));
+            let (kind, len) = (random.u8(..21), random.usize(..140));
             // Small values pass the checks of flags and counts, and so reach the later fields.
             let byte = |_| if random.bool() { random.u8(..4) } else { random.u8(..) };
             let fields = Vec::from_iter((0..len).map(byte));

@@ -1,11 +1,14 @@
 //! Sharing a cache's pages where they are.
 
 use device_cache::{DeviceCache, Instance};
-use ipc_memory::{Config, ErrorKind, MappedPages, PageServer};
+use ipc_memory::{Config, ErrorKind, MappedPages, PageImporter, PageServer};
 
 use crate::rig::*;
 
-on_both_backends![pages_are_seen_in_order_and_stay_mapped_under_queued_work];
+on_both_backends![
+    pages_are_seen_in_order_and_stay_mapped_under_queued_work,
+    an_importer_keeps_pages_until_they_are_recalled_and_closed
+];
 
 fn exportable(rig: &Rig) -> device_cache::Result<(DeviceCache, Instance)> {
     let config = device_cache::Config::new().exportable(true);
@@ -33,6 +36,46 @@ fn pages_are_seen_in_order_and_stay_mapped_under_queued_work(rig: &Rig) {
     pause();
     gate.open();
     assert_eq!(ends(&buffer), [1, 2]);
+}
+
+fn an_importer_keeps_pages_until_they_are_recalled_and_closed(rig: &Rig) {
+    let ((_cache, own), _hidden) = (exportable(rig).unwrap(), rig.device.expect_hidden_captures());
+    let server = PageServer::start(&rig.device, Config::new()).unwrap();
+    let importer = PageImporter::new(&rig.device, Config::new());
+    let buffers = [20, 40].map(|it| own.alloc(it * MIB).unwrap());
+    let [idle, held] = buffers.each_ref().map(|it| server.share(it.ptr(), it.len()).unwrap().0);
+    let before = rig.device.resources().mappings;
+    let mapped = || rig.device.resources().mappings - before;
+
+    let ptr = importer.open(&idle).unwrap();
+    assert!(importer.close(ptr).unwrap() && !importer.close(ptr).unwrap() && server.has_served());
+    let kept = mapped();
+    assert!(kept > 0 && importer.open(&idle) == Ok(ptr) && mapped() == kept);
+    unsafe { own.stream().fill(ptr, 1, 2) }.unwrap();
+    assert!(importer.close(ptr).unwrap());
+    let ptr = importer.open(&held).unwrap();
+    let in_use = mapped() - kept;
+    server.recall();
+    assert_eq!((mapped(), importer.open(&held)), (in_use, Ok(ptr)));
+    unsafe { own.stream().fill(ptr, 1, 3) }.unwrap();
+    assert!(importer.close(ptr).unwrap() && mapped() == in_use);
+    assert!(importer.close(ptr).unwrap() && mapped() == 0);
+
+    assert!(importer.close(importer.open(&idle).unwrap()).unwrap() && mapped() == kept);
+    drop(server);
+    eventually(|| mapped() == 0);
+}
+
+#[test]
+fn a_failing_call_of_an_importer_loses_nothing() {
+    crate::faults::fail_each_call(|rig, _| {
+        let ((_cache, own), server) =
+            (exportable(rig)?, PageServer::start(&rig.device, Config::new())?);
+        let (buffer, importer) =
+            (own.alloc(40 * MIB)?, PageImporter::new(&rig.device, Config::new()));
+        let ptr = importer.open(&server.share(buffer.ptr(), buffer.len())?.0)?;
+        importer.close(ptr).map(|_| server.recall())
+    });
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod conditionals;
 mod devices;
 mod graphs;
 mod memory;
+mod pages;
 mod streams;
 
 use std::cell::Cell;

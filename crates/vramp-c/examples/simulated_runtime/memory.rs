@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::slice;
 use std::sync::Mutex;
 
-use gpu_sys::PlainMemory;
+use gpu_sys::{LegacyHandle, OpenedMemory, PlainMemory};
 
 use crate::streams::{cudaStreamSynchronize, stream};
 use crate::{device, export, lock};
@@ -14,6 +14,11 @@ const TO_DEVICE: c_int = 1;
 const TO_HOST: c_int = 2;
 
 static ALLOCATIONS: Mutex<Vec<PlainMemory>> = Mutex::new(Vec::new());
+static OPENED: Mutex<Vec<OpenedMemory>> = Mutex::new(Vec::new());
+
+/// A `cudaIpcMemHandle_t`, which is passed by value.
+#[repr(C)]
+pub(crate) struct IpcHandle([u8; 64]);
 
 fn is_pinned(ptr: *const c_void) -> bool {
     unsafe { vramp::vramp_host_find(ptr, null_mut(), null_mut()) == vramp::Status::Ok }
@@ -27,6 +32,17 @@ export! {
     }
     fn cudaFree(ptr: u64) {
         lock(&ALLOCATIONS).extract_if(.., |it| it.ptr() == ptr).try_for_each(|mut it| it.free())?
+    }
+    fn cudaIpcGetMemHandle(handle: *mut IpcHandle, ptr: u64) {
+        (*handle).0 = device()?.legacy_handle(ptr)?.to_bytes()
+    }
+    fn cudaIpcOpenMemHandle(ptr: *mut u64, handle: IpcHandle, _: u32) {
+        let memory = device()?.open_legacy(LegacyHandle::from_bytes(handle.0))?;
+        *ptr = memory.ptr();
+        lock(&OPENED).push(memory)
+    }
+    fn cudaIpcCloseMemHandle(ptr: u64) {
+        lock(&OPENED).extract_if(.., |it| it.ptr() == ptr).take(1).try_for_each(|mut it| it.close())?
     }
     fn cudaMemsetAsync(ptr: u64, value: c_int, len: usize, handle: *mut c_void) {
         stream(handle)?.fill(ptr, len, value as u8)?

@@ -13,8 +13,9 @@ static STREAMS: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
 pub fn stream(handle: *mut c_void) -> Result<Stream> {
     // One is the default stream by another name.
     let raw = if handle.addr() == 1 { RawStream::DEFAULT } else { RawStream::from_ptr(handle) };
+    let raw = device()?.stream_as_meant(raw);
     let known = lock(&STREAMS).iter().find(|stream| stream.as_raw() == raw).cloned();
-    known.map_or_else(|| unsafe { device()?.borrow_stream(raw) }, Ok)
+    known.map_or_else(|| unsafe { device()?.borrow_stream_of_any_context(raw, None) }, Ok)
 }
 
 export! {

@@ -114,7 +114,7 @@ unsafe fn malloc_slowly(
         return Ok(0);
     }
     // SAFETY: passed on to the caller.
-    unsafe { state_of(device)?.alloc(size, raw(stream), unannounced) }
+    unsafe { state_of(device)?.alloc((size, None), raw(stream), unannounced) }
 }
 
 /// Frees a block after the work queued on the stream that it was allocated on, and on those
@@ -245,7 +245,8 @@ pub extern "C" fn vramp_set_limit(device: c_int, bytes: usize) -> Status {
 }
 
 /// Lets work on `accessor` use all memory of `device`, now and later. With a strategy other than
-/// `paged`, CUDA's own peer access does that.
+/// `paged`, CUDA's own peer access does that. It fails with `VRAMP_STATUS_UNSUPPORTED` if the hardware
+/// has no such access.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_allow_peer(device: c_int, accessor: c_int) -> Status {
     guarded(|| Ok(state_of(device)?.device().allow_peer(state_of(accessor)?.device())?))

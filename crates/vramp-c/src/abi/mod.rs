@@ -3,6 +3,7 @@
 
 mod cache;
 mod hooks;
+mod memory_kinds;
 mod pinned;
 mod pools;
 mod sharing;
@@ -13,6 +14,7 @@ use std::ffi::c_void;
 pub use cache::*;
 use gpu_sys::DevicePtr;
 pub use hooks::*;
+pub use memory_kinds::*;
 pub use pinned::*;
 pub use pools::*;
 pub use sharing::*;

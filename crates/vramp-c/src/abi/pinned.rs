@@ -2,7 +2,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use super::write_sized;
-use crate::counters::{Counter, HostStats};
+use crate::counters::HostStats;
 use crate::handles::{CUstream, raw};
 use crate::pinned::{self, with_stats};
 use crate::process::{check_not_forked, state_of};
@@ -92,16 +92,15 @@ pub unsafe extern "C" fn vramp_host_get_stats(stats: *mut HostStats, size: usize
 /// Lowers each of their peaks to its present value.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_reset_peaks() -> Status {
-    change_counters(Counter::reset_peak)
+    change_stats(HostStats::reset_peaks)
 }
 
 /// Sets each of their totals to zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_host_reset_totals() -> Status {
-    change_counters(Counter::reset_totals)
+    change_stats(HostStats::reset_totals)
 }
 
-fn change_counters(change: fn(&mut Counter)) -> Status {
-    let change_all = |stats: &mut HostStats| stats.counters().into_iter().for_each(change);
-    guarded(|| check_not_forked().map(|()| with_stats(change_all)))
+fn change_stats(change: fn(&mut HostStats)) -> Status {
+    guarded(|| check_not_forked().map(|()| with_stats(change)))
 }

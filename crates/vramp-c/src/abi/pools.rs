@@ -18,35 +18,30 @@ pub type Destructor = Option<unsafe extern "C" fn(data: *mut c_void)>;
 pub type BlockVisitor =
     Option<unsafe extern "C" fn(data: *mut c_void, ptr: *mut c_void, size: usize)>;
 
-/// The caller's test of a stream, with what it needs.
-struct Filter {
-    accepts: StreamFilter,
-    destroy: Destructor,
-    data: *mut c_void,
+/// What the caller's callbacks are given, and what disposes of it.
+pub(super) struct CallbackData {
+    pub ptr: *mut c_void,
+    pub destroy: Destructor,
 }
 
-// SAFETY: the header says that the filter is called and destroyed on any thread.
-unsafe impl Send for Filter {}
+// SAFETY: the header says that callbacks run on any thread.
+unsafe impl Send for CallbackData {}
 // SAFETY: as above.
-unsafe impl Sync for Filter {}
+unsafe impl Sync for CallbackData {}
 
-impl Filter {
-    fn accepts(&self, stream: gpu_sys::RawStream) -> bool {
-        // SAFETY: whoever opened the route vouches for the filter.
-        self.accepts.is_some_and(|accepts| unsafe { accepts(self.data, stream.as_ptr().cast()) })
-    }
-}
-
-impl Drop for Filter {
+impl Drop for CallbackData {
     fn drop(&mut self) {
         if let Some(destroy) = self.destroy {
-            // SAFETY: whoever opened the route vouches for it, and it is called once.
-            unsafe { destroy(self.data) };
+            // SAFETY: whoever passed it vouches for it, and it is called once.
+            unsafe { destroy(self.ptr) };
         }
     }
 }
 
-fn on_device(device: c_int, call: impl FnOnce(&Framework) -> framework::Result<()>) -> Status {
+pub(super) fn on_device(
+    device: c_int,
+    call: impl FnOnce(&Framework) -> framework::Result<()>,
+) -> Status {
     guarded(|| Ok(call(&state_of(device)?.framework)?))
 }
 
@@ -60,9 +55,10 @@ unsafe fn on_capture(
 ) -> Status {
     guarded(|| {
         let state = state_of(device)?;
+        let raw = state.device().stream_as_meant(raw(stream));
         // SAFETY: passed on to the caller.
-        let origin = unsafe { state.device().borrow_stream(raw(stream)) }?;
-        Ok(announce(&state.framework, origin, state.streams.is_registered(raw(stream)))?)
+        let origin = unsafe { state.device().borrow_stream_of_any_context(raw, None) }?;
+        Ok(announce(&state.framework, origin, state.streams.is_registered(raw))?)
     })
 }
 
@@ -116,7 +112,16 @@ pub unsafe extern "C" fn vramp_begin_capture(device: c_int, stream: CUstream) ->
 /// Ends that announcement. Call it after the capture has ended, even if that failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_end_capture(device: c_int, stream: CUstream) -> Status {
-    on_device(device, |it| it.end_capture(raw(stream)))
+    on_device(device, |it| it.end_capture(it.device().stream_as_meant(raw(stream))))
+}
+
+/// Sets whether allocations in an announced capture read its graph's edges, so that blocks with
+/// recorded streams are reused sooner. It is off at first. While it is on, the streams of one capture
+/// must get their work from one thread at a time, since the driver does not lock a graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_set_reads_graph_edges(device: c_int, reads: bool) -> Status {
+    // SAFETY: that is the caller's promise.
+    guarded(|| state_of(device).map(|it| unsafe { it.framework.set_reads_graph_edges(reads) }))
 }
 
 /// Gives the number of its users, which is zero if there is no such pool.
@@ -166,9 +171,13 @@ pub unsafe extern "C" fn vramp_pool_begin_filter(
     destroy: Destructor,
 ) -> Status {
     guarded(|| {
-        let filter = Filter { accepts: filter, destroy, data };
-        required(filter.accepts)?;
-        let accepts = Box::new(move |stream| filter.accepts(stream));
+        let (data, filter) = (CallbackData { ptr: data, destroy }, required(filter)?);
+        let accepts = Box::new(move |stream: gpu_sys::RawStream| {
+            // The closure must own all of it, and not only the pointer.
+            let data = &data;
+            // SAFETY: whoever opened the route vouches for the filter.
+            unsafe { filter(data.ptr, stream.as_ptr().cast()) }
+        });
         Ok(state_of(device)?.framework.route_filtered(pool.into(), accepts)?)
     })
 }

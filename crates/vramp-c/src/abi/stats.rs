@@ -1,7 +1,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::{put, required, write_sized};
-use crate::counters::Stats;
+use crate::counters::{Stats, Unreleasable};
 use crate::device::DeviceState;
 use crate::internals::INTERNALS;
 use crate::process::{if_used, state_of};
@@ -20,6 +20,14 @@ pub unsafe extern "C" fn vramp_get_stats(device: c_int, stats: *mut Stats, size:
         // SAFETY: the caller has that many bytes.
         unsafe { write_sized(found, stats, size) }
     })
+}
+
+/// Fills in what a trim would leave of a device's idle memory. It takes time linear in the idle ranges.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vramp_get_unreleasable(device: c_int, idle: *mut Unreleasable) -> Status {
+    let count = || Ok(if_used(device)?.map(|state| state.unreleasable()).unwrap_or_default());
+    // SAFETY: the caller passes a place for it.
+    guarded(|| unsafe { put(idle, count) })
 }
 
 /// Lowers each peak to its present value.
@@ -44,8 +52,9 @@ fn change_stats(device: c_int, change: impl FnOnce(&DeviceState)) -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_get_room(device: c_int, bytes: *mut usize) -> Status {
     let room = || {
-        let cache = state_of(device)?.cache();
-        Ok(cache.room_to_grow()?.max(cache.largest_free_block()))
+        let state = state_of(device)?;
+        let largest = state.framework.caches().map(|it| it.largest_free_block());
+        Ok(largest.fold(state.cache().room_to_grow()?, usize::max))
     };
     // SAFETY: the caller passes a place for it.
     guarded(|| unsafe { put(bytes, room) })

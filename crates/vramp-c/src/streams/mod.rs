@@ -86,7 +86,8 @@ impl Streams {
     #[inline(always)]
     pub unsafe fn fast_path(&self, raw: RawStream) -> Option<&Instance> {
         // SAFETY: passed on to the caller.
-        unsafe { self.fast_table.get(raw) }.filter(|_| !self.is_foreign_default(raw))
+        unsafe { self.fast_table.get(raw) }
+            .filter(|_| raw != RawStream::DEFAULT || !self.device.has_foreign_context())
     }
 
     pub fn is_registered(&self, raw: RawStream) -> bool {
@@ -98,17 +99,14 @@ impl Streams {
     /// # Safety
     /// `raw` must be live until the result is dropped.
     pub unsafe fn name(&self, raw: RawStream) -> Result<(NamedStream, bool)> {
-        if self.is_foreign_default(raw) {
-            let message = "this thread's default stream is not of the device's primary context";
-            return Err(Status::InvalidArgument.because(message));
-        }
+        let raw = self.device.stream_as_meant(raw);
         if let Some(Registration { instance, timeline, .. }) =
             self.registry.lock().registered.get(&raw)
         {
             return Ok((NamedStream::Registered(instance.clone(), timeline.clone()), false));
         }
         // SAFETY: passed on to the caller.
-        let stream = unsafe { self.device.borrow_stream(raw) }?;
+        let stream = unsafe { self.device.borrow_stream_of_any_context(raw, None) }?;
         let is_captured = stream.is_capturing()?;
         let Seen { known, has_abandoned } =
             self.unregistered.see(&self.cache, &stream, is_captured)?;
@@ -136,11 +134,12 @@ impl Streams {
     /// # Safety
     /// `raw` must be live during the call.
     pub unsafe fn end(&self, raw: RawStream) -> Result<()> {
+        let raw = self.device.stream_as_meant(raw);
         if !self.unregistered.has_handle(raw) {
             return Ok(());
         }
         // SAFETY: passed on to the caller.
-        let stream = unsafe { self.device.borrow_stream(raw) }?;
+        let stream = unsafe { self.device.borrow_stream_of_any_context(raw, None) }?;
         let known = self.known_outside_capture(&stream)?;
         known.map_or(Ok(()), |known| self.unregistered.end(known, &stream))
     }
@@ -210,13 +209,6 @@ impl Streams {
         self.unregistered.forget_idle();
     }
 
-    /// Whether the caller means by `raw` a default stream whose work the cache cannot see.
-    #[inline(always)]
-    fn is_foreign_default(&self, raw: RawStream) -> bool {
-        matches!(raw, RawStream::DEFAULT | RawStream::PER_THREAD_DEFAULT)
-            && self.device.has_foreign_context()
-    }
-
     /// All blocks that one capture uses share a timeline, so a poll does not grow with their number.
     fn graph_timeline(&self, capture: &OpenCapture) -> Result<Arc<Timeline>> {
         let known = self.registry.lock().graphs.get(&capture.id()).and_then(Weak::upgrade);
@@ -246,7 +238,9 @@ impl Streams {
         timeline: Option<Arc<Timeline>>,
     ) -> Result<Instance> {
         // SAFETY: passed on to the caller.
-        let stream = unsafe { self.device.borrow_stream_from(raw, holders.clone()) };
+        let stream = unsafe {
+            self.device.borrow_stream_of_any_context(raw, Some(Box::new(holders.clone())))
+        };
         let instance = stream.map_err(Into::into).and_then(|stream| self.cache.instance(&stream));
         if instance.is_err() && Arc::strong_count(&holders) > 1 {
             self.registry.lock().leaving.insert(raw, holders.clone());

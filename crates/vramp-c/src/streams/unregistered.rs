@@ -199,5 +199,5 @@ fn new_instance(cache: &DeviceCache, stream: &Stream) -> Result<Arc<Instance>> {
 }
 
 fn slot_of(handle: RawStream) -> Slot {
-    (handle, (handle == RawStream::PER_THREAD_DEFAULT).then(|| std::thread::current().id()))
+    (handle, handle.is_per_thread().then(|| std::thread::current().id()))
 }

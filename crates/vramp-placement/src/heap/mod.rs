@@ -151,6 +151,12 @@ impl Heap {
         self.find(len, probes).map(|id| self.describe(id))
     }
 
+    /// The free range that holds all of `part`, in time linear in those that are as long.
+    pub fn free_around(&self, part: &Range<u64>) -> Option<FreeRange> {
+        self.free_ranges(part.end - part.start)
+            .find(|it| it.start <= part.start && part.end <= it.end())
+    }
+
     /// Turns `part` of a free range into a block in use.
     pub fn carve(&mut self, range: &FreeRange, part: Range<u64>) -> Block {
         self.claim(range.id);

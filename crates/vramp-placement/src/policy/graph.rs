@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::backing::{Attempt, Backing, Growth, Recurrence};
+use super::backing::{Attempt, Backing, Growth, Recurrence, grow_up_to};
 use super::shortfall::{Outcome, Shortfall, find_alias, has_block_of, note_miss};
 use super::stream::Need;
 use crate::heap::{BlockId, Extent, FreeRange, Heap};
 use crate::holes::{Hole, enough_of};
 use crate::request::{ByClass, Class, ReclaimLevel, Request};
-use crate::sizing::{GRANULE, UNSPLIT_SLACK};
+use crate::sizing::{GRANULE, UNSPLIT_SLACK, segment_len};
 
 /// Where a block of a graph pool is.
 #[derive(Clone, Debug)]
@@ -29,14 +29,22 @@ impl<A> Place<A> {
     }
 }
 
+/// How a graph pool cuts its memory into blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cutting {
+    /// In as little memory as it can. A request longer than this gets a segment of its own.
+    TightUpTo(u64),
+    /// From segments of the lengths that PyTorch's allocator asks for, as code that supplies them expects.
+    AsPyTorch,
+}
+
 /// The free and the used ranges of a graph pool. All its streams share them.
 #[derive(Debug)]
 pub struct GraphSpace {
     heaps: ByClass<Heap>,
     /// The pieces in use, by their start.
     used: BTreeMap<u64, (Class, BlockId)>,
-    /// A longer request gets a segment of its own.
-    max_split_size: u64,
+    cutting: Cutting,
     /// How many blocks it has been asked for.
     requests: u64,
 }
@@ -48,8 +56,8 @@ enum Found<A> {
 
 impl GraphSpace {
     /// A space with no memory.
-    pub fn new(max_split_size: u64) -> Self {
-        Self { heaps: ByClass::default(), used: BTreeMap::new(), max_split_size, requests: 0 }
+    pub fn new(cutting: Cutting) -> Self {
+        Self { heaps: ByClass::default(), used: BTreeMap::new(), cutting, requests: 0 }
     }
 
     /// Takes room for a block. `usable` gives the parts of a free range that the block's stream may
@@ -65,9 +73,12 @@ impl GraphSpace {
         let mut recurrence = is_captured.then_some(Recurrence::Captured);
         let need = Need { request, level, limit: u64::MAX };
         loop {
-            let found = match request.size > self.max_split_size {
-                true => self.find_whole(backing, request, usable)?,
-                false => self.find_split(
+            let found = match self.cutting {
+                Cutting::AsPyTorch => self.find_in_segments(backing, need, usable)?,
+                Cutting::TightUpTo(most) if request.size > most => {
+                    self.find_whole(backing, request, usable)?
+                }
+                Cutting::TightUpTo(_) => self.find_split(
                     backing,
                     need,
                     (demand + demand / 200, &mut recurrence),
@@ -76,12 +87,22 @@ impl GraphSpace {
             };
             match found {
                 Some(Found::Grown(extent)) => {
-                    self.heaps[backing.map().around(extent.start).class].attach(extent);
+                    self.attach(backing.map().around(extent.start).class, extent);
                 }
                 Some(Found::Place(place)) => return Ok(Some(place)),
                 None => return Ok(None),
             }
         }
+    }
+
+    /// Adds new memory, which was got for blocks of `class`.
+    pub fn attach(&mut self, class: Class, extent: Extent) {
+        self.heaps[class].attach(extent);
+    }
+
+    /// Its heaps, in the order of [`Class::ALL`].
+    pub fn heaps(&self) -> &[Heap; 3] {
+        &self.heaps.0
     }
 
     /// Whether all bytes of a place are free.
@@ -136,6 +157,23 @@ impl GraphSpace {
         self.carve(Class::Whole, &hole, hole.range());
         let ptr = hole.start.next_multiple_of(request.align);
         Ok(Some(Found::Place(Place { ptr, pieces: vec![hole.range()], alias: None })))
+    }
+
+    fn find_in_segments<B: Backing, I: Iterator<Item = Range<u64>>>(
+        &mut self,
+        backing: &mut B,
+        need: Need,
+        usable: impl Fn(Range<u64>) -> I,
+    ) -> Attempt<Found<B::Alias>, B::Error> {
+        let (class, span) = (need.request.class(), need.request.span());
+        // Each new segment is a call of other code, so no hole is overlooked.
+        let thorough = Need { level: ReclaimLevel::Thorough, ..need };
+        if let Some(place) = self.take_best_fit(class, thorough, usable) {
+            return Ok(Some(Found::Place(place)));
+        }
+        let len =
+            if class == Class::Small { span } else { segment_len(span) }.next_multiple_of(GRANULE);
+        Ok(grow_up_to(backing, Growth::of(class, len, need.limit), (len, len))?.map(Found::Grown))
     }
 
     fn find_split<B: Backing, I: Iterator<Item = Range<u64>>>(

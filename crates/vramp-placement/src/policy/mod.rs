@@ -12,7 +12,7 @@ mod stitch;
 mod stream;
 
 pub use backing::{Attempt, Backing, Growth, Recurrence};
-pub use graph::{GraphSpace, Place};
+pub use graph::{Cutting, GraphSpace, Place};
 pub use large::{Placed, place_large};
 pub use small::place_small;
 pub use stream::{Need, StreamMemory};

@@ -1,11 +1,11 @@
-"""Installing vramp right after a framework's import.
+"""Acting right after a module's import, as installing vramp in a framework does.
 
-Importing it any sooner would come before a script has set the variables that it reads then.
+Importing that any sooner would come before a script has set the variables that it reads then.
 """
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -14,16 +14,24 @@ from typing import Any
 from vramp._library import InstallError
 from vramp._releases import TooNewError
 
+Action = Callable[[ModuleType], None]
+
+
+def after_import(name: str, action: Action) -> None:
+    """Passes that module to `action` now if it has been imported, and otherwise once it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
 
 def install_on_import(framework: str) -> None:
-    """Installs vramp now if `framework` has been imported, and otherwise once it is."""
-    if framework in sys.modules:
-        _install_or_exit(framework)
-    else:
-        sys.meta_path.insert(0, _Finder(framework))
+    """Installs vramp in `framework` in the same way."""
+    after_import(framework, _install_or_exit)
 
 
-def _install_or_exit(framework: str) -> None:
+def _install_or_exit(module: ModuleType) -> None:
+    framework = module.__name__
     try:
         importlib.import_module(f"vramp.{framework}").install()
     except TooNewError as error:
@@ -40,24 +48,24 @@ def _install_or_exit(framework: str) -> None:
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, framework: str) -> None:
-        self.framework = framework
+    def __init__(self, name: str, action: Action) -> None:
+        self.name, self.action = name, action
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self.framework:
+        if name != self.name:
             return None
         others = [it for it in sys.meta_path if not isinstance(it, _Finder)]
         spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _Loader(spec.loader, self.action)
         return spec
 
 
 class _Loader(Loader):
-    def __init__(self, inner: Loader) -> None:
-        self.inner = inner
+    def __init__(self, inner: Loader, action: Action) -> None:
+        self.inner, self.action = inner, action
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
@@ -69,4 +77,4 @@ class _Loader(Loader):
         if module.__spec__:
             module.__spec__.loader = module.__loader__ = self.inner
         self.inner.exec_module(module)
-        _install_or_exit(module.__name__)
+        self.action(module)

@@ -2,18 +2,13 @@
 
 import ctypes
 import importlib
-import os
 import threading
 
-from vramp import _children, _library, _releases
+from vramp import _children, _engines, _library, _releases
 from vramp._library import InstallError
+from vramp._memory_kind import plain as plain_memory
 
-__all__ = ["install", "is_installed"]
-
-_REFUSED_SWITCHES = {
-    "PYTORCH_NO_CUDA_MEMORY_CACHING": "set VRAMP_CONF=strategy:direct in its place",
-    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "a tensor may lie outside any segment",
-}
+__all__ = ["install", "is_installed", "plain_memory"]
 
 _lock = threading.Lock()
 _shim: ctypes.CDLL | None = None
@@ -38,6 +33,7 @@ def install() -> None:
         if _shim is None:
             _shim = _install()
             _children.pass_on("torch")
+            _engines.adapt()
             _library.disable_nccl_graph_registration()
 
 
@@ -56,9 +52,6 @@ def _install() -> ctypes.CDLL:
         raise InstallError(
             "CUDA has started already: install vramp before the first use of the GPU"
         )
-    for switch, advice in _REFUSED_SWITCHES.items():
-        if os.environ.get(switch, "").lower() not in ("", "0", "n", "no", "f", "false"):
-            raise InstallError(f"vramp does not support {switch}: {advice}")
     from vramp._shim import build
 
     _library.check_settings()

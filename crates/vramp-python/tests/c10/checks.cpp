@@ -283,6 +283,35 @@ void a_snapshot_has_the_blocks_and_their_history() {
                                  TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}));
 }
 
+// NCCL's tracker registers each segment that it hears of, and deregisters it.
+void a_tracker_hears_of_plain_segments_while_they_are_there() {
+  static std::vector<TraceEntry::Action> heard;
+  shim->attachAllocatorTraceTracker([](const TraceEntry& entry) {
+    cudaIpcMemHandle_t handle;
+    if ((entry.action_ == TraceEntry::SEGMENT_ALLOC || entry.action_ == TraceEntry::SEGMENT_FREE) &&
+        cudaIpcGetMemHandle(&handle, reinterpret_cast<void*>(entry.addr_)) == cudaSuccess) {
+      heard.push_back(entry.action_);
+    }
+  });
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:False");
+  DataPtr plain = filled(kSize, 1);
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  plain.clear();
+  empty_cache();
+  EXPECT(heard == std::vector({TraceEntry::SEGMENT_ALLOC, TraceEntry::SEGMENT_FREE}));
+}
+
+void pytorchs_own_allocator_opens_pages_of_one_size() {
+  DataPtr block = filled(40 * kMiB, 6);
+  synchronize();
+  vramp::ShareableHandle shared = shim->shareIpcHandle(block.get());
+  // The simulator lacks the driver's calls that PyTorch's allocator would make.
+  bool is_simulated = simulated<uint64_t()>("simulated_hazards") != nullptr;
+  std::shared_ptr<void> opened = (is_simulated ? shim : replaced)->getIpcDevPtr(shared.handle);
+  DataPtr view(static_cast<char*>(opened.get()) + shared.offset, block.device());
+  EXPECT(shared.handle[1] == 'e' && holds(view, 40 * kMiB, 6));
+}
+
 #define NAMED(check) {#check, check}
 
 const std::pair<std::string, void (*)()> kChecks[] = {
@@ -300,6 +329,8 @@ const std::pair<std::string, void (*)()> kChecks[] = {
     NAMED(a_conditional_body_keeps_its_pinned_memory),
     NAMED(a_freed_workspace_of_a_warm_up_is_given_to_no_other_stream),
     NAMED(a_freed_workspace_in_a_deleted_graphs_pool_stays_mapped),
+    NAMED(pytorchs_own_allocator_opens_pages_of_one_size),
+    NAMED(a_tracker_hears_of_plain_segments_while_they_are_there),
 };
 
 // A check must also leave no memory reserved, and cause no hazard on the simulator.
@@ -336,7 +367,8 @@ int main(int count, char** arguments) {
   }
   C10_CUDA_CHECK(cudaSetDevice(0));
   c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex device) { return device == 0; });
-  shim = new vramp::DeviceAllocator(vramp::get());
+  replaced = vramp::get();
+  shim = new vramp::DeviceAllocator(replaced);
   shim->activate();
   shim->init(c10::cuda::device_count());
   std::cout << "c10 of PyTorch " << TORCH_VERSION << std::endl;

@@ -21,6 +21,7 @@ constexpr size_t kMiB = 1 << 20;
 constexpr size_t kSize = 8 * kMiB;
 
 inline vramp::DeviceAllocator* shim;
+inline vramp::CUDAAllocator* replaced;
 
 // A function of the simulated runtime, or null on a real GPU.
 template <typename Function>

@@ -22,8 +22,6 @@ for obstacle in [
     patch.dict(os.environ, CXX="no-such-compiler"),
     patch.dict(os.environ, CXX="false"),
     patch.dict(os.environ, VRAMP_CONF="limt:1GiB"),
-    patch.dict(os.environ, TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="True"),
-    patch.dict(os.environ, PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
 ]:
     with obstacle:
         attempt()

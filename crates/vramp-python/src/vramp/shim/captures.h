@@ -49,6 +49,8 @@ class Captures {
   // Announces a capture into `pool` that this thread is about to begin on `stream`.
   static vramp_status begin(DeviceIndex device, std::optional<MempoolId_t> pool,
                             CUDAStream stream) {
+    // PyTorch's allocator reads a graph's edges under the same setting, and with the same risk.
+    vramp_set_reads_graph_edges(device, CUDAAllocatorConfig::graph_capture_record_stream_reuse());
     vramp_status status = vramp_begin_capture(device, handle_of(stream));
     if (status == VRAMP_STATUS_OK) {
       thread_local ThreadExit at_exit;

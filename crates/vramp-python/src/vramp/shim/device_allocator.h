@@ -3,10 +3,12 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
+#include "backend_name.h"
 #include "out_of_memory.h"
 #include "pools.h"
 #include "report.h"
 #include "settings.h"
+#include "sharing.h"
 
 namespace vramp {
 
@@ -61,13 +63,14 @@ class DeviceAllocator final : public PoolAllocator {
     }
   }
 
-  std::string name() override {
-    return "vramp";
+  [[gnu::noinline]] std::string name() override {
+    return is_in_c10_cuda(__builtin_return_address(0)) ? previous_->name() : "vramp";
   }
 
   void init(int device_count) override {
-    // It opens the memory of processes that do not run on vramp.
+    // It opens other processes' plain memory, and allocates while caching is off.
     previous_->init(device_count);
+    Settings::announce_pages();
     device_count_ = device_count;
   }
 
@@ -76,30 +79,43 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
+    if (!caches()) {
+      return previous_->allocate(size);
+    }
     DeviceIndex device = c10::cuda::current_device();
     void* ptr = raw_alloc(size);
     return {ptr, ptr, delete_block, c10::Device(c10::kCUDA, device)};
   }
 
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    void* ptr = size ? alloc(size, stream.device_index(), handle_of(stream), address) : nullptr;
+    return {ptr, ptr, delete_block, stream.device()};
+  }
+
   c10::DeleterFnPtr raw_deleter() const override {
-    return delete_block;
+    return caches() ? delete_block : previous_->raw_deleter();
   }
 
   void* raw_alloc(size_t size) override {
-    if (size == 0) {
-      return nullptr;
+    if (size == 0 || !caches()) {
+      return size == 0 ? nullptr : previous_->raw_alloc(size);
     }
     CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     return alloc(size, stream.device_index(), handle_of(stream));
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return size == 0 ? nullptr : alloc(size, c10::cuda::current_device(), stream);
+    if (size == 0 || !caches()) {
+      return size == 0 ? nullptr : previous_->raw_alloc_with_stream(size, stream);
+    }
+    return alloc(size, c10::cuda::current_device(), stream);
   }
 
   void raw_delete(void* ptr) override {
     report_block(ptr, -1);
-    check(vramp_delete(ptr));
+    vramp_status status = vramp_delete(ptr);
+    status == VRAMP_STATUS_UNKNOWN_POINTER && !caches() ? previous_->raw_delete(ptr) : check(status);
   }
 
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
@@ -112,12 +128,17 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   void* getBaseAllocation(void* ptr, size_t* size) override {
-    vramp_block block;
-    check(vramp_find(ptr, &block, sizeof block));
-    if (size != nullptr) {
-      *size = block.capacity;
+    vramp_range base;
+    if (vramp_find_segment(ptr, &base) != VRAMP_STATUS_OK) {
+      // Mapped pages have no base but the block itself.
+      vramp_block block;
+      check(vramp_find(ptr, &block, sizeof block));
+      base = {block.ptr, block.capacity};
     }
-    return block.ptr;
+    if (size != nullptr) {
+      *size = base.size;
+    }
+    return base.ptr;
   }
 
   // With this, `_lazy_clone` puts off its copy. Which capture made a pool's block is not known, so
@@ -133,6 +154,7 @@ class DeviceAllocator final : public PoolAllocator {
 
   void emptyCache(MempoolId_t id) override {
     Captures::end_abandoned();
+    History::StackScope stack(RecordContext::ALL);
     for (int device = 0; device < device_count_; device++) {
       check(unless_forked(id == MempoolId_t{0, 0} ? vramp_trim(device)
                                                   : vramp_pool_collect(device, pool_id(id))));
@@ -140,12 +162,12 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   void enable(bool value) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        value, "vramp cannot stop caching in a running process: set VRAMP_CONF=strategy:direct");
+    previous_->enable(value);
+    is_enabled_ = value;
   }
 
   bool isEnabled() const override {
-    return true;
+    return is_enabled_;
   }
 
   double getMemoryFraction(DeviceIndex device) override {
@@ -171,11 +193,13 @@ class DeviceAllocator final : public PoolAllocator {
     check(vramp_reset_totals(checked(device)));
     out_of_memory_.rejections(device) = 0;
     PoolStats::get().reset(device, &c10::CachingAllocator::Stat::reset_accumulated);
+    SplitStats::get().reset(device, &c10::CachingAllocator::Stat::reset_accumulated);
   }
 
   void resetPeakStats(DeviceIndex device) override {
     check(vramp_reset_peaks(checked(device)));
     PoolStats::get().reset(device, &c10::CachingAllocator::Stat::reset_peak);
+    SplitStats::get().reset(device, &c10::CachingAllocator::Stat::reset_peak);
   }
 
   std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
@@ -294,23 +318,12 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   ShareableHandle shareIpcHandle(void* ptr) override {
-    ShareableHandle shared;
-    auto keep = [](void* shared, const uint8_t* handle, size_t len, size_t offset) noexcept {
-      *static_cast<ShareableHandle*>(shared) = {static_cast<ptrdiff_t>(offset),
-                                                std::string(handle, handle + len)};
-    };
-    check(vramp_share(ptr, keep, &shared));
-    return shared;
+    return Sharing::share(ptr);
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    if (handle.rfind("VRMP", 0) != 0) {
-      return previous_->getIpcDevPtr(std::move(handle));
-    }
-    void* ptr = nullptr;
-    auto bytes = reinterpret_cast<const uint8_t*>(handle.data());
-    check(vramp_open_shared(c10::cuda::current_device(), bytes, handle.size(), &ptr));
-    return {ptr, [](void* ptr) { warn_unless_ok(vramp_close_shared(ptr)); }};
+    std::shared_ptr<void> opened = Sharing::open(handle);
+    return opened ? opened : previous_->getIpcDevPtr(std::move(handle));
   }
 
  private:
@@ -320,6 +333,13 @@ class DeviceAllocator final : public PoolAllocator {
     return device;
   }
 
+  // With caching off, each tensor is a cudaMalloc of its own, as Compute Sanitizer needs. PyTorch's
+  // allocator makes those, and counts them nowhere.
+  bool caches() const {
+    static const bool is_forbidden = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+    return C10_LIKELY(is_enabled_.load(std::memory_order_relaxed) && !is_forbidden);
+  }
+
   // The live block that starts at `ptr`.
   static std::optional<vramp_block> block_at(const void* ptr) {
     vramp_block block;
@@ -327,7 +347,7 @@ class DeviceAllocator final : public PoolAllocator {
     return is_found ? std::optional(block) : std::nullopt;
   }
 
-  void* alloc(size_t size, DeviceIndex device, cudaStream_t stream) {
+  void* alloc(size_t size, DeviceIndex device, cudaStream_t stream, void* at = nullptr) {
     Captures::end_abandoned();
     thread_local DeviceIndex last_device = -1;
     if (device != last_device) {
@@ -337,8 +357,11 @@ class DeviceAllocator final : public PoolAllocator {
       settings_.apply(device);
       last_device = device;
     }
+    settings_.apply_memory_kind(device);
     PoolStats::note_request(size);
-    void* ptr = vramp_malloc_cached(size, device, stream);
+    History::StackScope stack(RecordContext::STATE);
+    void* ptr = at == nullptr ? vramp_malloc_cached(size, device, stream)
+                              : vramp_malloc_at(at, size, device, stream);
     if (ptr == nullptr) {
       refuse(size, device, stream);
     }
@@ -347,6 +370,7 @@ class DeviceAllocator final : public PoolAllocator {
   }
 
   void refuse(size_t size, DeviceIndex device, cudaStream_t stream) {
+    OwnAllocator::rethrow_failure();
     if (vramp_last_status() != VRAMP_STATUS_OUT_OF_MEMORY) {
       check(vramp_last_status());
     }
@@ -359,6 +383,7 @@ class DeviceAllocator final : public PoolAllocator {
   static inline DeviceAllocator* only_;
   CUDAAllocator* previous_;
   std::atomic<int> device_count_{0};
+  std::atomic<bool> is_enabled_{true};
   Settings settings_;
   OutOfMemory out_of_memory_;
 };

@@ -18,6 +18,27 @@ class History {
   static inline thread_local std::vector<std::string> compile_contexts;
   static inline thread_local std::string user_metadata;
 
+  // While it lives, the thread's entries for pages and segments get the stack of where it was made,
+  // if the level of detail is at least `least`. They come under a lock, where none can be gathered.
+  class StackScope {
+   public:
+    explicit StackScope(RecordContext least) : is_active_(get().is_enabled()) {
+      if (C10_UNLIKELY(is_active_)) {
+        outer_ = std::exchange(stack_, get().recording_.gather(least));
+      }
+    }
+
+    ~StackScope() {
+      if (C10_UNLIKELY(is_active_)) {
+        stack_ = std::move(outer_);
+      }
+    }
+
+   private:
+    bool is_active_;
+    Context outer_;
+  };
+
   bool is_enabled() const {
     return recording_.is_enabled();
   }
@@ -94,7 +115,7 @@ class History {
   void record(const vramp_event& event) {
     Context gathered;
     if (event.action == VRAMP_ACTION_ALLOCATED) {
-      gathered = recording_.gather(RecordContext::STATE);
+      gathered = stack_ ? stack_ : recording_.gather(RecordContext::STATE);
     } else if (event.action == VRAMP_ACTION_FREED) {
       gathered = recording_.gather(RecordContext::ALL);
     }
@@ -118,9 +139,14 @@ class History {
         return add_entry(TraceEntry::FREE_COMPLETED, latest ? latest.mapped() : nullptr);
       }
       case VRAMP_ACTION_RESERVED:
-        return add_entry(TraceEntry::SEGMENT_MAP, nullptr);
+        return add_entry(event.is_page ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_ALLOC,
+                         stack_);
+      // NCCL's tracker deregisters a segment, which must still be there.
+      case VRAMP_ACTION_RELEASING:
+        return add_entry(event.is_page ? TraceEntry::SEGMENT_UNMAP : TraceEntry::SEGMENT_FREE,
+                         stack_);
       case VRAMP_ACTION_RELEASED:
-        return add_entry(TraceEntry::SEGMENT_UNMAP, nullptr);
+        return;
     }
   }
 
@@ -136,6 +162,7 @@ class History {
     }
   }
 
+  static inline thread_local Context stack_;
   Recording recording_;
   ForkSafeMutex<History> mutex_;
   unsigned skipped_actions_ = 0;

@@ -58,6 +58,8 @@ class HostAllocator final : public HostPoolAllocator {
     stats.allocated_bytes = stat_of(ours.pinned_bytes);
     stats.num_host_alloc = ours.registrations.added;
     stats.num_host_free = ours.registrations.removed;
+    copy_durations(ours.pinning, stats.host_alloc_time);
+    copy_durations(ours.unpinning, stats.host_free_time);
     return stats;
   }
 
@@ -111,6 +113,13 @@ class HostAllocator final : public HostPoolAllocator {
     keep_in(Captures::pools(), block);
     auto drop_share = [](void* share) { delete static_cast<std::shared_ptr<void>*>(share); };
     return {ptr, new std::shared_ptr<void>(std::move(block)), drop_share, at::kCPU};
+  }
+
+  static void copy_durations(const vramp_durations& ours, c10::CachingAllocator::DurationStat& to) {
+    to.count = ours.count;
+    to.total = ours.total;
+    to.min = ours.min;
+    to.max = ours.max;
   }
 
   static void delete_pinned(void* ptr) {

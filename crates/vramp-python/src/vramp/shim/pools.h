@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "captures.h"
+#include "own_allocator.h"
 #include "pool_stats.h"
 
 namespace vramp {
@@ -20,7 +21,7 @@ class PoolAllocator : public DeviceInterface {
     // A graph's filter accepts nothing before its capture has begun, and a MemPool's accepts the
     // current stream. The default stream cannot be captured.
     bool begins_capture = stream != nullptr && !Captures::has(device, id) && !filter(stream);
-    retain_pool(device, id, /*has_own_allocator=*/false);
+    retain_pool(device, id, /*own_allocator=*/nullptr);
     vramp_status status = begin_route(device, id, std::move(filter));
     if (status == VRAMP_STATUS_OK && begins_capture) {
       status = Captures::begin(device, id, c10::cuda::getCurrentCUDAStream(device));
@@ -70,10 +71,23 @@ class PoolAllocator : public DeviceInterface {
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t id) override {
-    // The constructor that has just made the pool is about to fail.
-    releasePool(device, id);
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        false, "vramp does not support MemPool(no_split=True): it has no segments to split");
+    check(vramp_pool_set_unsplit(device, pool_id(id)));
+  }
+
+  // The pages are made as all others are, whatever size and type they had when they were saved.
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t id,
+                                bool is_small, size_t address, size_t reserve_size, size_t,
+                                Expandable_Segments_Handle_Type,
+                                const std::vector<std::pair<size_t, size_t>>& mapped) override {
+    auto* start = reinterpret_cast<char*>(address);
+    std::vector<vramp_range> parts;
+    for (auto [offset, size] : mapped) {
+      parts.push_back({start + offset, size});
+    }
+    // It is the current stream, and must be known as allocations on it will know it.
+    handle_of(c10::cuda::getCurrentCUDAStream(device));
+    check(vramp_map_at(device, pool_id(id), stream, {start, reserve_size}, parts.data(),
+                       parts.size(), is_small));
   }
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
@@ -105,11 +119,17 @@ class PoolAllocator : public DeviceInterface {
   }
 
  protected:
-  void retain_pool(DeviceIndex device, MempoolId_t id, bool has_own_allocator) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(!has_own_allocator,
-                                "vramp does not support a MemPool with an allocator of its own");
+  void retain_pool(DeviceIndex device, MempoolId_t id,
+                   std::shared_ptr<CUDAAllocator> own_allocator) override {
     PoolStats::start();
     check(vramp_pool_retain(device, pool_id(id)));
+    if (own_allocator != nullptr) {
+      vramp_status status = OwnAllocator::attach(device, id, std::move(own_allocator));
+      if (status != VRAMP_STATUS_OK) {
+        vramp_pool_release(device, pool_id(id));
+      }
+      check(status);
+    }
   }
 
   void set_lending(DeviceIndex device, MempoolId_t id, bool lends) override {

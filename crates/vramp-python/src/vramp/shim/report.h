@@ -1,10 +1,54 @@
 // The library's statistics and segments in PyTorch's types.
 #pragma once
 
+#include <array>
+
 #include "history.h"
 #include "pool_stats.h"
 
 namespace vramp {
+
+// PyTorch's `inactive_split` figures: idle memory that `empty_cache` cannot return. Keeping them up
+// to date would slow every call, so their peaks and totals are those of the moments of reading.
+class SplitStats {
+ public:
+  static SplitStats& get() {
+    static auto* stats = new SplitStats;
+    return *stats;
+  }
+
+  void copy_into(DeviceStats& stats, DeviceIndex device) {
+    vramp_unreleasable now;
+    check(vramp_get_unreleasable(device, &now));
+    std::lock_guard lock(mutex_);
+    auto& [ranges, bytes] = devices_.at(device);
+    stats.inactive_split = move_to(ranges, now.small_ranges, now.large_ranges);
+    stats.inactive_split_bytes = move_to(bytes, now.small_bytes, now.large_bytes);
+  }
+
+  // `reset` is a member of Stat, such as `reset_peak`.
+  void reset(DeviceIndex device, void (c10::CachingAllocator::Stat::*reset)()) {
+    DeviceStats ignored;
+    copy_into(ignored, device);
+    std::lock_guard lock(mutex_);
+    for (StatArray& stats : devices_.at(device)) {
+      std::for_each(stats.begin(), stats.end(), std::mem_fn(reset));
+    }
+  }
+
+ private:
+  static StatArray move_to(StatArray& stats, int64_t small, int64_t large) {
+    int64_t values[] = {small + large, small, large};
+    for (size_t kind = 0; kind < std::size(values); kind++) {
+      int64_t change = values[kind] - stats[kind].current;
+      change >= 0 ? stats[kind].increase(change) : stats[kind].decrease(-change);
+    }
+    return stats;
+  }
+
+  std::mutex mutex_;
+  std::array<std::array<StatArray, 2>, C10_COMPILE_TIME_MAX_GPUS> devices_;
+};
 
 // `rejections` are those of the refusals that PyTorch does not count as running out of memory.
 inline DeviceStats device_stats(DeviceIndex device, int64_t rejections) {
@@ -28,6 +72,7 @@ inline DeviceStats device_stats(DeviceIndex device, int64_t rejections) {
   stats.num_device_free = ours.all.pages.removed;
   stats.max_split_size = -1;
   PoolStats::get().copy_into(stats, device);
+  SplitStats::get().copy_into(stats, device);
   return stats;
 }
 
@@ -40,6 +85,11 @@ inline SegmentInfo segment_info(const vramp_segment& segment) {
   info.is_large = !segment.is_small;
   info.is_expandable = segment.is_mapped;
   info.owner_private_pool_id = mempool_id(segment.pool);
+  // NCCL's ranks register a pool's segments in this order, since their addresses may differ.
+  set_registration_counter(info, static_cast<int32_t>(segment.serial & INT32_MAX));
+  if (segment.is_mapped) {
+    set_reservation(info, segment.reservation, segment.reservation_size);
+  }
   for (size_t index = 0; index < segment.block_count; index++) {
     const vramp_segment_block& ours = segment.blocks[index];
     BlockInfo& block = info.blocks.emplace_back();

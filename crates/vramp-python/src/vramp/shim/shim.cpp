@@ -11,13 +11,6 @@ void install() {
   CUDAAllocator* previous = get();
   TORCH_CHECK(!previous->initialized(), "CUDA has started already");
   TORCH_CHECK(previous->name() != "pluggable", "another allocator has been plugged in");
-  // PyTorch compares a `backend` setting with the allocator's name when it first reads the
-  // settings.
-  for (const char* variable : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
-    if (c10::utils::get_env(variable).value_or("").find("backend") != std::string::npos) {
-      CUDAAllocatorConfig::instance();
-    }
-  }
   // Tensors may be freed until the very end of the process, so neither is ever destroyed.
   auto* device_allocator = new DeviceAllocator(previous);
   auto* host_allocator = new HostAllocator(at::getHostAllocator(at::kCUDA));

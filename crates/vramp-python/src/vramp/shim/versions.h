@@ -34,6 +34,9 @@ inline constexpr bool kHasPoolStats = VRAMP_TORCH_SINCE(13);
 inline constexpr bool kHasHostSnapshots = VRAMP_TORCH_SINCE(14);
 // Whether copy_data goes on the current stream, and not on the default one.
 inline constexpr bool kCopiesOnCurrentStream = VRAMP_TORCH_SINCE(16);
+// The version of the handles by which tensors are sent, and whether one to pages names their type.
+inline constexpr char kShareVersion = VRAMP_TORCH_SINCE(13) ? 3 : 2;
+inline constexpr bool kShareNamesHandleType = VRAMP_TORCH_SINCE(13);
 // What PyTorch registers its own allocator with. c10::SetAllocator ignores a lower priority.
 inline constexpr uint8_t kAllocatorPriority = VRAMP_TORCH_SINCE(12) ? 1 : 0;
 
@@ -74,6 +77,14 @@ struct AllocationStreamInfo {
 
 // Fields and settings. Where a release lacks one, setting it does nothing.
 
+#if VRAMP_TORCH_SINCE(11)
+inline void set_registration_counter(SegmentInfo& segment, int32_t counter) {
+  segment.registration_counter = counter;
+}
+#else
+inline void set_registration_counter(SegmentInfo&, int32_t) {}
+#endif
+
 #if VRAMP_TORCH_SINCE(12)
 inline bool throws_on_cudamalloc_oom() {
   return CUDAAllocatorConfig::throw_on_cudamalloc_oom();
@@ -108,7 +119,14 @@ inline void set_pinned_thresholds(AllocatorConfigInfo&) {}
 inline void set_requested_size(HostSegmentInfo& segment, size_t size) {
   segment.requested_size = size;
 }
+
+inline void set_reservation(SegmentInfo& segment, void* start, size_t size) {
+  segment.expandable_segment_base = reinterpret_cast<size_t>(start);
+  segment.expandable_reservation_size = size;
+  segment.expandable_segment_size = c10::CachingAllocator::kSmallBuffer;
+}
 #else
+inline void set_reservation(SegmentInfo&, void*, size_t) {}
 inline void set_requested_size(HostSegmentInfo&, size_t) {}
 #endif
 
@@ -118,19 +136,12 @@ class DeviceInterface : public CUDAAllocator {
  protected:
   // PyTorch's signatures for these four differ between releases.
   virtual SnapshotInfo take_snapshot(MempoolId_t id, bool include_traces) = 0;
-  virtual void retain_pool(DeviceIndex device, MempoolId_t id, bool has_own_allocator) = 0;
+  virtual void retain_pool(DeviceIndex device, MempoolId_t id,
+                           std::shared_ptr<CUDAAllocator> own_allocator) = 0;
   virtual void set_lending(DeviceIndex device, MempoolId_t id, bool lends) = 0;
   // `skipped_actions` has a bit for each TraceEntry::Action that is left out.
   virtual void record_history(bool enabled, CreateContextFn recorder, size_t max_entries,
                               RecordContext when, bool clear, unsigned skipped_actions) = 0;
-
-  // Throws. The library chooses every address itself.
-  [[noreturn]] static void refuse_fixed_address() {
-    C10_THROW_ERROR(NotImplementedError,
-                    "vramp cannot put memory at an address that the caller chooses, as "
-                    "_resize_with_addr_ and _restore_expandable_segments ask: keep the storage "
-                    "alive so that its address stays, or run this program without vramp");
-  }
 
  public:
 #if VRAMP_TORCH_SINCE(11)
@@ -140,7 +151,7 @@ class DeviceInterface : public CUDAAllocator {
 
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
                           std::shared_ptr<CUDAAllocator> allocator) final {
-    retain_pool(device, id, allocator != nullptr);
+    retain_pool(device, id, std::move(allocator));
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use_on_oom) final {
@@ -161,7 +172,8 @@ class DeviceInterface : public CUDAAllocator {
   }
 
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAllocator* allocator) final {
-    retain_pool(device, id, allocator != nullptr);
+    // In this release the script must keep it alive.
+    retain_pool(device, id, {std::shared_ptr<void>(), allocator});
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t id) final {
@@ -179,11 +191,8 @@ class DeviceInterface : public CUDAAllocator {
   virtual Context getContextForPointer(const void* ptr) = 0;
 #endif
 
-#if VRAMP_TORCH_SINCE(13)
-  c10::DataPtr allocateWithAddress(size_t, void*) final {
-    refuse_fixed_address();
-  }
-#else
+#if !VRAMP_TORCH_SINCE(13)
+  virtual c10::DataPtr allocateWithAddress(size_t size, void* address) = 0;
   virtual void markCaptureBegin(DeviceIndex device) = 0;
   virtual void markCaptureEnd(DeviceIndex device) = 0;
 #endif
@@ -193,13 +202,11 @@ class DeviceInterface : public CUDAAllocator {
   virtual void annotateMemory(const void* ptr, const std::string& metadata) = 0;
 #endif
 
-#if VRAMP_TORCH_SINCE(16)
-  void restoreExpandableSegment(DeviceIndex, cudaStream_t, MempoolId_t, bool, size_t, size_t,
-                                size_t, Expandable_Segments_Handle_Type,
-                                const std::vector<std::pair<size_t, size_t>>&) final {
-    refuse_fixed_address();
-  }
-#else
+#if !VRAMP_TORCH_SINCE(16)
+  virtual void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t id,
+                                        bool is_small, size_t address, size_t reserve_size,
+                                        size_t segment_size, Expandable_Segments_Handle_Type type,
+                                        const std::vector<std::pair<size_t, size_t>>& mapped) = 0;
   virtual bool isCaptureContext(DeviceIndex device) = 0;
   virtual std::optional<AllocationStreamInfo> allocation_stream_info(const void* ptr) const = 0;
 #endif

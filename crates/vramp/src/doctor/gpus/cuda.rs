@@ -52,16 +52,7 @@ impl Cuda {
 
 impl Interconnect for Cuda {
     fn can_access_peer(&self, accessor: &Device, owner: &Device) -> Result<bool> {
-        let (mut can, accessor, owner) = (0, self.handle(accessor)?, self.handle(owner)?);
-        // SAFETY: `can` outlives the call.
-        unsafe {
-            call!(self, cuDeviceCanAccessPeer(
-                &mut can => *mut c_int,
-                accessor => CUdevice,
-                owner => CUdevice,
-            ))
-        }?;
-        Ok(can != 0)
+        Ok(accessor.can_access_peer(owner)?)
     }
 
     fn copy_peer(&self, dst: &mut Buffer, src: &Buffer) -> Result {

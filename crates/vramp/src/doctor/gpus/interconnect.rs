@@ -1,4 +1,4 @@
-//! The two calls between devices that programs make themselves, and `gpu-sys` therefore lacks.
+//! What lies between devices. Tests replace it with one that misbehaves.
 
 use device_cache::Buffer;
 use gpu_sys::Device;

@@ -1,0 +1,33 @@
+"""NCCL's registered buffers, and PyTorch's symmetric memory, on one rank."""
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric
+
+device = torch.device("cuda", 0)
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+backend = dist.group.WORLD._get_backend(device)
+
+
+def reduces(tensor):
+    dist.all_reduce(tensor.fill_(3))
+    return tensor.eq(3).all().item()
+
+
+assert reduces(torch.empty(1 << 24, device=device))
+torch.cuda.empty_cache()
+pool = torch.cuda.MemPool(backend.mem_allocator)
+with torch.cuda.use_mem_pool(pool):
+    first = torch.empty(1 << 22, device=device)
+backend.register_mem_pool(pool)
+with torch.cuda.use_mem_pool(pool):
+    second = torch.empty(1 << 24, device=device)
+assert reduces(first) and reduces(second) and len(pool.snapshot()) == 2
+backend.deregister_mem_pool(pool)
+del first, second, pool
+
+shared = symmetric.empty(1 << 20, device=device)
+assert symmetric.rendezvous(shared, dist.group.WORLD).buffer_ptrs == [shared.data_ptr()]
+assert reduces(shared)
+dist.destroy_process_group()
+print("registered")
