@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import vramp
-from rig import MIB, empty
+from rig import MIB, empty, scribble
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -22,7 +22,7 @@ def test_inactive_split_is_what_empty_cache_leaves_idle(place):
 
     if place == "graph":
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            kept = fragment()
+            kept = [scribble(it) for it in fragment()]
     elif place == "plain":
         with vramp.torch.plain_memory():
             kept = fragment()
@@ -85,7 +85,7 @@ def test_a_pool_with_joined_holes_restores_the_same_snapshot():
     with torch.cuda.graph(graph):
         live = [empty(size) for size in [700, 40 * MIB, 3 * MIB] * 6]
         del live[1::3]
-        live.append(empty(100 * MIB))
+        live.append(scribble(empty(100 * MIB)))
     assert len(torch.cuda.memory_snapshot(graph.pool())) > 3
     assert restores_the_same_snapshot(graph.pool())
 

@@ -135,13 +135,13 @@ def test_a_backend_key_may_come_at_any_time(tmp_path):
 
 def test_caching_is_switched_off_and_on(tmp_path):
     cached, before = filled(SIZE, 5), torch.cuda.memory_reserved()
-    raw = torch.cuda.caching_allocator_alloc(SIZE)
+    raw, side = torch.cuda.caching_allocator_alloc(SIZE), torch.cuda.Stream()
     torch.cuda.caching_allocator_enable(False)
     try:
         uncached, free = cached.clone(), torch.cuda.mem_get_info()[0]
         torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(SIZE))
         torch.cuda.caching_allocator_delete(raw)
-        uncached.record_stream(torch.cuda.Stream())
+        uncached.record_stream(side)
     finally:
         torch.cuda.caching_allocator_enable(True)
     assert values(uncached) == {5} and torch.cuda.memory_reserved() <= before + SIZE + 8 * MIB

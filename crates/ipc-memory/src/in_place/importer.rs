@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::Deadline;
-use gpu_sys::{Device, DevicePtr};
+use gpu_sys::{Device, DevicePtr, PlainMemory};
 
 use super::handle::{Handle, socket_of};
 use super::mapped::{Fetched, MappedPages};
@@ -45,6 +45,9 @@ struct Server {
     fetched: Fetched,
     /// The connection on which recalls come.
     recalls: Arc<Channel>,
+    /// A close may wait for the device by allocating and freeing one byte. The driver cuts that byte from
+    /// a page, which this one keeps from being made and released each time: 5 µs a wait instead of 95.
+    _page_for_waits: Option<PlainMemory>,
 }
 
 struct Mapped {
@@ -137,7 +140,11 @@ impl PageImporter {
         let (recalls, state) = (Arc::new(channel), Arc::downgrade(&self.state));
         let channel = recalls.clone();
         spawn("vramp-recall", move || answer_recalls(&channel, server, &state))?;
-        Ok(Server { fetched: Fetched::default(), recalls })
+        let _page_for_waits = match self.device.has_device_events() {
+            true => None,
+            false => self.device.alloc(1).ok(),
+        };
+        Ok(Server { fetched: Fetched::default(), recalls, _page_for_waits })
     }
 }
 

@@ -1,12 +1,23 @@
 """NCCL's registered buffers, and PyTorch's symmetric memory, on one rank."""
 
+import ctypes
+
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric
+from rig import PlugIn
 
 device = torch.device("cuda", 0)
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
 backend = dist.group.WORLD._get_backend(device)
+nccl = ctypes.CDLL("libnccl.so.2")
+
+
+# PyTorch offers NCCL's own allocator only where a group has multicast, which one GPU lacks.
+def nccl_alloc(size):
+    ptr = ctypes.c_void_p()
+    assert nccl.ncclMemAlloc(ctypes.byref(ptr), ctypes.c_size_t(size)) == 0
+    return ptr.value
 
 
 def reduces(tensor):
@@ -16,7 +27,8 @@ def reduces(tensor):
 
 assert reduces(torch.empty(1 << 24, device=device))
 torch.cuda.empty_cache()
-pool = torch.cuda.MemPool(backend.mem_allocator)
+plug_in = PlugIn(nccl_alloc, lambda ptr: nccl.ncclMemFree(ctypes.c_void_p(ptr)))
+pool = torch.cuda.MemPool(plug_in.allocator)
 with torch.cuda.use_mem_pool(pool):
     first = torch.empty(1 << 22, device=device)
 backend.register_mem_pool(pool)
@@ -25,6 +37,7 @@ with torch.cuda.use_mem_pool(pool):
 assert reduces(first) and reduces(second) and len(pool.snapshot()) == 2
 backend.deregister_mem_pool(pool)
 del first, second, pool
+assert plug_in.segments == {}
 
 shared = symmetric.empty(1 << 20, device=device)
 assert symmetric.rendezvous(shared, dist.group.WORLD).buffer_ptrs == [shared.data_ptr()]
