@@ -91,3 +91,13 @@ fn move_to_another_thread() {
     send::<device_cache::CurrentGuard>(); //~ E0277
     send::<device_cache::TagGuard>(); //~ E0277
 }
+
+fn use_a_buffer_across_a_sleep(mut region: gpu_sleep::Region<Buffer>) {
+    let buffer = region.contents().unwrap();
+    region.sleep(); //~ E0502
+    buffer.download(0, &mut [0]);
+}
+
+fn put_a_shared_buffer_to_sleep(cache: &device_cache::DeviceCache, shared: std::sync::Arc<Buffer>) {
+    gpu_sleep::Region::of_whole(cache, shared); //~ E0277
+}

@@ -40,7 +40,13 @@ impl<'a> Environment<'a> {
             commands.push(cmd!(shell, "{python} -m ensurepip"));
         }
         let torch = format!("torch=={version}.*");
-        commands.push(self.install().args([&torch, "pytest", "numpy", "hatchling"]));
+        commands.push(self.install().args([
+            &torch,
+            "pytest",
+            "numpy",
+            "hatchling",
+            "torch_memory_saver",
+        ]));
         commands
     }
 

@@ -32,7 +32,8 @@ use xshell::{Shell, cmd};
 
 use crate::matrix::Cost;
 
-const LIBRARIES: [&str; 5] = ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory"];
+const LIBRARIES: [&str; 6] =
+    ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory", "gpu-sleep"];
 /// Every feature but `hwloc`, which links a library that a machine may lack.
 const PORTABLE_FEATURES: &str = "--features=cuda,sim";
 /// For builds whose tests are over sooner than optimising them would be.

@@ -36,7 +36,7 @@ pub fn lint(shell: &Shell) -> Vec<Cmd<'_>> {
     // Without installed packages, so that the result is the same on every machine.
     let mypy =
         ["--strict", "--no-site-packages", "--ignore-missing-imports", "--cache-dir=target/mypy"];
-    let sources = ["src", "benchmark", "hatch_build.py", "tests/c10/build.py"]
+    let sources = ["src", "benchmark", "examples", "hatch_build.py", "tests/c10/build.py"]
         .map(|it| format!("{PACKAGE}/{it}"));
     vec![
         cmd!(shell, "ruff check --no-cache {PEERS} {PACKAGE}"),

@@ -173,6 +173,12 @@ impl DeviceCache {
         self.pool().group.budget.set_limit(bytes.map_or(u64::MAX, |bytes| bytes as u64));
     }
 
+    /// Sets what the cache and all its pools leave free on the device. A pool's own
+    /// [`Config::headroom`] holds besides.
+    pub fn set_headroom(&self, bytes: usize) {
+        self.pool().group.budget.set_headroom(bytes as u64);
+    }
+
     /// How many more bytes it could reserve now, within its limits and the device's free memory.
     pub fn room_to_grow(&self) -> Result<usize> {
         self.check_not_forked()?;

@@ -73,6 +73,9 @@ pub enum ErrorKind {
     /// A block was asked for at an address where the stream has not that much idle memory.
     #[error("the stream has no idle memory of that length at {0:#x}")]
     NotIdle(DevicePtr),
+    /// The memory is asleep, so nothing can be allocated in it or launched on it.
+    #[error("{0} is asleep: wake it first")]
+    Asleep(Box<str>),
     /// The name is taken.
     #[error("a pool named {0:?} exists already")]
     PoolExists(Box<str>),

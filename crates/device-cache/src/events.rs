@@ -43,6 +43,10 @@ pub enum Event<'a> {
     Refused(&'a BlockRequest<'a>),
     /// A trim has been asked for.
     Trimmed,
+    /// The pool and its graph pools have gone to sleep.
+    Slept,
+    /// They are awake again.
+    Woke,
     /// A capture on the stream begins to allocate from the pool.
     CaptureBegan(StreamId),
     /// It has ended.
@@ -109,6 +113,8 @@ impl Events {
             Event::LastUsed { key, stream } => tap.note(Row::Use { key, stream }),
             Event::Waited { stream, awaited } => tap.note(Row::Wait { stream, awaited }),
             Event::Trimmed => tap.note(Row::Trim { pool }),
+            Event::Slept => tap.note(Row::Sleep { pool }),
+            Event::Woke => tap.note(Row::Wake { pool }),
             Event::CaptureBegan(stream) => tap.note(Row::Begin { stream, pool }),
             Event::CaptureEnded(stream) => tap.note(Row::Finish { stream, pool }),
             Event::Missed | Event::Page(..) => {}
@@ -128,13 +134,15 @@ impl Events {
             len: (page.range.end - page.range.start) as usize,
             is_for_small_blocks: page.class == Class::Small,
             is_mapped: page.data.is_mapped(),
+            is_by_sleep: matches!(change, Change::FallingAsleep | Change::Slept | Change::Woke),
             private_pool: self.graph_pool,
         };
         // The pool is half-way through a change, so a panic must stop here.
         let _ = catch_unwind(AssertUnwindSafe(|| match change {
-            Change::Reserved => watcher.reserved(&reservation),
-            Change::Releasing => watcher.releasing(&reservation),
-            Change::Released => watcher.released(&reservation),
+            Change::Reserved | Change::Woke => watcher.reserved(&reservation),
+            Change::Releasing | Change::FallingAsleep => watcher.releasing(&reservation),
+            Change::Released | Change::Slept => watcher.released(&reservation),
+            Change::Forgotten => watcher.forgotten(&reservation),
         }));
     }
 }

@@ -13,7 +13,7 @@ use crate::events::Event;
 use crate::instance::Instance;
 use crate::request::{ALIGNMENT, BlockRequest, MayBlock};
 
-/// For the crates `graph-pool`, `ipc-memory` and `vramp-c` alone. It may change with any version.
+/// For the crates `graph-pool`, `gpu-sleep`, `ipc-memory` and `vramp-c` alone. It may change with any version.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::captures::{
@@ -23,9 +23,10 @@ pub mod internal {
     pub use crate::events::{Event, Events};
     pub use crate::internals::Internals;
     pub use crate::pool::{
-        DeferredFree, GroupMember, Membership, Pool, PoolGroup, Streams, unless_held_off,
+        DeferredFree, GroupMember, Membership, Pool, PoolGroup, Streams, TableRef, unless_held_off,
     };
     pub use crate::request::BlockRequest;
+    pub use crate::sleep::{BarredGraphs, Reach};
     pub use crate::tracking::CallSite;
     pub use vramp_pages::FixedRange;
 }

@@ -12,7 +12,7 @@
 // 11. buffer
 // 12. instance
 // 13. cache, external, scratch, uses
-// 14. internals, raw, snapshot, transfer
+// 14. internals, raw, sleep, snapshot, transfer
 // 15. cudarc, graphs
 
 //! A stream-aware caching allocator for CUDA device memory.
@@ -70,6 +70,7 @@ mod request;
 mod scoped;
 mod scratch;
 mod shard;
+mod sleep;
 pub mod snapshot;
 mod stats;
 mod tracking;

@@ -62,6 +62,8 @@ pub(crate) struct ShardState {
     /// Set when another stream has taken all idle memory for a phase of its own. The next large
     /// request then goes to the pool, even if it would fit in what has been freed here since.
     pub phase_has_ended: bool,
+    /// Set while the pool sleeps, which then refuses every request.
+    pub is_asleep: bool,
     pub buffers: usize,
     /// Instances whose drop has not got here yet, and the latest of them.
     pub instances: usize,
@@ -275,7 +277,8 @@ impl ShardState {
     /// The heaps, if a block of `size` may be placed in them without asking the pool.
     #[inline(always)]
     fn heaps_for(&mut self, size: u64) -> Option<&mut Heaps> {
-        (Class::of(size) == Class::Small || !self.phase_has_ended).then_some(&mut self.heaps)
+        let is_open = Class::of(size) == Class::Small || !self.phase_has_ended;
+        (is_open && !self.is_asleep).then_some(&mut self.heaps)
     }
 
     /// Places a request of any alignment without asking the pool.

@@ -22,6 +22,8 @@ pub struct Stats {
     pub reserved_bytes: usize,
     /// The highest `reserved_bytes`.
     pub peak_reserved_bytes: usize,
+    /// Memory that is asleep. It is not reserved, but its buffers still count as live.
+    pub sleeping_bytes: usize,
     /// Live buffers.
     pub live_buffers: usize,
     /// Buffers ever allocated.
@@ -70,6 +72,8 @@ pub struct PoolStats {
     pub reserved_bytes: usize,
     /// The highest `reserved_bytes`.
     pub peak_reserved_bytes: usize,
+    /// Memory that is asleep, and so not reserved.
+    pub sleeping_bytes: usize,
     /// What live buffers occupy, in bytes.
     pub allocated_bytes: usize,
     /// The highest `allocated_bytes`.

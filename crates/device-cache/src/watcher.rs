@@ -8,7 +8,7 @@ use crate::stats::PoolId;
 
 /// Is told of the pages or segments of a pool, and of the graph pools made from it.
 ///
-/// `reserved`, `releasing` and `released` run under the pool's lock. They must not call the cache, or panic.
+/// All but `missed` run under the pool's lock. They must not call the cache, or panic.
 pub trait Watcher: Send + Sync {
     /// Memory has been got from the driver.
     fn reserved(&self, _reservation: &Reservation) {}
@@ -16,6 +16,8 @@ pub trait Watcher: Send + Sync {
     fn releasing(&self, _reservation: &Reservation) {}
     /// It has been returned.
     fn released(&self, _reservation: &Reservation) {}
+    /// A sleeping page has lost its addresses too. Its memory was `released` when it went to sleep.
+    fn forgotten(&self, _reservation: &Reservation) {}
     /// A request has found no room at hand. No lock is held, and buffers that this drops may serve it.
     fn missed(&self) {}
 }
@@ -32,6 +34,8 @@ pub struct Reservation {
     pub is_for_small_blocks: bool,
     /// Whether it is a mapped page, and not a segment.
     pub is_mapped: bool,
+    /// Whether its memory comes or goes by waking or sleeping, in which it keeps its addresses.
+    pub is_by_sleep: bool,
     /// The graph pool that has it, if one does.
     pub private_pool: Option<PoolId>,
 }

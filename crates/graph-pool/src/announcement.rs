@@ -2,6 +2,7 @@
 
 use device_cache::{Buffer, Instance, Result};
 
+use crate::memory::Launcher;
 use crate::pool::GraphPool;
 use crate::route::Route;
 
@@ -18,7 +19,7 @@ impl GraphPool {
     /// Announces that other code, such as cudarc's `begin_capture`, is about to capture the stream
     /// of `instance`.
     pub fn announce(&self, instance: &Instance) -> Result<Announcement> {
-        Route::open(self, instance, gpu_sys::Stream::announce_capture).map(Announcement)
+        Route::open(self, instance, Launcher::OtherCode).map(Announcement)
     }
 }
 

@@ -4,6 +4,7 @@ use device_cache::{Buffer, Instance, Result};
 use gpu_sys::CaptureMode;
 
 use crate::graph::Graph;
+use crate::memory::Launcher;
 use crate::pool::GraphPool;
 use crate::route::Route;
 
@@ -28,7 +29,7 @@ impl GraphPool {
 
     /// As [`capture`](Self::capture), in any mode.
     pub fn capture_in_mode(&self, instance: &Instance, mode: CaptureMode) -> Result<Capture> {
-        let route = Route::open(self, instance, gpu_sys::Stream::announce_own_capture)?;
+        let route = Route::open(self, instance, Launcher::Pool)?;
         let open = Some((instance.stream().begin_capture(mode)?, route));
         let capture = Capture { open, pool: self.clone() };
         capture.open().1.capture()?;

@@ -79,7 +79,7 @@ impl GraphPool {
             return Err(CaptureError::PoolBusy.into());
         }
         let blocks = state.live.values().cloned().collect();
-        Ok(Layout { user: self.arena().add_user(&mut state, false), blocks })
+        Ok(Layout { user: self.arena().add_user(&mut state, None), blocks })
     }
 
     /// Makes a buffer, on its old stream, of each block of the layout that has no owner.
@@ -149,6 +149,7 @@ impl GraphPool {
         if !Arc::ptr_eq(&layout.user.arena, arena) {
             return Err(CaptureError::WrongPool.into());
         }
+        arena.check_awake(&arena.state())?;
         let missing = layout.missing(&arena.state(), leaving)?;
         arena.sequencer.await_once(work.unwrap_or_default());
         let mut revivals: Vec<Revival<'a>> = Vec::new();
@@ -172,6 +173,7 @@ impl GraphPool {
 
     fn revive(&self, layout: &Layout, revivals: Vec<Revival<'_>>) -> Result<Vec<Buffer>> {
         let (arena, mut state) = (self.arena(), self.arena().state());
+        arena.check_awake(&state)?;
         // Another thread may have come between.
         if state.has_route || !revivals.iter().all(|it| state.space.is_free(&it.block.place)) {
             return Err(CaptureError::PoolBusy.into());

@@ -53,7 +53,7 @@ impl GraphPool {
     ) -> Result<Self> {
         cache.check_not_forked()?;
         let arena = Arena::new(cache, segments);
-        let user = arena.add_user(&mut arena.state(), false);
+        let user = arena.add_user(&mut arena.state(), None);
         Ok(Self(Arc::new(Handle { user, cache: cache.clone() })))
     }
 

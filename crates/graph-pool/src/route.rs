@@ -8,6 +8,7 @@ use device_cache::{Buffer, CaptureError, ErrorKind, Instance, Result};
 use gpu_sys::{CaptureNotice, OpenCapture, Stream};
 
 use crate::internals::INTERNALS;
+use crate::memory::Launcher;
 use crate::pool::GraphPool;
 use crate::routes::OpenRoute;
 use crate::session::{Router, Target};
@@ -23,11 +24,7 @@ pub(crate) struct Route {
 
 impl Route {
     /// For a capture that is about to begin. A pool serves one at a time, and a stream has one route.
-    pub fn open(
-        pool: &GraphPool,
-        origin: &Instance,
-        announce: fn(&Stream) -> gpu_sys::Result<CaptureNotice>,
-    ) -> Result<Self> {
+    pub fn open(pool: &GraphPool, origin: &Instance, launcher: Launcher) -> Result<Self> {
         let (arena, stream) = (pool.arena(), origin.stream());
         let captures = &arena.sequencer.captures;
         origin.check_not_forked()?;
@@ -38,7 +35,10 @@ impl Route {
         stream.refuse_capture()?;
         arena.membership.parent.group.mark_freed_memory();
         let _ = INTERNALS.timeline(origin).mark_now();
-        let notice = announce(stream)?;
+        let notice = match launcher {
+            Launcher::Pool => stream.announce_own_capture(),
+            Launcher::OtherCode => stream.announce_capture(),
+        }?;
 
         let _submitting = captures.submit_lock.shared();
         if captures.routed_streams().contains(&stream.id()) {
@@ -48,7 +48,7 @@ impl Route {
             return Err(CaptureError::PoolBusy.into());
         }
         let clashes = |other: &OpenRoute<_>| other.origin_id() == Some(stream.id());
-        let target = Target::new(arena, stream.id());
+        let target = Target::new(arena, stream.id(), launcher);
         let Ok(open) = Router::of(captures).0.open(target, Some(stream.clone()), clashes) else {
             // Another thread has just opened one.
             arena.state().has_route = false;

@@ -3,6 +3,7 @@
 //! A launch counts as writing every buffer in the pool, and every buffer that its graphs keep. So
 //! it takes a place in the order of each stream that such a buffer belongs to or is used on.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use device_cache::graphs::internal::{DeviceCaptures, LaunchWatch, UnlockedLauncher};
@@ -34,11 +35,14 @@ struct State {
     is_settled: bool,
     /// Whether the device's submit lock knows that the pool may launch without it.
     is_exempt: bool,
+    /// How many sleeping buffers and pools its graphs may touch.
+    bars: usize,
 }
 
 struct StreamWatch {
     sequencer: Arc<LaunchSequencer>,
     streams: Mutex<rank::StreamWatch, Vec<Arc<Stream>>>,
+    is_barring: AtomicBool,
 }
 
 impl LaunchSequencer {
@@ -47,7 +51,8 @@ impl LaunchSequencer {
     }
 
     pub fn new_watch(self: &Arc<Self>) -> Arc<dyn LaunchWatch> {
-        Arc::new(StreamWatch { sequencer: self.clone(), streams: Mutex::default() })
+        let (streams, is_barring) = Default::default();
+        Arc::new(StreamWatch { sequencer: self.clone(), streams, is_barring })
     }
 
     /// Calls `launch`, which queues a graph of the pool on the stream of `instance`.
@@ -69,6 +74,15 @@ impl LaunchSequencer {
             _ => Ok(Some(launch)),
         })?;
         unused.map_or(Ok(()), |launch| self.launch_with_waits(instance, launch))
+    }
+
+    /// Makes launches fail while `is_barred`, for the one reason that `flag` stands for.
+    pub fn bar_launches(&self, flag: &AtomicBool, is_barred: bool) {
+        self.state.with(|state| {
+            state.bars += usize::from(is_barred);
+            state.bars -= usize::from(flag.swap(is_barred, Relaxed));
+            state.is_settled = false;
+        });
     }
 
     pub fn awaited(&self) -> Vec<SyncPoint> {
@@ -170,6 +184,9 @@ impl State {
         others: &[Arc<Stream>],
         launch: impl FnOnce() -> gpu_sys::Result<()>,
     ) -> Result<()> {
+        if self.bars > 0 {
+            return Err(ErrorKind::Asleep("memory that the graph's pool uses".into()).into());
+        }
         let stream = instance.stream();
         for point in &self.awaited {
             instance.wait_until(point).map_err(|error| match error.kind() {
@@ -230,8 +247,20 @@ impl LaunchWatch for StreamWatch {
         self.sequencer.await_once(work);
     }
 
+    fn bar_launches(&self, is_barred: bool) {
+        self.sequencer.bar_launches(&self.is_barring, is_barred);
+    }
+
     fn host_copies(&self) -> Arc<RwLock<rank::HostCopies>> {
         self.sequencer.host_copies.clone()
+    }
+}
+
+impl Drop for StreamWatch {
+    fn drop(&mut self) {
+        if *self.is_barring.get_mut() && !self.sequencer.captures.device.origin().is_forked() {
+            self.bar_launches(false);
+        }
     }
 }
 

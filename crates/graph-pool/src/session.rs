@@ -9,7 +9,7 @@ use device_cache::graphs::internal::{
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{Attachment, CaptureId, OpenCapture, Stream, StreamId};
 
-use crate::memory::{Arena, For, PoolRef};
+use crate::memory::{Arena, For, Launcher, PoolRef};
 use crate::routes::{Routes, Serves, route_of};
 
 /// One device's routes. The cache asks it on each allocation while a capture is open.
@@ -19,6 +19,7 @@ pub(crate) struct Router(pub Routes<Target>);
 pub(crate) struct Target {
     pub arena: Arc<Arena>,
     origin: StreamId,
+    launcher: Launcher,
     /// The session of the route's latest capture. `None` once the route is closed.
     session: Mutex<rank::Route, Option<Latest>>,
 }
@@ -28,6 +29,7 @@ type Latest = (Option<CaptureId>, Weak<Session>);
 /// One capture's use of a pool, and the buffers that its graph keeps. The graph owns it.
 struct Session {
     capture: CaptureId,
+    launcher: Launcher,
     /// Set once the graph has it, since a failure to attach it would leak the pool.
     user: OnceLock<PoolRef>,
     kept: Mutex<rank::Leaf, Vec<Arc<GraphRef>>>,
@@ -52,8 +54,13 @@ impl CaptureRouter for Router {
 }
 
 impl Target {
-    pub fn new(arena: &Arc<Arena>, origin: StreamId) -> Self {
-        Self { arena: arena.clone(), origin, session: Mutex::new(Some((None, Weak::new()))) }
+    pub fn new(arena: &Arc<Arena>, origin: StreamId, launcher: Launcher) -> Self {
+        Self {
+            arena: arena.clone(),
+            origin,
+            launcher,
+            session: Mutex::new(Some((None, Weak::new()))),
+        }
     }
 
     /// No session begins after this.
@@ -67,10 +74,14 @@ impl Target {
         if *known == Some(id) {
             return Ok(weak.upgrade());
         }
-        let session =
-            Arc::new(Session { capture: id, user: OnceLock::new(), kept: Mutex::default() });
+        let session = Arc::new(Session {
+            capture: id,
+            launcher: self.launcher,
+            user: OnceLock::new(),
+            kept: Mutex::default(),
+        });
         capture.attach(session.clone())?;
-        session.user.get_or_init(|| self.arena.open(id, self.origin));
+        session.user.get_or_init(|| self.arena.open(id, self.origin, self.launcher));
         (*known, *weak) = (Some(id), Arc::downgrade(&session));
         Ok(Some(session))
     }
@@ -100,6 +111,10 @@ impl CaptureSession for Session {
 
     fn new_watch(&self) -> Arc<dyn LaunchWatch> {
         self.arena().sequencer.new_watch()
+    }
+
+    fn sees_launches(&self) -> bool {
+        self.launcher == Launcher::Pool
     }
 
     fn keep(&self, buffer: Arc<GraphRef>) {

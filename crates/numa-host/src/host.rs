@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{IdSet, Kernel, Linux, Result, Topology};
+use crate::{IdSet, Kernel, Linux, Node, Result, Topology};
 
 /// A machine's [`Topology`], and the [`Kernel`] that places its pages. Clones are cheap.
 #[derive(Clone)]
@@ -39,6 +39,14 @@ impl Host {
         let with_memory = self.topology.with_memory();
         let allowed = self.kernel.allowed_nodes().map(|nodes| nodes.intersection(&with_memory));
         allowed.filter(|nodes| !nodes.is_empty()).unwrap_or(with_memory)
+    }
+
+    /// How much more the calling thread could take now without being killed for it, on its allowed nodes
+    /// and within its control groups. It is `None` if the kernel tells neither.
+    pub fn available_memory(&self) -> Option<u64> {
+        let allowed = self.allowed_nodes();
+        let on_nodes = self.topology.among(&allowed).map(Node::available_memory).sum();
+        [on_nodes, self.kernel.room_in_cgroups()].into_iter().flatten().min()
     }
 
     pub(crate) fn kernel(&self) -> &dyn Kernel {

@@ -101,6 +101,14 @@ pub trait Kernel: Send + Sync + 'static {
         Ok(nodes.into_iter().map(|node| node.try_into().ok()).collect())
     }
 
+    /// How much more memory the process's control groups allow, or `None` if they set no limit.
+    fn room_in_cgroups(&self) -> Option<u64> {
+        crate::cgroup::room(
+            "/sys/fs/cgroup".as_ref(),
+            &std::fs::read_to_string("/proc/self/cgroup").ok()?,
+        )
+    }
+
     /// The bytes that `ulimit -l` lets the process lock, or `None` if there is no limit.
     fn locked_memory_limit(&self) -> Option<u64> {
         let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };

@@ -43,9 +43,26 @@ impl PinnedCache {
         src: &[T],
         dst: DevicePtr,
     ) -> Result<Completion> {
-        let src: &[u8] = bytemuck::cast_slice(src);
-        let (by_thread, step) = self.alloc_chunks(stream, dst, src.len())?;
-        self.run(by_thread, src.chunks(step).zip((dst..).step_by(step)), |mut chunks, parts| {
+        // SAFETY: passed on to the caller.
+        unsafe { self.upload_each(stream, &[(bytemuck::cast_slice(src), dst)]) }
+    }
+
+    /// As [`upload`](Self::upload) for each source and its address, with no pause between them.
+    ///
+    /// # Safety
+    /// As for `upload`.
+    #[track_caller]
+    pub unsafe fn upload_each(
+        &self,
+        stream: &Stream,
+        copies: &[(&[u8], DevicePtr)],
+    ) -> Result<Completion> {
+        let len = copies.iter().map(|(src, _)| src.len()).sum();
+        let highest = copies.iter().map(|&(_, dst)| dst).max().unwrap_or(0);
+        let (by_thread, step) = self.alloc_chunks(stream, highest, len)?;
+        let parts =
+            copies.iter().flat_map(|&(src, dst)| src.chunks(step).zip((dst..).step_by(step)));
+        self.run(by_thread, parts, |mut chunks, parts| {
             for (count, (part, dst)) in std::iter::from_fn(|| parts.next()).enumerate() {
                 let index = count % chunks.len();
                 let mut chunk = chunks[index].slice_mut(..part.len())?;
@@ -55,7 +72,7 @@ impl PinnedCache {
             }
             Ok(())
         })?;
-        let end = (!src.is_empty()).then(|| self.pool().timelines.end_of(stream)).flatten();
+        let end = (len > 0).then(|| self.pool().timelines.end_of(stream)).flatten();
         Ok(Completion::new(
             end.into_iter().map(Into::into).collect(),
             self.pool().origin,
@@ -109,7 +126,10 @@ impl PinnedCache {
         stream.refuse_capture()?;
         // Powers of two, so that copies of all lengths share a few sizes.
         let room = 1 << (pool.config.limit - self.stats().live_bytes).max(1).ilog2();
-        let step = len.min(CHUNK).next_power_of_two().min(room).max(MIN_CHUNK);
+        #[allow(non_snake_case)]
+        let TUNE =
+            std::env::var("TUNE_CHUNK").map_or(CHUNK, |it| it.parse::<usize>().unwrap() << 20);
+        let step = len.min(TUNE).next_power_of_two().min(room).max(MIN_CHUNK);
         let threads = match pool.config.staging_threads.min(len / (CHUNKS_PER_THREAD * CHUNK)) {
             // On another thread that handle means another stream.
             _ if stream.as_raw() == RawStream::PER_THREAD_DEFAULT => 1,

@@ -13,6 +13,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// A region that exists keeps its backup, and a new one has it on the host.
+#define VRAMP_BACKUP_DEFAULT 0
+
+// The bytes go to host memory on the device's NUMA node.
+#define VRAMP_BACKUP_HOST 1
+
+// They go to a file with no name.
+#define VRAMP_BACKUP_FILE 2
+
+// They are lost, and the blocks hold zeros afterwards.
+#define VRAMP_BACKUP_NONE 3
+
 // How a call ended. Later versions may add codes.
 typedef enum vramp_status {
   // It succeeded.
@@ -37,6 +49,10 @@ typedef enum vramp_status {
   VRAMP_STATUS_FAILED = 9,
   // The library has a bug.
   VRAMP_STATUS_INTERNAL = 10,
+  // The memory is asleep.
+  VRAMP_STATUS_ASLEEP = 11,
+  // The host's memory or the disk cannot hold a backup.
+  VRAMP_STATUS_BACKUP = 12,
 } vramp_status;
 
 // What has happened. Later versions may add actions.
@@ -199,6 +215,39 @@ typedef void (*vramp_page_visitor)(void *data,
                                    size_t count,
                                    size_t page_size);
 
+// How to sleep. All zeros are the defaults. Later versions may add fields at the end.
+typedef struct vramp_sleep_options {
+  // Whether the pages outside all regions sleep too, with a backup on the host.
+  bool everything;
+  // Whether a backup on the host stays pinned after waking, for the next sleep.
+  bool keep_pinned;
+  // Whether no block is backed up this time, whatever its region's backup is.
+  bool discard_all;
+  // Blocks that are not backed up this time, by the pointers that were returned for them.
+  void *const *discarded;
+  // How many they are.
+  size_t discarded_count;
+} vramp_sleep_options;
+
+// A region's figures, summed over the devices. Later versions may add fields at the end.
+typedef struct vramp_region_stats {
+  // Its tag, or null for the memory outside all regions.
+  const char *tag;
+  // Whether it sleeps.
+  bool is_asleep;
+  // The bytes that its live blocks occupy, asleep or not.
+  uint64_t allocated_bytes;
+  // The device memory that it holds.
+  uint64_t reserved_bytes;
+  // The device memory that waking needs.
+  uint64_t sleeping_bytes;
+  // What its backup holds of the host's memory or the disk.
+  uint64_t backup_bytes;
+} vramp_region_stats;
+
+// Is shown one region, which is valid during the call.
+typedef void (*vramp_region_visitor)(void *data, const struct vramp_region_stats *region);
+
 // The memory of some blocks, over the cache and all pools. It will never gain a field.
 typedef struct vramp_usage {
   // Live blocks.
@@ -229,6 +278,8 @@ typedef struct vramp_stats {
   uint64_t shortages;
   // Requests refused for lack of memory.
   uint64_t refusals;
+  // The bytes of pages that are asleep. They are not reserved, but their blocks count as live.
+  uint64_t sleeping_bytes;
 } vramp_stats;
 
 // The idle ranges that share a page or a segment with a live block. It will never gain a field.
@@ -281,6 +332,10 @@ typedef struct vramp_segment {
   void *reservation;
   // How many those are.
   size_t reservation_size;
+  // Whether it is asleep, and so has only its addresses.
+  bool is_asleep;
+  // The tag of its region, or null.
+  const char *region;
 } vramp_segment;
 
 // Is shown one segment, which is valid during the call.
@@ -368,6 +423,10 @@ enum vramp_status vramp_set_limit(int device, size_t bytes);
 // has no such access.
 enum vramp_status vramp_allow_peer(int device,
                                    int accessor);
+
+// Sets how many bytes of the device the library leaves free for other code, beyond the setting `headroom`.
+enum vramp_status vramp_set_headroom(int device,
+                                     size_t bytes);
 
 // Sets the process's one observer, or with null removes it. Calls under way may still use the last.
 void vramp_set_observer(vramp_observer observer);
@@ -554,6 +613,55 @@ enum vramp_status vramp_open_shared(int device, const uint8_t *handle, size_t le
 //
 // The pages stay mapped for the next opening, until their process releases a page or ends.
 enum vramp_status vramp_close_shared(void *ptr);
+
+// Makes a region: memory that can be put to sleep, on every device that allocates in it. If it exists
+// with the same backup, this does nothing. `folder` is where `VRAMP_BACKUP_FILE` makes its file.
+enum vramp_status vramp_region_create(const char *tag,
+                                      int backup,
+                                      const char *folder);
+
+// Makes the calling thread allocate in that region until `vramp_region_leave`, or with null in none.
+// That covers what it gets of pools, unless they have a source or are unsplit. Entries nest.
+enum vramp_status vramp_region_enter(const char *tag);
+
+// Ends the calling thread's latest entry.
+enum vramp_status vramp_region_leave(void);
+
+// Sets the region of all threads that have entered none. Null stands for no region.
+enum vramp_status vramp_region_set_default(const char *tag);
+
+// The tag of the region that the calling thread allocates in, or null. It stays valid.
+const char *vramp_region_current(void);
+
+// Waits for the devices, backs up the live blocks of the `count` regions, or with none of all regions,
+// and returns their pages to the driver. `options` may be null, and otherwise has `size` bytes.
+//
+// Until they wake, their blocks may be freed but no work may touch them, and allocating in them fails.
+// If a backup finds no room, a capture is open or another process has their memory open, nothing sleeps.
+enum vramp_status vramp_sleep(const char *const *tags,
+                              size_t count,
+                              const struct vramp_sleep_options *options,
+                              size_t size);
+
+// Gives the `count` regions, or with none all that sleeps, their memory and their bytes back, at the old
+// addresses. If a device has no room even after a trim, the message says how much is missing.
+enum vramp_status vramp_wake(const char *const *tags,
+                             size_t count);
+
+// Gives the host back the backups that were kept pinned: now, or on waking for regions that sleep. The
+// tags are as for `vramp_wake`. It waits for the devices.
+enum vramp_status vramp_release_backups(const char *const *tags,
+                                        size_t count);
+
+// Copies `size` sleeping bytes from `ptr` on to the host's `dst`, out of their backup. It fails with
+// `VRAMP_STATUS_UNKNOWN_POINTER` if they are awake or have none.
+enum vramp_status vramp_read_backup(const void *ptr,
+                                    size_t size,
+                                    void *dst);
+
+// Shows each region in the order of their making, and then the memory outside them, with no lock held.
+enum vramp_status vramp_visit_regions(vramp_region_visitor visit,
+                                      void *data);
 
 // Fills in a device's statistics, of which the caller has `size` bytes. They are zeros for a device
 // that has not been used.

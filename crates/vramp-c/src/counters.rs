@@ -50,6 +50,8 @@ pub struct Stats {
     pub shortages: u64,
     /// Requests refused for lack of memory.
     pub refusals: u64,
+    /// The bytes of pages that are asleep. They are not reserved, but their blocks count as live.
+    pub sleeping_bytes: u64,
 }
 
 /// The idle ranges that share a page or a segment with a live block. It will never gain a field.

@@ -14,11 +14,11 @@ use crate::blocks::{BlockTable, DeviceRecord, LiveBlock, PendingBlock};
 use crate::counters::{Counter, Stats, Unreleasable};
 use crate::events::{self, Action, Event};
 use crate::internals::INTERNALS;
-use crate::pinned;
 use crate::segment_table::SegmentTable;
 use crate::sharing::Sharing;
 use crate::status::{Result, Status};
 use crate::streams::{NamedStream, Streams};
+use crate::{pinned, regions};
 
 /// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
 const ALIGNMENT: usize = 512;
@@ -81,7 +81,7 @@ impl DeviceState {
         asked: usize,
         stream: RawStream,
     ) -> Option<DevicePtr> {
-        if events::are_observed() || self.framework.diverts() {
+        if events::are_observed() || self.framework.diverts() || regions::any_is_entered() {
             return None;
         }
         // An overflow gives zero, which is no hit. Neither is any call in a forked child.
@@ -103,8 +103,9 @@ impl DeviceState {
         unannounced: Unannounced,
     ) -> Result<DevicePtr> {
         let len = asked.checked_next_multiple_of(ALIGNMENT).unwrap_or(asked);
-        let (ask, is_usual) =
-            (Ask { len, traced_len: asked, at }, at.is_none() && !self.framework.diverts());
+        let region = regions::current().map(|it| it.home_in(&self.framework)).transpose()?;
+        let ask = Ask { len, traced_len: asked, at, region };
+        let is_usual = at.is_none() && region.is_none() && !self.framework.diverts();
         // SAFETY: passed on to the caller.
         let instance = unsafe { self.streams.fast_path(stream) }.filter(|_| is_usual);
         let error = match instance.map(|instance| instance.alloc(len)).transpose() {
@@ -178,7 +179,18 @@ impl DeviceState {
 
     pub fn stats(&self) -> Stats {
         self.framework.poll_deferred_frees();
-        self.home.accounts.stats(INTERNALS.pool(self.cache()).group.shortages())
+        let stats = self.home.accounts.stats(INTERNALS.pool(self.cache()).group.shortages());
+        let caches = self.framework.caches();
+        let asleep = caches.iter().filter(|it| INTERNALS.pool(it).check_awake().is_err());
+        Stats { sleeping_bytes: asleep.map(|it| regions::Bytes::of(it).sleeping).sum(), ..stats }
+    }
+
+    /// The pools whose idle memory the calling thread's next request may get.
+    pub fn serving_caches(&self) -> Vec<DeviceCache> {
+        match regions::current() {
+            Some(region) => Vec::from_iter(region.cache_on(self.device())),
+            None => self.framework.usual_caches().cloned().collect(),
+        }
     }
 
     pub fn unreleasable(&self) -> Unreleasable {
@@ -220,7 +232,11 @@ impl DeviceRecord {
         });
     }
 
+    /// To an observer a sleeping page is still there, as are its blocks.
     fn tell(&self, page: &Reservation, action: Action) {
+        if page.is_by_sleep {
+            return;
+        }
         events::tell(|| {
             let owner = page.private_pool.and_then(|id| self.framework.owner_of(id.get()));
             let (pool, stream) = owner.unwrap_or((PoolName::CACHE, RawStream::DEFAULT));
@@ -261,6 +277,11 @@ impl Watcher for Listener {
         home.segments.remove(page);
         home.count(page, Counter::remove);
         home.tell(page, Action::Released);
+    }
+
+    fn forgotten(&self, page: &Reservation) {
+        let Some(home) = self.0.get() else { return };
+        [Action::Releasing, Action::Released].into_iter().for_each(|it| home.tell(page, it));
     }
 
     fn missed(&self) {

@@ -1,10 +1,11 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. counters, handles, internals, nccl, segment_table, status
-// 2. accounts, events, sharing, streams
+// 2. accounts, events, regions, sharing, streams
 // 3. blocks, pinned
 // 4. device
 // 5. layouts, process, segments
-// 6. abi
+// 6. sleep
+// 7. abi
 
 #![doc = include_str!("../README.md")]
 //!
@@ -24,9 +25,11 @@ mod layouts;
 mod nccl;
 mod pinned;
 mod process;
+mod regions;
 mod segment_table;
 mod segments;
 mod sharing;
+mod sleep;
 mod status;
 mod streams;
 
@@ -37,4 +40,5 @@ pub use handles::{CUstream, CUstream_st, PoolId};
 pub use layouts::Layout;
 pub use process::use_driver;
 pub use segments::{BlockState, Segment, SegmentBlock};
+pub use sleep::{RegionStats, SleepOptions};
 pub use status::Status;

@@ -4,7 +4,7 @@
 //! left out where they lie. So every block is at its pointer, and no byte is counted twice.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use device_cache::snapshot::{self, BackingKind, PoolKind, Snapshot, State};
 use gpu_sys::{DevicePtr, RawStream};
@@ -14,6 +14,7 @@ use crate::blocks::{DeviceRecord, LiveBlock, PendingBlock};
 use crate::device::DeviceState;
 use crate::handles::{CUstream, PoolId};
 use crate::internals::INTERNALS;
+use crate::regions;
 use crate::status::Result;
 
 /// What a part of a segment is doing. Later versions may add states.
@@ -72,6 +73,10 @@ pub struct Segment {
     pub reservation: *mut c_void,
     /// How many those are.
     pub reservation_size: usize,
+    /// Whether it is asleep, and so has only its addresses.
+    pub is_asleep: bool,
+    /// The tag of its region, or null.
+    pub region: *const c_char,
 }
 
 struct Drawing<'a> {
@@ -123,6 +128,12 @@ impl Drawing<'_> {
         let (id, own_stream) =
             (owner.map_or(PoolName::CACHE, |it| it.0).into(), owner.map(|it| it.1));
         let device = self.home.ordinal;
+        let region = match &pool.kind {
+            PoolKind::Named(name) | PoolKind::Private { parent: Some(name), .. } => {
+                regions::of_pool(self.home.framework.device(), name)
+            }
+            _ => None,
+        };
         let empty = |is_small, is_mapped| Segment {
             device,
             ptr: std::ptr::null_mut(),
@@ -136,6 +147,8 @@ impl Drawing<'_> {
             serial: 0,
             reservation: std::ptr::null_mut(),
             reservation_size: 0,
+            is_asleep: pool.sleeping_bytes > 0,
+            region: region.map_or(std::ptr::null(), |it| it.tag.as_ptr()),
         };
         for run in pool.runs() {
             let empty = empty(run.backing[0].is_small, run.backing[0].kind == BackingKind::Page);

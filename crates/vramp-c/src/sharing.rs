@@ -1,6 +1,7 @@
 //! Sharing blocks with other processes, where they are.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use gpu_sys::{Device, DevicePtr};
@@ -53,6 +54,16 @@ impl Sharing {
     /// Makes other processes unmap what they have closed, since a page is about to be released.
     pub fn recall(&self) {
         self.server.get().into_iter().for_each(PageServer::recall);
+    }
+
+    /// Whether a process under this library has a page of `ranges` open.
+    pub fn is_open_elsewhere(&self, ranges: &[Range<DevicePtr>]) -> Result<bool> {
+        let ask = |server: &PageServer| server.is_open_elsewhere(ranges);
+        self.server.get().map_or(Ok(false), ask).map_err(|error| {
+            let what =
+                "a process that has received memory does not say whether it still has that open";
+            Status::InUse.because(format_args!("{what}: {error}"))
+        })
     }
 
     pub fn open(&self, handle: &[u8]) -> Result<DevicePtr> {

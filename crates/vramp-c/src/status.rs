@@ -32,6 +32,10 @@ pub enum Status {
     Failed = 9,
     /// The library has a bug.
     Internal = 10,
+    /// The memory is asleep.
+    Asleep = 11,
+    /// The host's memory or the disk cannot hold a backup.
+    Backup = 12,
 }
 
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -110,6 +114,7 @@ fn of_cache(error: &device_cache::Error) -> Status {
         Driver(error) => of_driver(error),
         Capture(_) | Unordered => Status::Capture,
         UnknownPointer(_) => Status::UnknownPointer,
+        Asleep(_) => Status::Asleep,
         Unsupported(_) => Status::Unsupported,
         Forked => Status::Forked,
         Corrupt(_) => Status::Internal,
@@ -150,6 +155,17 @@ fn of_sharing(error: &ipc_memory::Error) -> Status {
     }
 }
 
+fn of_sleep(error: &gpu_sleep::Error) -> Status {
+    use gpu_sleep::Error::*;
+    match error {
+        OutOfMemory { .. } => Status::OutOfMemory,
+        HostFull { .. } | File { .. } | Host(_) => Status::Backup,
+        Capturing => Status::Capture,
+        Cache(error) => of_cache(error),
+        _ => Status::Failed,
+    }
+}
+
 macro_rules! failures {
     ($($error:ty => $status:expr,)*) => {$(
         impl From<$error> for Failure {
@@ -167,6 +183,7 @@ failures! {
     graph_pool::framework::Error => of_framework,
     numa_host::Error => of_host,
     ipc_memory::Error => of_sharing,
+    gpu_sleep::Error => of_sleep,
 }
 
 #[cfg(test)]

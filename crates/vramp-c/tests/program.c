@@ -450,6 +450,49 @@ static void gives_plain_memory_on_request(void) {
   OK(cudaStreamDestroy(stream));
 }
 
+static void add_sleeping_bytes(void* sum, const vramp_region_stats* region) {
+  *(uint64_t*)sum += region->is_asleep ? region->sleeping_bytes : 0;
+}
+
+static void sleeps_and_wakes(void) {
+  const char* tags[] = {"weights", "kv", "unknown"};
+  CUstream stream = new_stream();
+  void* blocks[2];
+  CHECK(vramp_sleep(NULL, 0, NULL, 0) == VRAMP_STATUS_INVALID_ARGUMENT);
+  CHECK(vramp_region_enter("kv") == VRAMP_STATUS_INVALID_ARGUMENT);
+  CHECK(vramp_region_leave() == VRAMP_STATUS_INVALID_ARGUMENT);
+  CHECK(vramp_region_create("kv", 9, NULL) == VRAMP_STATUS_INVALID_ARGUMENT);
+  for (int index = 0; index < 2; index++) {
+    OK(vramp_region_create(tags[index], index ? VRAMP_BACKUP_NONE : VRAMP_BACKUP_HOST, NULL));
+    OK(vramp_region_enter(tags[index]));
+    CHECK(strcmp(vramp_region_current(), tags[index]) == 0);
+    blocks[index] = vramp_malloc(20 * MIB, 0, stream);
+    OK(cudaMemsetAsync(blocks[index], 7, 20 * MIB, stream));
+    OK(vramp_region_leave());
+  }
+  CHECK(vramp_sleep(tags, 3, NULL, 0) == VRAMP_STATUS_INVALID_ARGUMENT);
+
+  uint64_t before = usage().reserved_bytes.current, sleeping = 0;
+  char byte = 0;
+  vramp_stats stats;
+  OK(vramp_sleep(tags, 2, NULL, 0));
+  OK(vramp_get_stats(0, &stats, sizeof stats));
+  OK(vramp_visit_regions(add_sleeping_bytes, &sleeping));
+  CHECK(stats.all.reserved_bytes.current == before - 40 * MIB);
+  CHECK(stats.sleeping_bytes == 40 * MIB && sleeping == 40 * MIB);
+  CHECK(vramp_read_backup(blocks[0], 1, &byte) == 0 && byte == 7);
+  CHECK(vramp_read_backup(blocks[1], 1, &byte) == VRAMP_STATUS_UNKNOWN_POINTER);
+  OK(vramp_region_set_default("kv"));
+  CHECK(vramp_malloc(8, 0, stream) == NULL && vramp_last_status() == VRAMP_STATUS_ASLEEP);
+  OK(vramp_region_set_default(NULL));
+
+  OK(vramp_wake(NULL, 0));
+  CHECK(byte_at(blocks[0], stream) == 7 && byte_at(blocks[1], stream) == 0);
+  OK(vramp_delete(blocks[0]));
+  OK(vramp_delete(blocks[1]));
+  OK(cudaStreamDestroy(stream));
+}
+
 static void is_harmless_in_a_forked_child(void) {
   void *ptr = vramp_malloc(8, 0, NULL), *host = vramp_host_malloc(8, 0);
   int status;
@@ -507,6 +550,7 @@ int main(void) {
   shares();
   takes_segments_from_a_source();
   gives_plain_memory_on_request();
+  sleeps_and_wakes();
   is_harmless_in_a_forked_child();
   leaves_nothing();
   return 0;

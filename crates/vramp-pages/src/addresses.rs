@@ -54,8 +54,9 @@ impl Addresses {
         reservation.map_adjacent(at, pages)
     }
 
-    pub fn unmap(&mut self, mapping: &mut Mapping) -> Result<()> {
-        self.driver_calls += 1;
-        mapping.unmap()
+    /// Removes the mapping if there is one. After a failure it stays.
+    pub fn unmap(&mut self, mapping: &mut Option<Mapping>) -> Result<()> {
+        self.driver_calls += u64::from(mapping.is_some());
+        mapping.as_mut().map_or(Ok(()), Mapping::unmap).map(|()| *mapping = None)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub struct Budget {
     configured: u64,
     limit: AtomicU64,
-    pub(crate) headroom: u64,
+    headroom: AtomicU64,
     spent: AtomicU64,
     /// The part of that which other code has supplied, and may have taken the memory from.
     supplied: AtomicU64,
@@ -28,7 +28,7 @@ impl Budget {
         Arc::new(Self {
             configured: limit,
             limit: limit.into(),
-            headroom,
+            headroom: headroom.into(),
             spent: 0.into(),
             supplied: 0.into(),
         })
@@ -42,6 +42,15 @@ impl Budget {
     /// Changes it, but never to more than it was made with. It may be below what is reserved.
     pub fn set_limit(&self, limit: u64) {
         self.limit.store(limit.min(self.configured), Relaxed);
+    }
+
+    /// Changes what to leave free on the device. What is reserved already stays.
+    pub fn set_headroom(&self, headroom: u64) {
+        self.headroom.store(headroom, Relaxed);
+    }
+
+    pub(crate) fn headroom(&self) -> u64 {
+        self.headroom.load(Relaxed)
     }
 
     /// The bytes that its tables have reserved.

@@ -20,11 +20,14 @@ impl PageTable {
         let map = self.map();
         let bytes: u64 = map.pages().map(|page| page.range.end - page.range.start).sum();
         require(map.reserved() == bytes, "reserved bytes are miscounted")?;
+        let asleep = map.pages().filter(|page| page.data.is_asleep());
+        let asleep: u64 = asleep.map(|page| page.range.end - page.range.start).sum();
+        require(self.sleeping_bytes() == asleep, "sleeping bytes are miscounted")?;
         require(bytes <= self.settings.limit, "the limit is exceeded")?;
 
         let (mut by_page, mut by_alias) = (Vec::new(), Vec::new());
         for page in map.pages() {
-            by_page.extend(page.data.aliases.iter().map(|&(alias, _)| (page.range.start, alias)));
+            by_page.extend(page.data.aliases.iter().map(|it| (page.range.start, it.alias)));
         }
         for alias in &map.aliases.list {
             by_alias.extend(alias.pages.iter().map(|&page| (page, alias.addresses.start)));

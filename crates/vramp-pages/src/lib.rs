@@ -2,14 +2,13 @@
 // 1. addresses, alias_uses, budget
 // 2. page, supply
 // 3. table
-// 4. check, fixed
+// 4. check, fixed, sleep
 
 //! A pool's device memory as the driver sees it.
 //!
-//! A [`PageTable`] knows each page's state, location, source and mappings, and
-//! [`PageTable::release`] is the one function that returns device memory to the driver. The table
-//! decides nothing: [`vramp_placement::policy`] says which pages to make, and a pool says when one
-//! may go.
+//! A [`PageTable`] knows each page's state, location, source and mappings, and is the only code that
+//! returns device memory to the driver. The table decides nothing: [`vramp_placement::policy`] says
+//! which pages to make, and a pool says when one may go.
 
 #![forbid(unsafe_code)]
 
@@ -19,6 +18,7 @@ mod budget;
 mod check;
 mod fixed;
 mod page;
+mod sleep;
 mod supply;
 mod table;
 

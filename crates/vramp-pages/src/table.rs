@@ -11,7 +11,7 @@ use vramp_placement::{Class, Extent, MAX_LEN, MIB, Page, PageMap, PageState, Pur
 use crate::addresses::Addresses;
 use crate::alias_uses::AliasUses;
 use crate::budget::{Budget, Charge};
-use crate::page::{Location, Memory, Source};
+use crate::page::{AliasMapping, Location, Memory, Source};
 use crate::supply::{Delivery, Order, Supply};
 
 /// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
@@ -35,6 +35,14 @@ pub enum Change {
     Releasing,
     /// It has been returned.
     Released,
+    /// As `Releasing`, but it is to keep its addresses.
+    FallingAsleep,
+    /// Its memory has been returned, and it has only its addresses.
+    Slept,
+    /// It has memory again.
+    Woke,
+    /// It was asleep, and now its addresses have gone too.
+    Forgotten,
 }
 
 /// How a table makes pages.
@@ -58,13 +66,16 @@ pub struct Settings {
 
 /// One pool's pages. Dropping it with pages left defers their release to the device.
 pub struct PageTable {
-    map: PageMap<Memory, Arc<AliasUses>>,
+    pub(crate) map: PageMap<Memory, Arc<AliasUses>>,
     pub(crate) device: Device,
     pub(crate) settings: Settings,
-    budget: Arc<Budget>,
+    pub(crate) budget: Arc<Budget>,
     pub(crate) addresses: Addresses,
     vacant_for_aliases: RangeSet<DevicePtr>,
-    listener: Listener,
+    pub(crate) listener: Listener,
+    pub(crate) sleeping_bytes: u64,
+    /// Set while its bytes are copied for a sleep or a wake. Its pool must release nothing meanwhile.
+    pub is_being_copied: bool,
     /// What a graph pool is to get from its source, and to give back to it.
     order: Option<Order>,
     returns: Vec<SuppliedMemory>,
@@ -95,15 +106,13 @@ impl PageTable {
         Self {
             map: PageMap::new(settings.purpose, granule, settings.keeps_aliases),
             device: device.clone(),
-            settings: Settings {
-                limit,
-                headroom: settings.headroom.max(budget.headroom),
-                ..settings
-            },
+            settings: Settings { limit, ..settings },
             budget: budget.clone(),
             addresses: Addresses::default(),
             vacant_for_aliases: RangeSet::new(),
             listener,
+            sleeping_bytes: 0,
+            is_being_copied: false,
             order: None,
             returns: Vec::new(),
         }
@@ -142,7 +151,17 @@ impl PageTable {
 
     /// What it leaves free on the device.
     pub fn headroom(&self) -> u64 {
-        self.settings.headroom
+        self.settings.headroom.max(self.budget.headroom())
+    }
+
+    /// The bytes of its pages that are on the device.
+    pub fn held_bytes(&self) -> u64 {
+        self.map.reserved() - self.sleeping_bytes
+    }
+
+    /// The bytes of the others, which have only their addresses.
+    pub fn sleeping_bytes(&self) -> u64 {
+        self.sleeping_bytes
     }
 
     /// Driver calls that got, mapped or returned memory or addresses.
@@ -167,20 +186,33 @@ impl PageTable {
 
     /// Unmaps the page at `start` everywhere, and returns it to the driver. No work may use it, and
     /// it must be in no heap. After a failure it is [stranded](PageState::Stranded).
-    ///
-    /// This is the only function that returns device memory, and that lowers the counts.
     pub fn release(&mut self, start: DevicePtr) -> Result<()> {
-        if self.map.strand(start) {
+        let is_asleep = self.map.get_mut(start).is_some_and(|page| page.data.is_asleep());
+        if self.map.strand(start) && !is_asleep {
             (self.listener)(Change::Releasing, self.map.around(start));
         }
-        while let Some(&(alias, _)) = self.map.get_mut(start).and_then(|it| it.data.aliases.last())
-        {
+        while let Some(last) = self.map.get_mut(start).and_then(|it| it.data.aliases.last()) {
+            let alias = last.alias;
             self.unmap_from_alias(start, alias)?;
         }
+        self.give_back(start)?;
+        match self.map.remove(start) {
+            Some(page) if is_asleep => {
+                self.sleeping_bytes -= page.range.end - page.range.start;
+                (self.listener)(Change::Forgotten, &page);
+            }
+            Some(page) => (self.listener)(Change::Released, &page),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Returns the memory of the page at `start`, which is mapped in no alias. This is the only function
+    /// that returns device memory.
+    pub(crate) fn give_back(&mut self, start: DevicePtr) -> Result<()> {
         match self.map.get_mut(start).map(|page| &mut page.data.source) {
             Some(Source::Created { page, primary }) => {
-                primary.as_mut().map_or(Ok(()), |mapping| self.addresses.unmap(mapping))?;
-                *primary = None;
+                self.addresses.unmap(primary)?;
                 self.addresses.driver_calls += 1;
                 page.release()?;
             }
@@ -192,13 +224,10 @@ impl PageTable {
                 self.addresses.driver_calls += 1;
                 match self.settings.purpose {
                     Purpose::Graphs => self.returns.extend(segment.take()),
-                    Purpose::General => segment.iter_mut().try_for_each(SuppliedMemory::free)?,
+                    _ => segment.iter_mut().try_for_each(SuppliedMemory::free)?,
                 }
             }
-            None => {}
-        }
-        if let Some(page) = self.map.remove(start) {
-            (self.listener)(Change::Released, &page);
+            Some(Source::Asleep) | None => {}
         }
         Ok(())
     }
@@ -236,14 +265,8 @@ impl PageTable {
         mut charge: Charge,
     ) -> Result<()> {
         let mut pages = Vec::with_capacity(ranges.len());
-        let created = ranges.iter().try_for_each(|range| {
-            self.addresses.driver_calls += 1;
-            let page = match (range.end - range.start) as usize {
-                len if self.settings.is_exportable => self.device.create_exportable_page(len),
-                len => self.device.create_page(len),
-            };
-            page.map(|page| pages.push(page))
-        });
+        let created =
+            ranges.iter().try_for_each(|range| self.create_page(range).map(|it| pages.push(it)));
         let mapped =
             created.and_then(|()| self.addresses.map(ranges[0].start, &Vec::from_iter(&pages)));
         let failure = mapped.as_ref().err().cloned();
@@ -255,6 +278,14 @@ impl PageTable {
         failure.map_or(Ok(()), Err)
     }
 
+    pub(crate) fn create_page(&mut self, range: &Range<DevicePtr>) -> Result<gpu_sys::Page> {
+        self.addresses.driver_calls += 1;
+        match (range.end - range.start) as usize {
+            len if self.settings.is_exportable => self.device.create_exportable_page(len),
+            len => self.device.create_page(len),
+        }
+    }
+
     fn insert(&mut self, range: Range<DevicePtr>, class: Class, source: Source, charge: Charge) {
         let (start, location) = (range.start, Location::Device(self.device.ordinal()));
         self.map.insert(range, class, Memory::new(location, source, charge));
@@ -264,14 +295,15 @@ impl PageTable {
     /// Maps these pages side by side in the alias with this index.
     fn map_into_alias(&mut self, index: usize, pages: Vec<Range<DevicePtr>>) -> Result<()> {
         let alias = self.map.aliases.list[index].addresses.start;
-        let handle_of = |range: &Range<_>| match &self.map.around(range.start).data.source {
-            Source::Created { page, .. } => page,
-            _ => unreachable!("a table with aliases has no segments"),
-        };
+        let handle_of = |range: &Range<_>| self.map.around(range.start).data.handle();
         let mappings = self.addresses.map(alias, &Vec::from_iter(pages.iter().map(handle_of)))?;
         for (range, mapping) in pages.into_iter().zip(mappings) {
             let page = self.map.get_mut(range.start).expect("it was just found");
-            page.data.aliases.push((alias, mapping));
+            page.data.aliases.push(AliasMapping {
+                alias,
+                at: mapping.ptr(),
+                mapping: Some(mapping),
+            });
             self.map.aliases.list[index].pages.push(range.start);
         }
         Ok(())
@@ -283,8 +315,8 @@ impl PageTable {
         let index = self.map.aliases.index_of(alias).expect(LISTED);
         self.map.aliases.list[index].retire();
         let mappings = &mut self.map.get_mut(start).expect(LISTED).data.aliases;
-        let mapping = mappings.iter().rposition(|&(it, _)| it == alias).expect(LISTED);
-        self.addresses.unmap(&mut mappings[mapping].1)?;
+        let mapping = mappings.iter().rposition(|it| it.alias == alias).expect(LISTED);
+        self.addresses.unmap(&mut mappings[mapping].mapping)?;
         mappings.swap_remove(mapping);
         let pages = &mut self.map.aliases.list[index].pages;
         pages.swap_remove(pages.iter().rposition(|&it| it == start).expect(LISTED));

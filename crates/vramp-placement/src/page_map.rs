@@ -19,6 +19,8 @@ use crate::sizing;
 pub enum Purpose {
     /// Any allocation.
     General,
+    /// The same, in a pool that is put to sleep.
+    Region,
     /// Graphs, or a framework's pool. A program may have many of these, so they grow in small steps.
     Graphs,
 }
@@ -205,6 +207,11 @@ impl<P, A> PageMap<P, A> {
 
     pub(crate) fn reserved_for(&self, class: Class) -> u64 {
         self.reserved[class]
+    }
+
+    /// No page of it is longer.
+    pub(crate) fn max_page(&self) -> u64 {
+        if self.purpose == Purpose::General { sizing::MAX_PAGE } else { sizing::MAX_LONG_PAGE }
     }
 
     /// What growth is a multiple of.

@@ -24,7 +24,9 @@ const PAGES_PER_REQUEST: u64 = 64;
 const OWN_PAGE: u64 = 8 * MIB;
 const MAX_SMALL_STEP: u64 = 12 * MIB;
 
-const MAX_GRAPH_PAGE: u64 = 128 * MIB;
+/// Beyond this, the driver's time for a page is mostly for its bytes, and longer ones save little.
+pub(crate) const MAX_LONG_PAGE: u64 = 128 * MIB;
+const PAGES_PER_SLEEPING_REQUEST: u64 = 8;
 const PAGES_PER_GRAPH_POOL: u64 = 256;
 
 /// Whether so little `room` is left of `capacity` that memory matters more than driver calls.
@@ -44,6 +46,12 @@ pub(crate) fn longest_page(request: u64, capacity: u64) -> u64 {
 pub(crate) fn page_for_odd_size(request: u64, room: u64, capacity: u64) -> u64 {
     let by_room = room / (capacity / 3 * 2 / MAX_PAGE).max(1);
     by_room.max(request / PAGES_PER_REQUEST).max(2 * GRANULE).min(longest_page(request, capacity))
+}
+
+/// The page for a long request to a pool that sleeps. Each sleep and wake costs driver calls for every
+/// page, and blocks that long, such as a KV cache, are seldom freed.
+pub(crate) fn page_for_sleep(request: u64) -> Option<u64> {
+    Some((request / PAGES_PER_SLEEPING_REQUEST).min(MAX_LONG_PAGE)).filter(|&len| len > MAX_PAGE)
 }
 
 /// The least that a pool of `reserved` bytes grows by for a large request, from a stream that can use
@@ -66,14 +74,14 @@ pub(crate) fn relaxed_ceiling(demand: u64) -> u64 {
 
 /// The least that a graph pool grows by when it holds `bytes`.
 pub(crate) fn graph_step(bytes: u64) -> u64 {
-    (bytes / PAGES_PER_GRAPH_POOL).clamp(GRANULE, MAX_GRAPH_PAGE)
+    (bytes / PAGES_PER_GRAPH_POOL).clamp(GRANULE, MAX_LONG_PAGE)
 }
 
 /// The longest page that it makes for a request. A capture's blocks are cut anew by each later graph, and
 /// so get several pages. Outside one, a block gets a page of its own, as it does a segment in PyTorch's pools.
 pub(crate) fn graph_page(reserved: u64, request: u64, is_captured: bool) -> u64 {
     let for_request = if is_captured { (request / 8).min(MAX_PAGE) } else { request };
-    for_request.next_multiple_of(GRANULE).min(MAX_GRAPH_PAGE).max(graph_step(reserved + request))
+    for_request.next_multiple_of(GRANULE).min(MAX_LONG_PAGE).max(graph_step(reserved + request))
 }
 
 /// The segment for a large request. Shorter requests share one.

@@ -87,6 +87,13 @@ def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> N
     sys.stdout.flush()
 
 
+def report_targets(targets: list[Target]) -> int:
+    """Prints them, and returns the exit status."""
+    rows = ([*row, "met" if is_met else "MISSED"] for *row, is_met in targets)
+    table("Targets", ["Figure", "Target", "Measured", ""], rows)
+    return int(not all(is_met for *_, is_met in targets))
+
+
 def run_jobs(crew: Crew, options: argparse.Namespace, round: int, results: dict[str, Runs]) -> None:
     """Each job under each allocator, with another of them first each time."""
     allocators = list(SETTINGS)
@@ -240,9 +247,7 @@ def main() -> int:
     if "streams" in options.parts and results[FOUR_STREAMS][DEFAULT]:
         requested = results[FOUR_STREAMS][DEFAULT][0]["requested"]
         targets += compare_streams(crew, requested, options.passes)
-    rows = ([*row, "met" if is_met else "MISSED"] for *row, is_met in targets)
-    table("Targets", ["Figure", "Target", "Measured", ""], rows)
-    return int(not all(is_met for *_, is_met in targets))
+    return report_targets(targets)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,9 @@ def main() -> int:
                 trainer.send(way)
                 chunks[allocator] += trainer.recv()
         medians = {name: list(map(median, zip(*it, strict=True))) for name, it in chunks.items()}
-        rows = [[name, *(f"{it:.2f}" for it in [*medians[name], chunks[name][0][0]])] for name in chunks]
+        rows = [
+            [name, *(f"{it:.2f}" for it in [*medians[name], chunks[name][0][0]])] for name in chunks
+        ]
         table(f"{way}, median ms a chunk", ["Allocator", *PHASES, "The first chunk"], rows)
         is_fastest &= min(medians, key=medians.__getitem__) == OURS
     return int(not is_fastest)

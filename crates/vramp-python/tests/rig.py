@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+import pickle
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from vramp._releases import release_of
 
 MIB = 1 << 20
@@ -83,6 +86,22 @@ def finish(process, status=0):
     output, errors = process.communicate(timeout=240)
     assert process.returncode == status, errors
     return output, errors
+
+
+@contextmanager
+def receiver(*runner):
+    """Another process, which opens the tensors that it is given until it is told to drop them."""
+    process = start(*runner, SCRIPTS / "receiver.py", stdin=subprocess.PIPE)
+
+    def ask(order):
+        text = order if isinstance(order, str) else pickle.dumps(reduce_tensor(order)[1]).hex()
+        print(text, file=process.stdin, flush=True)
+        return process.stdout.readline().strip() or process.stderr.read()
+
+    yield ask
+    assert ask("drop") == "dropped"
+    finish(process)
+    torch.cuda.ipc_collect()
 
 
 def driver():

@@ -301,3 +301,13 @@ def test_cupys_line_profile_hook_sums_what_was_used_and_acquired(cupy):
     hook.print_report(file=(text := io.StringIO()))
     acquired = (torch.cuda.memory_reserved() - base) / MIB
     assert text.getvalue().startswith(f"_root (200.00MB, {acquired:.2f}MB)\n")
+
+
+def test_arrays_of_a_region_sleep_and_wake(cupy):
+    with vramp.region("arrays"):
+        array = cupy.full(40 * MIB, 7, dtype=cupy.uint8)
+    vramp.sleep("arrays")
+    assert vramp.regions()["arrays"].sleeping_bytes == 40 * MIB
+    assert int(cupy.arange(4).sum()) == 6
+    vramp.wake("arrays")
+    assert int(array.min()) == int(array.max()) == 7

@@ -1,34 +1,16 @@
 """Sending tensors to a process that has vramp, and to one that lacks it."""
 
 import os
-import pickle
-import subprocess
 import warnings
-from contextlib import contextmanager
 
 import pytest
 import torch
 import vramp
-from rig import MIB, SCRIPTS, empty, filled, finish, start, values
+from rig import MIB, empty, filled, finish, receiver, start, values
 from torch.multiprocessing.reductions import reduce_tensor
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 20 * MIB
-
-
-@contextmanager
-def receiver(*runner):
-    process = start(*runner, SCRIPTS / "receiver.py", stdin=subprocess.PIPE)
-
-    def ask(order):
-        text = order if isinstance(order, str) else pickle.dumps(reduce_tensor(order)[1]).hex()
-        print(text, file=process.stdin, flush=True)
-        return process.stdout.readline().strip() or process.stderr.read()
-
-    yield ask
-    assert ask("drop") == "dropped"
-    finish(process)
-    torch.cuda.ipc_collect()
 
 
 def arrives(ask, size):

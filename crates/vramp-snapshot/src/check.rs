@@ -19,7 +19,7 @@ impl Snapshot {
         if self.refusal.as_ref().is_some_and(|it| it.stream >= self.streams.len()) {
             return Err(whole("the refusal's stream is not listed"));
         }
-        let mut reserved = self.pools.iter().map(|pool| pool.reserved_bytes);
+        let mut reserved = self.pools.iter().flat_map(|it| [it.reserved_bytes, it.sleeping_bytes]);
         reserved.try_fold(0, u64::checked_add).ok_or_else(|| whole("reserved bytes overflow"))?;
         self.pools.iter().try_for_each(|pool| {
             let checked = check_tiling(pool).and_then(|()| check_figures(pool, self.streams.len()));
@@ -75,7 +75,9 @@ fn check_figures(pool: &Pool, streams: usize) -> Result<(), String> {
     if pool.requested_bytes > pool.live_bytes() {
         return Err("more is requested than its blocks hold".into());
     }
-    if pool.backing.iter().map(|it| len(&it.range)).sum::<u64>() > pool.reserved_bytes {
+    if pool.backing.iter().map(|it| len(&it.range)).sum::<u64>()
+        > pool.reserved_bytes + pool.sleeping_bytes
+    {
         return Err("it has more memory than it has reserved".into());
     }
     Ok(())

@@ -56,6 +56,9 @@ pub struct Pool {
     /// Device memory held. Beyond its `backing`, that is what the driver's pool has cached, or
     /// what the driver has refused to take back.
     pub reserved_bytes: u64,
+    /// The bytes of its `backing` that are asleep. They have their addresses, and are not reserved.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub sleeping_bytes: u64,
     /// What it has got from the driver.
     pub backing: Vec<Backing>,
     /// Its live blocks.
@@ -216,6 +219,7 @@ impl Pool {
             strategy,
             requested_bytes: 0,
             reserved_bytes: 0,
+            sleeping_bytes: 0,
             backing,
             blocks,
             pending,
@@ -289,6 +293,10 @@ impl Refusal {
     pub fn new(requested_bytes: u64, pool: PoolKind, stream: usize, message: String) -> Self {
         Self { requested_bytes, pool, stream, site: None, message }
     }
+}
+
+fn is_zero(bytes: &u64) -> bool {
+    *bytes == 0
 }
 
 pub(crate) fn len(range: &Range<u64>) -> u64 {

@@ -16,9 +16,10 @@ pub(crate) fn write(snapshot: &Snapshot, out: &mut impl Write) -> Result<()> {
             PoolKind::Named(_) => (0, index + 1),
             PoolKind::Private { id, .. } => (id, 0),
         };
+        let is_asleep = pool.sleeping_bytes > 0;
         pool.runs().into_iter().flat_map(move |run| {
             let by_stream = cut_by_stream(run.parts).into_iter();
-            by_stream.map(move |parts| segment(snapshot, id, run.backing[0], parts))
+            by_stream.map(move |parts| segment(snapshot, (id, is_asleep), run.backing[0], parts))
         })
     });
     let traces = (0..=snapshot.device.ordinal).map(|ordinal| {
@@ -44,7 +45,7 @@ fn cut_by_stream(parts: Vec<Part<'_>>) -> Vec<Vec<Part<'_>>> {
 
 fn segment<'a>(
     snapshot: &Snapshot,
-    pool: (u64, u64),
+    (pool, is_asleep): ((u64, u64), bool),
     backing: &Backing,
     parts: Vec<Part<'a>>,
 ) -> Value<'a> {
@@ -52,7 +53,7 @@ fn segment<'a>(
     let bytes = |wanted: fn(State<'_>) -> bool| {
         parts.iter().filter(|part| wanted(part.state)).map(|part| len(&part.range)).sum()
     };
-    Dict(vec![
+    let mut entries = vec![
         ("device", Int(snapshot.device.ordinal as u64)),
         ("address", Int(parts[0].range.start)),
         ("total_size", Int(bytes(|_| true))),
@@ -65,7 +66,9 @@ fn segment<'a>(
         ("is_expandable", Bool(backing.kind == BackingKind::Page)),
         ("frames", frames(None)),
         ("blocks", Value::list(parts.into_iter().map(block))),
-    ])
+    ];
+    entries.extend(is_asleep.then_some(("is_asleep", Bool(true))));
+    Dict(entries)
 }
 
 fn block(part: Part<'_>) -> Value<'_> {

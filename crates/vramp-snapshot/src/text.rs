@@ -40,6 +40,9 @@ impl Display for Pool {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         let (strategy, reserved) = (Printable(&self.strategy), ByteSize(self.reserved_bytes));
         write!(f, "In {} ({strategy}): {reserved} reserved", self.kind)?;
+        if self.sleeping_bytes > 0 {
+            write!(f, " and {} asleep", ByteSize(self.sleeping_bytes))?;
+        }
         match self.backing.first().map(|it| it.kind) {
             Some(BackingKind::Page) => writeln!(f, " in {}", Count(self.backing.len(), "page")),
             Some(BackingKind::Segment) => {

@@ -56,6 +56,16 @@ fn of_sharing(error: &ipc_memory::Error) -> Cause {
     }
 }
 
+fn of_sleep(error: &gpu_sleep::Error) -> Cause {
+    use gpu_sleep::Error::{Cache, Capturing, Host, OutOfMemory};
+    match error {
+        OutOfMemory { .. } | Capturing => Cause::Ordinary,
+        Cache(error) => of_cache(error),
+        Host(error) => of_pinned(error),
+        _ => Cause::Bug,
+    }
+}
+
 macro_rules! convert {
     ($($error:ty: $cause:ident),*) => {$(
         impl From<$error> for Refusal {
@@ -70,5 +80,6 @@ convert!(
     gpu_sys::Error: of_driver,
     device_cache::Error: of_cache,
     numa_host::Error: of_pinned,
-    ipc_memory::Error: of_sharing
+    ipc_memory::Error: of_sharing,
+    gpu_sleep::Error: of_sleep
 );

@@ -31,6 +31,7 @@ tally!(
     checks: "checked reads",
     launches: "graph launches",
     hand_offs: "hand-offs",
+    wakes: "wakes",
     refusals: "refusals",
     faults: "failed calls",
     driver_calls: "simulated calls"

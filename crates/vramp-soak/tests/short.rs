@@ -18,6 +18,7 @@ fn random_worlds_never_race_hang_or_leak() {
         ("checked reads", 100_000),
         ("graph launches", 3000),
         ("hand-offs", 200),
+        ("wakes", 100),
         ("failed calls", 1000),
     ] {
         assert!(figure(&output, name) > least, "{output}");

@@ -34,6 +34,12 @@ pub enum Note {
         /// How many blocks.
         blocks: usize,
     },
+    /// Some segments were asleep at the end. A history does not say since when.
+    #[non_exhaustive]
+    Asleep {
+        /// Their total size.
+        bytes: u64,
+    },
     /// The history has no allocations.
     NoAllocations,
     /// It has no frees, although some of its blocks are gone at the end.
@@ -56,6 +62,11 @@ impl fmt::Display for Note {
             Self::Unfinished => f.write_str(
                 "the recording has no `end` row: its program was killed, is still running or \
                  filled the disk",
+            ),
+            Self::Asleep { bytes } => write!(
+                f,
+                "{bytes} bytes were asleep at the end, and count as awake here, since PyTorch's history \
+                 has no entry for a sleep: record a trace with VRAMP_CONF=record:PATH"
             ),
             Self::OtherPeak { recorded } => write!(
                 f,

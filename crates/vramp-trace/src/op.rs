@@ -72,6 +72,18 @@ pub enum Op {
         /// The pool.
         pool: usize,
     },
+    /// Put a pool and its graph pools to sleep.
+    #[non_exhaustive]
+    Sleep {
+        /// The pool.
+        pool: usize,
+    },
+    /// Wake them.
+    #[non_exhaustive]
+    Wake {
+        /// The pool.
+        pool: usize,
+    },
     /// Make a pool with memory of its own.
     #[non_exhaustive]
     OpenPool {

@@ -77,6 +77,16 @@ impl<'a> Reader<'a> {
         self.0.live.pools.name(pool)
     }
 
+    /// By stream, the bytes of the live blocks that sleep now. Later streams than these have none.
+    pub fn sleeping_bytes(&self) -> &[u64] {
+        self.0.live.sleeping_bytes()
+    }
+
+    /// The slots of those blocks, in no order.
+    pub fn sleeping_slots(&self) -> impl Iterator<Item = usize> {
+        self.0.live.sleeping_slots()
+    }
+
     /// What PyTorch itself had done by now. Other files do not say, nor does a history that
     /// lacks entries for segments.
     pub fn original(&self) -> Option<Original> {

@@ -15,7 +15,9 @@ pub struct Still {
     pub format: Format,
     /// All that the allocator held.
     pub regions: Vec<Region>,
-    /// What the live blocks were asked for. It is exact even where a span only knows its size.
+    /// What was asleep, and so had only its addresses.
+    pub sleeping: Vec<Region>,
+    /// What the live blocks that were awake were asked for. It is exact even where a span only knows its size.
     pub requested_bytes: u64,
     /// The request whose refusal caused the snapshot, if one did.
     pub refusal: Option<Refusal>,
@@ -66,10 +68,13 @@ impl From<&Snapshot> for Still {
             site: site(refusal.site.as_ref()),
             message: Some(refusal.message.clone()),
         });
+        let (asleep, awake): (Vec<_>, Vec<_>) =
+            snapshot.pools.iter().partition(|it| it.sleeping_bytes > 0);
         Self {
             format: Format::Snapshot,
-            regions: snapshot.pools.iter().flat_map(|pool| regions(snapshot, pool)).collect(),
-            requested_bytes: snapshot.pools.iter().map(|pool| pool.requested_bytes).sum(),
+            regions: awake.iter().flat_map(|pool| regions(snapshot, pool)).collect(),
+            sleeping: asleep.iter().flat_map(|pool| regions(snapshot, pool)).collect(),
+            requested_bytes: awake.iter().map(|pool| pool.requested_bytes).sum(),
             refusal,
         }
     }

@@ -23,6 +23,8 @@ pub enum Failure {
     Driver(#[from] gpu_sys::Error),
     #[error(transparent)]
     Cache(#[from] device_cache::Error),
+    #[error(transparent)]
+    Sleep(#[from] gpu_sleep::Error),
     #[error("cannot make a temporary folder: {0}")]
     NoFolder(std::io::Error),
     #[error("{0}: {1}")]
@@ -43,6 +45,7 @@ impl Failure {
             | Self::Impossible { .. } => ExitCode::from(2),
             Self::Driver(_)
             | Self::Cache(_)
+            | Self::Sleep(_)
             | Self::NoFolder(_)
             | Self::Check(..)
             | Self::Output(_) => ExitCode::FAILURE,

@@ -71,15 +71,13 @@ impl Survey {
         while let Some(op) = pass.next()? {
             calls += 1;
             streams.resize(pass.reader.stream_ids().len(), (0, 0));
+            let asleep = || pass.reader.sleeping_bytes().iter().sum::<u64>();
             match op {
                 Op::Alloc { slot, bytes, stream, .. } => {
                     let (now, peak) = streams[stream];
                     streams[stream] = (now + bytes, peak.max(now + bytes));
                     most_blocks = most_blocks.max(slot + 1);
                     requested += bytes;
-                    if requested >= peak_requested {
-                        (peak_requested, peak_call) = (requested, calls);
-                    }
                 }
                 Op::Free { bytes, stream, .. } => {
                     streams[stream].0 -= bytes;
@@ -87,7 +85,7 @@ impl Survey {
                 }
                 Op::Refused { bytes, stream, .. } => {
                     refusals.count += 1;
-                    let (number, call, live) = (refusals.count, calls, requested);
+                    let (number, call, live) = (refusals.count, calls, requested - asleep());
                     refusals.kept.push(Refusal { number, call, stream, bytes, live });
                     refusals.thin_to(MOST_KEPT_REFUSALS);
                 }
@@ -96,6 +94,11 @@ impl Survey {
                     (most_pools, has_graph_pools) = (most_pools.max(pool), true);
                 }
                 _ => {}
+            }
+            if matches!(op, Op::Alloc { .. } | Op::Wake { .. })
+                && requested - asleep() >= peak_requested
+            {
+                (peak_requested, peak_call) = (requested - asleep(), calls);
             }
         }
         refusals.thin_to((BLOCK_VISITS / most_blocks.max(1)).max(LEAST_KEPT_REFUSALS));

@@ -61,10 +61,12 @@ impl Extras {
         }
         let mut until: Vec<_> =
             self.other_uses().filter(|it| !it.precedes(lease.timeline())).collect();
-        let is_poisoned = lease.pool.config.poison && self.pieces.size > 0;
+        let poisoning = lease.pool.config.poison.then(|| lease.pool.poisoning.read());
+        let is_poisoned = poisoning.is_some() && self.pieces.size > 0 && !lease.pool.is_asleep();
         if is_poisoned || self.pieces.of_driver.is_some() {
             queue_last_work(&mut self.pieces, lease, is_poisoned, &mut until);
         }
+        drop(poisoning);
         if let Some(alias) = self.pieces.alias.take() {
             alias.record(until.iter().cloned().chain([lease.now()]));
         }

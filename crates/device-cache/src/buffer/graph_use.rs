@@ -69,7 +69,13 @@ impl Buffer {
     }
 
     pub(crate) fn keep_alive(&self) -> &Arc<KeepAlive> {
-        self.extras().keep_alive.get_or_init(|| KeepAlive::new(self.stream()))
+        self.extras().keep_alive.get_or_init(|| {
+            let new = KeepAlive::new(self.stream());
+            if self.extras().owner.is_none() {
+                self.lease().pool.add_keep_alive(Arc::<KeepAlive>::downgrade(&new));
+            }
+            new
+        })
     }
 
     #[inline]

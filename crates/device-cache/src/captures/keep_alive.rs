@@ -22,6 +22,7 @@ struct State {
     streams: Vec<Stream>,
     watches: Vec<Weak<dyn LaunchWatch>>,
     captures: Vec<Captured>,
+    is_asleep: bool,
 }
 
 struct Captured {
@@ -38,10 +39,18 @@ pub(crate) struct Accessor {
     pub stream: Option<Stream>,
 }
 
+/// Who had a buffer at the moment when it was put to sleep.
+pub(crate) struct Keepers {
+    pub has_owner: bool,
+    /// Whether other code launches one of its graphs, which therefore cannot be barred.
+    pub has_unseen_graph: bool,
+}
+
 /// One graph's count of a buffer.
 pub struct GraphRef {
     _keep_alive: Arc<KeepAlive>,
     _watch: Option<Arc<dyn LaunchWatch>>,
+    is_launched_unseen: bool,
 }
 
 impl KeepAlive {
@@ -73,7 +82,24 @@ impl KeepAlive {
     }
 
     pub(crate) fn take_dropped(&self) -> Option<Box<dyn Any + Send>> {
-        self.0.lock().dropped.take()
+        let mut state = self.0.lock();
+        if state.is_asleep { None } else { state.dropped.take() }
+    }
+
+    /// Shows the buffer, if its owner has dropped it.
+    pub(crate) fn with_dropped<T>(&self, look: impl FnOnce(&dyn Any) -> T) -> Option<T> {
+        self.0.lock().dropped.as_deref().map(|buffer| look(buffer))
+    }
+
+    /// Keeps graphs from being launched on the buffer and a layout from reviving it, or lets them again.
+    pub(crate) fn set_asleep(&self, is_asleep: bool) -> Keepers {
+        let mut state = self.0.lock();
+        state.is_asleep = is_asleep;
+        state.watches().for_each(|watch| watch.bar_launches(is_asleep));
+        let graphs = state.captures.iter().filter_map(|it| it.graph_ref.as_ref()?.upgrade());
+        let (graphs, has_owner) = (Vec::from_iter(graphs), state.dropped.is_none());
+        drop(state);
+        Keepers { has_owner, has_unseen_graph: graphs.iter().any(|it| it.is_launched_unseen) }
     }
 
     /// Notes that the buffer is used on `stream` outside graphs.
@@ -122,7 +148,9 @@ impl KeepAlive {
             state.add_watch(watch);
             watch.await_once(earlier_work);
         }
-        let graph_ref = Arc::new(GraphRef { _keep_alive: self.clone(), _watch: watch });
+        let is_launched_unseen = !session.as_ref().is_some_and(|it| it.sees_launches());
+        let graph_ref =
+            Arc::new(GraphRef { _keep_alive: self.clone(), _watch: watch, is_launched_unseen });
         state.captures.push(Captured {
             capture: capture.id(),
             graph_ref: Some(Arc::downgrade(&graph_ref)),

@@ -54,6 +54,9 @@ pub trait CaptureSession: Send + Sync {
     /// A watch for a buffer from elsewhere that the graph uses.
     fn new_watch(&self) -> Arc<dyn LaunchWatch>;
 
+    /// Whether the pool will launch the graph, and not other code.
+    fn sees_launches(&self) -> bool;
+
     /// Makes the graph keep that buffer.
     fn keep(&self, buffer: Arc<GraphRef>);
 }
@@ -68,6 +71,9 @@ pub trait LaunchWatch: Send + Sync {
 
     /// Makes the pool's next launch wait for this work too.
     fn await_once(&self, work: &[SyncPoint]);
+
+    /// Makes the pool's launches fail because the buffer sleeps, until it is set back or dropped.
+    fn bar_launches(&self, is_barred: bool);
 
     /// Read-locked during a copy between the host and the buffer, which a launch on another stream
     /// must not overtake. Such a copy may take too long for the device's submit lock.

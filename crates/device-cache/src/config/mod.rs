@@ -67,6 +67,8 @@ pub struct Config {
     pub(crate) hidden_captures: bool,
     pub(crate) max_pending: Option<u32>,
     pub(crate) exportable: bool,
+    /// Whether the pool is made in order to be put to sleep.
+    pub(crate) is_region: bool,
     pub(crate) limit: Option<usize>,
     pub(crate) headroom: usize,
     pub(crate) max_wait: Duration,
@@ -101,6 +103,7 @@ impl Config {
             hidden_captures: false,
             max_pending: None,
             exportable: false,
+            is_region: false,
             limit: None,
             headroom: 0,
             max_wait: DEFAULT_MAX_WAIT,

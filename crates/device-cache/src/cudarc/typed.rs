@@ -83,6 +83,12 @@ impl CudaInstance {
 }
 
 impl<T> TypedBuffer<T> {
+    /// Its bytes, on which nothing may be queued. For the crate `gpu-sleep` alone.
+    #[doc(hidden)]
+    pub fn untyped(&self, _: crate::internals::Internals) -> &Buffer {
+        self.tracked.buffer()
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len

@@ -21,6 +21,7 @@ impl Pool {
     ) -> Result<Placement> {
         self.group.poll_deferred_frees();
         let mut state = self.state();
+        self.check_awake()?;
         let (pieces, alias) =
             state.pages().primary_ranges(ptr..ptr.saturating_add(request.shape.size));
         for class in [Class::Small, Class::Large] {
@@ -43,6 +44,7 @@ impl Pool {
     /// Gives `shard` new pages at those addresses. Says whether there was room.
     pub(crate) fn add_fixed(&self, shard: &Shard, fixed: &FixedRange) -> Result<bool> {
         let mut state = self.state();
+        self.check_awake()?;
         Ok(state.table.add_fixed(fixed)?.map(|it| give(shard, fixed.class(), it)).is_some())
     }
 }

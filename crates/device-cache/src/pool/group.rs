@@ -101,9 +101,14 @@ impl PoolGroup {
     }
 }
 
-fn add_to<T: ?Sized>(list: &Mutex<rank::Leaf, Vec<Weak<T>>>, new: Weak<T>) {
+/// Dead entries go only when the list would have to grow, so that adding takes constant time on average.
+pub(super) fn add_to<T: ?Sized>(list: &Mutex<rank::Leaf, Vec<Weak<T>>>, new: Weak<T>) {
     let mut list = list.lock();
-    list.retain(|it| it.strong_count() > 0);
+    if list.len() == list.capacity() {
+        list.retain(|it| it.strong_count() > 0);
+        let live = list.len();
+        list.reserve(live);
+    }
     list.push(new);
 }
 

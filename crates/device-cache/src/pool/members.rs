@@ -1,8 +1,9 @@
 //! Graph pools, as the pool that they are made from sees them.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use gpu_sys::sync::Deadline;
+use gpu_sys::sync::{Deadline, SyncPoint};
 use vramp_pages::{Attempt, Checked, PageTable, Supply};
 use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Holes};
@@ -41,6 +42,18 @@ pub trait GroupMember: Send + Sync {
 
     /// Its part of a snapshot, or `None` if it is deleted.
     fn snapshot(&self, streams: &mut Streams) -> Option<vramp_snapshot::Pool>;
+
+    /// Runs `body` on its page table, under its lock.
+    fn with_table(&self, body: &mut dyn FnMut(&mut PageTable));
+
+    /// The work outside its graphs that may still use its freed memory.
+    fn freed_work(&self) -> Vec<SyncPoint>;
+
+    /// The `KeepAlive` of each of its live blocks.
+    fn keep_alives(&self) -> Vec<Arc<dyn Any + Send + Sync>>;
+
+    /// Makes the launches of its graphs fail, or work again. Says whether it sees them all.
+    fn bar_launches(&self, is_barred: bool) -> bool;
 
     /// Checks its invariants.
     fn check(&self) -> Checked;

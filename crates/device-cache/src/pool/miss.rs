@@ -52,6 +52,7 @@ impl Miss<'_> {
 impl Pool {
     /// Places and counts a buffer for which `shard` has no room at hand.
     pub(crate) fn alloc(&self, shard: &SharedShard, asked: &BlockRequest<'_>) -> Result<Placement> {
+        self.check_awake()?;
         let need = Need { request: asked.shape, level: ReclaimLevel::Usual, limit: u64::MAX };
         let miss = Miss { shard, asked, need };
         // The queue may hold a dropped cache's pages, a graph's buffers, or a half-made mapping that
@@ -76,7 +77,8 @@ impl Pool {
     }
 
     pub(super) fn attempt(&self, state: &mut State, miss: &Miss<'_>) -> Attempt<Placement> {
-        if state.is_beyond_limit(miss) {
+        // A sleep may have begun since the request did. The shortage that follows reports that.
+        if state.is_beyond_limit(miss) || self.is_asleep() {
             return Ok(None);
         }
         state.sweeps.note_miss_of(miss.shard);

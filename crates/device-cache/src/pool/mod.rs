@@ -17,6 +17,7 @@ mod miss;
 mod phases;
 mod report;
 mod shortage;
+mod sleep;
 mod snapshot;
 mod strategy;
 mod sweep;
@@ -26,10 +27,12 @@ mod trim;
 mod usage;
 mod whole;
 
+use std::any::Any;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 
-use gpu_sys::lock::{Mutex, MutexGuard, rank};
+use gpu_sys::lock::{Mutex, MutexGuard, RwLock, rank};
 use gpu_sys::sync::Scope;
 use gpu_sys::{Device, HiddenCaptures, Stream};
 use vramp_pages::{AliasUses, Memory, PageTable, Settings, Supply};
@@ -47,6 +50,7 @@ use crate::tracking::Tracker;
 pub use group::{DeferredFree, PoolGroup};
 pub use members::{GroupMember, Membership};
 use phases::PhaseDetector;
+pub use sleep::TableRef;
 use snapshot::OomFile;
 pub use snapshot::Streams;
 use strategy::{Placer, placer_for};
@@ -71,6 +75,12 @@ pub struct Pool {
     oom_file: Option<Arc<OomFile>>,
     /// Set if the settings let it spare the captures that nobody announces.
     hidden_captures: Option<HiddenCaptures>,
+    /// Whether it and its graph pools sleep, or are on their way in or out.
+    is_asleep: AtomicBool,
+    /// Shared while poison is queued on a freed block, which a sleep must not overtake.
+    pub(crate) poisoning: RwLock<rank::Poisoning>,
+    /// The `KeepAlive` of each of its buffers that has one.
+    keep_alives: Mutex<rank::Leaf, Vec<Weak<dyn Any + Send + Sync>>>,
     /// Shared only with the release that the drop defers.
     state: Arc<Mutex<rank::Pool, State>>,
 }
@@ -168,6 +178,9 @@ impl Pool {
             placer,
             recording,
             oom_file,
+            is_asleep: AtomicBool::new(false),
+            poisoning: RwLock::default(),
+            keep_alives: Mutex::default(),
             state: Arc::new(Mutex::new(state)),
         });
         pool.group.add(&pool);
@@ -188,6 +201,7 @@ impl Pool {
         }
         let scope = if self.config.hidden_waits { Scope::Device } else { Scope::Stream };
         let shard = Shard::new(stream, scope, &self.events);
+        shard.state.with(|state| state.is_asleep = self.is_asleep());
         state.shards.push(shard.clone());
         body(&shard)
     }
@@ -243,7 +257,11 @@ fn new_page_table(
 ) -> PageTable {
     let is_for_graphs = events.graph_pool.is_some();
     let settings = Settings {
-        purpose: if is_for_graphs { Purpose::Graphs } else { Purpose::General },
+        purpose: match (is_for_graphs, config.is_region) {
+            (true, _) => Purpose::Graphs,
+            (false, true) => Purpose::Region,
+            (false, false) => Purpose::General,
+        },
         supply: supply.unwrap_or(match &config.source {
             Some(source) => Supply::Source(source.clone()),
             None if config.strategy == Strategy::Paged => Supply::Pages,

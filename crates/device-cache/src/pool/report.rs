@@ -33,7 +33,8 @@ impl Pool {
             peak_requested_bytes: state.usage.requested.peak() as usize,
             allocated_bytes: state.allocated() as usize,
             peak_allocated_bytes: state.usage.allocated.peak() as usize,
-            reserved_bytes: state.pages().reserved() as usize,
+            reserved_bytes: state.table.held_bytes() as usize,
+            sleeping_bytes: state.table.sleeping_bytes() as usize,
             peak_reserved_bytes: state.pages().peak_reserved as usize,
             live_buffers: state.shards.iter().map(|shard| buffers(shard)).sum(),
             allocations: state.placed(),
@@ -57,8 +58,7 @@ impl Pool {
         }
         state.usage.reset_peaks();
         state.sample_usage();
-        let pages = state.table.map_mut();
-        pages.peak_reserved = pages.reserved();
+        state.table.map_mut().peak_reserved = state.table.held_bytes();
         if let Some(Err(error)) = self.placer.outside().map(|outside| outside.pool.reset_peak()) {
             tracing::warn!(%error, "the peak of reserved bytes was not reset");
         }
@@ -79,7 +79,7 @@ impl Pool {
     /// that no trim returns them.
     pub fn unreleasable_in_group(&self) -> ByClass<Holes> {
         let mut holes = ByClass::<Holes>::default();
-        for pool in self.group.pools() {
+        for pool in self.group.pools().iter().filter(|pool| !pool.is_asleep()) {
             let (state, mut idle) = (pool.state(), IdleRanges::default());
             state.for_each_heaps(|heaps| {
                 holes.count(heaps);

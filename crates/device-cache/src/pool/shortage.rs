@@ -56,6 +56,9 @@ impl Pool {
             if let Some(placed) = reclaim(deadline)? {
                 return Ok(placed);
             }
+            if member.is_none() {
+                self.check_awake()?;
+            }
             // Another thread's capture holds off what must wait for the whole device.
             let captures_have_ended = || {
                 (was_open || self.device.has_open_capture())
@@ -98,7 +101,7 @@ impl Pool {
     }
 
     /// Says whether there was any.
-    fn drop_idle_scratch(&self) -> bool {
+    pub(super) fn drop_idle_scratch(&self) -> bool {
         let pools = self.group.pools();
         let shards = Vec::from_iter(pools.iter().flat_map(|pool| pool.state().shards.clone()));
         let owners = shards

@@ -51,7 +51,7 @@ impl Pool {
             return Ok(0);
         }
         let mut state = self.state();
-        let before = state.pages().reserved();
+        let before = state.table.held_bytes();
         if state.pages().has_pages() || has_segments_to_free {
             free_finished_pending(&state.shards)?;
             state.retire_closed_shards()?;
@@ -60,12 +60,12 @@ impl Pool {
             state.release_picked(Pick::Movable, |_, _| true)?;
         }
         state.reset_demand();
-        tracing::debug!(before, after = state.pages().reserved(), "trimmed");
-        Ok(before - state.pages().reserved())
+        tracing::debug!(before, after = state.table.held_bytes(), "trimmed");
+        Ok(before - state.table.held_bytes())
     }
 
     /// Trims every pool of the group, general or for graphs.
-    pub(crate) fn trim_group(&self, deadline: Deadline) -> Result<()> {
+    pub fn trim_group(&self, deadline: Deadline) -> Result<()> {
         let pools = self.group.pools();
         // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
         if !self.config.hidden_waits || !self.device.poll_deferred() {
@@ -153,6 +153,9 @@ impl State {
         &mut self,
         wanted: &impl Fn(&Self, &FreeRange) -> bool,
     ) -> Result<()> {
+        if self.table.is_being_copied {
+            return Ok(());
+        }
         for class in Class::ALL {
             for range in self.unowned[class].free_ranges(0).collect::<Vec<_>>() {
                 if wanted(self, &range) {

@@ -43,6 +43,12 @@ pub(crate) enum Row {
     Trim {
         pool: PoolNumber,
     },
+    Sleep {
+        pool: PoolNumber,
+    },
+    Wake {
+        pool: PoolNumber,
+    },
     Pool {
         pool: PoolNumber,
         declared: Box<Declared>,

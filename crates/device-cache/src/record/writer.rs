@@ -104,6 +104,8 @@ impl Writer {
             Row::Begin { stream, pool } => self.capture_row("begin", stream, pool),
             Row::Finish { stream, pool } => self.capture_row("finish", stream, pool),
             Row::Trim { pool } => self.row("trim", [None, None, None, column(pool)]),
+            Row::Sleep { pool } => self.row("sleep", [None, None, None, column(pool)]),
+            Row::Wake { pool } => self.row("wake", [None, None, None, column(pool)]),
             Row::Close { pool } => self.row("close", [None, None, None, column(pool)]),
         }
     }

@@ -29,6 +29,10 @@ macro_rules! ranks {
 
 ranks! {
     // The C library.
+    /// Held while it puts regions to sleep or wakes them.
+    Sleep,
+    /// Its table of regions.
+    Regions,
     /// Its settings, held while a device is opened.
     Settings,
     /// The memory of other processes that it has mapped, in a `PageImporter`.
@@ -42,8 +46,8 @@ ranks! {
 
     /// Held while a framework switches between pages and plain memory.
     PlainSwitch,
-    /// Its instances for plain memory.
-    PlainInstances,
+    /// The instances that serve its streams in one named pool.
+    Twins,
     /// The names of a cache's pools.
     NamedPools,
     /// One stripe of a pointer table.
@@ -87,6 +91,8 @@ ranks! {
     Pool,
     /// One stream's share of a pool.
     Shard,
+    /// Keeps a pool from falling asleep while poison is queued.
+    Poisoning,
     /// The work that has used an alias mapping.
     AliasUses,
 

@@ -38,6 +38,7 @@ impl Framework {
         if !layout.subpools.iter().all(|(saved, _)| now.iter().any(|it| it.id() == saved.id())) {
             return Err(Error::Invalid("the layout's pool has been released".into()));
         }
+        now.iter().map(|it| it.memory.arena()).try_for_each(|it| it.check_awake(&it.state()))?;
         free_surplus();
         self.settle(layout.pool)?;
         for (Subpool { memory, owner, .. }, layout) in &layout.subpools {

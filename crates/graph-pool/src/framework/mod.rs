@@ -8,8 +8,8 @@
 mod announcements;
 mod captured_frees;
 mod error;
+mod homes;
 mod layouts;
-mod plain;
 mod pools;
 mod reclaim;
 mod routing;
@@ -27,8 +27,9 @@ use crate::routes::Routes;
 use announcements::Announcements;
 use captured_frees::CapturedFrees;
 pub use error::{Error, Result};
+pub use homes::Home;
+use homes::Homes;
 pub use layouts::PoolLayout;
-use plain::Plain;
 pub use pools::PoolName;
 use pools::Pools;
 pub use reclaim::Deferred;
@@ -47,8 +48,7 @@ pub struct Framework {
     routes: Routes<Target>,
     announcements: Announcements,
     captured_frees: CapturedFrees,
-    plain: Plain,
-    switching: Mutex<rank::PlainSwitch, ()>,
+    homes: Homes,
     this: Weak<Self>,
 }
 
@@ -80,13 +80,15 @@ pub enum Unannounced {
 
 /// What a framework asks for.
 #[derive(Clone, Copy, Debug)]
-pub struct Ask {
+pub struct Ask<'a> {
     /// The bytes of the block.
     pub len: usize,
     /// What a trace is to show instead.
     pub traced_len: usize,
     /// Its address, if the caller chooses that. The stream must have idle memory there.
     pub at: Option<DevicePtr>,
+    /// The region that it is to lie in, if any.
+    pub region: Option<&'a Arc<Home>>,
 }
 
 impl<'a> Caller<'a> {
@@ -128,8 +130,7 @@ impl Framework {
             routes,
             announcements,
             captured_frees,
-            plain: Plain::default(),
-            switching: Mutex::default(),
+            homes: Homes::default(),
             this: this.clone(),
         }))
     }
@@ -143,7 +144,7 @@ impl Framework {
     /// its instance.
     #[inline(always)]
     pub fn diverts(&self) -> bool {
-        !self.routes.is_empty() | self.plain.is_on()
+        !self.routes.is_empty() | self.homes.is_plain()
     }
 
     /// Allocates where the routes say, and names that pool.
@@ -155,7 +156,7 @@ impl Framework {
     pub unsafe fn alloc(
         &self,
         caller: Caller<'_>,
-        ask: Ask,
+        ask: Ask<'_>,
         unannounced: Unannounced,
     ) -> Result<(Buffer, PoolName)> {
         // With events on the whole device, a miss in the cache would break a capture.
@@ -167,7 +168,8 @@ impl Framework {
                 (Some(pool), _) => Ok((self.alloc_in((pool, Role::Own), ask, caller)?, pool)),
                 (None, None) => self.alloc_unannounced(ask, caller),
                 (None, Some(own)) => {
-                    let twin = self.plain.twin_of(caller, own)?;
+                    let kind = self.homes.kind_for(ask.region);
+                    let twin = kind.home().map(|home| home.twin_of(caller, own)).transpose()?;
                     match alloc_in_cache(twin.as_ref().unwrap_or(own), ask) {
                         Ok(buffer) => Ok((buffer, PoolName::CACHE)),
                         Err(error) => self.borrow_after(error, caller, ask),
@@ -188,7 +190,7 @@ impl Framework {
         let is_captured = || Error::InUse("the stream is being captured");
         match pool {
             PoolName::CACHE => Ok(caller.instance().ok_or_else(is_captured)?.add_fixed(fixed)?),
-            _ => Ok(self.subpool_for(pool, self.identify(caller), None)?.add_fixed(fixed)?),
+            _ => Ok(self.subpool_for(pool, self.identify(caller, None), None)?.add_fixed(fixed)?),
         }
     }
 
@@ -200,7 +202,7 @@ impl Framework {
         &self,
         error: device_cache::Error,
         caller: Caller<'_>,
-        ask: Ask,
+        ask: Ask<'_>,
     ) -> Result<(Buffer, PoolName)> {
         let is_refusal = matches!(error.kind(), ErrorKind::OutOfMemory(_));
         // SAFETY: passed on to the caller.
@@ -218,7 +220,7 @@ impl Framework {
     }
 }
 
-fn alloc_in_cache(instance: &Instance, ask: Ask) -> device_cache::Result<Buffer> {
+fn alloc_in_cache(instance: &Instance, ask: Ask<'_>) -> device_cache::Result<Buffer> {
     match ask.at {
         Some(ptr) => instance.alloc_at(&instance.request(ask.len, ask.traced_len)?, ptr),
         None => instance.alloc_traced(ask.len, ask.traced_len),

@@ -9,6 +9,7 @@ use gpu_sys::{Attachment, CaptureId, SegmentSource};
 use vramp_pages::Supply;
 use vramp_placement::policy::Cutting;
 
+use super::homes::{Home, Kind};
 use super::subpool::{Identity, Owner, Role, Subpool};
 use super::{Ask, Caller, Error, Framework, Result};
 use crate::internals::INTERNALS;
@@ -145,13 +146,13 @@ impl Framework {
     pub(super) unsafe fn alloc_in(
         &self,
         (name, role): (PoolName, Role),
-        ask: Ask,
+        ask: Ask<'_>,
         caller: Caller<'_>,
     ) -> Result<Buffer> {
         self.poll_deferred_frees();
         // A broken capture gives no graph.
         let capture = caller.stream().capture_id().unwrap_or_default();
-        let subpool = self.subpool_for(name, self.identify(caller), capture)?;
+        let subpool = self.subpool_for(name, self.identify(caller, ask.region), capture)?;
         if self.cache.recording_path().is_some() && self.is_routed_to(name) {
             subpool.trace_capture(&self.default_instance, capture.is_some());
         }
@@ -178,7 +179,7 @@ impl Framework {
     /// As for [`alloc`](Self::alloc).
     pub(super) unsafe fn alloc_unannounced(
         &self,
-        ask: Ask,
+        ask: Ask<'_>,
         caller: Caller<'_>,
     ) -> Result<(Buffer, PoolName)> {
         let (stream, needs_notice) = (caller.stream(), !self.device().expects_hidden_captures());
@@ -213,7 +214,7 @@ impl Framework {
         }
     }
 
-    pub(super) fn identify(&self, caller: Caller<'_>) -> Owner {
+    pub(super) fn identify(&self, caller: Caller<'_>, region: Option<&Arc<Home>>) -> Owner {
         let raw = caller.stream().as_raw();
         let identity = match caller {
             Caller::Registered(instance) => Identity::Registered(instance.clone()),
@@ -223,7 +224,7 @@ impl Framework {
             _ if self.announcements.is_origin(raw) => Identity::Origin,
             _ => Identity::Unknown,
         };
-        Owner { raw, identity, wants_plain: self.plain.is_on() }
+        Owner { raw, identity, kind: self.homes.kind_for(region) }
     }
 
     pub(super) fn subpool_for(
@@ -235,7 +236,9 @@ impl Framework {
         let segments = {
             let mut pools = self.pools.lock();
             let pool = pools.get(name)?;
-            owner.wants_plain &= pool.source.is_none() && !pool.is_unsplit;
+            if pool.source.is_some() || pool.is_unsplit {
+                owner.kind = Kind::Usual;
+            }
             if let Some(subpool) = pool.subpool_for(&owner, capture) {
                 return Ok(subpool);
             }
@@ -243,12 +246,13 @@ impl Framework {
         };
         self.forget_empty_pools();
         // This also lets the graphs that have ended release their pools.
-        let known: Vec<_> = self.cache.private_pools().iter().map(|it| it.id.get()).collect();
+        let known = self.caches().into_iter().flat_map(|cache| cache.private_pools());
+        let known = Vec::from_iter(known.map(|it| it.id.get()));
+        let parent = if let Kind::Region(home) = &owner.kind { &home.cache } else { &self.cache };
         let inherited =
             (name.0 == PoolName::RESERVED).then(|| self.pools.lock().take_released(&owner));
-        let memory = inherited
-            .flatten()
-            .map_or_else(|| GraphPool::with_segments(&self.cache, segments), Ok)?;
+        let memory =
+            inherited.flatten().map_or_else(|| GraphPool::with_segments(parent, segments), Ok)?;
         let (new, newest) = (Subpool::new(owner, memory), known.iter().max().copied());
         let mut owners = self.owners.lock();
         // Another thread may have added one since the list was made.
@@ -284,7 +288,8 @@ impl Pool {
     fn segments_for(&self, owner: &Owner) -> Option<(Supply, Cutting)> {
         let supply = self.source.clone().map_or(Supply::Plain, Supply::Source);
         let cutting = if self.is_unsplit { Cutting::TightUpTo(0) } else { Cutting::AsPyTorch };
-        (self.source.is_some() || self.is_unsplit || owner.wants_plain).then_some((supply, cutting))
+        let is_plain = matches!(owner.kind, Kind::Plain(_));
+        (self.source.is_some() || self.is_unsplit || is_plain).then_some((supply, cutting))
     }
 
     /// The stream's own or, in a capture, one that a destroyed stream with its handle has left.

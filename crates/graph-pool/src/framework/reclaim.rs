@@ -59,8 +59,8 @@ impl Framework {
             return Ok(false);
         }
         self.wait_for_deferred_frees(|_| true)?;
-        self.caches().try_for_each(|cache| cache.trim().map(drop))?;
-        self.plain.forget(|twin| !twin.holds_memory());
+        self.caches().iter().try_for_each(|cache| cache.trim().map(drop))?;
+        self.homes.forget_twins(|twin| !twin.holds_memory());
         self.forget_empty_pools();
         Ok(true)
     }
@@ -79,17 +79,21 @@ impl Framework {
         let (pool, pools) = (INTERNALS.pool(&self.cache), self.pools.lock());
         let abandoned =
             pools.released.iter().filter(|it| it.is_abandoned).map(|it| it.memory.stats());
-        let in_pools: usize = abandoned.map(|it| it.reserved_bytes - it.allocated_bytes).sum();
+        let in_pools: usize =
+            abandoned.map(|it| it.reserved_bytes.saturating_sub(it.allocated_bytes)).sum();
         drop(pools);
         let deferred = pool.group.deferred_frees.inspect(|list| list.bytes());
-        self.plain.forget(|_| false);
-        let in_caches: u64 = self.caches().map(|it| INTERNALS.pool(it).abandoned_bytes()).sum();
+        self.homes.forget_twins(|_| false);
+        let in_caches: u64 =
+            self.caches().iter().map(|it| INTERNALS.pool(it).abandoned_bytes()).sum();
         if in_pools as u64 + in_caches + deferred > pool.room()? {
             let is_unnamed = |it: &Deferred| {
                 it.until.iter().any(|it| it.timeline.scope() == Scope::UnnamedStream)
             };
             self.wait_for_deferred_frees(is_unnamed)?;
-            self.caches().try_for_each(|it| INTERNALS.pool(it).trim_abandoned(pool.deadline()))?;
+            self.caches()
+                .iter()
+                .try_for_each(|it| INTERNALS.pool(it).trim_abandoned(pool.deadline()))?;
             self.collect(|released| released.is_abandoned)?;
         }
         Ok(())

@@ -11,6 +11,7 @@ use gpu_sys::sync::SyncPoint;
 use gpu_sys::{CaptureId, RawStream, StreamId};
 
 use super::Ask;
+use super::homes::Kind;
 use crate::memory::{For, ReservedRanges};
 use crate::pool::GraphPool;
 
@@ -26,8 +27,8 @@ pub(super) struct Subpool {
 pub(super) struct Owner {
     pub raw: RawStream,
     pub identity: Identity,
-    /// Whether it asks for plain memory where the pool would have pages. It has a subpool for each.
-    pub wants_plain: bool,
+    /// The memory that it asks for. It has a subpool for each kind.
+    pub kind: Kind,
 }
 
 /// Why a pool serves a request.
@@ -68,14 +69,14 @@ impl Owner {
             (Identity::Origin, Identity::Origin) => self.raw == other.raw,
             _ => self.id().is_some() && self.id() == other.id(),
         };
-        is_same_stream && self.wants_plain == other.wants_plain
+        is_same_stream && self.kind == other.kind
     }
 
     /// Whether its stream has been destroyed, and `other` has the handle now.
     pub fn has_lost_handle_to(&self, other: &Self) -> bool {
         let is_destroyed =
             matches!(&self.identity, Identity::Unregistered(_, it) if it.strong_count() == 0);
-        is_destroyed && self.raw == other.raw && self.wants_plain == other.wants_plain
+        is_destroyed && self.raw == other.raw && self.kind == other.kind
     }
 
     pub fn id(&self) -> Option<StreamId> {
@@ -106,7 +107,7 @@ impl Subpool {
     pub unsafe fn alloc(
         &self,
         default: &Instance,
-        (ask, role): (Ask, Role),
+        (ask, role): (Ask<'_>, Role),
         capture: Option<CaptureId>,
     ) -> Result<Buffer> {
         if capture.is_some() {

@@ -52,6 +52,7 @@ impl Arena {
                 return Err(CaptureError::NotCapturing.into());
             }
             None => {
+                self.check_awake(&self.state())?;
                 let attempt = || self.place_or_fetch(request, owner, ReclaimLevel::Thorough);
                 self.membership.parent.handle_oom_of(&**self, request, attempt)?
             }

@@ -1,15 +1,18 @@
-//! What the cache may ask of a graph pool: figures, a trim and a snapshot.
+//! What the cache may ask of a graph pool: figures, a trim, a snapshot and sleep.
+
+use std::any::Any;
+use std::sync::Arc;
 
 use device_cache::graphs::PoolStats;
 use device_cache::graphs::internal::{BlockRequest, GroupMember, Membership, Streams};
 use device_cache::snapshot::{self, Block, Free, Site};
-use gpu_sys::sync::Deadline;
+use gpu_sys::sync::{Deadline, SyncPoint};
 use rangemap::RangeSet;
-use vramp_pages::{Checked, require};
+use vramp_pages::{Checked, PageTable, require};
 use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Holes, IdleRanges};
 
-use super::Arena;
+use super::{Arena, Launcher};
 use crate::clocks::CaptureClocks;
 
 impl GroupMember for Arena {
@@ -23,7 +26,8 @@ impl GroupMember for Arena {
         stats.users = state.users.len();
         stats.driver_allocations = state.table.map().count();
         stats.driver_calls = state.table.driver_calls();
-        stats.reserved_bytes = state.table.map().reserved() as usize;
+        stats.reserved_bytes = state.table.held_bytes() as usize;
+        stats.sleeping_bytes = state.table.sleeping_bytes() as usize;
         stats.peak_reserved_bytes = state.table.map().peak_reserved as usize;
         stats.allocated_bytes = state.allocated as usize;
         stats.peak_allocated_bytes = state.peak_allocated as usize;
@@ -45,9 +49,11 @@ impl GroupMember for Arena {
 
     fn count_unreleasable(&self, holes: &mut ByClass<Holes>) {
         let (state, mut idle) = (self.state(), IdleRanges::default());
-        holes.count(state.space.heaps());
-        idle.add(state.space.heaps());
-        idle.subtract_pages(state.table.map(), holes);
+        if self.check_awake(&state).is_ok() {
+            holes.count(state.space.heaps());
+            idle.add(state.space.heaps());
+            idle.subtract_pages(state.table.map(), holes);
+        }
     }
 
     fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()> {
@@ -77,6 +83,23 @@ impl GroupMember for Arena {
             pool.blocks.push(block);
         }
         Some(pool)
+    }
+
+    fn with_table(&self, body: &mut dyn FnMut(&mut PageTable)) {
+        body(&mut self.state().table);
+    }
+
+    fn freed_work(&self) -> Vec<SyncPoint> {
+        self.state().freed_work.clone()
+    }
+
+    fn keep_alives(&self) -> Vec<Arc<dyn Any + Send + Sync>> {
+        self.state().live.values().filter_map(|it| Some(it.keep_alive.upgrade()? as _)).collect()
+    }
+
+    fn bar_launches(&self, is_barred: bool) -> bool {
+        self.sequencer.bar_launches(&self.is_barring_launches, is_barred);
+        self.state().users.values().all(|user| user.launcher != Some(Launcher::OtherCode))
     }
 
     fn check(&self) -> Checked {

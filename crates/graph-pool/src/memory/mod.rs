@@ -9,6 +9,7 @@ mod supply;
 
 use std::collections::BTreeMap;
 use std::panic::Location;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use device_cache::DeviceCache;
@@ -36,6 +37,7 @@ pub(crate) type UserId = u64;
 pub(crate) struct Arena {
     pub membership: Membership,
     pub sequencer: Arc<LaunchSequencer>,
+    is_barring_launches: AtomicBool,
     state: Mutex<rank::GraphPool, State>,
 }
 
@@ -76,10 +78,18 @@ pub(crate) struct OpenCapture {
     clocks: CaptureClocks,
 }
 
+/// Who begins and ends a capture, and launches its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Launcher {
+    Pool,
+    OtherCode,
+}
+
 /// The memory that a user may touch, which is therefore never released or unmapped.
 #[derive(Default)]
 pub(crate) struct ReservedRanges {
-    is_graph: bool,
+    /// Set if the user is a graph.
+    launcher: Option<Launcher>,
     /// Whether it reserves the pool's other memory too, as a framework's pool does.
     pub keeps_all: bool,
     pub ranges: RangeSet<u64>,
@@ -125,7 +135,12 @@ impl Arena {
             release_number: 0,
         };
         let sequencer = LaunchSequencer::new(DeviceCaptures::of(cache.device()));
-        let arena = Arc::new(Self { membership, sequencer, state: Mutex::new(state) });
+        let arena = Arc::new(Self {
+            membership,
+            sequencer,
+            is_barring_launches: false.into(),
+            state: Mutex::new(state),
+        });
         parent.group.add_member(Arc::<Self>::downgrade(&arena));
         arena
     }
@@ -138,9 +153,14 @@ impl Arena {
         self.membership.events.emit(event);
     }
 
+    /// An error while its pages sleep. A pool of segments never does.
+    pub fn check_awake(&self, state: &State) -> device_cache::Result<()> {
+        if state.table.map().has_pages() { self.membership.parent.check_awake() } else { Ok(()) }
+    }
+
     /// A user that reserves the blocks which are live now.
-    pub fn add_user(self: &Arc<Self>, state: &mut State, is_graph: bool) -> PoolRef {
-        let mut reserved = ReservedRanges { is_graph, ..ReservedRanges::default() };
+    pub fn add_user(self: &Arc<Self>, state: &mut State, launcher: Option<Launcher>) -> PoolRef {
+        let mut reserved = ReservedRanges { launcher, ..ReservedRanges::default() };
         state.live.values().for_each(|block| reserved.add(&block.place));
         state.users_made += 1;
         state.users.insert(state.users_made, reserved);
@@ -148,16 +168,17 @@ impl Arena {
     }
 
     /// The user of a capture that now begins to allocate.
-    pub fn open(self: &Arc<Self>, id: CaptureId, origin: StreamId) -> PoolRef {
+    pub fn open(self: &Arc<Self>, id: CaptureId, origin: StreamId, launcher: Launcher) -> PoolRef {
         let mut state = self.state();
         // By bare pointers, the graph may use any buffer that an earlier one has left.
-        let (user, mut clocks) = (self.add_user(&mut state, true), CaptureClocks::default());
+        let (user, mut clocks) =
+            (self.add_user(&mut state, Some(launcher)), CaptureClocks::default());
         clocks.now(origin);
         state.open = Some(OpenCapture { id, user: user.id, clocks });
         user
     }
 
-    /// Places a block. It is also `None` if the capture has ended.
+    /// Places a block. It is also `None` if the capture has ended, or the pool sleeps.
     fn place(
         &self,
         state: &mut State,
@@ -165,6 +186,9 @@ impl Arena {
         owner: For,
         level: ReclaimLevel,
     ) -> Attempt<Place> {
+        if self.check_awake(state).is_err() {
+            return Ok(None);
+        }
         let (stream, no_clocks) = (request.stream.id(), CaptureClocks::default());
         let (user, clocks) = match (owner, &mut state.open) {
             (For::User { user, .. } | For::UserAt(user, _), _) => (user, &no_clocks),
@@ -244,7 +268,7 @@ impl State {
 
     /// The graphs that may touch any of these bytes.
     pub fn graphs_over(&self, place: &Place) -> impl Iterator<Item = UserId> {
-        let graphs = self.users.iter().filter(|(_, reserved)| reserved.is_graph);
+        let graphs = self.users.iter().filter(|(_, reserved)| reserved.launcher.is_some());
         graphs.filter(|(_, reserved)| reserved.overlaps(place)).map(|(&id, _)| id)
     }
 }

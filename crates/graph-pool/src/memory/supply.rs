@@ -43,6 +43,7 @@ impl Arena {
         ptr: DevicePtr,
     ) -> Result<Place> {
         let state = &mut *self.state();
+        self.check_awake(state)?;
         let addresses = ptr..ptr.saturating_add(request.shape.size);
         let (pieces, alias) = state.table.map().primary_ranges(addresses);
         let place = Place { ptr, pieces, alias };
@@ -57,6 +58,7 @@ impl Arena {
     /// Adds idle pages at those addresses. Says whether there was room.
     pub fn add_fixed(&self, fixed: &FixedRange) -> Result<bool> {
         let state = &mut *self.state();
+        self.check_awake(state)?;
         let Some(extents) = state.table.add_fixed(fixed)? else { return Ok(false) };
         extents.into_iter().for_each(|extent| state.space.attach(fixed.class(), extent));
         Ok(true)

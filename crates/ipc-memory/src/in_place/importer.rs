@@ -1,7 +1,7 @@
 //! Keeping other processes' pages mapped from one use to the next.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -39,15 +39,15 @@ struct State {
     mapped: HashMap<DevicePtr, Mapped>,
     /// Counts the closes.
     closes: u64,
+    /// A close may wait for the device by allocating and freeing one byte. The driver cuts that byte from
+    /// a page, which this one keeps from being made and released each time: 5 µs a wait instead of 95.
+    page_for_waits: Option<PlainMemory>,
 }
 
 struct Server {
     fetched: Fetched,
     /// The connection on which recalls come.
     recalls: Arc<Channel>,
-    /// A close may wait for the device by allocating and freeing one byte. The driver cuts that byte from
-    /// a page, which this one keeps from being made and released each time: 5 µs a wait instead of 95.
-    _page_for_waits: Option<PlainMemory>,
 }
 
 struct Mapped {
@@ -85,6 +85,9 @@ impl PageImporter {
             Entry::Vacant(entry) => entry.insert(self.connect(server)?),
         };
         let pages = known.fetched.map((&self.device, &self.config), &decoded)?;
+        if state.page_for_waits.is_none() && !self.device.has_device_events() {
+            state.page_for_waits = self.device.alloc(1).ok();
+        }
         let (ptr, handle) = (pages.ptr(), Box::<[u8]>::from(handle));
         state.by_handle.insert(handle.clone(), ptr);
         state.mapped.insert(
@@ -140,11 +143,7 @@ impl PageImporter {
         let (recalls, state) = (Arc::new(channel), Arc::downgrade(&self.state));
         let channel = recalls.clone();
         spawn("vramp-recall", move || answer_recalls(&channel, server, &state))?;
-        let _page_for_waits = match self.device.has_device_events() {
-            true => None,
-            false => self.device.alloc(1).ok(),
-        };
-        Ok(Server { fetched: Fetched::default(), recalls, _page_for_waits })
+        Ok(Server { fetched: Fetched::default(), recalls })
     }
 }
 
@@ -158,6 +157,11 @@ fn answer_recalls(channel: &Channel, server: u64, state: &Weak<Mutex<rank::Impor
         let Ok(recall @ Message::Recall { .. }) = message else {
             return drop(state.servers.remove(&server));
         };
+        let open = state.mapped.values().filter(|it| it.server == server);
+        let handles = open.filter_map(|it| Handle::decode(&it.handle).ok());
+        for page in BTreeSet::from_iter(handles.flat_map(|it| it.pages).map(|(id, _)| id)) {
+            channel.send(Message::StillOpen { page }, None);
+        }
         channel.send(recall, None);
     }
 }
@@ -181,6 +185,7 @@ impl State {
         if let Some(mapped) = self.mapped.remove(&ptr) {
             self.by_handle.remove(&mapped.handle);
         }
+        self.page_for_waits.take_if(|_| self.mapped.is_empty());
     }
 }
 

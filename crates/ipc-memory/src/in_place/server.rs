@@ -1,7 +1,8 @@
 //! The side that has the pages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -42,13 +43,24 @@ struct Shared {
     /// The numbers of the latest recall, and of the latest that every such peer has answered.
     recalled: AtomicU64,
     answered: AtomicU64,
+    /// The pages that such peers had open at their latest answers.
+    still_open: Mutex<rank::Leaf, BTreeSet<u64>>,
 }
 
 struct Exporter {
     shared: Arc<Shared>,
-    /// The peers that keep pages, each with the number of the last recall that it has answered.
-    keepers: BTreeMap<PeerId, u64>,
+    keepers: BTreeMap<PeerId, Keeper>,
     sent: u64,
+}
+
+/// A peer that keeps pages.
+#[derive(Default)]
+struct Keeper {
+    /// The number of the last recall that it has answered, and the pages that it had open then.
+    answered: u64,
+    open: BTreeSet<u64>,
+    /// Those that it has named since.
+    named: BTreeSet<u64>,
 }
 
 impl PageServer {
@@ -56,7 +68,7 @@ impl PageServer {
     pub fn start(device: &Device, config: Config) -> Result<Self> {
         check_not_forked(device)?;
         let (id, signals) = (random_id()?, Signals::new()?);
-        let (offered, has_served, may_be_kept, recalled, answered) = Default::default();
+        let (offered, has_served, may_be_kept, recalled, answered, still_open) = Default::default();
         let shared = Arc::new(Shared {
             device: device.clone(),
             offered,
@@ -64,6 +76,7 @@ impl PageServer {
             may_be_kept,
             recalled,
             answered,
+            still_open,
         });
         let exporter = Exporter { shared: shared.clone(), keepers: BTreeMap::new(), sent: 0 };
         let role = (Role::Pages, id);
@@ -99,15 +112,36 @@ impl PageServer {
     ///
     /// It waits for their answers, for at most a second, and at once returns if none keeps any.
     pub fn recall(&self) {
-        let Shared { device, may_be_kept, recalled, answered, .. } = &*self.shared;
-        if device.origin().is_usable() && may_be_kept.swap(false, SeqCst) {
-            let number = recalled.fetch_add(1, SeqCst) + 1;
-            self.signals.waker.wake();
-            let is_answered = || Ok(answered.load(SeqCst) >= number);
-            if poll_until(Deadline::after(RECALL_TIMEOUT), is_answered).is_err() {
-                tracing::warn!("another process has not yet given back the pages that it keeps");
+        if self.shared.device.origin().is_usable()
+            && self.shared.may_be_kept.swap(false, SeqCst)
+            && self.recall_and_wait().is_err()
+        {
+            tracing::warn!("another process has not yet given back the pages that it keeps");
+        }
+    }
+
+    /// Recalls, and says whether any [`PageImporter`](crate::PageImporter) still has a page of `ranges`
+    /// open. It fails if one does not answer.
+    pub fn is_open_elsewhere(&self, ranges: &[Range<DevicePtr>]) -> Result<bool> {
+        let Shared { device, may_be_kept, still_open, .. } = &*self.shared;
+        check_not_forked(device)?;
+        may_be_kept.store(false, SeqCst);
+        self.recall_and_wait()?;
+        let open = still_open.lock().clone();
+        for range in ranges.iter().filter(|_| !open.is_empty()) {
+            let pages = device.pages_under(range.start, (range.end - range.start) as usize)?;
+            if pages.iter().any(|page| open.contains(&page.id.into())) {
+                return Ok(true);
             }
         }
+        Ok(false)
+    }
+
+    fn recall_and_wait(&self) -> Result<()> {
+        let number = self.shared.recalled.fetch_add(1, SeqCst) + 1;
+        self.signals.waker.wake();
+        let is_answered = || Ok(self.shared.answered.load(SeqCst) >= number);
+        poll_until(Deadline::after(RECALL_TIMEOUT), is_answered)
     }
 }
 
@@ -136,11 +170,17 @@ impl Service for Exporter {
                 self.answer_fetch(channel, request, page)
             }
             Message::Keep if !self.keepers.contains_key(&peer) => {
-                self.keepers.insert(peer, self.sent);
+                self.keepers.insert(peer, Keeper { answered: self.sent, ..Keeper::default() });
                 channel.send(Message::Keep, None);
             }
             Message::Recall { number } if number <= self.sent => {
-                *self.keepers.get_mut(&peer).ok_or(Refusal::Malformed)? = number;
+                let keeper = self.keepers.get_mut(&peer).ok_or(Refusal::Malformed)?;
+                (keeper.answered, keeper.open) = (number, std::mem::take(&mut keeper.named));
+            }
+            Message::StillOpen { page } => {
+                let keeper = self.keepers.get_mut(&peer).ok_or(Refusal::Malformed)?;
+                // A page that has been released is of no interest, and a peer cannot fill our memory.
+                keeper.named.extend(self.shared.offered.lock().contains_key(&page).then_some(page));
             }
             _ => return Err(Refusal::Malformed),
         }
@@ -158,7 +198,12 @@ impl Service for Exporter {
                 keeper.channel.send(Message::Recall { number }, None);
             }
         }
-        self.shared.answered.store(self.keepers.values().copied().min().unwrap_or(number), SeqCst);
+        let answered = self.keepers.values().map(|it| it.answered).min().unwrap_or(number);
+        if answered != self.shared.answered.load(SeqCst) {
+            let open = self.keepers.values().flat_map(|it| it.open.iter().copied()).collect();
+            *self.shared.still_open.lock() = open;
+            self.shared.answered.store(answered, SeqCst);
+        }
         NextWait { drops_peers: is_stopping, is_over: is_stopping, ..NextWait::default() }
     }
 }

@@ -78,6 +78,8 @@ pub(crate) enum Message {
     Keep,
     /// The client is to unmap those that it has closed, and then say it back.
     Recall { number: u64 },
+    /// Before that answer, the client names each page that it still has open.
+    StillOpen { page: u64 },
 }
 
 /// A ticket's fields at a fixed width. [`Ticket`] itself has no serde traits, which would let a

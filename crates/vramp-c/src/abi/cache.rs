@@ -251,3 +251,9 @@ pub extern "C" fn vramp_set_limit(device: c_int, bytes: usize) -> Status {
 pub extern "C" fn vramp_allow_peer(device: c_int, accessor: c_int) -> Status {
     guarded(|| Ok(state_of(device)?.device().allow_peer(state_of(accessor)?.device())?))
 }
+
+/// Sets how many bytes of the device the library leaves free for other code, beyond the setting `headroom`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_set_headroom(device: c_int, bytes: usize) -> Status {
+    guarded(|| state_of(device).map(|state| state.cache().set_headroom(bytes)))
+}

@@ -7,7 +7,7 @@ use gpu_sys::{DevicePtr, SegmentSource};
 use graph_pool::framework::Unannounced;
 
 use super::pools::{CallbackData, Destructor, on_device};
-use super::{address, put, required};
+use super::{address, put, required, slice_of};
 use crate::blocks::LiveBlock;
 use crate::handles::{CUstream, PoolId, raw};
 use crate::process::{self, state_of};
@@ -147,9 +147,7 @@ pub unsafe extern "C" fn vramp_map_at(
 ) -> Status {
     guarded(|| {
         // SAFETY: the caller passes that many.
-        let parts = required(
-            (!parts.is_null()).then(|| unsafe { std::slice::from_raw_parts(parts, count) }),
-        )?;
+        let parts = unsafe { slice_of(parts, count) }?;
         let (reservation, mapped) =
             (reservation.addresses(), parts.iter().map(Range::addresses).collect());
         let (state, fixed) =

@@ -7,6 +7,7 @@ mod memory_kinds;
 mod pinned;
 mod pools;
 mod sharing;
+mod sleep;
 mod stats;
 
 use std::ffi::c_void;
@@ -18,6 +19,7 @@ pub use memory_kinds::*;
 pub use pinned::*;
 pub use pools::*;
 pub use sharing::*;
+pub use sleep::*;
 pub use stats::*;
 
 use crate::status::{Result, Status};
@@ -54,4 +56,29 @@ unsafe fn write_sized<T: Copy>(value: T, out: *mut T, size: usize) -> Result<()>
         out.copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>()));
     }
     Ok(())
+}
+
+/// Reads as much as the caller's version of the struct holds. The rest, or with null all, is zeros.
+///
+/// # Safety
+/// `from` must be null or have `size` readable bytes, and zeros must be a valid `T`.
+unsafe fn read_sized<T: Copy>(from: *const T, size: usize) -> T {
+    let mut value = std::mem::MaybeUninit::<T>::zeroed();
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if !from.is_null() {
+            value.as_mut_ptr().cast::<u8>().copy_from(from.cast(), size.min(size_of::<T>()));
+        }
+        value.assume_init()
+    }
+}
+
+/// An array, which may be null if it is empty.
+///
+/// # Safety
+/// `first` must be null, or point to `count` elements that outlive the result.
+unsafe fn slice_of<'a, T>(first: *const T, count: usize) -> Result<&'a [T]> {
+    // SAFETY: passed on to the caller.
+    let slice = (!first.is_null()).then(|| unsafe { std::slice::from_raw_parts(first, count) });
+    required(slice.or((count == 0).then_some(&[])))
 }

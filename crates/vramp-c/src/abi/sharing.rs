@@ -1,7 +1,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::cache::find;
-use super::{address, put, required};
+use super::{address, put, required, slice_of};
 use crate::process::{if_used, opened, state_of};
 use crate::status::{Status, guarded, unknown};
 
@@ -80,8 +80,7 @@ pub unsafe extern "C" fn vramp_open_shared(
 ) -> Status {
     // SAFETY: the caller passes that many bytes, and a place for the address.
     guarded(|| unsafe {
-        let handle =
-            required((!handle.is_null()).then(|| std::slice::from_raw_parts(handle, len)))?;
+        let handle = slice_of(handle, len)?;
         put(ptr, || state_of(device).and_then(|it| it.home.sharing.open(handle)).map(|it| it as _))
     })
 }

@@ -53,7 +53,7 @@ fn change_stats(device: c_int, change: impl FnOnce(&DeviceState)) -> Status {
 pub unsafe extern "C" fn vramp_get_room(device: c_int, bytes: *mut usize) -> Status {
     let room = || {
         let state = state_of(device)?;
-        let largest = state.framework.caches().map(|it| it.largest_free_block());
+        let largest = state.serving_caches().into_iter().map(|it| it.largest_free_block());
         Ok(largest.fold(state.cache().room_to_grow()?, usize::max))
     };
     // SAFETY: the caller passes a place for it.

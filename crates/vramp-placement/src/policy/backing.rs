@@ -234,11 +234,12 @@ fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
         Purpose::Graphs => {
             sizing::graph_page(map.reserved(), request, recurrence == Recurrence::Captured)
         }
-        Purpose::General if !map.has_pages() || growth.class != Class::Large => sizing::GRANULE,
-        Purpose::General if recurrence == Recurrence::RecurringSize => {
+        _ if !map.has_pages() || growth.class != Class::Large => sizing::GRANULE,
+        Purpose::Region if let Some(len) = sizing::page_for_sleep(request) => len,
+        _ if recurrence == Recurrence::RecurringSize => {
             sizing::longest_page(request, backing.capacity())
         }
-        Purpose::General => {
+        _ => {
             // Other processes, libraries and pools may hold part of the capacity.
             let room = backing.room_for(u64::MAX)?;
             sizing::page_for_odd_size(request, room, map.reserved() + room)

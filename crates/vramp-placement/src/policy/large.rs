@@ -9,7 +9,7 @@ use crate::heap::{Block, BlockId, FreeRange, Search};
 use crate::holes::{ClaimedHoles, Hole};
 use crate::pick::Pick;
 use crate::request::{Class, MIB, ReclaimLevel};
-use crate::sizing::{GRANULE, MAX_PAGE, SMALL_ALLOWANCE};
+use crate::sizing::{GRANULE, SMALL_ALLOWANCE};
 
 /// Beyond this many gaps among a pool's pages, a stream's new run is not kept apart from the others.
 const GAPS_TO_SEARCH: usize = 256;
@@ -85,7 +85,8 @@ fn reclaim_from_small<S: StreamMemory>(
 /// refusal the search through all short holes.
 fn is_hopeless(stream: &impl StreamMemory, len: u64) -> bool {
     let map = stream.backing().map();
-    let mut missing = len.saturating_sub(stream.backing().room_within_limits() + 2 * MAX_PAGE);
+    let mut missing =
+        len.saturating_sub(stream.backing().room_within_limits() + 2 * map.max_page());
     if missing == 0 || !map.has_pages() {
         return false;
     }

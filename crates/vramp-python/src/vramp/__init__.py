@@ -6,5 +6,19 @@ unchanged script with `python -m vramp script.py`. Importing any of this starts 
 
 from vramp import cupy, torch
 from vramp._library import InstallError, include_dir, library_path
+from vramp._regions import RegionStats, SleepError, region, regions, release_backups, sleep, wake
 
-__all__ = ["InstallError", "cupy", "include_dir", "library_path", "torch"]
+__all__ = [
+    "InstallError",
+    "RegionStats",
+    "SleepError",
+    "cupy",
+    "include_dir",
+    "library_path",
+    "region",
+    "regions",
+    "release_backups",
+    "sleep",
+    "torch",
+    "wake",
+]

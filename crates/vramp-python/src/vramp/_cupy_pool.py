@@ -106,9 +106,9 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         return _library.usage(cupy.cuda.get_device_id())[1]
 
     def free_bytes(self) -> int:
-        """Reserved and not used."""
+        """Reserved and not used. Blocks that sleep are used and not reserved, so they lower it."""
         used, total = _library.usage(cupy.cuda.get_device_id())
-        return total - used
+        return max(total - used, 0)
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         """Takes the place of PyTorch's memory fraction. Zero lifts the limit."""

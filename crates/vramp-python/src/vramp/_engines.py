@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
-from vramp import _memory_kind
+from vramp import _memory_kind, memory_saver
 from vramp._imports import after_import
 
 _ALL_REDUCE_MODULES = [
@@ -24,6 +24,8 @@ def adapt() -> None:
     """Adapts each engine now if it has been imported, and otherwise once it is."""
     for name in _ALL_REDUCE_MODULES:
         after_import(name, _capture_in_plain_memory)
+    after_import("torch_memory_saver.entrypoint", memory_saver.adapt)
+    memory_saver.follow_environment()
 
 
 def _capture_in_plain_memory(module: ModuleType) -> None:

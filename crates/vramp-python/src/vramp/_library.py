@@ -9,6 +9,9 @@ from typing import Any
 
 OUT_OF_MEMORY = 1
 
+# The frameworks that vramp has been installed in.
+served: set[str] = set()
+
 _PACKAGE = Path(__file__).parent
 _NCCL_GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
 
@@ -40,6 +43,7 @@ def load() -> ctypes.CDLL:
     library.vramp_malloc.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
     library.vramp_malloc.restype = ctypes.c_void_p
     library.vramp_delete.argtypes = [ctypes.c_void_p]
+    library.vramp_has_receivers.restype = ctypes.c_bool
     library.vramp_last_error.restype = ctypes.c_char_p
     util.register_after_fork(library, _flush_at_exit)
     return library

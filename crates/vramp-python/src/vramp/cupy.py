@@ -27,4 +27,5 @@ def install() -> None:
         cupy._default_memory_pool = Pool(cupy.get_default_memory_pool())
     cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
     _library.disable_nccl_graph_registration()
+    _library.served.add("cupy")
     _children.pass_on("cupy")

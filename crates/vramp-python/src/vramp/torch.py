@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import threading
 
-from vramp import _children, _engines, _library, _releases
+from vramp import _children, _engines, _library, _releases, _torch_regions
 from vramp._library import InstallError
 from vramp._memory_kind import plain as plain_memory
 
@@ -32,7 +32,9 @@ def install() -> None:
     with _lock:
         if _shim is None:
             _shim = _install()
+            _library.served.add("torch")
             _children.pass_on("torch")
+            _torch_regions.watch_sending()
             _engines.adapt()
             _library.disable_nccl_graph_registration()
 

@@ -4,6 +4,7 @@ mod buffers;
 mod graphs;
 mod pinned;
 mod sharing;
+mod sleep;
 
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use crate::tally::Tally;
 use graphs::Program;
 use pinned::Download;
 use sharing::Peer;
+use sleep::Napper;
 
 pub struct Actor<'a> {
     pub site: &'a Site,
@@ -27,13 +29,14 @@ pub struct Actor<'a> {
     pub capture_mode: CaptureMode,
     pub programs: Vec<Program>,
     pub peer: Peer,
+    pub napper: Option<Napper>,
     pub tally: Tally,
 }
 
 impl<'a> Actor<'a> {
     pub fn new(site: &'a Site, capture_mode: CaptureMode, mut random: Rng) -> Result<Self> {
         let mut checked = || site.new_stream(&mut random);
-        let (items, downloads, programs, peer, tally) = Default::default();
+        let (items, downloads, programs, peer, napper, tally) = Default::default();
         Ok(Self {
             streams: [checked()?, checked()?, checked()?],
             graph_pool: GraphPool::new(&site.caches[0])?,
@@ -44,6 +47,7 @@ impl<'a> Actor<'a> {
             downloads,
             programs,
             peer,
+            napper,
             tally,
         })
     }
@@ -51,6 +55,7 @@ impl<'a> Actor<'a> {
     pub fn step(&mut self) -> Result {
         let checked = &self.any_stream();
         match self.random.u16(..1000) {
+            592..600 => self.use_region(checked),
             600..660 => self.copy(checked),
             660..730 => self.read_elsewhere(checked),
             730..770 => self.exchange_mail(),

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use device_cache::{Buffer, Config, DeviceCache, Instance};
+use gpu_sleep::{Backup, Region};
 use gpu_sys::Device;
 use graph_pool::GraphPool;
 use ipc_memory::{
@@ -18,10 +19,11 @@ const MIB: usize = 1 << 20;
 /// Short, because a lasting fault makes a peer wait it out.
 const PATIENCE: Duration = Duration::from_millis(40);
 
-pub const FLOWS: [(&str, Flow); 7] = [
+pub const FLOWS: [(&str, Flow); 8] = [
     ("grow, move, free across streams, trim and record", use_the_cache),
     ("capture", capture),
     ("pin", pin),
+    ("sleep and wake", sleep),
     ("export and import pages", |device, folder| share(device, folder, Backing::Pages)),
     ("export and import legacy memory", |device, folder| share(device, folder, Backing::Legacy)),
     ("allocate remotely", allocate_remotely),
@@ -86,6 +88,18 @@ fn capture(device: &Device, _: &Path) -> Outcome {
     output.copy_from(&input)?;
     capture.finish()?.launch(&launcher)?;
     check(&output)
+}
+
+fn sleep(device: &Device, folder: &Path) -> Outcome {
+    let (Checked(cache), own) = &cache(device, Config::new())?;
+    let mut region = Region::of_whole(cache, sevens(own.alloc(64)?)?)?;
+    for backup in [Backup::Host, Backup::File(folder.into())] {
+        region.set_backup(backup);
+        region.sleep()?;
+        region.wake()?;
+        check(region.contents()?)?;
+    }
+    Ok(())
 }
 
 fn pin(device: &Device, _: &Path) -> Outcome {

@@ -15,6 +15,7 @@ struct Block {
     stream: usize,
     pool: usize,
     since: Place,
+    is_asleep: bool,
 }
 
 #[derive(Default)]
@@ -27,6 +28,8 @@ pub(crate) struct Live {
     stream_ids: Vec<u64>,
     bytes: u64,
     peak_bytes: u64,
+    /// By stream, the part of `bytes` that sleeps. It is empty until anything has.
+    sleeping: Vec<u64>,
 }
 
 impl Live {
@@ -48,7 +51,7 @@ impl Live {
         self.bytes = self.bytes.checked_add(bytes).ok_or(Limit::LiveBytes)?;
         self.peak_bytes = self.peak_bytes.max(self.bytes);
         let slot = self.spare_slots.pop().unwrap_or(count);
-        entry.insert(Block { slot, bytes, stream, pool, since });
+        entry.insert(Block { slot, bytes, stream, pool, since, is_asleep: false });
         *self.pools.blocks_in(pool) += 1;
         Ok(Op::Alloc { slot, bytes, stream, pool })
     }
@@ -75,6 +78,9 @@ impl Live {
             return Err(Cause::Mismatch { what: "size", found, expected, since });
         }
         self.bytes -= found;
+        if block.is_asleep {
+            self.sleeping[block.stream] -= found;
+        }
         self.spare_slots.push(block.slot);
         *self.pools.blocks_in(block.pool) -= 1;
         Ok(block)
@@ -83,6 +89,27 @@ impl Live {
     pub fn use_on(&mut self, id: u64, stream: u64, is_last: bool) -> Result<Op, Cause> {
         let slot = self.blocks.get(&id).ok_or(Cause::NotLive(id))?.slot;
         Ok(Op::Use { slot, stream: self.stream(stream)?, is_last })
+    }
+
+    /// Returns the pool's index. It takes time linear in the live blocks.
+    pub fn set_asleep(&mut self, id: u64, is_asleep: bool) -> Result<usize, Cause> {
+        let pool = self.pools.set_asleep(id, is_asleep)?;
+        self.sleeping = vec![0; self.stream_ids.len()];
+        for block in self.blocks.values_mut() {
+            if self.pools.general_of(block.pool) == pool {
+                block.is_asleep = is_asleep;
+            }
+            self.sleeping[block.stream] += if block.is_asleep { block.bytes } else { 0 };
+        }
+        Ok(pool)
+    }
+
+    pub fn sleeping_bytes(&self) -> &[u64] {
+        &self.sleeping
+    }
+
+    pub fn sleeping_slots(&self) -> impl Iterator<Item = usize> {
+        self.blocks.values().filter(|block| block.is_asleep).map(|block| block.slot)
     }
 
     pub fn refuse(&mut self, bytes: u64, stream: u64) -> Result<Op, Cause> {

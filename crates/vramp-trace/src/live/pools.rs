@@ -8,7 +8,9 @@ use crate::{Cause, Limit, Op};
 #[derive(Default)]
 struct Pool {
     name: String,
-    is_private: bool,
+    /// Set in a private pool.
+    parent: Option<usize>,
+    is_asleep: bool,
     is_capturing: bool,
     blocks: usize,
 }
@@ -43,6 +45,27 @@ impl Pools {
         self.index(id).is_ok_and(|index| self.by_index[index].blocks == 0)
     }
 
+    /// The pool itself, or that from which a private one was made.
+    pub fn general_of(&self, index: usize) -> usize {
+        self.by_index[index].parent.unwrap_or(index)
+    }
+
+    pub fn set_asleep(&mut self, id: u64, is_asleep: bool) -> Result<usize, Cause> {
+        let index = self.index(id)?;
+        match &mut self.by_index[index] {
+            Pool { parent: Some(_), .. } => {
+                Err(Cause::OutOfOrder("a private pool sleeps only with its parent"))
+            }
+            pool if pool.is_asleep == is_asleep => Err(Cause::OutOfOrder(
+                ["the pool is awake", "the pool sleeps already"][usize::from(is_asleep)],
+            )),
+            pool => {
+                pool.is_asleep = is_asleep;
+                Ok(index)
+            }
+        }
+    }
+
     pub fn open_named(&mut self, id: u64, name: Option<String>) -> Result<Op, Cause> {
         let name = name.unwrap_or_else(|| format!("pool {id}"));
         Ok(Op::OpenPool { pool: self.open(id, Pool { name, ..Pool::default() })? })
@@ -50,10 +73,11 @@ impl Pools {
 
     pub fn open_private(&mut self, id: u64, parent: u64) -> Result<Op, Cause> {
         let parent = self.index(parent)?;
-        if self.by_index[parent].is_private {
+        if self.by_index[parent].parent.is_some() {
             return Err(Cause::OutOfOrder("a private pool cannot be made from another"));
         }
-        let pool = Pool { name: format!("graph pool {id}"), is_private: true, ..Pool::default() };
+        let pool =
+            Pool { name: format!("graph pool {id}"), parent: Some(parent), ..Pool::default() };
         Ok(Op::OpenGraphPool { pool: self.open(id, pool)?, parent })
     }
 
@@ -74,7 +98,7 @@ impl Pools {
     pub fn begin(&mut self, id: u64, stream: usize) -> Result<Op, Cause> {
         let pool = self.index(id)?;
         match &mut self.by_index[pool] {
-            Pool { is_private: false, .. } => Err(Cause::OutOfOrder("the pool is not private")),
+            Pool { parent: None, .. } => Err(Cause::OutOfOrder("the pool is not private")),
             Pool { is_capturing: true, .. } => {
                 Err(Cause::OutOfOrder("the pool has a capture open"))
             }

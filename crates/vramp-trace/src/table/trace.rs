@@ -83,6 +83,8 @@ impl Table<'_> {
             (b"wait", _) => Op::Wait { stream: live.stream(stream()?)?, on: live.stream(id()?)? },
             (b"refuse", _) => live.refuse(bytes()?, stream()?)?,
             (b"trim", _) => Op::Trim { pool: live.pools.index(pool()?)? },
+            (b"sleep", _) => Op::Sleep { pool: live.set_asleep(pool()?, true)? },
+            (b"wake", _) => Op::Wake { pool: live.set_asleep(pool()?, false)? },
             (b"pool", _) => live.pools.open_named(id()?, row.text(Column::Name))?,
             (b"private", _) => live.pools.open_private(id()?, pool()?)?,
             (b"begin", _) => live.stream(stream()?).and_then(|on| live.pools.begin(pool()?, on))?,

@@ -9,7 +9,7 @@ mod skipped;
 use std::collections::BTreeSet;
 
 use crate::document::{Document, Value};
-use crate::{Cause, Error, Format, Place, Refusal, Region, Still};
+use crate::{Cause, Error, Format, Note, Place, Refusal, Region, Still};
 pub(crate) use cursor::Cursor;
 pub use cursor::Original;
 pub(crate) use history::History;
@@ -40,7 +40,10 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Recorded,
     segments.retain(|segment| segment.device == device);
     let reserved = Reserved::of(&segments)?;
     let entries = histories.get(device as usize).copied().unwrap_or_default();
-    let history = History::new(&mut parser, &segments, reserved, entries)?;
+    let mut history = History::new(&mut parser, &segments, reserved, entries)?;
+    let asleep = segments.iter().filter(|it| it.is_asleep);
+    let bytes = asleep.map(|it| it.addresses.end - it.addresses.start).sum();
+    history.notes.extend((bytes > 0).then_some(Note::Asleep { bytes }));
     let recorded = || history.steps.iter().filter(|step| step.place != Place::Start);
     if recorded().any(|step| step.entry.action != Action::Refused) {
         return Ok(Recorded::History(Box::new(Cursor::new(history.into()))));
@@ -51,9 +54,17 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Recorded,
         site: entry.site.clone(),
         message: vramp_message(document),
     });
-    let regions: Vec<_> = segments.into_iter().map(|segment| segment.region).collect();
+    let (asleep, awake): (Vec<_>, Vec<_>) = segments.into_iter().partition(|it| it.is_asleep);
+    let [sleeping, regions] =
+        [asleep, awake].map(|it| Vec::from_iter(it.into_iter().map(|it| it.region)));
     let requested_bytes = regions.iter().map(Region::requested_bytes).sum();
-    Ok(Recorded::Still(Still { format: Format::Torch, regions, requested_bytes, refusal }))
+    Ok(Recorded::Still(Still {
+        format: Format::Torch,
+        regions,
+        sleeping,
+        requested_bytes,
+        refusal,
+    }))
 }
 
 /// vramp's own words on the refusal, which `python -m vramp --report` adds to its snapshots.

@@ -13,6 +13,8 @@ pub(super) struct Segment {
     pub addresses: Range<u64>,
     pub stream: u64,
     pub is_expandable: bool,
+    /// Only vramp marks segments so.
+    pub is_asleep: bool,
     pub region: Region,
 }
 
@@ -75,6 +77,7 @@ impl<'a> Parser<'a> {
         Ok(Segment {
             device: dict.number_or("device", 0)?,
             is_expandable: dict.get("is_expandable") == Some(Value::Bool(true)),
+            is_asleep: dict.get("is_asleep") == Some(Value::Bool(true)),
             region: Region {
                 address: addresses.start,
                 pool: self.pool(dict, "segment_pool_id")?,

@@ -1,10 +1,15 @@
 //! Making a file's calls on a cache.
 
 mod pools;
+mod sleep;
 mod streams;
 mod work;
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
 use device_cache::{Buffer, Config, DeviceCache, ErrorKind, Strategy};
+use gpu_sleep::Region;
 use vramp_trace::{Op, Reader, Still};
 
 use crate::failure::Failure;
@@ -19,6 +24,8 @@ pub struct Player {
     streams: Streams,
     /// By slot. A refused block leaves its slot empty.
     blocks: Vec<Option<Block>>,
+    /// The pools that have slept.
+    regions: BTreeMap<usize, Region<()>>,
     pools: Pools,
     work: Work,
     requested: u64,
@@ -29,6 +36,8 @@ struct Block {
     marked: Marked,
     stream: usize,
     pool: usize,
+    /// The pool that it sleeps with.
+    general: usize,
 }
 
 /// What a replay showed.
@@ -50,6 +59,7 @@ enum Fault {
     /// No program could have made it at this point.
     Impossible(&'static str),
     Cache(device_cache::Error),
+    Sleep(gpu_sleep::Error),
 }
 
 impl<E: Into<device_cache::Error>> From<E> for Fault {
@@ -76,6 +86,7 @@ pub fn replay(
         streams: Streams::new(cache.clone()),
         blocks: Vec::new(),
         outcome: Outcome { strategy: cache.strategy(), ..Outcome::default() },
+        regions: BTreeMap::new(),
         pools: Pools::new(cache, config),
         work: Work::new(&gpu.device, checks)?,
         requested: 0,
@@ -87,11 +98,19 @@ pub fn replay(
                 pass.impossible(error.to_string())
             }
             Fault::Cache(error) => error.into(),
+            Fault::Sleep(error) => error.into(),
         })?;
         gpu.simulator.iter().for_each(|simulator| simulator.tick());
         watch(&player)?;
     }
     player.finish(gpu)
+}
+
+impl Outcome {
+    fn note_refusal(&mut self, reader: &Reader<'_>, error: &dyn Display) {
+        self.refusals += 1;
+        self.first_refusal.get_or_insert_with(|| format!("{}: {error}", reader.place()));
+    }
 }
 
 impl Player {
@@ -104,9 +123,7 @@ impl Player {
                 let len = bytes.try_into().unwrap_or(usize::MAX);
                 match self.pools.alloc(pool, &mut self.streams, stream, len) {
                     Err(Fault::Cache(error)) if is_refusal(&error) => {
-                        self.outcome.refusals += 1;
-                        let first = &mut self.outcome.first_refusal;
-                        first.get_or_insert_with(|| format!("{}: {error}", reader.place()));
+                        self.outcome.note_refusal(reader, &error);
                     }
                     buffer => self.blocks[slot] = Some(self.admit(buffer?, stream, pool)?),
                 }
@@ -117,26 +134,32 @@ impl Player {
             Op::Wait { stream, on, .. } => self.streams.wait(stream, on)?,
             Op::Refused { .. } => {}
             Op::Trim { pool, .. } => self.pools.trim(pool)?,
+            Op::Sleep { pool, .. } => self.sleep(pool)?,
+            Op::Wake { pool, .. } => self.wake(pool, reader)?,
             Op::OpenPool { pool, .. } => self.pools.open_named(pool, reader.pool_name(pool))?,
             Op::OpenGraphPool { pool, parent, .. } => self.pools.open_for_graphs(pool, parent)?,
             Op::BeginCapture { pool, stream, .. } => {
                 self.pools.begin_capture(pool, &mut self.streams, stream)?;
             }
             Op::EndCapture { pool, .. } => self.pools.end_capture(pool, &mut self.streams)?,
-            Op::ClosePool { pool, .. } => self.pools.close(pool),
+            Op::ClosePool { pool, .. } => {
+                self.regions.remove(&pool);
+                self.pools.close(pool);
+            }
             _ => return Err(Fault::Impossible("this release cannot replay such a call")),
         }
+        let awake = self.requested.saturating_sub(reader.sleeping_bytes().iter().sum());
+        self.outcome.peak_requested = self.outcome.peak_requested.max(awake);
         Ok(())
     }
 
     fn admit(&mut self, buffer: Buffer, stream: usize, pool: usize) -> Result<Block, Fault> {
         self.requested += buffer.len() as u64;
-        self.outcome.peak_requested = self.outcome.peak_requested.max(self.requested);
         let marked = match self.streams.capture_of(stream) {
             None if !self.pools.is_for_graphs(pool) => self.work.write(buffer)?,
             _ => Marked::unwritten(buffer),
         };
-        Ok(Block { marked, stream, pool })
+        Ok(Block { marked, stream, pool, general: self.pools.general_of(pool) })
     }
 
     fn free(&mut self, slot: usize, on: usize) -> Result<(), Fault> {
@@ -153,7 +176,7 @@ impl Player {
     }
 
     fn use_on(&mut self, slot: usize, stream: usize, is_last: bool) -> Result<(), Fault> {
-        let Some(Block { marked, stream: own, pool }) = &mut self.blocks[slot] else {
+        let Some(Block { marked, stream: own, pool, .. }) = &mut self.blocks[slot] else {
             return Ok(());
         };
         let captures = [stream, *own].map(|stream| self.streams.capture_of(stream));
@@ -208,14 +231,14 @@ impl Player {
 
     /// Frees the blocks that are still live, drops everything, and looks for damage and leaks.
     fn finish(self, gpu: &Gpu) -> Result<Outcome, Failure> {
-        let Self { mut streams, blocks, pools, work, outcome, .. } = self;
+        let Self { mut streams, blocks, regions, pools, work, outcome, .. } = self;
         let totals = pools.totals();
         streams.discard_captures();
         for Block { marked, stream, .. } in blocks.into_iter().flatten() {
             work.check(&marked, stream)?;
         }
         // Dropped with work still queued, so that a teardown that comes too early would show.
-        drop((streams, pools));
+        drop((streams, regions, pools));
         let (wrong_words, simulator) = (work.wrong_words()?, gpu.simulator.as_ref());
         let leaked_resources = gpu.leaked_resources()?;
         let first_hazard = simulator
@@ -227,5 +250,8 @@ impl Player {
 }
 
 fn is_refusal(error: &device_cache::Error) -> bool {
-    matches!(error.kind(), ErrorKind::OutOfMemory(_) | ErrorKind::SizeOverflow(_))
+    matches!(
+        error.kind(),
+        ErrorKind::OutOfMemory(_) | ErrorKind::SizeOverflow(_) | ErrorKind::Asleep(_)
+    )
 }

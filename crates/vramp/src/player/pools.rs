@@ -26,7 +26,7 @@ pub struct Pools {
 
 enum Pool {
     Named { cache: DeviceCache, instances: BTreeMap<usize, Instance> },
-    ForGraphs { memory: GraphPool, graphs: VecDeque<Graph> },
+    ForGraphs { memory: GraphPool, graphs: VecDeque<Graph>, parent: usize },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +51,22 @@ impl Pools {
         matches!(self.others.get(&pool), Some(Pool::ForGraphs { .. }))
     }
 
+    /// The cache, or a named pool.
+    pub fn general(&self, pool: usize) -> &DeviceCache {
+        match self.others.get(&pool) {
+            Some(Pool::Named { cache, .. }) => cache,
+            _ => &self.cache,
+        }
+    }
+
+    /// The pool itself, or that from which a graph pool was made.
+    pub fn general_of(&self, pool: usize) -> usize {
+        match self.others.get(&pool) {
+            Some(Pool::ForGraphs { parent, .. }) => *parent,
+            _ => pool,
+        }
+    }
+
     pub fn open_named(&mut self, pool: usize, name: Option<&str>) -> Result<(), Fault> {
         let mut name = name.unwrap_or_default().to_owned();
         while self.cache.find_pool(&name).is_some() {
@@ -62,11 +78,8 @@ impl Pools {
     }
 
     pub fn open_for_graphs(&mut self, pool: usize, parent: usize) -> Result<(), Fault> {
-        let memory = GraphPool::new(match self.others.get(&parent) {
-            Some(Pool::Named { cache, .. }) => cache,
-            _ => &self.cache,
-        })?;
-        self.others.insert(pool, Pool::ForGraphs { memory, graphs: VecDeque::new() });
+        let memory = GraphPool::new(self.general(parent))?;
+        self.others.insert(pool, Pool::ForGraphs { memory, graphs: VecDeque::new(), parent });
         Ok(())
     }
 
@@ -138,12 +151,18 @@ impl Pools {
             }
         };
         self.allocated += buffer.as_ref().map_or(0, Buffer::capacity) as u64;
-        // Each pool knows its own peak, but theirs need not fall together.
+        self.note_peak();
+        Ok(buffer?)
+    }
+
+    /// Each pool knows its own peak, but theirs need not fall together.
+    pub fn note_peak(&mut self) {
         if !self.others.is_empty() {
-            let now = Usage { allocated: self.allocated, reserved: self.reserved() };
+            // Sleeping blocks occupy nothing.
+            let reserved = self.reserved();
+            let now = Usage { allocated: self.allocated.min(reserved), reserved };
             self.totals.peak = self.totals.peak.max(now);
         }
-        Ok(buffer?)
     }
 
     pub fn count_free(&mut self, buffer: &Buffer) {

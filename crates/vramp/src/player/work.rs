@@ -25,6 +25,11 @@ impl Marked {
     pub fn unwritten(buffer: Buffer) -> Self {
         Self { buffer, word: None }
     }
+
+    /// Nothing reads it from now on.
+    pub fn forget_word(&mut self) {
+        self.word = None;
+    }
 }
 
 pub struct Work {

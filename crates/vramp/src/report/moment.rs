@@ -37,6 +37,8 @@ pub struct Moment {
     pub place: Option<String>,
     pub refusal: Option<Refusal>,
     requested: u64,
+    /// By pool, the requested bytes that sleep. Nothing else here counts them.
+    pub asleep: Vec<(Option<String>, u64)>,
     count: usize,
     largest: Vec<Listed>,
     /// By call site, the largest first.
@@ -96,6 +98,7 @@ impl Moment {
             place: None,
             refusal: None,
             requested,
+            asleep: Vec::new(),
             count: blocks.len(),
             largest: Vec::new(),
             group_indices: groups.iter().map(|group| group.label.clone()).zip(0..).collect(),
@@ -122,6 +125,13 @@ impl Moment {
     pub fn owners(&self, blocks: &Blocks, sites: &mut Sites) -> Owners {
         blocks.iter().map(|(&address, block)| (address, self.owner(block, sites))).collect()
     }
+}
+
+/// The requested bytes of each pool.
+pub fn sums_by_pool<'a>(blocks: impl Iterator<Item = &'a Block>) -> Vec<(Option<String>, u64)> {
+    let mut sums = BTreeMap::<_, u64>::new();
+    blocks.for_each(|block| *sums.entry(block.pool.as_deref()).or_default() += block.bytes);
+    sums.into_iter().map(|(pool, bytes)| (pool.map(Into::into), bytes)).collect()
 }
 
 fn groups_by_size(blocks: &[&Block], sites: &mut Sites) -> Vec<Group> {

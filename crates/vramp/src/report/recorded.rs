@@ -1,5 +1,7 @@
 //! The pass through a file that notes what the file itself says, with no replay.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::iter::Zip;
 use std::{slice, vec};
 
@@ -8,7 +10,7 @@ use vramp_trace::{Op, Reader, Site};
 use super::View;
 use super::lanes::{Lanes, StreamLanes};
 use super::map::Map;
-use super::moment::{Block, Moment, Owner, Refusal, blocks_in};
+use super::moment::{Block, Moment, Owner, Refusal, blocks_in, sums_by_pool};
 use super::plan::{Occasion, Stop};
 use super::sites::Sites;
 use super::timeline::{Scale, Timeline};
@@ -104,7 +106,11 @@ impl Recorder<'_> {
             _ => {}
         }
         let scale = self.scale;
-        self.recorded.timeline.note(scale, calls, &self.requested_by_lane);
+        let (mut awake, asleep) = (Cow::from(&self.requested_by_lane), reader.sleeping_bytes());
+        for (&lane, bytes) in self.lanes.of_stream.iter().zip(asleep) {
+            awake.to_mut()[lane] -= bytes;
+        }
+        self.recorded.timeline.note(scale, calls, &awake, asleep.iter().sum());
         if let Some((view, original)) = self.recorded.original.as_mut().zip(reader.original()) {
             scale.note(&mut view.reserved, calls, original.reserved_bytes, u64::max);
             let layout = scale.looks_after(calls).then(|| reader.original_layout()).flatten();
@@ -114,8 +120,19 @@ impl Recorder<'_> {
 
     fn look(&mut self, stop: &Stop, reader: &Reader<'_>) {
         let Recorded { moments, owners, original, sites, .. } = &mut self.recorded;
-        let requested = self.requested_by_lane.iter().sum();
-        let mut moment = Moment::new(stop, requested, self.blocks.iter().flatten(), sites);
+        let asleep = HashSet::<_>::from_iter(reader.sleeping_slots());
+        let blocks = |is_asleep| {
+            let chosen = self
+                .blocks
+                .iter()
+                .enumerate()
+                .filter(|(slot, _)| asleep.contains(slot) == is_asleep);
+            Vec::from_iter(chosen.filter_map(|(_, block)| block.as_ref()))
+        };
+        let awake = blocks(false);
+        let mut moment =
+            Moment::new(stop, awake.iter().map(|it| it.bytes).sum(), awake.into_iter(), sites);
+        moment.asleep = sums_by_pool(blocks(true).into_iter());
         moment.place = (stop.call > 0).then(|| reader.place().to_string());
         if stop.occasion == Occasion::Refusal {
             moment.refusal = self.refusals.next().map(|(refusal, verdict)| Refusal {
@@ -132,8 +149,10 @@ impl Recorder<'_> {
             let requested = owners.values().map(|owner| owner.bytes).sum();
             view.maps.push(Map::new(&regions, requested, &owners, &self.streams, stop.detail));
         }
-        let owner = |block: &Option<Block>| Some(moment.owner(block.as_ref()?, sites));
-        owners.push(self.blocks.iter().map(owner).collect());
+        let owner = |(slot, block): (usize, &Option<Block>)| {
+            Some(moment.owner(block.as_ref().filter(|_| !asleep.contains(&slot))?, sites))
+        };
+        owners.push(self.blocks.iter().enumerate().map(owner).collect());
         moments.push(moment);
     }
 }

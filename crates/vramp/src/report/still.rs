@@ -4,7 +4,7 @@ use vramp_trace::Still;
 
 use super::lanes::Lanes;
 use super::map::Map;
-use super::moment::{Moment, Refusal, blocks_in};
+use super::moment::{Moment, Refusal, blocks_in, sums_by_pool};
 use super::plan::Stop;
 use super::sites::Sites;
 use super::{Report, View};
@@ -15,6 +15,7 @@ pub fn report(file: String, still: &Still) -> Report {
     let (blocks, mut sites) = (blocks_in(&still.regions, &streams), Sites::default());
     let (stop, requested) = (Stop::SNAPSHOT, still.requested_bytes);
     let mut moment = Moment::new(&stop, requested, blocks.values(), &mut sites);
+    moment.asleep = sums_by_pool(blocks_in(&still.sleeping, &streams).values());
     moment.refusal = still.refusal.as_ref().map(|refusal| Refusal {
         number: 1,
         bytes: refusal.bytes,

@@ -19,6 +19,8 @@ pub struct Timeline {
     most_requested: Vec<u64>,
     least_requested: Vec<u64>,
     by_lane: Vec<Vec<u64>>,
+    /// The requested bytes that sleep, which the others leave out.
+    asleep: Vec<u64>,
 }
 
 /// The reserved memory that each lane holds at one point.
@@ -39,12 +41,14 @@ pub struct Scale {
 
 impl Timeline {
     pub fn new(scale: Scale, lanes: usize) -> Self {
-        let (most_requested, least_requested) = Default::default();
-        Self { step: scale.step, most_requested, least_requested, by_lane: vec![Vec::new(); lanes] }
+        let (most_requested, least_requested, asleep) = Default::default();
+        let by_lane = vec![Vec::new(); lanes];
+        Self { step: scale.step, most_requested, least_requested, by_lane, asleep }
     }
 
-    /// Notes what each lane has requested after a call.
-    pub fn note(&mut self, scale: Scale, calls_done: u64, by_lane: &[u64]) {
+    /// Notes what each lane has requested and has awake after a call, and how much sleeps.
+    pub fn note(&mut self, scale: Scale, calls_done: u64, by_lane: &[u64], asleep: u64) {
+        scale.note(&mut self.asleep, calls_done, asleep, u64::max);
         let requested = by_lane.iter().sum();
         scale.note(&mut self.most_requested, calls_done, requested, u64::max);
         scale.note(&mut self.least_requested, calls_done, requested, u64::min);

@@ -11,6 +11,7 @@ mod refusals;
 mod replay;
 mod report;
 mod sites;
+mod sleep;
 mod target;
 mod terminal;
 

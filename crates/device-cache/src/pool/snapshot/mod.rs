@@ -35,11 +35,11 @@ impl Pool {
         snapshot
     }
 
-    fn kind(&self) -> PoolKind {
+    pub(super) fn kind(&self) -> PoolKind {
         self.name.as_deref().map_or(PoolKind::Main, |name| PoolKind::Named(name.into()))
     }
 
-    fn snapshot(&self, streams: &mut Streams) -> vramp_snapshot::Pool {
+    pub(super) fn snapshot(&self, streams: &mut Streams) -> vramp_snapshot::Pool {
         let state = self.state();
         let mut pool = pages_of(&state.table, self.kind(), self.config.strategy.to_string());
         state.shards.iter().for_each(|it| shard::add_to_snapshot(it, &mut pool, streams));
@@ -66,7 +66,7 @@ pub(super) fn pages_of(
         let kind = if page.data.is_mapped() { BackingKind::Page } else { BackingKind::Segment };
         pool.backing.push(Backing::new(page.range.clone(), kind, page.class == Class::Small));
     }
-    pool.reserved_bytes = map.reserved();
+    (pool.reserved_bytes, pool.sleeping_bytes) = (table.held_bytes(), table.sleeping_bytes());
     pool
 }
 

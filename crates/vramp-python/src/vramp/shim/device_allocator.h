@@ -3,12 +3,13 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
-#include "backend_name.h"
+#include "callers.h"
 #include "out_of_memory.h"
 #include "pools.h"
 #include "report.h"
 #include "settings.h"
 #include "sharing.h"
+#include "workspaces.h"
 
 namespace vramp {
 
@@ -63,8 +64,12 @@ class DeviceAllocator final : public PoolAllocator {
     }
   }
 
+  // Whenever PyTorch parses a `backend` key in its settings, it insists that the allocator in use has
+  // that name. The parser is the only code in libc10_cuda that decides anything by the name, so calls from
+  // there are given the name of the allocator that vramp replaced.
   [[gnu::noinline]] std::string name() override {
-    return is_in_c10_cuda(__builtin_return_address(0)) ? previous_->name() : "vramp";
+    static const Code parser("libc10_cuda.so");
+    return parser.contains(__builtin_return_address(0)) ? previous_->name() : "vramp";
   }
 
   void init(int device_count) override {
@@ -78,13 +83,16 @@ class DeviceAllocator final : public PoolAllocator {
     return device_count_ > 0;
   }
 
-  c10::DataPtr allocate(size_t size) override {
-    if (!caches()) {
+  [[gnu::noinline]] c10::DataPtr allocate(size_t size) override {
+    bool is_in_region = vramp_region_current() != nullptr;
+    if (!caches() && !is_in_region) {
       return previous_->allocate(size);
     }
-    DeviceIndex device = c10::cuda::current_device();
-    void* ptr = raw_alloc(size);
-    return {ptr, ptr, delete_block, c10::Device(c10::kCUDA, device)};
+    std::optional<OutsideRegions> outside;
+    if (is_in_region && is_cublas_workspace(size, __builtin_return_address(0))) {
+      outside.emplace();
+    }
+    return allocateWithAddress(size, nullptr);
   }
 
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {

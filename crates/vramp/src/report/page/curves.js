@@ -17,11 +17,14 @@ const hiddenCurves = new Set(["direct"]);
 // A limit far above the curves would only flatten them.
 const drawsLimit = comparison?.limit_bytes != null && comparison.limit_bytes <= 2 * highest(views.map((view) => highest(view.reserved)));
 
+const hasSleep = () => highest(report.timeline.asleep) > 0;
+
 function drawMemoryChart() {
-  const { step, most_requested, least_requested } = report.timeline;
+  const { step, most_requested, least_requested, asleep } = report.timeline;
   const { curve, axis } = byteScale(highest(most_requested));
   const curves = [curve("requested", "requested", most_requested, { fill: "tozeroy", width: 1 })];
   if (step > 1) curves.push(curve("least", "requested", least_requested, { fill: "tozeroy", mode: "none", hoverinfo: "skip" }));
+  if (hasSleep()) curves.push(curve("asleep", "asleep", asleep, { width: 2, dash: "dashdot" }));
   for (const { name, reserved } of views) {
     const { border, ...stroke } = STROKES[name];
     curves.push(curve(name, name, reserved, { ...stroke, visible: !hiddenCurves.has(name) }));
@@ -48,6 +51,7 @@ function drawMemoryChart() {
 
 function fillMemoryScrubber() {
   const series = [["requested", report.timeline.most_requested], ...views.map(({ name, reserved }) => [name, reserved])];
+  if (hasSleep()) series.push(["asleep", report.timeline.asleep]);
   fillChartScrubber("memory-scrubber", charts[0], (point) => series.map(([name, values]) => `${name} ${size(values[point])}`));
 }
 
@@ -64,10 +68,11 @@ function fillCurveButtons() {
     return element("button", { ariaPressed: !hiddenCurves.has(name), onclick }, stroke, name, twin.name !== name && quiet(` same as ${twin.name}`));
   };
   const { step } = report.timeline;
-  byId("curves").append(keyEntry("requested", "requested"), ...views.map(button));
+  byId("curves").append(keyEntry("requested", "requested"), ...(hasSleep() ? [keyEntry("asleep", "asleep")] : []), ...views.map(button));
   byId("time-hint").textContent = sentences(
     "Drag or use the buttons to zoom, and press a name to show or hide its curve.",
     drawsLimit && `The thin dashed line is the limit of ${size(comparison.limit_bytes)}.`,
+    hasSleep() && "Blocks that are asleep have their own line, and do not count as requested.",
     refusals.length > 0 && "A triangle is a refusal.",
     step > 1 && `Each point is the highest of ${number(step)} calls.`,
   );

@@ -11,7 +11,8 @@ function snapshotFigures() {
     figure(`Reserved by ${views[0].name}`, size(reserved), timesRequested(reserved, moment)),
     figure("Waste", size(waste), `${percent(waste, reserved)} of what is reserved`),
     figure("Longest free range", size(idle.longest), `of ${size(idle.holes + idle.unused)} free`),
-  ];
+    moment.asleep.length > 0 && figure("Asleep", size(moment.asleep.reduce((sum, [, bytes]) => sum + bytes, 0)), "besides what is requested"),
+  ].filter(Boolean);
 }
 
 function historyFigures() {

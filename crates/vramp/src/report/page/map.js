@@ -30,6 +30,7 @@ function fillMap({ view, moment }) {
   byId("map-hint").textContent = sentences(
     moment.place && `After call ${number(moment.call)}, at ${moment.place}.`,
     moment.refusal && isReplayed(view) && "This replay leaves out the refused request.",
+    moment.asleep.length > 0 && `Asleep, and not counted here: ${moment.asleep.map(([pool, bytes]) => `${size(bytes)} in ${pool ?? "the general pool"}`).join(", ")}.`,
     cells.length > 0 && `A row is ${size(rowBytesOf({ view, moment }))}, and a thin rule begins a range of addresses.`,
     cells.some((cell) => cell.kind === "mixed") && "Short neighbours are merged, and drawn as full as they are.",
     cells.length > 0 && "Point at a block, tap it or use the slider for its details.",

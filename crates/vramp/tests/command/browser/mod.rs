@@ -139,3 +139,24 @@ fn a_million_calls_make_a_sound_page() {
     let page = folder.report(&long_trace(&folder, 1_000_000, 1000), "");
     check_page(&mut Chromium::start(), &page, "999,003 calls");
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn what_sleeps_is_named_and_not_counted() {
+    let (folder, mut browser) = (Folder::new(), Chromium::start());
+    let [trace, snapshot] = crate::sleep::taking_turns(&folder);
+    for (file, place, word) in [(trace, "#curves", "asleep"), (snapshot, "#figures", "Asleep")] {
+        browser.open(&folder.report(&file, ""));
+        assert!(
+            browser
+                .text("#map-hint")
+                .contains("Asleep, and not counted here: 60.00 MiB in engine.")
+        );
+        assert!(
+            browser.text("#map-title").contains("100.00 MiB reserved"),
+            "{}",
+            browser.text("#map-title")
+        );
+        assert!(browser.text(place).contains(word));
+    }
+}

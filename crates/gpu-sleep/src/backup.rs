@@ -1,0 +1,110 @@
+//! Where a sleeping region's bytes are kept.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use gpu_sys::{DevicePtr, Stream};
+use numa_host::PinnedCache;
+use rangemap::RangeSet;
+
+use crate::error::Result;
+use crate::file::FileBackup;
+use crate::host::HostBackup;
+use crate::packing::Packing;
+
+/// Where the bytes of a region's live buffers go while it sleeps.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backup {
+    /// Host memory on the GPU's NUMA node, which the host gets back on waking.
+    #[default]
+    Host,
+    /// The same, but it stays pinned for the next sleep, which is then as fast as one copy.
+    KeptPinned,
+    /// A file with no name in this folder.
+    File(PathBuf),
+    /// Nowhere. The buffers hold zeros afterwards.
+    None,
+}
+
+/// The bytes of one sleep.
+pub(crate) struct Saved {
+    packing: Packing,
+    /// Empty if there is a file.
+    pub host: HostBackup,
+    file: Option<FileBackup>,
+}
+
+impl Saved {
+    /// Makes the room that `ranges` need in a file, or takes over the `kept` host memory.
+    pub fn new(
+        backup: &Backup,
+        ranges: RangeSet<DevicePtr>,
+        kept: &mut HostBackup,
+    ) -> Result<Self> {
+        let packing = Packing::of(if *backup == Backup::None { RangeSet::new() } else { ranges });
+        let (host, file) = match backup {
+            Backup::Host | Backup::KeptPinned => (std::mem::take(kept), None),
+            Backup::File(folder) => {
+                (HostBackup::default(), Some(FileBackup::create(folder, packing.len)?))
+            }
+            Backup::None => (HostBackup::default(), None),
+        };
+        Ok(Self { packing, host, file })
+    }
+
+    /// Queues copying the bytes from the device.
+    ///
+    /// # Safety
+    /// They must stay mapped and unchanged until the stream has finished.
+    pub unsafe fn save(&mut self, cache: &PinnedCache, stream: &Stream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match &self.file {
+                Some(file) => file.save(cache, stream, &self.packing),
+                None => self.host.save(cache, stream, &self.packing),
+            }
+        }
+    }
+
+    /// Queues filling each of `runs` with the bytes that were saved of it, and with zeros between them.
+    ///
+    /// # Safety
+    /// The runs must stay mapped, and be left alone, until the stream has finished.
+    pub unsafe fn restore(
+        &self,
+        cache: &PinnedCache,
+        stream: &Stream,
+        runs: &[Range<DevicePtr>],
+    ) -> Result<()> {
+        let offsets = Vec::from_iter(runs.iter().map(|run| self.packing.offsets_of(run)));
+        for (run, saved) in runs.iter().zip(&offsets) {
+            // One fill of all is about 70 times as fast as the copy, and spares one for each gap.
+            if saved.end - saved.start < run.end - run.start {
+                // SAFETY: passed on to the caller.
+                unsafe { stream.fill(run.start, (run.end - run.start) as usize, 0) }?;
+            }
+        }
+        // SAFETY: as above.
+        unsafe {
+            match &self.file {
+                Some(file) => file.restore(cache, stream, (&self.packing, &offsets)),
+                None => self.host.restore(cache, stream, (&self.packing, &offsets)),
+            }
+        }
+    }
+
+    /// Fills `dst` with the bytes from the primary address `ptr` on. Says whether all were saved.
+    pub fn read(&self, ptr: DevicePtr, dst: &mut [u8]) -> Result<bool> {
+        let offsets = self.packing.offsets_of(&(ptr..ptr.saturating_add(dst.len() as u64)));
+        match &self.file {
+            _ if offsets.end - offsets.start < dst.len() as u64 => Ok(false),
+            Some(file) => file.read(offsets.start, dst).map(|()| true),
+            None => self.host.read(offsets.start, dst).map(|()| true),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.packing.len
+    }
+}

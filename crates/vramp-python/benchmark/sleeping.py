@@ -1,0 +1,194 @@
+"""Times sleeping and waking beside a plain pinned copy, and beside a baseline that works as vLLM's does.
+
+It needs a GPU of 80 GB to itself and 64 GiB of host memory, and prints Markdown. The exit status is 1 if a
+target is missed.
+"""
+
+import ctypes
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+import vramp
+from run import GIB, MIB, Target, report_targets, table
+
+# The tensors of a model with 8 billion parameters: 16 GiB in all.
+WEIGHTS = [1024 * MIB] * 2 + [size * MIB for size in (48, 32, 224, 112, 32)] * 32
+REPEATS, CYCLES = 3, 100
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls the driver. Numbers are passed as 64 bits."""
+    wide = [ctypes.c_uint64(it) if isinstance(it, int) else it for it in arguments]
+    if status := getattr(ctypes.CDLL("libcuda.so.1"), name)(*wide):
+        raise RuntimeError(f"{name} has failed with {status}")
+
+
+def get(name: str, *arguments: object) -> int:
+    """Calls a function of the driver whose first argument is the place for its result."""
+    result = ctypes.c_uint64()
+    call(name, ctypes.byref(result), *arguments)
+    return result.value
+
+
+def seconds(action: Callable[[], object]) -> float:
+    """How long it takes, with the work that it queues."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    action()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+class Baseline:
+    """Each tensor is a segment of its own. A sleep pins and copies one at a time, and keeps the backup."""
+
+    def __init__(self) -> None:
+        self.sizes = {get("cuMemAddressReserve", size, 0, 0, 0): size for size in WEIGHTS}
+        self.pages: dict[int, int] = {}
+        self.backups: dict[int, int] = {}
+        self.wake()
+
+    def sleep(self) -> None:
+        """Returns the segments."""
+        for address, size in self.sizes.items():
+            self.backups[address] = self.backups.get(address) or get("cuMemHostAlloc", size, 0)
+            call("cuMemcpyDtoH_v2", self.backups[address], address, size)
+            call("cuMemUnmap", address, size)
+            call("cuMemRelease", self.pages[address])
+
+    def wake(self) -> None:
+        """Gets them."""
+        # Pinned memory on device 0, and access for that device to read and write.
+        properties, access = (ctypes.c_int * 8)(1, 0, 1, 0), (ctypes.c_int * 3)(1, 0, 3)
+        for address, size in self.sizes.items():
+            self.pages[address] = get("cuMemCreate", size, properties, 0)
+            call("cuMemMap", address, size, 0, self.pages[address], 0)
+            call("cuMemSetAccess", address, size, access, 1)
+            if self.backups:
+                call("cuMemcpyHtoD_v2", address, self.backups[address], size)
+
+
+def plain_copies() -> tuple[float, float]:
+    """The seconds that the weights' bytes take out and in, between plain memory and the driver's pinned."""
+    device, host = get("cuMemAlloc_v2", 2 * GIB), get("cuMemHostAlloc", 2 * GIB, 0)
+
+    def copy(name: str, to: int, source: int) -> None:
+        for _ in range(sum(WEIGHTS) // (2 * GIB)):
+            call(name, to, source, 2 * GIB, 0)
+
+    out = seconds(lambda: copy("cuMemcpyDtoHAsync_v2", host, device))
+    back = seconds(lambda: copy("cuMemcpyHtoDAsync_v2", device, host))
+    call("cuMemFree_v2", device)
+    call("cuMemFreeHost", host)
+    return out, back
+
+
+def fill(tag: str, sizes: list[int], backup: bool) -> list[torch.Tensor]:
+    """Tensors in a region, each of which holds its index."""
+    with vramp.region(tag, backup):
+        return [
+            torch.full((it // 4,), index, dtype=torch.int32, device="cuda")
+            for index, it in enumerate(sizes)
+        ]
+
+
+def cycle(tag: str, keep_pinned: bool = False) -> tuple[float, float]:
+    """The seconds of a sleep and of a wake."""
+    return seconds(lambda: vramp.sleep(tag, keep_pinned=keep_pinned)), seconds(
+        lambda: vramp.wake(tag)
+    )
+
+
+def medians(measure: Callable[[], tuple[float, float]]) -> tuple[float, float]:
+    """Of each of its two figures."""
+    first, second = zip(*(measure() for _ in range(REPEATS)), strict=True)
+    return median(first), median(second)
+
+
+def resident_bytes() -> int:
+    """Of this process, once a backup that is being returned has gone."""
+    time.sleep(0.3)
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def count_leaks() -> list[Target]:
+    """Cycles 1 GiB, and compares the driver's free memory and the process's resident memory."""
+    before = torch.cuda.mem_get_info()[0]
+    tensors = fill("cycled", [20 * MIB] * 50 + [1024] * 100, backup=True)
+    cycle("cycled")
+    resident = resident_bytes()
+    for _ in range(CYCLES):
+        cycle("cycled")
+    grown = (resident_bytes() - resident) / MIB
+    vramp.sleep("cycled")
+    lost = (before - torch.cuda.mem_get_info()[0]) / MIB
+    del tensors
+    return [
+        (
+            f"Device MiB that the driver lacks, asleep after {CYCLES} cycles",
+            "0",
+            f"{lost:.0f}",
+            lost <= 0,
+        ),
+        ("Host MiB that those cycles have added", "under 8", f"{grown:.1f}", grown < 8),
+    ]
+
+
+def main() -> int:
+    """Returns the exit status."""
+    vramp.torch.install()
+    weights = fill("weights", WEIGHTS, backup=True)
+    out, back = plain_copies()
+    times = {"A plain pinned copy": (out, back), "vramp, first": cycle("weights")}
+    times["vramp, later"] = medians(lambda: cycle("weights"))
+    times["vramp, first to keep the backup"] = cycle("weights", keep_pinned=True)
+    times["vramp, with a kept backup"] = medians(lambda: cycle("weights", keep_pinned=True))
+    is_whole = all(bool((tensor == index).all()) for index, tensor in enumerate(weights))
+    vramp.release_backups()
+    del weights
+    torch.cuda.empty_cache()
+    for tag, size in [
+        ("60 GiB with no backup, in tensors of 1 GiB", GIB),
+        ("The same in tensors of 64 MiB", 64 * MIB),
+    ]:
+        cache = fill(tag, [size] * (60 * GIB // size), backup=False)
+        times[tag] = medians(partial(cycle, tag))
+        del cache
+        torch.cuda.empty_cache()
+    slowest = max(times["60 GiB with no backup, in tensors of 1 GiB"])
+    targets = count_leaks()
+    baseline = Baseline()
+    for name in ("Baseline, first", "Baseline, later"):
+        times[name] = seconds(baseline.sleep), seconds(baseline.wake)
+
+    rows = ([name, *(f"{it * 1e3:.0f}" for it in both)] for name, both in times.items())
+    table("16 GiB of weights, ms", ["Case", "Sleep", "Wake"], rows)
+    for figure, ratio in [
+        ("Waking / a plain copy", times["vramp, later"][1] / back),
+        ("Waking from a kept backup / the same", times["vramp, with a kept backup"][1] / back),
+        ("Sleeping into a kept backup / the same", times["vramp, with a kept backup"][0] / out),
+    ]:
+        targets.append((figure, "at most 1.15", f"{ratio:.2f}", ratio <= 1.15))
+    factor = times["Baseline, first"][0] / times["vramp, first"][0]
+    targets.append(
+        (
+            "The first sleep, times as fast as the baseline",
+            "at least 5",
+            f"{factor:.1f}",
+            factor >= 5,
+        )
+    )
+    targets.append(
+        ("60 GiB with no backup, the slower way, s", "under 0.2", f"{slowest:.3f}", slowest < 0.2)
+    )
+    targets.append(("The weights are whole", "yes", "yes" if is_whole else "no", is_whole))
+    return report_targets(targets)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
