@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::pool::{GroupMember, Pool};
 use crate::stats::PoolId;
 
-/// The graphs whose launches fail because a pool sleeps. That lasts if this is dropped.
+/// The graphs whose launches fail because a pool sleeps. Only `lift` ends that, and a drop does not.
 #[derive(Debug)]
 pub struct BarredGraphs {
     keep_alives: Vec<Weak<KeepAlive>>,
@@ -41,7 +41,8 @@ impl BarredGraphs {
         let ids = Vec::from_iter(members.iter().map(|member| member.membership().id));
         let keep_alives: Vec<Arc<KeepAlive>> =
             pool.all_keep_alives().into_iter().filter_map(|it| it.downcast().ok()).collect();
-        let mut has_unseen_graph = members.iter().filter(|it| !it.bar_launches(true)).count() > 0;
+        members.iter().for_each(|member| member.bar_launches(true));
+        let mut has_unseen_graph = members.iter().any(|member| member.has_unseen_graph());
         let describe = |buffer: &Buffer| {
             is_of(buffer, pool, &ids).then(|| (buffer.len(), Vec::from_iter(buffer.all_uses())))
         };
@@ -68,7 +69,7 @@ impl BarredGraphs {
     /// Lets them be launched again.
     pub fn lift(self) {
         self.keep_alives.iter().filter_map(Weak::upgrade).for_each(|it| _ = it.set_asleep(false));
-        self.members.iter().filter_map(Weak::upgrade).for_each(|it| _ = it.bar_launches(false));
+        self.members.iter().filter_map(Weak::upgrade).for_each(|it| it.bar_launches(false));
     }
 }
 

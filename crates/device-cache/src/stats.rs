@@ -28,7 +28,7 @@ pub struct Stats {
     pub live_buffers: usize,
     /// Buffers ever allocated.
     pub allocations: u64,
-    /// Pages, segments or other allocations got from the driver and not yet returned.
+    /// Pages, segments or other allocations got from the driver and not yet released. Sleeping pages count.
     pub driver_allocations: usize,
     /// Driver calls that got, mapped or returned memory or addresses.
     pub driver_calls: u64,

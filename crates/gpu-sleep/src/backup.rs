@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::file::FileBackup;
 use crate::host::HostBackup;
 use crate::packing::Packing;
+use crate::tables::{Aliases, Tables};
 
 /// Where the bytes of a region's live buffers go while it sleeps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,24 +34,30 @@ pub(crate) struct Saved {
     /// Empty if there is a file.
     pub host: HostBackup,
     file: Option<FileBackup>,
+    aliases: Aliases,
 }
 
 impl Saved {
-    /// Makes the room that `ranges` need in a file, or takes over the `kept` host memory.
+    /// For the live blocks that are not `discarded`. It makes their room in a file, or takes over the
+    /// `kept` host memory.
     pub fn new(
         backup: &Backup,
-        ranges: RangeSet<DevicePtr>,
-        kept: &mut HostBackup,
+        (tables, discarded): (&Tables, impl Fn(DevicePtr) -> bool),
+        (cache, kept): (&PinnedCache, &mut HostBackup),
     ) -> Result<Self> {
-        let packing = Packing::of(if *backup == Backup::None { RangeSet::new() } else { ranges });
+        let packing = Packing::of(if *backup == Backup::None {
+            RangeSet::new()
+        } else {
+            tables.live(discarded)
+        });
         let (host, file) = match backup {
             Backup::Host | Backup::KeptPinned => (std::mem::take(kept), None),
             Backup::File(folder) => {
-                (HostBackup::default(), Some(FileBackup::create(folder, packing.len)?))
+                (HostBackup::default(), Some(FileBackup::create(cache, folder, packing.len)?))
             }
             Backup::None => (HostBackup::default(), None),
         };
-        Ok(Self { packing, host, file })
+        Ok(Self { packing, host, file, aliases: tables.aliases() })
     }
 
     /// Queues copying the bytes from the device.
@@ -94,8 +101,24 @@ impl Saved {
         }
     }
 
-    /// Fills `dst` with the bytes from the primary address `ptr` on. Says whether all were saved.
-    pub fn read(&self, ptr: DevicePtr, dst: &mut [u8]) -> Result<bool> {
+    /// Fills `dst` with the bytes from `ptr` on, which may lie in an alias. Says whether all were saved.
+    pub fn read(&self, mut ptr: DevicePtr, mut dst: &mut [u8]) -> Result<bool> {
+        let first = self.aliases.partition_point(|&(at, _)| at <= ptr).saturating_sub(1);
+        for (at, page) in &self.aliases[first..] {
+            let Some(offset) = ptr.checked_sub(*at).filter(|&it| it < page.end - page.start) else {
+                break;
+            };
+            let in_page = dst.len().min((page.end - page.start - offset) as usize);
+            let (part, rest) = dst.split_at_mut(in_page);
+            if !self.read_primary(page.start + offset, part)? {
+                return Ok(false);
+            }
+            (ptr, dst) = (ptr + in_page as u64, rest);
+        }
+        self.read_primary(ptr, dst)
+    }
+
+    fn read_primary(&self, ptr: DevicePtr, dst: &mut [u8]) -> Result<bool> {
         let offsets = self.packing.offsets_of(&(ptr..ptr.saturating_add(dst.len() as u64)));
         match &self.file {
             _ if offsets.end - offsets.start < dst.len() as u64 => Ok(false),

@@ -8,7 +8,8 @@ use device_cache::Buffer;
 ///
 /// # Safety
 /// Each buffer that it shows must be shown once, and be reachable only through this value. So it must
-/// not lie behind an `Arc` or a reference.
+/// not lie behind an `Arc` or a reference. Neither `show` nor its drop may queue work on a buffer, since
+/// both can run while that sleeps.
 pub unsafe trait Contents {
     /// Adds its buffers to `buffers`.
     fn show<'a>(&'a self, buffers: &mut Vec<&'a Buffer>);

@@ -64,6 +64,11 @@ pub enum Error {
         "the region is used by a graph that other code launches: drop it, or use `sleep_unchecked`"
     )]
     UnseenGraph,
+    /// Another process would keep the old pages, so the driver would not get them back.
+    #[error(
+        "the region cannot sleep while another process has some of it open, or does not answer"
+    )]
+    Shared,
     /// A graph is being captured on the device.
     #[error("nothing can go to sleep while a graph is being captured")]
     Capturing,

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use gpu_sys::Stream;
 use numa_host::{PinnedBuffer, PinnedCache};
-use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, fstatfs};
 use rustix::io::Errno;
 
 use crate::error::{Error, Result};
+use crate::host::check_room;
 use crate::packing::{Packing, steps};
 
 /// The disk works on one buffer of this length while the GPU copies another.
@@ -24,10 +25,13 @@ pub(crate) struct FileBackup {
 }
 
 impl FileBackup {
-    /// Makes it, and has the disk set the room aside.
-    pub fn create(folder: &Path, len: u64) -> Result<Self> {
+    /// Makes it, and has the disk set the room aside. On a `tmpfs` that room is host memory.
+    pub fn create(cache: &PinnedCache, folder: &Path, len: u64) -> Result<Self> {
         let failed = |source| Error::File { folder: folder.into(), bytes: len, source };
         let file = tempfile::tempfile_in(folder).map_err(failed)?;
+        if fstatfs(&file).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC) {
+            check_room(cache, len)?;
+        }
         match fallocate(&file, FallocateFlags::empty(), 0, len.max(1)) {
             // On such a file system a full disk shows when the bytes are written.
             Ok(()) | Err(Errno::OPNOTSUPP) => Ok(Self { file, folder: folder.into(), len }),

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-use gpu_sys::Stream;
+use gpu_sys::{Device, Stream};
 use numa_host::{NumaMemory, PinnedBuffer, PinnedCache, Placement, Strictness};
 
 use crate::error::{Error, Result};
@@ -104,9 +104,9 @@ impl HostBackup {
             let index = part.start / CHUNK;
             for (ptr, within) in packing.copies(part, index * CHUNK) {
                 match &self.0[index as usize] {
-                    // SAFETY: passed on to the caller.
                     Chunk::Pinned(chunk) => {
-                        _ = unsafe { chunk.slice(within)?.upload(stream, ptr) }?
+                        // SAFETY: passed on to the caller.
+                        unsafe { chunk.slice(within)?.upload(stream, ptr) }?;
                     }
                     Chunk::Pageable(chunk) => staged.push((&chunk[within], ptr)),
                 }
@@ -151,7 +151,7 @@ impl HostBackup {
         self.release_from(0)
     }
 
-    /// The same on another thread, for a backup that is not pinned. It would add a fifth to a wake.
+    /// The same on another thread, for a backup that is not pinned. Unmapping takes a fifth as long as a wake.
     pub fn release_soon(self) {
         // If no thread can be started, it is dropped here.
         let _ = thread::Builder::new().name("vramp-unmap".into()).spawn(move || drop(self));
@@ -174,8 +174,14 @@ impl HostBackup {
     }
 }
 
+/// The pinned memory that the sleepers of one device can share.
+pub fn pinned_cache_for(device: &Device) -> Result<PinnedCache> {
+    let threads = std::env::var("TUNE_THREADS").map_or(8, |it| it.parse().unwrap());
+    Ok(PinnedCache::with_config(device, numa_host::Config::new().staging_threads(threads))?)
+}
+
 /// Touching more than there is would not fail, but call the kernel's out-of-memory killer.
-fn check_room(cache: &PinnedCache, needed: u64) -> Result<()> {
+pub(crate) fn check_room(cache: &PinnedCache, needed: u64) -> Result<()> {
     match cache.host().available_memory().map(|it| it.saturating_sub(SPARE)) {
         Some(available) if available < needed => Err(Error::HostFull { needed, available }),
         _ => Ok(()),

@@ -1,14 +1,16 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. error, internals, packing
-// 2. contents, file, host
-// 3. backup
-// 4. sleeper
-// 5. region
+// 2. contents, host, tables
+// 3. file
+// 4. backup
+// 5. waking
+// 6. sleeper
+// 7. internal, region
 
 //! Gives GPU memory back to the driver, and later has it again at the same addresses.
 //!
 //! A [`Region`] is a pool of a [`DeviceCache`](device_cache::DeviceCache) that owns its buffers. While it
-//! sleeps they are out of reach, and graphs that use them refuse to launch. Afterwards both work as before.
+//! sleeps they are out of reach, and a graph pool whose graphs use them refuses to launch. Afterwards both work as before.
 //!
 //! ```
 //! use gpu_sleep::{Backup, Error, Region};
@@ -39,6 +41,8 @@ mod internals;
 mod packing;
 mod region;
 mod sleeper;
+mod tables;
+mod waking;
 
 pub use backup::Backup;
 pub use contents::Contents;
@@ -46,8 +50,10 @@ pub use error::{Error, Result};
 pub use region::Region;
 pub use {device_cache, gpu_sys, numa_host};
 
-/// For the crate `vramp-c` and the command alone. It may change with any version.
+/// For the crate `vramp-c` alone. It may change with any version.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::sleeper::{Drowsy, Sleeper, make_room, pinned_cache_for};
+    pub use crate::host::pinned_cache_for;
+    pub use crate::sleeper::{BackedUp, Drowsy, Sleeper};
+    pub use crate::waking::make_room;
 }

@@ -1,13 +1,13 @@
 //! A pool that owns its buffers, so that safe code cannot use them while they sleep.
 
 use device_cache::DeviceCache;
-use device_cache::graphs::internal::{BarredGraphs, Reach};
+use device_cache::graphs::internal::Reach;
 
 use crate::backup::Backup;
 use crate::contents::Contents;
 use crate::error::{Error, Result};
-use crate::internals::INTERNALS;
-use crate::sleeper::{Sleeper, pinned_cache_for};
+use crate::host::pinned_cache_for;
+use crate::sleeper::Sleeper;
 
 /// Memory that can sleep, and the value `T` that owns its buffers.
 ///
@@ -18,7 +18,6 @@ pub struct Region<T> {
     contents: T,
     backup: Backup,
     sleeper: Sleeper,
-    barred: Option<BarredGraphs>,
 }
 
 impl<T: Contents> Region<T> {
@@ -31,7 +30,7 @@ impl<T: Contents> Region<T> {
     /// All of a cache or a named pool that exists already.
     pub fn of_whole(cache: &DeviceCache, contents: T) -> Result<Self> {
         let sleeper = Sleeper::new(cache.clone(), pinned_cache_for(cache.device())?);
-        Ok(Self { contents, backup: Backup::default(), sleeper, barred: None })
+        Ok(Self { contents, backup: Backup::default(), sleeper })
     }
 
     /// The pool, to make instances and graph pools from. It refuses requests while it sleeps.
@@ -99,9 +98,7 @@ impl<T: Contents> Region<T> {
     /// Maps new pages at all the old addresses and fills them, trimming the cache's pools if room is short.
     /// It does nothing if the region is awake. After an error the region is still asleep, and whole.
     pub fn wake(&mut self) -> Result<()> {
-        self.sleeper.wake()?;
-        self.barred.take().into_iter().for_each(BarredGraphs::lift);
-        Ok(())
+        self.sleeper.wake()
     }
 
     /// Gives the host back a backup that was [kept pinned](Backup::KeptPinned), now or else on waking. It
@@ -116,20 +113,11 @@ impl<T: Contents> Region<T> {
         let Some(mut drowsy) = self.sleeper.begin_sleep()? else { return Ok(()) };
         let mut shown = Vec::new();
         self.contents.show(&mut shown);
-        let (barred, reach) = BarredGraphs::bar(INTERNALS.pool(drowsy.cache()), &shown);
+        let reach = drowsy.bar_graphs(&shown);
+        check(&reach)?;
         // SAFETY: passed on to the caller.
-        match check(&reach)
-            .and_then(|()| unsafe { drowsy.back_up(&self.backup, reach.work, |_| false) })
-        {
-            Ok(()) => {
-                self.barred = Some(barred);
-                drowsy.fall_asleep()
-            }
-            Err(error) => {
-                barred.lift();
-                Err(error)
-            }
-        }
+        let backed_up = unsafe { drowsy.back_up(&self.backup, reach.work, |_| false) }?;
+        backed_up.check_not_shared().and_then(|()| backed_up.fall_asleep())
     }
 }
 

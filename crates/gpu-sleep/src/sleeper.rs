@@ -1,24 +1,20 @@
-//! Putting one pool and its graph pools to sleep, and waking them.
+//! The steps by which one pool and its graph pools go to sleep and wake.
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::mpsc::{Sender, channel};
-use std::thread;
 use std::time::Duration;
 
-use device_cache::DeviceCache;
-use device_cache::graphs::internal::{Pool, TableRef};
+use device_cache::graphs::internal::{BarredGraphs, Pool, Reach};
+use device_cache::{Buffer, DeviceCache};
+use gpu_sys::DevicePtr;
 use gpu_sys::sync::SyncPoint;
-use gpu_sys::{Device, DevicePtr, Stream};
 use numa_host::PinnedCache;
 
 use crate::backup::{Backup, Saved};
 use crate::error::{Error, Result};
 use crate::host::HostBackup;
 use crate::internals::INTERNALS;
-
-/// Waking maps this much at a time, and copies into one such run while it maps the next.
-const RUN: u64 = 128 << 20;
+use crate::tables::Tables;
+use crate::waking;
 
 /// Whether a pool sleeps, and its backup. If this is dropped while it does, it sleeps for good.
 pub struct Sleeper {
@@ -26,6 +22,7 @@ pub struct Sleeper {
     pinned: PinnedCache,
     /// Set while it sleeps.
     sleep: Option<Sleep>,
+    barred: Option<BarredGraphs>,
     /// The pinned memory of an earlier sleep.
     kept: HostBackup,
 }
@@ -33,45 +30,20 @@ pub struct Sleeper {
 struct Sleep {
     saved: Saved,
     keeps_backup: bool,
-    /// Each address at which an alias shows a page, with that page's primary addresses, in order.
-    aliases: Vec<(DevicePtr, Range<DevicePtr>)>,
 }
 
 /// A pool that refuses requests, and still has its pages. Dropping this makes it serve again.
 #[derive(Debug)]
-pub struct Drowsy<'a> {
-    sleeper: &'a mut Sleeper,
-    is_backed_up: bool,
-}
+pub struct Drowsy<'a>(&'a mut Sleeper);
 
-/// The pinned memory that the sleepers of one device can share.
-pub fn pinned_cache_for(device: &Device) -> Result<PinnedCache> {
-    let threads = std::env::var("TUNE_THREADS").map_or(8, |it| it.parse().unwrap());
-    Ok(PinnedCache::with_config(device, numa_host::Config::new().staging_threads(threads))?)
-}
-
-/// Makes sure that these sleepers of one cache can all wake, by a trim if need be.
-pub fn make_room(sleepers: &[&Sleeper]) -> Result<()> {
-    let Some(pool) = sleepers.first().map(|it| it.pool()) else { return Ok(()) };
-    if shortage_of(sleepers)?.is_some() {
-        pool.trim_group(pool.deadline())?;
-    }
-    shortage_of(sleepers)?.map_or(Ok(()), Err)
-}
-
-fn shortage_of(sleepers: &[&Sleeper]) -> Result<Option<Error>> {
-    let tables = Vec::from_iter(sleepers.iter().flat_map(|it| it.pool().tables()));
-    let Some(first) = tables.first() else { return Ok(None) };
-    let needed: u64 = tables.iter().map(|it| it.with(|table| table.sleeping_bytes())).sum();
-    let missing = needed.saturating_sub(first.with(|table| table.room_to_wake())?);
-    let device = sleepers[0].cache.device().ordinal();
-    Ok((missing > 0).then_some(Error::OutOfMemory { device, needed, missing }))
-}
+/// The same, once it has its backup.
+#[derive(Debug)]
+pub struct BackedUp<'a>(Drowsy<'a>);
 
 impl Sleeper {
     /// For the pool of `cache`, which is awake.
     pub fn new(cache: DeviceCache, pinned: PinnedCache) -> Self {
-        Self { cache, pinned, sleep: None, kept: HostBackup::default() }
+        Self { cache, pinned, sleep: None, barred: None, kept: HostBackup::default() }
     }
 
     /// That pool.
@@ -89,41 +61,42 @@ impl Sleeper {
         self.kept.bytes() + self.sleep.as_ref().map_or(0, |it| it.saved.bytes())
     }
 
-    /// Makes the pool refuse requests, and waits for the device. It is `None` if the pool sleeps already,
+    /// Waits for the device, and makes the pool refuse requests. It is `None` if the pool sleeps already,
     /// and then only tries again the pages that the driver had refused to take.
     pub fn begin_sleep(&mut self) -> Result<Option<Drowsy<'_>>> {
         self.cache.check_not_forked()?;
-        if self.is_asleep() {
-            return self.return_leftovers().map(|()| None);
+        if self.is_asleep() && Tables::of(&self.cache).held_bytes() == 0 {
+            return Ok(None);
         }
-        // This fails during a capture. It also ends dropped graphs, and what they kept.
+        // This fails during a capture. It also ends dropped graphs, and the copies of a wake that failed.
         self.cache.device().synchronize()?;
+        if self.is_asleep() {
+            return Tables::of(&self.cache).return_pages().map(|()| None);
+        }
         self.pool().refuse_requests()?;
-        Ok(Some(Drowsy { sleeper: self, is_backed_up: false }))
+        Ok(Some(Drowsy(self)))
     }
 
     /// Gets pages at the old addresses, and fills them. After a failure it is still asleep.
     pub fn wake(&mut self) -> Result<()> {
         self.cache.check_not_forked()?;
-        let Some(sleep) = &self.sleep else { return Ok(()) };
-        // The queue may hold a half-made mapping that is in the way.
+        let Some(Sleep { saved, .. }) = &self.sleep else { return Ok(()) };
+        // Among the device's deferred releases may be a half-made mapping at one of the addresses.
         self.cache.device().poll_deferred();
-        make_room(&[self])?;
-        let (tables, stream) = (self.pool().tables(), self.cache.device().new_stream()?);
-        set_being_copied(&tables, true);
-        let restored = self.restore(&tables, &sleep.saved, &stream);
-        let finished = stream.finish_unordered();
-        if !matches!((&restored, &finished), (Ok(true), Ok(()))) {
-            // Pages that cannot be returned now are tried again by the next sleep, and used by the next wake.
-            let returned = finished.map_err(Error::from).and_then(|()| self.return_pages());
-            restored.and(returned)?;
-            return Err(shortage_of(&[self])?.unwrap_or_else(|| self.shortage_of_one_page()));
+        waking::make_room(&[&self.cache])?;
+        let (tables, stream) = (Tables::of(&self.cache), self.cache.device().new_stream()?);
+        // SAFETY: the pool serves nobody, and the tables keep the pages.
+        let restore = || unsafe { waking::restore(&tables, saved, &self.pinned, &stream) };
+        let restored = tables.with_copies(&stream, restore)?;
+        if !matches!(restored, Ok(true)) {
+            // Pages that cannot be returned now are tried again by the next sleep, or used by the next wake.
+            restored.and(tables.return_pages())?;
+            return Err(waking::refusal(&self.cache));
         }
-        set_being_copied(&tables, false);
         self.pool().trace_sleep(false);
-        self.pool().serve_requests();
+        self.serve_again();
         match self.sleep.take() {
-            Some(Sleep { saved, keeps_backup: true, .. }) => self.kept = saved.host,
+            Some(Sleep { saved, keeps_backup: true }) => self.kept = saved.host,
             Some(Sleep { mut saved, .. }) if saved.host.is_pinned() => {
                 warn_if_failed(saved.host.release())
             }
@@ -133,103 +106,40 @@ impl Sleeper {
         Ok(())
     }
 
-    /// Gives the host back the memory that was kept pinned. If the pool sleeps in it, waking will.
+    /// Gives the host back all pinned memory. A backup that the pool sleeps in is unpinned, and goes on waking.
     pub fn release_backup(&mut self) -> Result<()> {
         self.cache.check_not_forked()?;
-        let Some(sleep) = &mut self.sleep else { return self.kept.release() };
-        sleep.keeps_backup = false;
-        sleep.saved.host.unpin().and(self.kept.release())
+        if let Some(sleep) = &mut self.sleep {
+            sleep.keeps_backup = false;
+            sleep.saved.host.unpin()?;
+        }
+        self.kept.release()?;
+        Ok(self.pinned.trim().map(drop)?)
     }
 
     /// Fills `dst` with the saved bytes from `ptr` on. Says whether it sleeps, and has all of them.
-    pub fn read_backup(&self, mut ptr: DevicePtr, mut dst: &mut [u8]) -> Result<bool> {
-        let Some(Sleep { saved, aliases, .. }) = &self.sleep else { return Ok(false) };
-        for (at, page) in
-            &aliases[aliases.partition_point(|(at, _)| *at <= ptr).saturating_sub(1)..]
-        {
-            let Some(primary) =
-                ptr.checked_sub(*at).map(|it| page.start + it).filter(|it| page.contains(it))
-            else {
-                break;
-            };
-            let part = dst.split_off_mut(..dst.len().min((page.end - primary) as usize));
-            let part = part.expect("it is no longer than the rest");
-            ptr += part.len() as u64;
-            if !saved.read(primary, part)? {
-                return Ok(false);
-            }
-        }
-        saved.read(ptr, dst)
+    pub fn read_backup(&self, ptr: DevicePtr, dst: &mut [u8]) -> Result<bool> {
+        self.sleep.as_ref().map_or(Ok(false), |sleep| sleep.saved.read(ptr, dst))
     }
 
     fn pool(&self) -> &Arc<Pool> {
         INTERNALS.pool(&self.cache)
     }
 
-    /// Says whether the device had room.
-    fn restore(&self, tables: &[TableRef], saved: &Saved, stream: &Stream) -> Result<bool> {
-        let (sender, receiver) = channel();
-        let receiver = std::sync::Mutex::new(receiver);
-        let copy = || {
-            let mapped = receiver.lock().expect("only one thread copies");
-            mapped.iter().try_for_each(|first| {
-                let runs = Vec::from_iter([first].into_iter().chain(mapped.try_iter()));
-                // SAFETY: the pool serves nobody, and releases nothing until the stream has finished.
-                unsafe { saved.restore(&self.pinned, stream, &runs) }
-            })
-        };
-        thread::scope(|scope| {
-            let builder =
-                (saved.bytes() > RUN).then(|| thread::Builder::new().name("vramp-wake".into()));
-            let copier = builder.and_then(|it| it.spawn_scoped(scope, copy).ok());
-            let has_room = map_pages(tables, sender);
-            // With little to copy, or no thread to be had, this one does it.
-            let copied = copier.map_or_else(copy, |it| it.join().expect("copying does not panic"));
-            copied.and(has_room)
-        })
-    }
-
-    /// Returns every page. No work may use any.
-    fn return_pages(&self) -> Result<()> {
-        let tables = self.pool().tables();
-        let outcome =
-            tables.iter().map(|it| it.with(|table| table.sleep())).fold(Ok(()), Result::and);
-        set_being_copied(&tables, false);
-        Ok(outcome?)
-    }
-
-    fn return_leftovers(&self) -> Result<()> {
-        if self.pool().tables().iter().all(|it| it.with(|table| table.held_bytes() == 0)) {
-            return Ok(());
-        }
-        // A wake that failed may have left copies running.
-        self.cache.device().synchronize()?;
-        self.return_pages()
-    }
-
-    /// For a driver that refuses though its count of free memory would do. It needs some for its tables.
-    fn shortage_of_one_page(&self) -> Error {
-        let (device, tables) = (self.cache.device(), self.pool().tables());
-        let needed = tables.iter().map(|it| it.with(|table| table.sleeping_bytes())).sum();
-        let missing = device.page_granularity().unwrap_or(0) as u64;
-        Error::OutOfMemory { device: device.ordinal(), needed, missing }
+    /// The bars go first. Once the pool serves, another sleeper of it may set its own.
+    fn serve_again(&mut self) {
+        self.barred.take().into_iter().for_each(BarredGraphs::lift);
+        self.pool().serve_requests();
     }
 }
 
-impl Drowsy<'_> {
-    /// The pool.
-    pub fn cache(&self) -> &DeviceCache {
-        &self.sleeper.cache
-    }
-
-    /// The primary addresses of all its pages.
-    pub fn pages(&self) -> Vec<Range<DevicePtr>> {
-        self.sleeper
-            .pool()
-            .tables()
-            .iter()
-            .flat_map(|it| it.with(|table| table.runs(u64::MAX)))
-            .collect()
+impl<'a> Drowsy<'a> {
+    /// Makes the graphs that use the pool refuse to launch until it is awake, and says what could still
+    /// reach it. No buffer may be among `shown` twice.
+    pub fn bar_graphs(&mut self, shown: &[&Buffer]) -> Reach {
+        let (barred, reach) = BarredGraphs::bar(self.0.pool(), shown);
+        self.0.barred = Some(barred);
+        reach
     }
 
     /// Waits for the device and for `work`, and copies each live block that is not `discarded`.
@@ -237,13 +147,26 @@ impl Drowsy<'_> {
     /// # Safety
     /// From now until the pool is awake again, nothing may be queued on its memory.
     pub unsafe fn back_up(
-        &mut self,
+        self,
         backup: &Backup,
         work: Vec<SyncPoint>,
         discarded: impl Fn(DevicePtr) -> bool,
-    ) -> Result<()> {
-        let Sleeper { cache, pinned, kept, sleep } = &mut *self.sleeper;
-        let (pool, device) = (INTERNALS.pool(cache), cache.device());
+    ) -> Result<BackedUp<'a>> {
+        self.check_not_shared()?;
+        self.wait_for(work)?;
+        let Sleeper { cache, pinned, kept, sleep, .. } = &mut *self.0;
+        let (tables, stream) = (Tables::of(cache), cache.device().new_stream()?);
+        tables.with_copies(&stream, || {
+            let saved = Saved::new(backup, (&tables, discarded), (pinned, kept))?;
+            let sleep = sleep.insert(Sleep { saved, keeps_backup: *backup == Backup::KeptPinned });
+            // SAFETY: the tables keep the pages, and the rest is the caller's.
+            unsafe { sleep.saved.save(pinned, &stream) }
+        })??;
+        Ok(BackedUp(self))
+    }
+
+    fn wait_for(&self, work: Vec<SyncPoint>) -> Result<()> {
+        let (pool, device) = (self.0.pool(), self.0.cache.device());
         device.synchronize()?;
         for point in
             work.iter().chain(&pool.freed_work()).filter(|it| it.timeline.device() != device)
@@ -252,31 +175,27 @@ impl Drowsy<'_> {
                 return Err(Error::Capturing);
             }
         }
-        pool.group.poll_deferred_frees();
-        let (tables, stream) = (pool.tables(), device.new_stream()?);
-        set_being_copied(&tables, true);
-        let blocks = tables.iter().filter_map(TableRef::snapshot).flat_map(|it| it.blocks);
-        let ranges = blocks.filter(|it| !discarded(it.ptr)).flat_map(|it| it.pieces).collect();
-        let mut aliases =
-            Vec::from_iter(tables.iter().flat_map(|it| it.with(|it| it.aliased_pages())));
-        aliases.sort_unstable_by_key(|&(at, _)| at);
-        let (saved, keeps_backup) =
-            (Saved::new(backup, ranges, kept)?, *backup == Backup::KeptPinned);
-        let Sleep { saved, .. } = sleep.insert(Sleep { saved, keeps_backup, aliases });
-        // SAFETY: the tables release nothing until the stream has finished, and the rest is the caller's.
-        let queued = unsafe { saved.save(pinned, &stream) };
-        let finished = stream.finish_unordered();
-        queued.and(Ok(finished?)).map(|()| self.is_backed_up = true)
+        Ok(pool.group.deferred_frees.wait_for(|_| true, pool.deadline())?)
     }
 
-    /// Returns every page, after a backup that has succeeded. The pool sleeps from now on, also if the
-    /// driver refuses some.
+    fn check_not_shared(&self) -> Result<()> {
+        let is_shared = self.0.cache.device().is_open_elsewhere(&Tables::of(&self.0.cache).pages());
+        if is_shared { Err(Error::Shared) } else { Ok(()) }
+    }
+}
+
+impl BackedUp<'_> {
+    /// Fails if another process has opened some of the pool while it was being backed up.
+    pub fn check_not_shared(&self) -> Result<()> {
+        self.0.check_not_shared()
+    }
+
+    /// Returns every page. The pool sleeps from now on, also if the driver refuses some.
     pub fn fall_asleep(self) -> Result<()> {
-        assert!(self.is_backed_up, "a pool is backed up before it sleeps");
-        let sleeper = &mut *std::mem::ManuallyDrop::new(self).sleeper;
+        let sleeper = &mut *std::mem::ManuallyDrop::new(self.0).0;
         sleeper.pool().trace_sleep(true);
-        let returned = sleeper.return_pages();
-        if let Some(Sleep { saved, keeps_backup: false, .. }) = &mut sleeper.sleep {
+        let returned = Tables::of(&sleeper.cache).return_pages();
+        if let Some(Sleep { saved, keeps_backup: false }) = &mut sleeper.sleep {
             warn_if_failed(saved.host.unpin());
         }
         returned
@@ -285,32 +204,11 @@ impl Drowsy<'_> {
 
 impl Drop for Drowsy<'_> {
     fn drop(&mut self) {
-        if let Some(mut sleep) = self.sleeper.sleep.take() {
+        if let Some(mut sleep) = self.0.sleep.take() {
             warn_if_failed(sleep.saved.host.release());
         }
-        set_being_copied(&self.sleeper.pool().tables(), false);
-        self.sleeper.pool().serve_requests();
+        self.0.serve_again();
     }
-}
-
-/// Sends each run once it has memory, and says whether the device had room for all.
-fn map_pages(tables: &[TableRef], mapped: Sender<Range<DevicePtr>>) -> Result<bool> {
-    for table in tables {
-        for run in table.with(|it| it.runs(RUN)) {
-            if table.with(|it| it.wake_run(run.clone()))?.is_none() {
-                return Ok(false);
-            }
-            mapped.send(run).expect("the receiver outlives this call");
-        }
-        if table.with(|it| it.wake_aliases())?.is_none() {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
-fn set_being_copied(tables: &[TableRef], is_being_copied: bool) {
-    tables.iter().for_each(|it| it.with(|table| table.is_being_copied = is_being_copied));
 }
 
 /// Memory that stays pinned loses nothing, and so is no reason to fail.

@@ -84,7 +84,7 @@ pub use backend::{
 pub use capture::{Capture, OpenCapture};
 pub use device::{
     Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
-    HiddenCaptures, MappedPage, PageId, Resources, Stream, StreamId, StreamTag,
+    HiddenCaptures, MappedPage, PageId, PageLender, Resources, Stream, StreamId, StreamTag,
 };
 pub use driver::Driver;
 pub use driver_pool::{DriverPool, PoolMemory};

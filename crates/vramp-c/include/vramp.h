@@ -227,6 +227,10 @@ typedef struct vramp_sleep_options {
   void *const *discarded;
   // How many they are.
   size_t discarded_count;
+  // The tags of regions that are not backed up this time.
+  const char *const *discarded_tags;
+  // How many those are.
+  size_t discarded_tag_count;
 } vramp_sleep_options;
 
 // A region's figures, summed over the devices. Later versions may add fields at the end.
@@ -638,6 +642,7 @@ const char *vramp_region_current(void);
 //
 // Until they wake, their blocks may be freed but no work may touch them, and allocating in them fails.
 // If a backup finds no room, a capture is open or another process has their memory open, nothing sleeps.
+// A process that got pages through `vramp_export_pages` cannot be seen, and keeps the old ones.
 enum vramp_status vramp_sleep(const char *const *tags,
                               size_t count,
                               const struct vramp_sleep_options *options,

@@ -81,7 +81,7 @@ impl DeviceState {
         asked: usize,
         stream: RawStream,
     ) -> Option<DevicePtr> {
-        if events::are_observed() || self.framework.diverts() || regions::any_is_entered() {
+        if events::are_observed() || self.framework.diverts() || regions::current().is_some() {
             return None;
         }
         // An overflow gives zero, which is no hit. Neither is any call in a forked child.

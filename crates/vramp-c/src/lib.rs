@@ -40,5 +40,5 @@ pub use handles::{CUstream, CUstream_st, PoolId};
 pub use layouts::Layout;
 pub use process::use_driver;
 pub use segments::{BlockState, Segment, SegmentBlock};
-pub use sleep::{RegionStats, SleepOptions};
+pub use sleep::RegionStats;
 pub use status::Status;

@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 
+use crossbeam_utils::atomic::AtomicCell;
 use device_cache::DeviceCache;
 use gpu_sleep::Backup;
 use gpu_sys::Device;
@@ -31,25 +32,21 @@ pub(crate) struct Bytes {
     pub sleeping: u64,
 }
 
-#[derive(Default)]
-struct Table {
-    all: Vec<&'static Region>,
-    default: Option<&'static Region>,
-}
-
 /// The regions that a thread has entered, the innermost last. `None` stands for no region.
 struct Entered(Vec<Option<&'static Region>>);
 
 /// A child that is forked before any device is opened keeps the regions.
-static TABLE: LazyLock<Mutex<rank::Regions, Table>> = LazyLock::new(Mutex::default);
-/// The entries of all threads, and one for a default region.
-static ENTRIES: AtomicUsize = AtomicUsize::new(0);
+static TABLE: LazyLock<Mutex<rank::Regions, Vec<&'static Region>>> = LazyLock::new(Mutex::default);
+/// How many entries all threads have together, and one for a default region. While it is zero, nobody needs
+/// to look any further.
+static DEPTH: AtomicUsize = AtomicUsize::new(0);
+static DEFAULT: AtomicCell<Option<&'static Region>> = AtomicCell::new(None);
 thread_local!(static ENTERED: RefCell<Entered> = const { RefCell::new(Entered(Vec::new())) });
 
 /// Makes a region, unless it exists. With no `backup`, an existing one keeps its own.
 pub(crate) fn create(tag: &CStr, backup: Option<Backup>) -> Result<()> {
     let mut table = TABLE.lock();
-    match table.all.iter().find(|it| *it.tag == *tag) {
+    match table.iter().find(|it| *it.tag == *tag) {
         Some(region) if backup.as_ref().is_some_and(|it| *it != region.backup) => {
             let message = format!("the region {tag:?} has another backup already: use another tag");
             Err(Status::InvalidArgument.because(message))
@@ -59,14 +56,14 @@ pub(crate) fn create(tag: &CStr, backup: Option<Backup>) -> Result<()> {
             let (backup, homes) =
                 (backup.unwrap_or_default(), [const { OnceLock::new() }; MAX_DEVICES]);
             let region = Region { tag: tag.into(), backup, homes, is_asleep: false.into() };
-            table.all.push(Box::leak(Box::new(region)));
+            table.push(Box::leak(Box::new(region)));
             Ok(())
         }
     }
 }
 
 pub(crate) fn all() -> Vec<&'static Region> {
-    TABLE.lock().all.clone()
+    TABLE.lock().clone()
 }
 
 pub(crate) fn find(tag: &CStr) -> Result<&'static Region> {
@@ -84,34 +81,31 @@ pub(crate) fn of_pool(device: &Device, name: &str) -> Option<&'static Region> {
 
 pub(crate) fn enter(region: Option<&'static Region>) {
     ENTERED.with_borrow_mut(|entered| entered.0.push(region));
-    ENTRIES.fetch_add(1, Relaxed);
+    DEPTH.fetch_add(1, Relaxed);
 }
 
 pub(crate) fn leave() -> Result<()> {
     let left = ENTERED.with_borrow_mut(|entered| entered.0.pop());
     left.ok_or_else(|| Status::InvalidArgument.because("this thread is in no region"))?;
-    ENTRIES.fetch_sub(1, Relaxed);
+    DEPTH.fetch_sub(1, Relaxed);
     Ok(())
 }
 
 pub(crate) fn set_default(region: Option<&'static Region>) {
-    ENTRIES.fetch_add(region.is_some().into(), Relaxed);
-    let before = std::mem::replace(&mut TABLE.lock().default, region);
-    ENTRIES.fetch_sub(before.is_some().into(), Relaxed);
-}
-
-#[inline(always)]
-pub(crate) fn any_is_entered() -> bool {
-    ENTRIES.load(Relaxed) > 0
+    DEPTH.fetch_add(region.is_some().into(), Relaxed);
+    let before = DEFAULT.swap(region);
+    DEPTH.fetch_sub(before.is_some().into(), Relaxed);
 }
 
 /// The region that the calling thread allocates in.
+#[inline(always)]
 pub(crate) fn current() -> Option<&'static Region> {
-    if !any_is_entered() {
-        return None;
+    #[inline(never)]
+    fn look() -> Option<&'static Region> {
+        let own = ENTERED.try_with(|entered| entered.borrow().0.last().copied());
+        own.ok().flatten().unwrap_or_else(|| DEFAULT.load())
     }
-    let own = ENTERED.try_with(|entered| entered.borrow().0.last().copied());
-    own.ok().flatten().unwrap_or_else(|| TABLE.lock().default)
+    if DEPTH.load(Relaxed) == 0 { None } else { look() }
 }
 
 impl Region {
@@ -143,8 +137,7 @@ impl Region {
         self.is_asleep.load(Relaxed)
     }
 
-    /// Returns what it was.
-    pub fn set_asleep(&self, is_asleep: bool) -> bool {
+    pub fn swap_asleep(&self, is_asleep: bool) -> bool {
         let _no_new_home = TABLE.lock();
         self.is_asleep.swap(is_asleep, Relaxed)
     }
@@ -167,6 +160,6 @@ impl Bytes {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        ENTRIES.fetch_sub(self.0.len(), Relaxed);
+        DEPTH.fetch_sub(self.0.len(), Relaxed);
     }
 }

@@ -1,7 +1,6 @@
 //! Sharing blocks with other processes, where they are.
 
 use std::ffi::c_int;
-use std::ops::Range;
 use std::sync::OnceLock;
 
 use gpu_sys::{Device, DevicePtr};
@@ -56,23 +55,15 @@ impl Sharing {
         self.server.get().into_iter().for_each(PageServer::recall);
     }
 
-    /// Whether a process under this library has a page of `ranges` open.
-    pub fn is_open_elsewhere(&self, ranges: &[Range<DevicePtr>]) -> Result<bool> {
-        let ask = |server: &PageServer| server.is_open_elsewhere(ranges);
-        self.server.get().map_or(Ok(false), ask).map_err(|error| {
-            let what =
-                "a process that has received memory does not say whether it still has that open";
-            Status::InUse.because(format_args!("{what}: {error}"))
-        })
-    }
-
     pub fn open(&self, handle: &[u8]) -> Result<DevicePtr> {
         use ipc_memory::ErrorKind::{NoService, PeerGone, StaleTicket};
         self.importer.open(handle).map_err(|error| match error.kind() {
             NoService(_) | PeerGone => {
                 Status::Failed.because("the process that shared the memory has ended")
             }
-            StaleTicket => Status::Failed.because("the shared memory has been freed and released"),
+            StaleTicket => Status::Failed.because(
+                "the shared memory has been freed and released, or has slept since it was sent",
+            ),
             _ => error.into(),
         })
     }

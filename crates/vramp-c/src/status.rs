@@ -161,6 +161,7 @@ fn of_sleep(error: &gpu_sleep::Error) -> Status {
         OutOfMemory { .. } => Status::OutOfMemory,
         HostFull { .. } | File { .. } | Host(_) => Status::Backup,
         Capturing => Status::Capture,
+        Shared => Status::InUse,
         Cache(error) => of_cache(error),
         _ => Status::Failed,
     }

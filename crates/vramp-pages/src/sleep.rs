@@ -17,6 +17,21 @@ impl PageTable {
         slept.and(self.release_stranded())
     }
 
+    /// Whether copies for a sleep or a wake may be running on it. Its pool must release no page meanwhile.
+    pub fn is_being_copied(&self) -> bool {
+        self.copiers > 0
+    }
+
+    /// Notes that such copies begin.
+    pub fn begin_copies(&mut self) {
+        self.copiers += 1;
+    }
+
+    /// Notes that they have finished.
+    pub fn end_copies(&mut self) {
+        self.copiers -= 1;
+    }
+
     /// How many bytes the limit and the device have for waking pages.
     pub fn room_to_wake(&self) -> Result<u64> {
         let free = self.device.memory_info()?.free as u64;

@@ -74,8 +74,7 @@ pub struct PageTable {
     vacant_for_aliases: RangeSet<DevicePtr>,
     pub(crate) listener: Listener,
     pub(crate) sleeping_bytes: u64,
-    /// Set while its bytes are copied for a sleep or a wake. Its pool must release nothing meanwhile.
-    pub is_being_copied: bool,
+    pub(crate) copiers: u32,
     /// What a graph pool is to get from its source, and to give back to it.
     order: Option<Order>,
     returns: Vec<SuppliedMemory>,
@@ -112,7 +111,7 @@ impl PageTable {
             vacant_for_aliases: RangeSet::new(),
             listener,
             sleeping_bytes: 0,
-            is_being_copied: false,
+            copiers: 0,
             order: None,
             returns: Vec::new(),
         }

@@ -8,11 +8,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from statistics import median
 
 import torch
-import torch.multiprocessing
+import torch.multiprocessing  # It teaches pipes to send tensors.
 import vramp
 from run import EXPANDABLE, MIB, OURS, SETTINGS, table
 
@@ -24,7 +24,7 @@ PHASES = ["In all", "Copying and sending", "Opening, copying and closing", "Free
 
 def fork(serve: Callable[[Connection], None]) -> Connection:
     """Starts a process that serves a pipe, until the end that is returned here closes."""
-    ours, theirs = torch.multiprocessing.Pipe()
+    ours, theirs = Pipe()
     if os.fork() == 0:
         ours.close()
         try:

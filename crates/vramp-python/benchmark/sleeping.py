@@ -5,6 +5,8 @@ target is missed.
 """
 
 import ctypes
+import json
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -118,25 +120,39 @@ def resident_bytes() -> int:
 
 def count_leaks() -> list[Target]:
     """Cycles 1 GiB, and compares the driver's free memory and the process's resident memory."""
-    before = torch.cuda.mem_get_info()[0]
     tensors = fill("cycled", [20 * MIB] * 50 + [1024] * 100, backup=True)
     cycle("cycled")
-    resident = resident_bytes()
+    awake, resident = torch.cuda.mem_get_info()[0], resident_bytes()
     for _ in range(CYCLES):
         cycle("cycled")
-    grown = (resident_bytes() - resident) / MIB
+    lost, grown = (awake - torch.cuda.mem_get_info()[0]) / MIB, (resident_bytes() - resident) / MIB
+    held = vramp.regions()["cycled"].reserved_bytes
     vramp.sleep("cycled")
-    lost = (before - torch.cuda.mem_get_info()[0]) / MIB
+    share = (torch.cuda.mem_get_info()[0] - awake) / held
     del tensors
     return [
         (
-            f"Device MiB that the driver lacks, asleep after {CYCLES} cycles",
-            "0",
-            f"{lost:.0f}",
-            lost <= 0,
+            "Asleep, what the driver has got back / what the region held",
+            "at least 1",
+            f"{share:.3f}",
+            share >= 1,
         ),
-        ("Host MiB that those cycles have added", "under 8", f"{grown:.1f}", grown < 8),
+        (f"Device MiB lost in {CYCLES} cycles", "0", f"{lost:.0f}", lost <= 0),
+        ("Host MiB added by them", "under 8", f"{grown:.1f}", grown < 8),
     ]
+
+
+def run_example() -> Target:
+    """Training and generation in turns."""
+    example = Path(__file__).parents[1] / "examples" / "alternate.py"
+    peaks = json.loads(subprocess.check_output([sys.executable, example]))
+    ratio = peaks["peak_reserved_gib"] / peaks["peak_requested_gib"]
+    return (
+        "The example: peak reserved / peak requested and awake",
+        "at most 1.03",
+        f"{ratio:.3f}",
+        ratio <= 1.03,
+    )
 
 
 def main() -> int:
@@ -154,14 +170,14 @@ def main() -> int:
     torch.cuda.empty_cache()
     for tag, size in [
         ("60 GiB with no backup, in tensors of 1 GiB", GIB),
-        ("The same in tensors of 64 MiB", 64 * MIB),
+        ("60 GiB with no backup, in tensors of 64 MiB", 64 * MIB),
     ]:
         cache = fill(tag, [size] * (60 * GIB // size), backup=False)
         times[tag] = medians(partial(cycle, tag))
         del cache
         torch.cuda.empty_cache()
-    slowest = max(times["60 GiB with no backup, in tensors of 1 GiB"])
-    targets = count_leaks()
+    slowest = max(max(both) for name, both in times.items() if name.startswith("60 GiB"))
+    targets = [*count_leaks(), run_example()]
     baseline = Baseline()
     for name in ("Baseline, first", "Baseline, later"):
         times[name] = seconds(baseline.sleep), seconds(baseline.wake)

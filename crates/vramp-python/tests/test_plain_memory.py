@@ -1,6 +1,7 @@
 """`expandable_segments:False`, switching caching off, and the other settings that programs flip."""
 
 import ctypes
+import inspect
 
 import pytest
 import torch
@@ -131,6 +132,17 @@ def test_a_backend_key_may_come_at_any_time(tmp_path):
     steps += "torch._C._accelerator_setAllocatorSettings('backend:native')\n"
     steps += "print(values(first.clone()), torch.cuda.get_allocator_backend())"
     assert run(tmp_path, steps) == "{1} vramp\n"
+
+
+def test_setting_other_keys_leaves_pages_announced(tmp_path):
+    steps = """
+        empty(8)
+        torch._C._accelerator_setAllocatorSettings("per_process_memory_fraction:0.9")
+        print(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])"""
+    assert (
+        run(tmp_path, inspect.cleandoc(steps))
+        == "per_process_memory_fraction:0.9,expandable_segments:True\n"
+    )
 
 
 def test_caching_is_switched_off_and_on(tmp_path):

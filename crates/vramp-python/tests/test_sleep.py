@@ -11,7 +11,20 @@ from pathlib import Path
 import pytest
 import torch
 import vramp
-from rig import MIB, SCRIPTS, PlugIn, empty, filled, finish, limit_to, segment_of, start, values
+from rig import (
+    MIB,
+    SCRIPTS,
+    PlugIn,
+    empty,
+    filled,
+    finish,
+    has_classic_handle,
+    limit_to,
+    scribble,
+    segment_of,
+    start,
+    values,
+)
 from vramp import _command
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -67,13 +80,16 @@ def test_the_driver_gets_all_back_and_tensors_return_where_they_were(tags, backu
 
 def test_regions_nest_belong_to_a_thread_and_wake_one_by_one(tags):
     found = []
-    with vramp.region(tags[0]), vramp.torch.plain_memory():
+    with vramp.region(tags[0]):
+        with vramp.torch.plain_memory():
+            found.append(empty(SIZE))
         first, second = filled(SIZE, 1), filled_in(tags[1], SIZE, 2)
         found.append(filled_in(None, SIZE, 3))
         other = threading.Thread(target=lambda: found.append(empty(SIZE)))
         other.start()
         other.join()
-    assert [segment_of(it)["region"] for it in [first, second, *found]] == [*tags, None, None]
+    assert [segment_of(it)["region"] for it in [first, second, *found]] == [*tags, None, None, None]
+    assert has_classic_handle(found[0])
     vramp.sleep()
     vramp.wake(tags[1])
     assert values(second) == {2} and vramp.regions()[tags[0]].is_asleep
@@ -131,9 +147,19 @@ def test_listed_tensors_are_not_backed_up(tags):
     assert vramp.regions()[tags[0]].backup_bytes == SIZE
     vramp.wake()
     assert (values(kept), values(dropped)) == ({1}, {0})
-    vramp.sleep(tags[0], discard=True)
-    vramp.wake()
-    assert values(kept) == {0}
+    for discard in (True, [tags[0]]):
+        scribble(kept)
+        vramp.sleep(tags[0], discard=discard)
+        vramp.wake()
+        assert values(kept) == {0}
+
+
+def test_tensors_as_long_as_a_workspace_stay_in_their_region(tags):
+    with vramp.region(tags[0]):
+        for size in (MIB, 8 * MIB + 128 * 1024, 32 * MIB):
+            tensors = [empty(size), empty(0).resize_(size), empty(8)]
+            tensors[2].untyped_storage().resize_(size)
+            assert {segment_of(it)["region"] for it in tensors} == {tags[0]}
 
 
 def test_everything_sleeps_in_a_program_that_names_no_region():
@@ -151,7 +177,11 @@ def test_everything_sleeps_in_a_program_that_names_no_region():
         print(torch.cuda.memory_reserved(), vramp.regions()[None].is_asleep)
         vramp.wake()
         graph.replay()
-        print(values(output))"""
+        print(values(output))
+        with vramp.torch.plain_memory():
+            kept, _ = empty(30 * MIB), empty(40 * MIB).shape
+        with pytest.warns(match=f"{30 * MIB} bytes stay awake"):
+            vramp.sleep(everything=True)"""
     assert finish(start("-c", script))[0] == "0 True\n{1}\n"
 
 
@@ -214,6 +244,17 @@ def test_misuse_is_a_clear_error(tags, tmp_path):
 def test_memory_that_another_process_has_open_does_not_sleep(runner):
     output, _ = finish(start("-m", "vramp", SCRIPTS / "sleeping_sender.py", *runner))
     assert output == "slept\n"
+
+
+def test_a_handle_that_nobody_opens_is_overruled_on_request():
+    script = """if True:
+        import pytest, torch, vramp
+        vramp.torch.install()
+        with vramp.region("sent"):
+            torch.multiprocessing.reductions.reduce_tensor(torch.empty(8, device="cuda"))
+        pytest.raises(vramp.SleepError, vramp.sleep).match("force=True")
+        vramp.sleep(force=True)"""
+    finish(start("-c", script))
 
 
 def test_a_snapshot_of_sleeping_memory_gives_a_report(tags, tmp_path):

@@ -89,6 +89,8 @@ pub enum Op {
     OpenPool {
         /// The pool.
         pool: usize,
+        /// Whether it is made in order to sleep.
+        is_region: bool,
     },
     /// Make a pool for graphs from the pool `parent`.
     #[non_exhaustive]

@@ -14,7 +14,12 @@ impl Pool {
         let idle = |shard: &Shard| {
             shard.state.with(|state| state.heaps.all().iter().map(Heap::free_len).sum::<u64>())
         };
-        self.state().shards.iter().filter(|it| is_abandoned(it)).map(|it| idle(it)).sum()
+        self.state()
+            .shards
+            .iter()
+            .filter(|it| !self.is_asleep() && is_abandoned(it))
+            .map(|it| idle(it))
+            .sum()
     }
 
     /// Returns those to the driver, and leaves the other streams' memory as it is.

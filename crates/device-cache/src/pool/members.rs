@@ -52,8 +52,11 @@ pub trait GroupMember: Send + Sync {
     /// The `KeepAlive` of each of its live blocks.
     fn keep_alives(&self) -> Vec<Arc<dyn Any + Send + Sync>>;
 
-    /// Makes the launches of its graphs fail, or work again. Says whether it sees them all.
-    fn bar_launches(&self, is_barred: bool) -> bool;
+    /// Makes the launches of its graphs fail, or work again.
+    fn bar_launches(&self, is_barred: bool);
+
+    /// Whether other code launches one of its graphs, which therefore cannot be barred.
+    fn has_unseen_graph(&self) -> bool;
 
     /// Checks its invariants.
     fn check(&self) -> Checked;

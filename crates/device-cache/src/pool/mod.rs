@@ -136,7 +136,9 @@ impl Pool {
             (None, Some(path)) => Some(Arc::new(OomFile::new(path, device)?)),
             (shared, _) => shared,
         };
-        let shared = named.and_then(|(name, it)| Some(it.recording.as_ref()?.add_named_pool(name)));
+        let shared = named.and_then(|(name, it)| {
+            Some(it.recording.as_ref()?.add_named_pool(name, config.is_region))
+        });
         let recording = match (shared, &config.record) {
             (None, Some(path)) => Some(Recording::start(path, device)?),
             (shared, _) => shared,

@@ -103,7 +103,7 @@ impl Pool {
             .shards
             .iter()
             .filter_map(|shard| shard.with_flushed(|state| longest(state.heaps.all())));
-        in_shards.chain(longest(&state.unowned.0)).max().unwrap_or(0)
+        in_shards.chain(longest(&state.unowned.0)).max().filter(|_| !self.is_asleep()).unwrap_or(0)
     }
 
     /// Freed bytes that are still held for queued work which the request does not follow.

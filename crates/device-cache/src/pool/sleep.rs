@@ -45,12 +45,13 @@ impl Pool {
         if self.is_asleep() { Err(self.asleep()) } else { Ok(()) }
     }
 
-    /// Makes it and its graph pools refuse every request, unless they do already.
+    /// Makes it and its graph pools refuse every request, and frees idle scratch, which would count as
+    /// live. It is an error if they refuse already.
     pub fn refuse_requests(&self) -> Result<()> {
         if !self.state().pages().has_pages() {
             return Err(ErrorKind::Unsupported("only the strategy `paged` can sleep").into());
         }
-        if self.set_asleep(true) {
+        if self.swap_asleep(true) {
             return Err(self.asleep());
         }
         self.drop_idle_scratch();
@@ -59,7 +60,14 @@ impl Pool {
 
     /// Undoes that.
     pub fn serve_requests(&self) {
-        self.set_asleep(false);
+        self.swap_asleep(false);
+    }
+
+    /// Returns all that the pools of its group can spare, as a shortage would.
+    pub fn make_room_to_wake(&self) -> Result<()> {
+        self.drop_idle_scratch();
+        self.group.deferred_frees.wait_for(|_| true, self.deadline())?;
+        Ok(self.trim_group(self.deadline())?)
     }
 
     /// Its table, and that of each graph pool that has pages and not segments.
@@ -93,7 +101,7 @@ impl Pool {
     }
 
     /// Says whether it was asleep. No request is being placed meanwhile.
-    fn set_asleep(&self, is_asleep: bool) -> bool {
+    fn swap_asleep(&self, is_asleep: bool) -> bool {
         let state = self.state();
         state.shards.iter().for_each(|shard| shard.state.with(|it| it.is_asleep = is_asleep));
         let _no_poison = self.poisoning.write();

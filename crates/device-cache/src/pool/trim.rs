@@ -65,7 +65,7 @@ impl Pool {
     }
 
     /// Trims every pool of the group, general or for graphs.
-    pub fn trim_group(&self, deadline: Deadline) -> Result<()> {
+    pub(crate) fn trim_group(&self, deadline: Deadline) -> Result<()> {
         let pools = self.group.pools();
         // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
         if !self.config.hidden_waits || !self.device.poll_deferred() {
@@ -153,7 +153,7 @@ impl State {
         &mut self,
         wanted: &impl Fn(&Self, &FreeRange) -> bool,
     ) -> Result<()> {
-        if self.table.is_being_copied {
+        if self.table.is_being_copied() {
             return Ok(());
         }
         for class in Class::ALL {

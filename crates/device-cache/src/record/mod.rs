@@ -40,8 +40,8 @@ impl Recording {
         Ok(Self { tap: Tap { queue: recorder.queue.clone(), pool: 0 }, recorder })
     }
 
-    pub fn add_named_pool(&self, name: &str) -> Self {
-        self.add(Declared::Named(name.into()))
+    pub fn add_named_pool(&self, name: &str, is_region: bool) -> Self {
+        self.add(Declared::Named { name: name.into(), is_region })
     }
 
     pub fn add_private_pool(&self) -> Self {

@@ -71,6 +71,6 @@ const _: () = assert!(size_of::<Row>() <= 32);
 
 #[derive(Debug)]
 pub(crate) enum Declared {
-    Named(Box<str>),
+    Named { name: Box<str>, is_region: bool },
     Private { parent: PoolNumber },
 }

@@ -94,8 +94,9 @@ impl Writer {
                 self.row("wait", [awaited, None, stream, None]);
             }
             Row::Pool { pool, declared } => match *declared {
-                Declared::Named(name) => {
-                    self.row_with_text("pool", [column(pool), None, None, None], ["", "", &name]);
+                Declared::Named { name, is_region } => {
+                    let op = if is_region { "region" } else { "pool" };
+                    self.row_with_text(op, [column(pool), None, None, None], ["", "", &name]);
                 }
                 Declared::Private { parent } => {
                     self.row("private", [column(pool), None, None, column(parent)]);

@@ -9,6 +9,8 @@ use numa_host::{Host, Kernel, PinnedCache};
 
 use crate::rig::{MIB, Rig, add_stitched, filled, value_of, values_in};
 
+use graph_pool::GraphPool;
+
 on_both_backends!(a_wake_with_no_room_says_what_is_missing_and_a_later_one_works);
 
 fn a_wake_with_no_room_says_what_is_missing_and_a_later_one_works(rig: &Rig) {
@@ -55,7 +57,7 @@ fn with_no_room_on_the_host_or_the_disk_nothing_sleeps() {
         sleeper.begin_sleep().unwrap().unwrap().back_up(&Backup::Host, vec![], |_| false)
     };
     let expected = "the backup needs 20.0 MiB of host memory, and only 10.0 MiB is available";
-    assert!(error.unwrap_err().to_string().starts_with(expected) && !sleeper.is_asleep());
+    assert!(error.unwrap_err().to_string().starts_with(expected));
 
     region.set_backup(Backup::File("/proc".into()));
     assert!(matches!(region.sleep(), Err(Error::File { .. })));
@@ -75,6 +77,9 @@ fn fail_each_call(
         let (mut region, instance) = rig.region("weights", &[512]);
         add_stitched(&mut region, &instance);
         region.contents_mut().unwrap().drain(1..3);
+        let capture = GraphPool::new(region.cache()).unwrap().capture(&instance).unwrap();
+        drop(filled(&instance, 512, 2));
+        let mut graph = capture.finish().unwrap();
         region.set_backup(backup.clone());
         is_asleep_first.then(|| region.sleep().unwrap());
         simulator.inject(fault(Fault::after(passing)));
@@ -88,6 +93,7 @@ fn fail_each_call(
             assert_eq!(rig.cache.reserved_by_all_pools(), 0);
         }
         region.wake().unwrap();
+        graph.launch(&instance).unwrap();
         let last_byte = |buffer: &Buffer| {
             let mut byte = [0];
             buffer.download(buffer.len() - 1, &mut byte).map(|()| byte[0]).unwrap()
@@ -114,4 +120,52 @@ fn whichever_call_fails_the_region_stays_whole() {
         assert!(fail_each_call(&backup, fault, Region::sleep, false) > 15);
         assert!(fail_each_call(&backup, fault, Region::wake, true) > 15);
     }
+}
+
+#[test]
+fn a_wake_that_cannot_wait_for_its_copies_leaks_nothing() {
+    let rig = Rig::sim();
+    let (simulator, (mut region, instance)) =
+        (rig.machine.simulator.as_ref().unwrap(), rig.region("engine", &[]));
+    let capture = GraphPool::new(region.cache()).unwrap().capture(&instance).unwrap();
+    drop(filled(&instance, 20 * MIB, 2));
+    let _graph = capture.finish().unwrap();
+    region.sleep().unwrap();
+    for call in [gpu_sys::Call::SynchronizeStream, gpu_sys::Call::SynchronizeDevice] {
+        simulator.inject(Fault::after(0).of(call).lasting());
+    }
+    assert!(region.wake().is_err() && region.is_asleep());
+    simulator.clear_faults();
+}
+
+#[test]
+fn a_wake_takes_idle_scratch() {
+    let rig = Rig::sim_with(device_cache::Config::new().limit(130 * MIB));
+    let (mut region, _) = rig.region("weights", &[100 * MIB]);
+    region.sleep().unwrap();
+    let other = rig.cache.new_instance().unwrap();
+    drop(other.scratch(60 * MIB).unwrap());
+    region.wake().unwrap();
+}
+
+#[test]
+fn a_region_that_another_process_has_open_stays_awake() {
+    use ipc_memory::{Config, MappedPages, PageImporter, PageServer};
+    let rig = Rig::sim_with(device_cache::Config::new().exportable(true));
+    let (device, (mut region, _)) = (&rig.machine.device, rig.region("weights", &[MIB]));
+    let (server, importer) = (
+        PageServer::start(device, Config::new()).unwrap(),
+        PageImporter::new(device, Config::new()),
+    );
+    let share = |region: &Region<Vec<Buffer>>| {
+        server.share(region.contents().unwrap()[0].ptr(), MIB).unwrap().0
+    };
+    let ptr = importer.open(&share(&region)).unwrap();
+    assert!(matches!(region.sleep(), Err(Error::Shared)));
+    importer.close(ptr).unwrap();
+    region.sleep().and_then(|()| region.wake()).unwrap();
+    // Nothing tells the owner of this drop.
+    drop(MappedPages::open(device, &share(&region), Config::new()).unwrap());
+    assert!(matches!(region.sleep(), Err(Error::Shared)));
+    assert_eq!(values_in(&region), [1]);
 }

@@ -101,3 +101,22 @@ fn nothing_sleeps_during_a_capture_or_under_a_graph_of_other_code(rig: &Rig) {
     }
     assert_eq!(values_in(&region), [1]);
 }
+
+#[test]
+fn a_wake_never_lifts_the_bars_of_the_next_sleep_of_its_pool() {
+    let rig = Rig::sim();
+    let (mut first, instance) = rig.region("engine", &[]);
+    let capture = GraphPool::new(first.cache()).unwrap().capture(&instance).unwrap();
+    drop(filled(&instance, MIB, 1));
+    let mut graph = capture.finish().unwrap();
+    let mut second = gpu_sleep::Region::of_whole(first.cache(), ()).unwrap();
+    for _ in 0..50 {
+        first.sleep().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| first.wake().unwrap());
+            while second.sleep().is_err() {}
+        });
+        assert!(is_asleep(graph.launch(&instance)));
+        second.wake().unwrap();
+    }
+}

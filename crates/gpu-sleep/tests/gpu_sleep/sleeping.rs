@@ -112,7 +112,10 @@ fn cycles_leak_nothing(rig: &Rig) {
         region.sleep().unwrap();
         let free = rig.machine.device.memory_info().unwrap().free;
         region.wake().unwrap();
-        (free, rig.machine.device.resources())
+        // How many events the staged copies keep depends on how their threads took turns.
+        let resources = rig.machine.device.resources();
+        assert!(resources.events < 20);
+        (free, resources.total() - resources.events)
     };
     let [_, early] = [cycle(), cycle()];
     assert_eq!((0..20).map(|_| cycle()).last(), Some(early));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Weak;
 
 use crate::backend::{Backend, Handle, RawPage};
 use crate::error::require;
@@ -22,6 +23,13 @@ pub(crate) struct Directory {
     /// A process that imports its own page may be given the handle that it has already.
     imported: Vec<RawPage>,
     pages_made: u64,
+    lenders: Vec<Weak<dyn PageLender>>,
+}
+
+/// Code that gives exportable pages to other processes.
+pub trait PageLender: Send + Sync {
+    /// Whether one of those processes may still have any of `pages` open. It may wait to find out.
+    fn may_have_open(&self, pages: &[PageId]) -> bool;
 }
 
 /// Names an exportable page of one device. It is never reused.
@@ -143,7 +151,7 @@ impl Device {
                     at = ptr + size as u64;
                 }
                 _ => {
-                    let message = "the memory does not lie in exportable pages";
+                    let message = "the memory is asleep, or does not lie in exportable pages";
                     return Err(Error::new(ErrorKind::NotSupported, message));
                 }
             }
@@ -170,6 +178,23 @@ impl Device {
             *kept = KeptDescriptor::new(unsafe { backend.export_page(*page) }?);
         }
         Ok(kept.as_ref().map(KeptDescriptor::number))
+    }
+
+    /// Makes [`is_open_elsewhere`](Self::is_open_elsewhere) ask `lender`, for as long as that lives.
+    pub fn add_page_lender(&self, lender: Weak<dyn PageLender>) {
+        let lenders = &mut self.directory().lenders;
+        lenders.retain(|it| it.strong_count() > 0);
+        lenders.push(lender);
+    }
+
+    /// Whether another process may have a page open that is mapped in one of `ranges`.
+    pub fn is_open_elsewhere(&self, ranges: &[Range<DevicePtr>]) -> bool {
+        let directory = self.directory();
+        let mappings = ranges.iter().flat_map(|range| directory.mappings.range(range.clone()));
+        let pages = Vec::from_iter(mappings.filter_map(|(_, &(_, id))| id));
+        let lenders = Vec::from_iter(directory.lenders.iter().filter_map(Weak::upgrade));
+        drop(directory);
+        !pages.is_empty() && lenders.iter().any(|lender| lender.may_have_open(&pages))
     }
 
     /// Whether the page has not been released.

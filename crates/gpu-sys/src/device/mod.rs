@@ -29,7 +29,7 @@ pub use capture_gate::{CaptureHold, CaptureNotice, HiddenCaptures};
 pub use capture_status::CaptureId;
 pub use deferred::Deferred;
 use directory::Directory;
-pub use directory::{MappedPage, PageId};
+pub use directory::{MappedPage, PageId, PageLender};
 pub use event::Event;
 pub use free_guard::FreeGuard;
 use free_guard::Frees;

@@ -139,9 +139,14 @@ impl Framework {
         self.homes.forget_twins(|it| it.stream().as_raw() == stream && it.stream().is_in_reach());
     }
 
-    /// The cache, and its pool of plain memory if that has been made.
+    /// The pool of plain memory, if that has been made.
+    pub fn plain_cache(&self) -> Option<&DeviceCache> {
+        self.homes.plain.get().map(|home| &home.cache)
+    }
+
+    /// The framework's own cache, and that pool.
     pub fn usual_caches(&self) -> impl Iterator<Item = &DeviceCache> {
-        [&self.cache].into_iter().chain(self.homes.plain.get().map(|home| &home.cache))
+        [&self.cache].into_iter().chain(self.plain_cache())
     }
 
     /// Those, and the pools of its regions.

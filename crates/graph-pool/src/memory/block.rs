@@ -54,7 +54,9 @@ impl Arena {
             None => {
                 self.check_awake(&self.state())?;
                 let attempt = || self.place_or_fetch(request, owner, ReclaimLevel::Thorough);
-                self.membership.parent.handle_oom_of(&**self, request, attempt)?
+                // A sleep may have begun meanwhile, and is then the real cause.
+                let placed = self.membership.parent.handle_oom_of(&**self, request, attempt);
+                placed.or_else(|error| self.check_awake(&self.state()).and(Err(error)))?
             }
         };
         let watch = self.sequencer.new_watch();

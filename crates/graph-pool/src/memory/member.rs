@@ -97,9 +97,12 @@ impl GroupMember for Arena {
         self.state().live.values().filter_map(|it| Some(it.keep_alive.upgrade()? as _)).collect()
     }
 
-    fn bar_launches(&self, is_barred: bool) -> bool {
+    fn bar_launches(&self, is_barred: bool) {
         self.sequencer.bar_launches(&self.is_barring_launches, is_barred);
-        self.state().users.values().all(|user| user.launcher != Some(Launcher::OtherCode))
+    }
+
+    fn has_unseen_graph(&self) -> bool {
+        self.state().users.values().any(|user| user.launcher == Some(Launcher::OtherCode))
     }
 
     fn check(&self) -> Checked {

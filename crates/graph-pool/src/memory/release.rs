@@ -85,7 +85,7 @@ impl State {
 
     /// Says whether the work on that memory allowed it.
     fn release_idle(&mut self) -> Result<bool> {
-        if self.table.is_being_copied {
+        if self.table.is_being_copied() {
             return Ok(false);
         }
         for point in &self.freed_work {

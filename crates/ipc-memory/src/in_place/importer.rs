@@ -143,7 +143,7 @@ impl PageImporter {
         let (recalls, state) = (Arc::new(channel), Arc::downgrade(&self.state));
         let channel = recalls.clone();
         spawn("vramp-recall", move || answer_recalls(&channel, server, &state))?;
-        Ok(Server { fetched: Fetched::default(), recalls })
+        Ok(Server { fetched: Fetched::for_keeper(), recalls })
     }
 }
 

@@ -34,12 +34,16 @@ pub struct MappedPages {
 pub(super) struct Fetched {
     channel: Option<Channel>,
     pub pages: HashMap<u64, Page>,
+    /// Whether its owner answers recalls, and so tells the server which pages it has open.
+    tells: bool,
 }
 
 struct UntilSynchronized(#[expect(dead_code, reason = "it is only dropped")] Vec<Unmapping>);
 
 impl MappedPages {
     /// Maps the pages of a handle from [`PageServer::share`](crate::PageServer::share) for `device`.
+    ///
+    /// Their owner does not learn of the drop, and so counts them as open until it releases them.
     pub fn open(device: &Device, handle: &[u8], config: Config) -> Result<Self> {
         Fetched::default().map((device, &config), &Handle::decode(handle)?)
     }
@@ -56,6 +60,10 @@ impl MappedPages {
 }
 
 impl Fetched {
+    pub fn for_keeper() -> Self {
+        Self { tells: true, ..Self::default() }
+    }
+
     /// Maps the handle's pages, after fetching those that it lacks.
     pub fn map(
         &mut self,
@@ -68,7 +76,7 @@ impl Fetched {
                 let connect =
                     || greet(&socket_of(handle.server), device, config, Role::Pages).map(|it| it.0);
                 let channel = self.channel.take().map_or_else(connect, Ok)?;
-                channel.send(Message::Fetch { request: 1, page: id }, None);
+                channel.send(Message::Fetch { request: 1, page: id, tells: self.tells }, None);
                 let descriptor = match channel.receive_by(Deadline::after(config.timeout))? {
                     (Message::Granted { .. }, descriptor) => {
                         descriptor.ok_or(ErrorKind::Malformed("without its descriptor"))?

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::Deadline;
-use gpu_sys::{Device, DevicePtr, PageId};
+use gpu_sys::{Device, DevicePtr, PageId, PageLender};
 
 use super::handle::{Handle, socket_of};
 use crate::error::{check_not_forked, require};
@@ -29,14 +28,14 @@ const RECALL_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct PageServer {
     _server: Server,
     id: u64,
-    signals: Arc<Signals>,
     shared: Arc<Shared>,
 }
 
 /// What the server's thread sees too.
 struct Shared {
     device: Device,
-    offered: Mutex<rank::OfferedPages, BTreeMap<u64, PageId>>,
+    signals: Arc<Signals>,
+    offered: Mutex<rank::OfferedPages, BTreeMap<u64, Offered>>,
     has_served: AtomicBool,
     /// Whether a peer that keeps pages may have got one since the last recall.
     may_be_kept: AtomicBool,
@@ -45,6 +44,12 @@ struct Shared {
     answered: AtomicU64,
     /// The pages that such peers had open at their latest answers.
     still_open: Mutex<rank::Leaf, BTreeSet<u64>>,
+}
+
+struct Offered {
+    id: PageId,
+    /// Whether a peer has fetched it that will never say when it is done.
+    is_open_for_good: bool,
 }
 
 struct Exporter {
@@ -71,6 +76,7 @@ impl PageServer {
         let (offered, has_served, may_be_kept, recalled, answered, still_open) = Default::default();
         let shared = Arc::new(Shared {
             device: device.clone(),
+            signals: signals.clone(),
             offered,
             has_served,
             may_be_kept,
@@ -80,9 +86,9 @@ impl PageServer {
         });
         let exporter = Exporter { shared: shared.clone(), keepers: BTreeMap::new(), sent: 0 };
         let role = (Role::Pages, id);
-        let _server =
-            Server::start(&socket_of(id), (device, config), role, signals.clone(), exporter)?;
-        Ok(Self { _server, id, signals, shared })
+        let _server = Server::start(&socket_of(id), (device, config), role, signals, exporter)?;
+        device.add_page_lender(Arc::<Shared>::downgrade(&shared));
+        Ok(Self { _server, id, shared })
     }
 
     /// A handle for [`MappedPages::open`](crate::MappedPages::open) to the pages behind `len` bytes at
@@ -95,8 +101,10 @@ impl PageServer {
         let pages = device.pages_under(ptr, len)?;
         let mut offered = self.shared.offered.lock();
         if pages.iter().any(|page| !offered.contains_key(&page.id.into())) {
-            offered.retain(|_, &mut id| device.has_page(id));
-            offered.extend(pages.iter().map(|page| (page.id.into(), page.id)));
+            offered.retain(|_, page| device.has_page(page.id));
+            for id in pages.iter().map(|page| page.id) {
+                offered.entry(id.into()).or_insert(Offered { id, is_open_for_good: false });
+            }
         }
         let entries = pages.iter().map(|page| (page.id.into(), page.size)).collect();
         Ok((Handle { server: self.id, pages: entries }.encode(), (ptr - pages[0].ptr) as usize))
@@ -114,43 +122,41 @@ impl PageServer {
     pub fn recall(&self) {
         if self.shared.device.origin().is_usable()
             && self.shared.may_be_kept.swap(false, SeqCst)
-            && self.recall_and_wait().is_err()
+            && self.shared.recall_and_wait().is_err()
         {
             tracing::warn!("another process has not yet given back the pages that it keeps");
         }
     }
+}
 
-    /// Recalls, and says whether any [`PageImporter`](crate::PageImporter) still has a page of `ranges`
-    /// open. It fails if one does not answer.
-    pub fn is_open_elsewhere(&self, ranges: &[Range<DevicePtr>]) -> Result<bool> {
-        let Shared { device, may_be_kept, still_open, .. } = &*self.shared;
-        check_not_forked(device)?;
-        may_be_kept.store(false, SeqCst);
-        self.recall_and_wait()?;
-        let open = still_open.lock().clone();
-        for range in ranges.iter().filter(|_| !open.is_empty()) {
-            let pages = device.pages_under(range.start, (range.end - range.start) as usize)?;
-            if pages.iter().any(|page| open.contains(&page.id.into())) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
+impl Shared {
     fn recall_and_wait(&self) -> Result<()> {
-        let number = self.shared.recalled.fetch_add(1, SeqCst) + 1;
+        let number = self.recalled.fetch_add(1, SeqCst) + 1;
         self.signals.waker.wake();
-        let is_answered = || Ok(self.shared.answered.load(SeqCst) >= number);
-        poll_until(Deadline::after(RECALL_TIMEOUT), is_answered)
+        poll_until(Deadline::after(RECALL_TIMEOUT), || Ok(self.answered.load(SeqCst) >= number))
+    }
+}
+
+impl PageLender for Shared {
+    /// It recalls first. A peer that does not answer may have any page that was offered.
+    fn may_have_open(&self, pages: &[PageId]) -> bool {
+        let is_unknown = self.recall_and_wait().is_err();
+        let open = self.still_open.lock().clone();
+        let offered = self.offered.lock();
+        let mut known = pages.iter().filter_map(|&id| offered.get(&id.into()));
+        known.any(|page| is_unknown || page.is_open_for_good || open.contains(&page.id.into()))
     }
 }
 
 impl Exporter {
-    fn answer_fetch(&self, channel: &Channel, request: u64, page: u64) {
+    fn answer_fetch(&self, channel: &Channel, request: u64, page: u64, tells: bool) {
         let Shared { device, offered, has_served, may_be_kept, .. } = &*self.shared;
         has_served.store(true, SeqCst);
         may_be_kept.fetch_or(!self.keepers.is_empty(), SeqCst);
-        let id = offered.lock().get(&page).copied();
+        let id = offered.lock().get_mut(&page).map(|page| {
+            page.is_open_for_good |= !tells;
+            page.id
+        });
         let (answer, descriptor) = match id.map_or(Ok(None), |id| device.export_page(id)) {
             Ok(None) => (Message::Refused { request, reason: Refusal::StaleTicket }, None),
             Ok(found) => (Message::Granted { request, segment_len: 0, legacy: None }, found),
@@ -166,8 +172,8 @@ impl Service for Exporter {
     fn handle(&mut self, peer: PeerId, channel: &Channel, message: Message) -> Result<(), Refusal> {
         match message {
             // A descriptor on its way keeps its page from the driver, so a peer gets one at a time.
-            Message::Fetch { request, page } if channel.is_drained() => {
-                self.answer_fetch(channel, request, page)
+            Message::Fetch { request, page, tells } if channel.is_drained() => {
+                self.answer_fetch(channel, request, page, tells)
             }
             Message::Keep if !self.keepers.contains_key(&peer) => {
                 self.keepers.insert(peer, Keeper { answered: self.sent, ..Keeper::default() });

@@ -72,8 +72,8 @@ pub(crate) enum Message {
         #[serde(with = "fixint::le")] count: u64,
         #[serde(with = "fixint::le")] checksum: u64,
     },
-    /// Asks for the descriptor of such a page.
-    Fetch { request: u64, page: u64 },
+    /// Asks for the descriptor of such a page. A client that `tells` will answer recalls about it.
+    Fetch { request: u64, page: u64, tells: bool },
     /// The client will keep such pages mapped, and answer recalls. The server says it back.
     Keep,
     /// The client is to unmap those that it has closed, and then say it back.
@@ -181,7 +181,7 @@ mod tests {
                 assert!(Message::decode(&altered).is_err());
             }
         }
-        assert_eq!(kinds, 19);
+        assert_eq!(kinds, 20);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use gpu_sleep::Backup;
 use super::{address, read_sized, required, slice_of};
 use crate::process::check_not_forked;
 use crate::regions::{self, Region};
-use crate::sleep::{self, RegionStats, Selection, SleepOptions};
+use crate::sleep::{self, Plan, RegionStats, Selection};
 use crate::status::{Result, Status, guarded};
 
 /// A region that exists keeps its backup, and a new one has it on the host.
@@ -19,6 +19,27 @@ pub const VRAMP_BACKUP_HOST: c_int = 1;
 pub const VRAMP_BACKUP_FILE: c_int = 2;
 /// They are lost, and the blocks hold zeros afterwards.
 pub const VRAMP_BACKUP_NONE: c_int = 3;
+
+/// How to sleep. All zeros are the defaults. Later versions may add fields at the end.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct SleepOptions {
+    /// Whether the pages outside all regions sleep too, with a backup on the host.
+    pub everything: bool,
+    /// Whether a backup on the host stays pinned after waking, for the next sleep.
+    pub keep_pinned: bool,
+    /// Whether no block is backed up this time, whatever its region's backup is.
+    pub discard_all: bool,
+    /// Blocks that are not backed up this time, by the pointers that were returned for them.
+    pub discarded: *const *mut c_void,
+    /// How many they are.
+    pub discarded_count: usize,
+    /// The tags of regions that are not backed up this time.
+    pub discarded_tags: *const *const c_char,
+    /// How many those are.
+    pub discarded_tag_count: usize,
+}
 
 /// Is shown one region, which is valid during the call.
 pub type RegionVisitor =
@@ -71,8 +92,7 @@ pub unsafe extern "C" fn vramp_region_set_default(tag: *const c_char) -> Status 
 /// The tag of the region that the calling thread allocates in, or null. It stays valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_region_current() -> *const c_char {
-    let is_usable = regions::any_is_entered() && check_not_forked().is_ok();
-    is_usable.then(regions::current).flatten().map_or(std::ptr::null(), |it| it.tag.as_ptr())
+    regions::current().map_or(std::ptr::null(), |it| it.tag.as_ptr())
 }
 
 /// Waits for the devices, backs up the live blocks of the `count` regions, or with none of all regions,
@@ -80,6 +100,7 @@ pub extern "C" fn vramp_region_current() -> *const c_char {
 ///
 /// Until they wake, their blocks may be freed but no work may touch them, and allocating in them fails.
 /// If a backup finds no room, a capture is open or another process has their memory open, nothing sleeps.
+/// A process that got pages through `vramp_export_pages` cannot be seen, and keeps the old ones.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_sleep(
     tags: *const *const c_char,
@@ -96,12 +117,14 @@ pub unsafe extern "C" fn vramp_sleep(
                 "there is no region to put to sleep: allocate in one, or ask for everything";
             return Err(Status::InvalidArgument.because(message));
         }
-        let discarded = slice_of(options.discarded, options.discarded_count)?;
-        sleep::sleep(
-            &chosen,
-            &options,
-            &HashSet::from_iter(discarded.iter().map(|&it| address(it))),
-        )
+        let blocks = slice_of(options.discarded, options.discarded_count)?;
+        let plan = Plan {
+            keeps_pinned: options.keep_pinned,
+            discards_all: options.discard_all,
+            discarded_regions: regions_of(options.discarded_tags, options.discarded_tag_count)?,
+            discarded_blocks: HashSet::from_iter(blocks.iter().map(|&it| address(it))),
+        };
+        sleep::sleep(&chosen, &plan)
     })
 }
 
@@ -172,10 +195,15 @@ unsafe fn region_of(tag: *const c_char) -> Result<Option<&'static Region>> {
 unsafe fn select(tags: *const *const c_char, count: usize) -> Result<Selection> {
     check_not_forked()?;
     // SAFETY: passed on to the caller.
-    let find = |&tag| required(unsafe { region_of(tag) }?);
-    // SAFETY: as above.
-    let named = unsafe { slice_of(tags, count) }?.iter().map(find).collect::<Result<Vec<_>>>()?;
+    let named = unsafe { regions_of(tags, count) }?;
     Ok(Selection { regions: if count == 0 { regions::all() } else { named }, has_rest: count == 0 })
+}
+
+/// # Safety
+/// As for `select`.
+unsafe fn regions_of(tags: *const *const c_char, count: usize) -> Result<Vec<&'static Region>> {
+    // SAFETY: passed on to the caller.
+    unsafe { slice_of(tags, count)?.iter().map(|&tag| required(region_of(tag)?)).collect() }
 }
 
 /// It is made absolute, since the program may change its working folder before it sleeps.

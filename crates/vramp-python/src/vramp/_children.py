@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing import spawn
 from typing import Any
 
+from vramp import memory_saver
 from vramp._imports import install_on_import
 
 _frameworks: set[str] = set()
@@ -27,6 +28,8 @@ def follow(frameworks: list[str]) -> None:
     for framework in frameworks:
         pass_on(framework)
         install_on_import(framework)
+    # That package may be the first to import PyTorch, and is then only half there as vramp is installed.
+    memory_saver.adapt_on_import()
 
 
 def follow_all() -> None:

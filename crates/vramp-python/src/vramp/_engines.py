@@ -24,7 +24,7 @@ def adapt() -> None:
     """Adapts each engine now if it has been imported, and otherwise once it is."""
     for name in _ALL_REDUCE_MODULES:
         after_import(name, _capture_in_plain_memory)
-    after_import("torch_memory_saver.entrypoint", memory_saver.adapt)
+    memory_saver.adapt_on_import()
     memory_saver.follow_environment()
 
 

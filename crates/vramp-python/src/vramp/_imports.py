@@ -18,11 +18,15 @@ Action = Callable[[ModuleType], None]
 
 
 def after_import(name: str, action: Action) -> None:
-    """Passes that module to `action` now if it has been imported, and otherwise once it is."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
+    """Passes that module to `action` now if it has been imported, and otherwise once it is.
+
+    A module that is half-way through its import is seen only by a call from before that began.
+    """
+    module = sys.modules.get(name)
+    if module is None:
         sys.meta_path.insert(0, _Finder(name, action))
+    elif not getattr(module.__spec__, "_initializing", False):
+        action(module)
 
 
 def install_on_import(framework: str) -> None:

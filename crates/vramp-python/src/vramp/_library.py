@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing import util
 from pathlib import Path
 from typing import Any
@@ -78,6 +80,16 @@ def check(status: int) -> None:
     """Raises if a call has failed."""
     if status != 0:
         raise RuntimeError(f"vramp: {last_error()}")
+
+
+@contextmanager
+def outside_regions() -> Iterator[None]:
+    """Makes this thread allocate in no region. It also serves as a decorator."""
+    check(load().vramp_region_enter(None))
+    try:
+        yield
+    finally:
+        load().vramp_region_leave()
 
 
 def counters(device: int) -> Any:

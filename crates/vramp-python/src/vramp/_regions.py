@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from vramp import _library, _torch_regions
@@ -39,7 +40,10 @@ class _RegionStats(ctypes.Structure):
     _fields_ = (
         ("tag", ctypes.c_char_p),
         ("is_asleep", ctypes.c_bool),
-        ("bytes", ctypes.c_uint64 * 4),
+        *(
+            (f"{it}_bytes", ctypes.c_uint64)
+            for it in ("allocated", "reserved", "sleeping", "backup")
+        ),
     )
 
 
@@ -52,6 +56,8 @@ class _SleepOptions(ctypes.Structure):
         ("discard_all", ctypes.c_bool),
         ("discarded", ctypes.POINTER(ctypes.c_void_p)),
         ("discarded_count", ctypes.c_size_t),
+        ("discarded_tags", ctypes.POINTER(ctypes.c_char_p)),
+        ("discarded_tag_count", ctypes.c_size_t),
     )
 
 
@@ -90,6 +96,7 @@ def sleep(
     everything: bool = False,
     keep_pinned: bool = False,
     discard: bool | Iterable[Any] = False,
+    force: bool = False,
 ) -> None:
     """Waits for the GPU, backs up those regions, or all, and gives their memory back to the driver.
 
@@ -98,25 +105,30 @@ def sleep(
     Args:
         everything: The memory outside all regions sleeps too, with a backup on the host.
         keep_pinned: A backup on the host stays pinned after waking, which makes the next sleep faster.
-        discard: Tensors, or addresses of storages, that need no backup this time. `True` is all.
+        discard: Tags, tensors or addresses of storages that need no backup this time. `True` is all.
+        force: Disregards the tensors that PyTorch counts as sent and not released. That count stays up for
+            good if the receiver has crashed, or has never opened the tensor.
 
     Raises:
         SleepError: a tag is unknown, the backup has no room, a graph is being captured, or another
             process has the memory open. Nothing has gone to sleep.
     """
     library, named = _serving_library(), _tag_array(tags)
-    if "torch" in _library.served and _torch_regions.is_open_without_vramp(tags, everything):
+    if not force and _torch_regions.is_open_without_vramp(tags, everything):
         raise SleepError(
-            "vramp: a tensor of the memory that is to sleep has been sent to another process, which has"
-            " not released it"
+            "vramp: a tensor of the memory that is to sleep has been sent to another process, which has not"
+            " released it. If that process has ended or will never open it, pass force=True"
         )
-    listed = [] if isinstance(discard, bool) else discard
-    addresses = [it if isinstance(it, int) else it.untyped_storage().data_ptr() for it in listed]
-    discarded = (ctypes.c_void_p * len(addresses))(*addresses)
-    options = _SleepOptions(everything, keep_pinned, discard is True, discarded, len(addresses))
+    options = _SleepOptions(everything, keep_pinned, discard is True, *_discarded(discard))
     _check(
         library.vramp_sleep(*named, ctypes.byref(options), ctypes.c_size_t(ctypes.sizeof(options)))
     )
+    if everything and (awake := regions()[None].reserved_bytes):
+        warnings.warn(
+            f"vramp: {awake} bytes stay awake, since only pages can sleep. They are plain memory, as with"
+            " expandable_segments:False, or of a pool with its own allocator",
+            stacklevel=2,
+        )
 
 
 def wake(*tags: str) -> None:
@@ -141,9 +153,8 @@ def regions() -> dict[str | None, RegionStats]:
 
     def add(_: int | None, pointer: Any) -> None:
         stats = pointer.contents
-        found[stats.tag and stats.tag.decode(errors="replace")] = RegionStats(
-            stats.is_asleep, *stats.bytes
-        )
+        figures = {it.name: getattr(stats, it.name) for it in fields(RegionStats)}
+        found[stats.tag and stats.tag.decode(errors="replace")] = RegionStats(**figures)
 
     _check(_library.load().vramp_visit_regions(_RegionVisitor(add), None))
     return found
@@ -194,6 +205,21 @@ def _encode(tag: str) -> bytes:
 
 def _tag_array(tags: Sequence[str]) -> tuple[Any, ctypes.c_size_t]:
     return (ctypes.c_char_p * len(tags))(*map(_encode, tags)), ctypes.c_size_t(len(tags))
+
+
+def _discarded(discard: bool | Iterable[Any]) -> tuple[Any, ...]:
+    """The addresses and the tags, each as an array and its length."""
+    listed = (
+        []
+        if isinstance(discard, bool)
+        else [discard]
+        if isinstance(discard, str)
+        else list(discard)
+    )
+    blocks = [it for it in listed if not isinstance(it, str)]
+    addresses = [it if isinstance(it, int) else it.untyped_storage().data_ptr() for it in blocks]
+    tags = _tag_array([it for it in listed if isinstance(it, str)])
+    return (ctypes.c_void_p * len(addresses))(*addresses), len(addresses), *tags
 
 
 def _check(status: int) -> None:

@@ -3,7 +3,6 @@
 import functools
 import struct
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ _COUNTER = struct.Struct("q")
 _sent: dict[tuple[bytes, int], tuple[int, int]] = {}
 
 
-def backward_on_this_thread() -> AbstractContextManager[Any]:
+def backward_on_this_thread() -> Any:
     """A region belongs to a thread, and PyTorch would hand a backward pass to threads of its own."""
     import torch
 
@@ -32,7 +31,7 @@ def adapt() -> None:
     # These allocate the random generator's seed, which every later graph writes at each replay.
     for name in ("capture_begin", "register_generator_state"):
         if original := getattr(torch.cuda.CUDAGraph, name, None):
-            setattr(torch.cuda.CUDAGraph, name, _outside_regions(original))
+            setattr(torch.cuda.CUDAGraph, name, _library.outside_regions()(original))
     torch._C._cuda_memorySnapshot = _with_regions(torch._C._cuda_memorySnapshot)
 
 
@@ -54,7 +53,7 @@ def watch_sending() -> None:
             limit = 2 * len(_sent) + 1024
         return shared
 
-    torch.UntypedStorage._share_cuda_ = share  # type: ignore[method-assign]
+    torch.UntypedStorage._share_cuda_ = share
 
 
 def is_open_without_vramp(tags: Collection[str], everything: bool) -> bool:
@@ -64,22 +63,19 @@ def is_open_without_vramp(tags: Collection[str], everything: bool) -> bool:
     no receiver has shown that it has vramp.
     """
 
-    def is_chosen(region: bytes | None) -> bool:
-        return everything if region is None else not tags or region.decode(errors="replace") in tags
-
-    def chosen_addresses(segment: _segments.Segment) -> range:
-        is_awake_page = segment.is_mapped and not segment.is_asleep
-        return range(
-            segment.ptr, segment.ptr + segment.size * (is_awake_page and is_chosen(segment.region))
-        )
+    def addresses_if_chosen(segment: _segments.Segment) -> range | None:
+        tag = segment.region and segment.region.decode(errors="replace")
+        is_chosen = everything if tag is None else not tags or tag in tags
+        can_sleep = segment.is_mapped and not segment.is_asleep
+        return range(segment.ptr, segment.ptr + segment.size) if is_chosen and can_sleep else None
 
     _forget_released()
     sent = list(_sent.values())
-    for device in {device for device, _ in sent if not _library.load().vramp_has_receivers(device)}:
-        chosen = list(filter(None, _segments.describe(device, chosen_addresses)))
-        if any(ptr in addresses for _, ptr in sent for addresses in chosen):
-            return True
-    return False
+    unasked = {device for device, _ in sent if not _library.load().vramp_has_receivers(device)}
+    chosen = [
+        it for device in unasked for it in _segments.describe(device, addresses_if_chosen) if it
+    ]
+    return any(ptr in addresses for _, ptr in sent for addresses in chosen)
 
 
 def _forget_released() -> None:
@@ -94,18 +90,6 @@ def _forget_released() -> None:
         counter = _COUNTERS_START + index * _COUNTER.size
         if not read(file) or _COUNTER.unpack_from(read(file), counter)[0] <= 0:
             _sent.pop((file, index), None)
-
-
-def _outside_regions(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def call(*arguments: Any, **named: Any) -> Any:
-        _library.check(_library.load().vramp_region_enter(None))
-        try:
-            return original(*arguments, **named)
-        finally:
-            _library.load().vramp_region_leave()
-
-    return call
 
 
 def _with_regions(take_snapshot: Callable[..., Any]) -> Callable[..., Any]:

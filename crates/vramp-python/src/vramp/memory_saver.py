@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from vramp import _library, _regions
+from vramp._imports import after_import
 
 __all__ = ["TorchMemorySaver", "configure_subprocess", "torch_memory_saver"]
 
@@ -144,11 +145,15 @@ def configure_subprocess() -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def adapt(entry_point: ModuleType) -> None:
+def adapt_on_import() -> None:
     """Gives that package's class these methods. Its own would pause nothing, since they hook cudaMalloc."""
+    after_import("torch_memory_saver", _adapt)
+
+
+def _adapt(package: ModuleType) -> None:
     for name, method in vars(TorchMemorySaver).items():
-        if not name.startswith("_"):
-            setattr(entry_point.TorchMemorySaver, name, method)
+        if "torch" in _library.served and not name.startswith("_"):
+            setattr(package.TorchMemorySaver, name, method)
 
 
 def follow_environment() -> None:

@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import threading
 
-from vramp import _children, _engines, _library, _releases, _torch_regions
+from vramp import _children, _engines, _library, _memory_kind, _releases, _torch_regions
 from vramp._library import InstallError
 from vramp._memory_kind import plain as plain_memory
 
@@ -35,6 +35,7 @@ def install() -> None:
             _library.served.add("torch")
             _children.pass_on("torch")
             _torch_regions.watch_sending()
+            _memory_kind.keep_announced()
             _engines.adapt()
             _library.disable_nccl_graph_registration()
 

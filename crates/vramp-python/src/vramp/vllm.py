@@ -8,6 +8,7 @@ import gc
 import importlib
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from vramp import _library, _regions
 from vramp._imports import after_import
 
 _DEFAULT_TAG, _GRAPH_TAG = "default", "cudagraph"
+_BACKENDS = "vllm.device_allocator.sleep_mode_backend"
 
 
 class Allocator:
@@ -49,10 +51,8 @@ class Allocator:
         backed_up = self._known(_DEFAULT_TAG if offload_tags is None else offload_tags)
         # Neither garbage nor idle pages should need a backup, or memory on waking.
         _empty_cache()
-        # These come first, since they may find no room, and then nothing has been lost.
-        if backed_up:
-            _regions.sleep(*backed_up, discard=discardable)
-        self.discard(tuple(self._tags))
+        if self._tags:
+            _regions.sleep(*self._tags, discard=[*discardable, *self._tags.difference(backed_up)])
 
     def discard(self, tags: tuple[str, ...] | str) -> None:
         """Puts those tags to sleep with no backup."""
@@ -81,34 +81,24 @@ class Allocator:
 
 def register() -> None:
     """The entry point. Under vramp it makes vLLM's default sleep backend use this module's allocator."""
-    factory = importlib.import_module(
-        "vllm.device_allocator.sleep_mode_backend"
-    ).SleepModeBackendFactory
-    _register_backend(factory)
-    if "torch" in _library.served:
+    # An older vLLM has another protocol, and keeps its own allocator.
+    if "torch" in _library.served and find_spec(_BACKENDS):
+        _register_backend()
         after_import("vllm.device_allocator.cumem", _replace_allocator)
 
 
-def __getattr__(name: str) -> Any:
-    """`Backend`, for `--sleep-mode-backend vramp`. Its base class exists only once vLLM is imported."""
-    if name != "Backend":
-        raise AttributeError(name)
-    base = importlib.import_module("vllm.device_allocator.sleep_mode_backend").CuMemBackend
-    is_supported = classmethod(lambda _: "torch" in _library.served)
-    return type(name, (base,), {"is_supported": is_supported})
-
-
 @functools.cache
-def _register_backend(factory: Any) -> None:
-    """vLLM may load its plug-ins more than once, and refuses a name that it has."""
-    factory.register_backend("vramp", __name__, "Backend")
+def _register_backend() -> None:
+    """A second name for that backend. vLLM may load its plug-ins twice, and refuses a name that it has."""
+    importlib.import_module(_BACKENDS).SleepModeBackendFactory.register_backend(
+        "vramp", _BACKENDS, "CuMemBackend"
+    )
 
 
 def _replace_allocator(cumem: ModuleType) -> None:
     # An allocator of vLLM's own that has been made already has memory, which only it can put to sleep.
-    cumem.CuMemAllocator.instance = cumem.CuMemAllocator.instance or Allocator(
-        cumem.DEFERRABLE_TAGS
-    )
+    if hasattr(cumem, "DEFERRABLE_TAGS") and cumem.CuMemAllocator.instance is None:
+        cumem.CuMemAllocator.instance = Allocator(cumem.DEFERRABLE_TAGS)
 
 
 def _empty_cache() -> None:

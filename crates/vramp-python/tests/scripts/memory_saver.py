@@ -6,10 +6,12 @@ import sys
 import tempfile
 import threading
 
+# Before PyTorch, so that it is the package's own import which installs vramp.
+package = importlib.import_module(sys.argv[1])
+
 import torch
 from rig import MIB, filled, values
 
-package = importlib.import_module(sys.argv[1])
 saver, SIZE = package.torch_memory_saver, 20 * MIB
 saver.hook_mode = "preload"
 

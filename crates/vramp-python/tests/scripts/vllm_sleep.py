@@ -1,5 +1,6 @@
 """Makes the calls of vLLM's worker at both sleep levels. With an argument, they go through vLLM itself."""
 
+import importlib
 import sys
 from types import SimpleNamespace
 
@@ -10,18 +11,16 @@ from vramp.vllm import Allocator
 SIZE = 20 * MIB
 
 if sys.argv[1:]:
+    # Where there is no driver, vLLM finds neither its platform nor its own allocator's library.
+    sys.modules["vllm.cumem_allocator"] = None
+    from vllm import device_allocator
     from vllm.device_allocator.sleep_mode_backend import SleepModeBackendFactory
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    from vllm.device_allocator import cumem
-
-    # Where there is no driver, vLLM finds neither its platform nor its own allocator's library.
-    cumem.cumem_available = True
-    sys.modules["vllm.device_allocator"].current_platform = SimpleNamespace(
-        is_cuda_alike=lambda: True
-    )
-    allocator = sys.modules["vllm.device_allocator"].get_mem_allocator_instance()
+    importlib.import_module("vllm.device_allocator.cumem").cumem_available = True
+    device_allocator.current_platform = SimpleNamespace(is_cuda_alike=lambda: True)
+    allocator = device_allocator.get_mem_allocator_instance()
     backend = SleepModeBackendFactory.create_backend(
         SimpleNamespace(sleep_mode_backend=sys.argv[1])
     )

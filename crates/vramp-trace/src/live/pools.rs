@@ -66,9 +66,14 @@ impl Pools {
         }
     }
 
-    pub fn open_named(&mut self, id: u64, name: Option<String>) -> Result<Op, Cause> {
+    pub fn open_named(
+        &mut self,
+        id: u64,
+        name: Option<String>,
+        is_region: bool,
+    ) -> Result<Op, Cause> {
         let name = name.unwrap_or_else(|| format!("pool {id}"));
-        Ok(Op::OpenPool { pool: self.open(id, Pool { name, ..Pool::default() })? })
+        Ok(Op::OpenPool { pool: self.open(id, Pool { name, ..Pool::default() })?, is_region })
     }
 
     pub fn open_private(&mut self, id: u64, parent: u64) -> Result<Op, Cause> {

@@ -85,7 +85,9 @@ impl Table<'_> {
             (b"trim", _) => Op::Trim { pool: live.pools.index(pool()?)? },
             (b"sleep", _) => Op::Sleep { pool: live.set_asleep(pool()?, true)? },
             (b"wake", _) => Op::Wake { pool: live.set_asleep(pool()?, false)? },
-            (b"pool", _) => live.pools.open_named(id()?, row.text(Column::Name))?,
+            (b"pool" | b"region", _) => {
+                live.pools.open_named(id()?, row.text(Column::Name), op == b"region")?
+            }
             (b"private", _) => live.pools.open_private(id()?, pool()?)?,
             (b"begin", _) => live.stream(stream()?).and_then(|on| live.pools.begin(pool()?, on))?,
             (b"finish", _) => live.pools.finish(pool()?)?,

@@ -93,7 +93,7 @@ impl Cursor {
             {
                 let id = self.next as u64 + 1;
                 self.pool_ids.insert(name.clone(), id);
-                return live.pools.open_named(id, Some(name.to_string())).map(Some);
+                return live.pools.open_named(id, Some(name.to_string()), false).map(Some);
             }
             let (address, index) = (entry.addresses.start, self.next);
             self.next += 1;

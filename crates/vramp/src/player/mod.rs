@@ -136,7 +136,9 @@ impl Player {
             Op::Trim { pool, .. } => self.pools.trim(pool)?,
             Op::Sleep { pool, .. } => self.sleep(pool)?,
             Op::Wake { pool, .. } => self.wake(pool, reader)?,
-            Op::OpenPool { pool, .. } => self.pools.open_named(pool, reader.pool_name(pool))?,
+            Op::OpenPool { pool, is_region, .. } => {
+                self.pools.open_named(pool, reader.pool_name(pool), is_region)?
+            }
             Op::OpenGraphPool { pool, parent, .. } => self.pools.open_for_graphs(pool, parent)?,
             Op::BeginCapture { pool, stream, .. } => {
                 self.pools.begin_capture(pool, &mut self.streams, stream)?;

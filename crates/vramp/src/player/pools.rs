@@ -67,12 +67,20 @@ impl Pools {
         }
     }
 
-    pub fn open_named(&mut self, pool: usize, name: Option<&str>) -> Result<(), Fault> {
+    pub fn open_named(
+        &mut self,
+        pool: usize,
+        name: Option<&str>,
+        is_region: bool,
+    ) -> Result<(), Fault> {
         let mut name = name.unwrap_or_default().to_owned();
         while self.cache.find_pool(&name).is_some() {
             name += &format!(" #{pool}");
         }
-        let cache = self.cache.create_pool(&name, self.config.clone())?;
+        let cache = match is_region {
+            true => self.cache.create_region(&name),
+            false => self.cache.create_pool(&name, self.config.clone()),
+        }?;
         self.others.insert(pool, Pool::Named { cache, instances: BTreeMap::new() });
         Ok(())
     }

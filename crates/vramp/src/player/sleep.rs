@@ -26,7 +26,7 @@ impl Player {
             Entry::Vacant(entry) => entry.insert(Region::of_whole(cache, ()).map_err(fault)?),
         };
         region.set_backup(Backup::None);
-        // SAFETY: no work is queued on a block that has no word.
+        // SAFETY: the pool's blocks now count as unwritten, and the replay queues nothing on those.
         unsafe { region.sleep_unchecked() }.map_err(fault)
     }
 

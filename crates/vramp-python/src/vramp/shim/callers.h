@@ -1,6 +1,7 @@
 // Telling which of PyTorch's libraries has made a call.
 #pragma once
 
+#include <dlfcn.h>
 #include <link.h>
 
 #include <cstdint>
@@ -13,6 +14,16 @@ class Code {
  public:
   explicit Code(const char* library) : library_(library) {
     dl_iterate_phdr(visit, this);
+  }
+
+  // One exported function of it, or nothing if there is none of that name.
+  Code(void* library, const char* symbol) {
+    Dl_info info;
+    void* entry = nullptr;
+    if (void* start = dlsym(library, symbol); start && dladdr1(start, &info, &entry, RTLD_DL_SYMENT)) {
+      start_ = reinterpret_cast<uintptr_t>(start);
+      end_ = start_ + static_cast<ElfW(Sym)*>(entry)->st_size;
+    }
   }
 
   bool contains(const void* return_address) const {
@@ -34,7 +45,7 @@ class Code {
     return 0;
   }
 
-  const char* library_;
+  const char* library_ = nullptr;
   uintptr_t start_ = 0, end_ = 0;
 };
 

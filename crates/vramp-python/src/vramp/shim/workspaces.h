@@ -9,17 +9,17 @@
 
 namespace vramp {
 
-// Tensors are allocated from libtorch_cpu, so that the size alone never decides.
+// A workspace has one of two sizes, and is allocated by libtorch_cuda itself. New tensors are allocated by
+// libtorch_cpu, and resized ones by one function of libtorch_cuda.
 inline bool is_cublas_workspace(size_t size, const void* return_address) {
-  static const Code code("libtorch_cuda.so");
-  auto size_by = [](const char* symbol) {
-    // It is not linked, since the shim must also load without it.
-    static void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<size_t (*)()>(dlsym(library, symbol));
-  };
-  static auto of_cublas = size_by("_ZN2at4cuda22getChosenWorkspaceSizeEv");
-  static auto of_cublas_lt = size_by("_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv");
-  return code.contains(return_address) &&
+  // It is not linked, since the shim must also load without it.
+  static void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  static const Code all("libtorch_cuda.so");
+  static const Code resizing(library, "_ZN2at6native17resize_bytes_cudaEPN3c1011StorageImplEm");
+  using GetSize = size_t (*)();
+  static auto of_cublas = GetSize(dlsym(library, "_ZN2at4cuda22getChosenWorkspaceSizeEv"));
+  static auto of_cublas_lt = GetSize(dlsym(library, "_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv"));
+  return all.contains(return_address) && !resizing.contains(return_address) &&
          ((of_cublas && size == of_cublas()) || (of_cublas_lt && size == of_cublas_lt()));
 }
 
