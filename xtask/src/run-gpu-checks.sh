@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs]
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines]
 # The default is all that were packed.
 # It needs the first GPU to itself.
 set -u
@@ -29,7 +29,7 @@ run_c_program() {
 
 if [ $# = 0 ]; then
     if [ -d c10 ]; then set -- c10; fi
-    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs; fi
+    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines; fi
 fi
 for part; do
     case $part in
@@ -55,13 +55,14 @@ for part; do
     python) install_wheel; check python3 -m pytest -q python ;;
     differential) install_wheel; check env -C python/tests python3 -m differential --processes 6 ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
+    engines) install_wheel; for name in sending sleeping; do check python3 python/benchmark/$name.py; done ;;
     bench)
         for suite in cache shapes graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
         install_wheel
         check bin/vramp-bench --suite c-library --library "$PWD/site/vramp/lib/libvramp.so"
         ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench or jobs" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs or engines" >&2
         exit 2
         ;;
     esac

@@ -176,8 +176,9 @@ impl HostBackup {
 
 /// The pinned memory that the sleepers of one device can share.
 pub fn pinned_cache_for(device: &Device) -> Result<PinnedCache> {
-    let threads = std::env::var("TUNE_THREADS").map_or(8, |it| it.parse().unwrap());
-    Ok(PinnedCache::with_config(device, numa_host::Config::new().staging_threads(threads))?)
+    // With 2 MiB the bus waits between copies, and chunks of 8 MiB fall out of the CPU's cache.
+    let config = numa_host::Config::new().staging_threads(14).staging_chunk(4 << 20);
+    Ok(PinnedCache::with_config(device, config)?)
 }
 
 /// Touching more than there is would not fail, but call the kernel's out-of-memory killer.

@@ -33,6 +33,7 @@ pub struct Config {
     pub(crate) limit: usize,
     pub(crate) max_wait: Duration,
     pub(crate) staging_threads: usize,
+    pub(crate) staging_chunk: usize,
     pub(crate) host: Option<Host>,
     pub(crate) observer: Option<Arc<dyn Observer>>,
 }
@@ -54,6 +55,7 @@ impl Config {
             limit: usize::MAX,
             max_wait: Duration::from_secs(5),
             staging_threads: 8,
+            staging_chunk: 2 << 20,
             host: None,
             observer: None,
         }
@@ -98,6 +100,12 @@ impl Config {
     /// caller's own.
     pub fn staging_threads(self, staging_threads: usize) -> Self {
         Self { staging_threads, ..self }
+    }
+
+    /// The most bytes that such a thread copies at a time, rounded up to a power of two between 4 KiB and
+    /// 1 GiB. Each thread has two such chunks. The default is 2 MiB.
+    pub fn staging_chunk(self, bytes: usize) -> Self {
+        Self { staging_chunk: bytes.clamp(4096, 1 << 30).next_power_of_two(), ..self }
     }
 
     /// The machine, in place of [`Host::new`].

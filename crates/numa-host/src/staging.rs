@@ -13,7 +13,6 @@ use crate::error::check_not_forked;
 use crate::pool::MayBlock;
 use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, workers};
 
-const CHUNK: usize = 2 << 20;
 const MIN_CHUNK: usize = 4096;
 const CHUNKS_PER_THREAD: usize = 2;
 
@@ -120,17 +119,15 @@ impl PinnedCache {
     ) -> Result<(Vec<Vec<Chunk>>, usize)> {
         let pool = self.pool();
         check_not_forked(pool.origin)?;
-        if ptr.checked_add((len + 2 * CHUNK) as u64).is_none() {
+        if ptr.checked_add(len.saturating_add(4 * pool.config.staging_chunk) as u64).is_none() {
             return Err(ErrorKind::SizeOverflow.into());
         }
         stream.refuse_capture()?;
         // Powers of two, so that copies of all lengths share a few sizes.
         let room = 1 << (pool.config.limit - self.stats().live_bytes).max(1).ilog2();
-        #[allow(non_snake_case)]
-        let TUNE =
-            std::env::var("TUNE_CHUNK").map_or(CHUNK, |it| it.parse::<usize>().unwrap() << 20);
-        let step = len.min(TUNE).next_power_of_two().min(room).max(MIN_CHUNK);
-        let threads = match pool.config.staging_threads.min(len / (CHUNKS_PER_THREAD * CHUNK)) {
+        let longest = pool.config.staging_chunk;
+        let step = len.min(longest).next_power_of_two().min(room).max(MIN_CHUNK);
+        let threads = match pool.config.staging_threads.min(len / (CHUNKS_PER_THREAD * longest)) {
             // On another thread that handle means another stream.
             _ if stream.as_raw() == RawStream::PER_THREAD_DEFAULT => 1,
             0 | 1 => 1,

@@ -1,7 +1,7 @@
 // vramp: a stream-aware caching allocator for CUDA. Link with -lvramp.
 //
 // Any thread may call any function. A stream that is passed must be alive during the call, unless
-// the function says otherwise, and must be of the device's primary context. Callbacks must not throw.
+// the function says otherwise. Callbacks must not throw.
 // In a forked child, frees do nothing and other calls fail.
 //
 // This file is generated. To renew it: VRAMP_BLESS=1 cargo test -p vramp-c header

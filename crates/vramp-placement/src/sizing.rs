@@ -26,7 +26,9 @@ const MAX_SMALL_STEP: u64 = 12 * MIB;
 
 /// Beyond this, the driver's time for a page is mostly for its bytes, and longer ones save little.
 pub(crate) const MAX_LONG_PAGE: u64 = 128 * MIB;
-const PAGES_PER_SLEEPING_REQUEST: u64 = 8;
+/// In a region, a request of up to this length gets one page, and longer pages are an eighth of their request.
+const OWN_REGION_PAGE: u64 = 64 * MIB;
+const PAGES_PER_REGION_REQUEST: u64 = 8;
 const PAGES_PER_GRAPH_POOL: u64 = 256;
 
 /// Whether so little `room` is left of `capacity` that memory matters more than driver calls.
@@ -48,10 +50,11 @@ pub(crate) fn page_for_odd_size(request: u64, room: u64, capacity: u64) -> u64 {
     by_room.max(request / PAGES_PER_REQUEST).max(2 * GRANULE).min(longest_page(request, capacity))
 }
 
-/// The page for a long request to a pool that sleeps. Each sleep and wake costs driver calls for every
-/// page, and blocks that long, such as a KV cache, are seldom freed.
-pub(crate) fn page_for_sleep(request: u64) -> Option<u64> {
-    Some((request / PAGES_PER_SLEEPING_REQUEST).min(MAX_LONG_PAGE)).filter(|&len| len > MAX_PAGE)
+/// The page for a request to a region that is too long for a usual page. Each sleep and wake costs driver
+/// calls for every page, and such blocks, as those of a KV cache, are seldom freed.
+pub(crate) fn region_page(request: u64) -> Option<u64> {
+    let own = request.next_multiple_of(GRANULE).min(OWN_REGION_PAGE);
+    (request > MAX_PAGE).then(|| (request / PAGES_PER_REGION_REQUEST).clamp(own, MAX_LONG_PAGE))
 }
 
 /// The least that a pool of `reserved` bytes grows by for a large request, from a stream that can use

@@ -169,7 +169,7 @@ mod tests {
         // The fourth byte is the length of a legacy handle, where a message has one.
         let fields = [1, 0, 1, 64].repeat(MAX_LEN);
         let mut kinds = 0;
-        for kind in 0..20 {
+        for kind in 0..32 {
             let mut frames = (0..MAX_LEN).map(|len| framed(kind, &fields[..len]));
             let Some(frame) = frames.find(|frame| Message::decode(frame).is_ok()) else { continue };
             kinds += 1;

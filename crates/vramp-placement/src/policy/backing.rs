@@ -235,7 +235,7 @@ fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
             sizing::graph_page(map.reserved(), request, recurrence == Recurrence::Captured)
         }
         _ if !map.has_pages() || growth.class != Class::Large => sizing::GRANULE,
-        Purpose::Region if let Some(len) = sizing::page_for_sleep(request) => len,
+        Purpose::Region if let Some(len) = sizing::region_page(request) => len,
         _ if recurrence == Recurrence::RecurringSize => {
             sizing::longest_page(request, backing.capacity())
         }

@@ -24,6 +24,9 @@ close,,,,5,,,
 pool,6,,,,,,later
 refuse,,99999,3,4,,,
 trim,,,,4,,,
+region,8,,,,,,weights
+sleep,,,,8,,,
+wake,,,,8,,,
 end,,5220,,,,,
 ";
 
