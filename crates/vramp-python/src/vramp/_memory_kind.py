@@ -53,8 +53,8 @@ def keep_announced() -> None:
 def _settings() -> Any:
     import torch
 
-    # Only a snapshot has the settings in every release. No pool has this id, so it has no segments.
-    return torch._C._cuda_memorySnapshot((0, 2**62))["allocator_settings"]
+    # Only a snapshot has the settings in every release.
+    return torch.cuda.memory._snapshot()["allocator_settings"]
 
 
 def _set(settings: str, is_expandable: bool) -> None:
