@@ -28,8 +28,11 @@ pub fn run(checkout: &Shell) -> Result<()> {
     let (root, outside) = (checkout.current_dir(), checkout.create_temp_dir()?);
     let packages = pack(checkout, &outside.path().join("packages"))?;
     let repository = commit(checkout, &outside.path().join("repository"))?;
+    let target = root.join("target/alone");
+    // Cargo cannot tell that a packaged or git copy has changed, and would reuse an outdated build.
+    cmd!(checkout, "cargo clean --quiet --workspace --target-dir {target}").run()?;
     let shell = Shell::new()?;
-    shell.set_var("CARGO_TARGET_DIR", root.join("target/alone"));
+    shell.set_var("CARGO_TARGET_DIR", target);
     shell.set_var("CARGO_PROFILE_DEV_DEBUG", "0");
     shell.set_var("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
     for (name, source) in [("from-packages", packages), ("from-git", repository)] {
