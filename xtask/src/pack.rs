@@ -62,7 +62,14 @@ fn pack_programs(shell: &Shell, folder: &Path) -> Result<()> {
 /// The wheel has the C library and its header too.
 fn pack_python(shell: &Shell, folder: &Path) -> Result<()> {
     python::build_wheel(shell, Path::new(RELEASE), folder).run()?;
-    let parts = ["tests", "benchmark", "examples", "pyproject.toml", "../vramp-c/tests/program.c"];
+    let parts = [
+        "tests",
+        "benchmark",
+        "examples",
+        "pyproject.toml",
+        "../vramp-c/tests/program.c",
+        "../vramp-c/tests/spill.c",
+    ];
     let parts = parts.map(|part| format!("{}/{part}", python::PACKAGE));
     Ok(cmd!(shell, "cp -r {parts...} {folder}").run()?)
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines]
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines] [spill]
 # The default is all that were packed.
 # It needs the first GPU to itself.
 set -u
@@ -23,13 +23,13 @@ install_wheel() {
 
 run_c_program() {
     local runtime=${CUDA_HOME:-/usr/local/cuda}/lib64
-    cc -pthread -Isite/vramp/include python/program.c "$PWD/site/vramp/lib/libvramp.so" \
+    cc -pthread -Isite/vramp/include "python/$1.c" "$PWD/site/vramp/lib/libvramp.so" \
         -L"$runtime" -Wl,-rpath,"$runtime" -lcudart -o site/program && site/program
 }
 
 if [ $# = 0 ]; then
     if [ -d c10 ]; then set -- c10; fi
-    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines; fi
+    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines spill; fi
 fi
 for part; do
     case $part in
@@ -50,19 +50,20 @@ for part; do
                 bin/vramp-soak --cuda --seed 2 --operations 1 --strategy "$strategy"
         done
         ;;
-    c) install_wheel; check run_c_program ;;
+    c) install_wheel; for name in program spill; do check run_c_program $name; done ;;
     c10) check c10/c10-checks ;;
     python) install_wheel; check python3 -m pytest -q python ;;
     differential) install_wheel; check env -C python/tests python3 -m differential --processes 6 ;;
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
     engines) install_wheel; for name in sending sleeping; do check python3 python/benchmark/$name.py; done ;;
+    spill) install_wheel; check python3 python/benchmark/spilling.py ;;
     bench)
         for suite in cache shapes graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
         install_wheel
         check bin/vramp-bench --suite c-library --library "$PWD/site/vramp/lib/libvramp.so"
         ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs or engines" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs, engines or spill" >&2
         exit 2
         ;;
     esac

@@ -12,7 +12,7 @@ use crate::config::{Config, Strategy};
 use crate::error::{ErrorKind, Result, check_not_forked};
 use crate::events::Event;
 use crate::instance::Instance;
-use crate::pool::Pool;
+use crate::pool::{HostPages, Pool};
 use crate::stats::Stats;
 use crate::tracking::Site;
 
@@ -127,7 +127,7 @@ impl DeviceCache {
         }
     }
 
-    /// Returns all idle memory to the driver, and says how many bytes that was.
+    /// Returns all idle memory to the driver, and says how many bytes of the device that was.
     ///
     /// It first waits for queued work, for at most [`Config::max_wait`]; what is busy after that
     /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for nothing and
@@ -145,7 +145,8 @@ impl DeviceCache {
             // Graphs that were dropped in flight may keep buffers of this pool.
             pool.release_deferred(deadline)?;
         }
-        let released = pool.trim(deadline)?;
+        let released = pool.trim(deadline, HostPages::Release)?;
+        pool.group.spill.iter().for_each(|spill| spill.forecast.note_trim());
         members.iter().try_for_each(|member| member.trim(deadline))?;
         Ok(released as usize + before.saturating_sub(reserved()))
     }

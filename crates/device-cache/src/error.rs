@@ -76,6 +76,12 @@ pub enum ErrorKind {
     /// The memory is asleep, so nothing can be allocated in it or launched on it.
     #[error("{0} is asleep: wake it first")]
     Asleep(Box<str>),
+    /// The driver has refused to map a page again while spilled memory was
+    /// [moved](crate::DeviceCache::unspill). Its bytes are safe, but out of reach.
+    #[error(
+        "a page could not be mapped again: use none of the memory until `unspill` has succeeded"
+    )]
+    Unmapped,
     /// The name is taken.
     #[error("a pool named {0:?} exists already")]
     PoolExists(Box<str>),
@@ -241,8 +247,36 @@ pub struct OutOfMemory {
     pub headroom: usize,
     /// Reserved by the cache's other pools, named or private.
     pub other_pools: usize,
+    /// The host pages of the cache and all its pools. No other figure here counts those.
+    pub spilled: usize,
+    /// Why it did not get such pages, if the cache [spills](crate::Config::spill).
+    pub not_spilled: Option<NotSpilled>,
     /// The file with the [snapshot](crate::Config::oom_snapshot) of this point, if one was written.
     pub snapshot: Option<PathBuf>,
+}
+
+/// Why a request got no host pages.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NotSpilled {
+    /// More than [`spill`](crate::Config::spill) bytes would be on the host.
+    #[error("that would exceed `spill`, which is {}", ByteSize(*.0 as u64))]
+    Limit(usize),
+    /// The host, or a control group of the process, can spare only so many bytes.
+    #[error("the host or the process's control group can spare only {}", ByteSize(*.0 as u64))]
+    HostFull(usize),
+    /// The driver makes no host pages, or has no room for them.
+    #[error("the driver has refused host pages, which need CUDA 12.2 ({0})")]
+    Driver(gpu_sys::Error),
+    /// The driver has no room to map them.
+    #[error("the driver has no room to map host pages")]
+    NoMapping,
+    /// The pool holds segments, and not pages.
+    #[error("only the strategy `paged` can, and no pool of plain memory or with its own allocator")]
+    NoPages,
+    /// It was made under [`no_spill`](crate::no_spill).
+    #[error("it was asked for in a scope without spill")]
+    Scope,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -271,6 +305,10 @@ impl fmt::Display for OutOfMemory {
             write!(f, "; other pools hold {}", size(self.other_pools))?;
         }
         self.limit.map_or(Ok(()), |limit| write!(f, "; the limit is {}", size(limit)))?;
+        if self.spilled > 0 {
+            write!(f, "; {} more is on the host", size(self.spilled))?;
+        }
+        self.not_spilled.iter().try_for_each(|why| write!(f, "; it cannot spill, since {why}"))?;
         self.snapshot.iter().try_for_each(|path| write!(f, "; a snapshot is in {}", path.display()))
     }
 }

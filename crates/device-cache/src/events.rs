@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpu_sys::StreamId;
 use vramp_pages::{Change, Memory};
-use vramp_placement::{Class, Page};
+use vramp_placement::{Class, Location, Page};
 
 use crate::placement::Key;
 use crate::record::{Row, Tap};
@@ -134,7 +134,11 @@ impl Events {
             len: (page.range.end - page.range.start) as usize,
             is_for_small_blocks: page.class == Class::Small,
             is_mapped: page.data.is_mapped(),
-            is_by_sleep: matches!(change, Change::FallingAsleep | Change::Slept | Change::Woke),
+            is_on_host: page.location() == Location::Host,
+            keeps_addresses: matches!(
+                change,
+                Change::FallingAsleep | Change::Slept | Change::Woke | Change::Moved
+            ),
             private_pool: self.graph_pool,
         };
         // The pool is half-way through a change, so a panic must stop here.
@@ -143,6 +147,10 @@ impl Events {
             Change::Releasing | Change::FallingAsleep => watcher.releasing(&reservation),
             Change::Released | Change::Slept => watcher.released(&reservation),
             Change::Forgotten => watcher.forgotten(&reservation),
+            Change::Moved => {
+                watcher.released(&Reservation { is_on_host: true, ..reservation });
+                watcher.reserved(&reservation);
+            }
         }));
     }
 }

@@ -27,6 +27,7 @@ pub mod internal {
     };
     pub use crate::request::BlockRequest;
     pub use crate::sleep::{BarredGraphs, Reach};
+    pub use crate::spill_scope::put_off_spill;
     pub use crate::tracking::CallSite;
     pub use vramp_pages::FixedRange;
 }

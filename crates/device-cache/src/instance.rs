@@ -72,6 +72,7 @@ impl Instance {
     /// Zero bytes give an empty buffer with a null pointer, and no driver call. When memory is
     /// short this may make the stream wait for others, and before refusing may wait on the host for
     /// [`max_wait`](crate::Config::max_wait) and call the [callback](crate::Config::on_pressure).
+    /// The last thing that it tries is to [spill](crate::Config::spill).
     ///
     /// During a capture that has a [graph pool](crate::graphs), the memory comes from there.
     #[inline(always)]
@@ -102,8 +103,8 @@ impl Instance {
         self.alloc_general(len, align, MayBlock::Yes)
     }
 
-    /// As [`alloc`](Self::alloc), but refuses rather than wait, on the host or on the GPU, or call
-    /// the callback. It may still call the driver for more memory.
+    /// As [`alloc`](Self::alloc), but refuses rather than wait, on the host or on the GPU, call
+    /// the callback, or spill for lack of room. It may still call the driver for more memory.
     #[track_caller]
     pub fn try_alloc(&self, len: usize) -> Result<Buffer> {
         self.alloc_general(len, ALIGNMENT, MayBlock::No)
@@ -190,15 +191,19 @@ impl Instance {
         let at_hand = shard.state.with(|state| {
             let placement = match request.len as u64 {
                 0 => Placement::Other(Pieces::uncounted(0, 0)),
-                len if len > pool.largest_hit() => return None,
+                len if len > pool.largest_hit() || request.spill_scope.is_cold() => return None,
                 _ => Placement::Plain(state.place_at_hand(request.shape)?),
             };
             shard.admit(state, &placement, request);
             Some(placement)
         });
         let placement = at_hand.map_or_else(|| pool.alloc(shard, request), Ok)?;
+        let cold_count = pool.count_cold(request, &placement);
         // SAFETY: both ways have counted the buffer.
         let mut buffer = unsafe { Buffer::new(lease, request.len, placement.into()) };
+        if cold_count.is_some() {
+            buffer.extras_mut().cold_count = cold_count;
+        }
         if pool.config.poison {
             // A buffer with no extras would be freed as by a hit.
             buffer.extras_mut();

@@ -1,6 +1,6 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. error, once_box, scoped, stats
-// 2. output, tracking, watcher
+// 1. error, forecast, once_box, scoped, stats
+// 2. output, spill_scope, tracking, watcher
 // 3. config, request
 // 4. placement
 // 5. record
@@ -12,7 +12,7 @@
 // 11. buffer
 // 12. instance
 // 13. cache, external, scratch, uses
-// 14. internals, raw, sleep, snapshot, transfer
+// 14. internals, raw, sleep, snapshot, spill, transfer
 // 15. cudarc, graphs
 
 //! A stream-aware caching allocator for CUDA device memory.
@@ -54,6 +54,7 @@ pub mod cudarc;
 mod error;
 mod events;
 mod external;
+mod forecast;
 pub mod graphs;
 mod instance;
 mod internals;
@@ -72,6 +73,8 @@ mod scratch;
 mod shard;
 mod sleep;
 pub mod snapshot;
+mod spill;
+mod spill_scope;
 mod stats;
 mod tracking;
 mod transfer;
@@ -81,12 +84,16 @@ mod watcher;
 pub use buffer::{Buffer, Fence, POISON};
 pub use cache::DeviceCache;
 pub use config::{Config, Reuse, Strategy};
-pub use error::{CaptureError, ConfigError, Error, ErrorKind, FileError, OutOfMemory, Result};
+pub use error::{
+    CaptureError, ConfigError, Error, ErrorKind, FileError, NotSpilled, OutOfMemory, Result,
+};
 pub use gpu_sys;
 pub use instance::Instance;
 pub use raw::{CurrentGuard, RawBlock};
 pub use request::ALIGNMENT;
 pub use scratch::Scratch;
+pub use spill::Unspill;
+pub use spill_scope::{SpillGuard, cold, cold_beside, no_spill};
 pub use stats::Stats;
 pub use tracking::{Site, TagGuard, tag};
-pub use watcher::{Reservation, Watcher};
+pub use watcher::{FirstSpill, NoSpillWarning, Reservation, Watcher};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use gpu_sys::{DevicePtr, PoolMemory, Stream};
 use vramp_pages::{AliasUses, Charge};
-use vramp_placement::policy::Placed;
+use vramp_placement::policy::{Placed, Spilled};
 use vramp_placement::{Block, BlockId, Class};
 
 /// Tells live buffers apart. It is the buffer's address, unless that may be handed out again before
@@ -28,6 +28,9 @@ pub(crate) struct Pieces {
     /// The heap that `blocks` are of.
     pub class: Class,
     pub blocks: Vec<BlockId>,
+    /// Its other blocks, which are of the heap of `Class::Spilled`, and their share of `size`.
+    pub spilled: Vec<BlockId>,
+    pub spilled_bytes: u64,
     /// The alias mapping that joins the blocks, if the buffer is stitched.
     pub alias: Option<Arc<AliasUses>>,
     pub of_driver: Option<DriverBlock>,
@@ -51,6 +54,12 @@ impl Placement {
         }
     }
 
+    pub fn spilled(placed: Spilled<Arc<AliasUses>>, size: u64) -> Self {
+        let Spilled { ptr, on_device, on_host: spilled, host_bytes: spilled_bytes, alias } = placed;
+        let on_device = Pieces::joined((ptr, size), Class::Large, on_device, alias);
+        Self::Other(Pieces { spilled, spilled_bytes, ..on_device })
+    }
+
     /// Blocks of the heap of `class`, which `alias` joins if they are several.
     pub fn of_blocks(
         (ptr, size): (DevicePtr, u64),
@@ -58,8 +67,7 @@ impl Placement {
         blocks: Vec<BlockId>,
         alias: Option<Arc<AliasUses>>,
     ) -> Self {
-        let key = if alias.is_some() { odd_key() } else { ptr };
-        Self::Other(Pieces { key, alias, ..Pieces::new(ptr, size, class, blocks) })
+        Self::Other(Pieces::joined((ptr, size), class, blocks, alias))
     }
 
     /// A whole segment of `size` bytes.
@@ -73,6 +81,11 @@ impl Placement {
         let (key, of_driver) = (odd_key(), Some(block));
         Self::Other(Pieces { key, of_driver, ..Pieces::new(ptr, size, Class::Whole, Vec::new()) })
     }
+
+    /// How many of its bytes have been placed on the host.
+    pub fn spilled_bytes(&self) -> u64 {
+        if let Self::Other(pieces) = self { pieces.spilled_bytes } else { 0 }
+    }
 }
 
 impl Pieces {
@@ -85,8 +98,30 @@ impl Pieces {
         Self { capacity, ..Self::new(ptr, 0, Class::Whole, Vec::new()) }
     }
 
+    fn joined(
+        (ptr, size): (DevicePtr, u64),
+        class: Class,
+        blocks: Vec<BlockId>,
+        alias: Option<Arc<AliasUses>>,
+    ) -> Self {
+        let key = if alias.is_some() { odd_key() } else { ptr };
+        Self { key, alias, ..Self::new(ptr, size, class, blocks) }
+    }
+
     fn new(ptr: DevicePtr, size: u64, class: Class, blocks: Vec<BlockId>) -> Self {
-        Self { ptr, key: ptr, size, capacity: size, class, blocks, alias: None, of_driver: None }
+        let (spilled, spilled_bytes, alias, of_driver) = Default::default();
+        Self {
+            ptr,
+            key: ptr,
+            size,
+            capacity: size,
+            class,
+            blocks,
+            spilled,
+            spilled_bytes,
+            alias,
+            of_driver,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use gpu_sys::Stream;
 use vramp_placement::{MAX_LEN, Request, size_for};
 
 use crate::error::{ErrorKind, Result};
+use crate::spill_scope::SpillScope;
 use crate::tracking::CallSite;
 
 /// Every buffer starts at a multiple of this many bytes.
@@ -35,6 +36,7 @@ pub struct BlockRequest<'a> {
     /// What it counts under, if the pool tracks.
     pub site: Option<Arc<CallSite>>,
     pub(crate) may_block: MayBlock,
+    pub(crate) spill_scope: SpillScope,
 }
 
 pub(crate) fn shape_of(len: usize, align: usize) -> Result<Request> {

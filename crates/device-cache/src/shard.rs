@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
 use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
@@ -14,7 +15,7 @@ use vramp_placement::{Block, BlockId, Class, Heaps, Request, size_for};
 use crate::events::{Event, Events};
 use crate::placement::{Key, Pieces, Placement};
 use crate::request::BlockRequest;
-use crate::stats::Usage;
+use crate::stats::{Gauge, Usage};
 use crate::tracking::CallSite;
 
 /// Padded, so that threads on different streams share no cache line.
@@ -43,6 +44,8 @@ pub(crate) struct Shard {
     pub timeline: Arc<Timeline>,
     /// Written only under the lock.
     pub usage: Usage,
+    /// The part of the allocated bytes that is in the heap of `Class::Spilled`. Written only under the lock.
+    pub spilled: Gauge,
     /// How many buffers it has placed. Written only under the lock.
     placed: AtomicU64,
     /// Whether `pending` may have entries. It lets a miss pass by without taking the lock.
@@ -64,6 +67,8 @@ pub(crate) struct ShardState {
     pub phase_has_ended: bool,
     /// Set while the pool sleeps, which then refuses every request.
     pub is_asleep: bool,
+    /// From then on a request goes to the pool, which looks for host pages that it can return.
+    pub review_due: Option<Instant>,
     pub buffers: usize,
     /// Instances whose drop has not got here yet, and the latest of them.
     pub instances: usize,
@@ -83,8 +88,10 @@ pub(crate) struct Described {
     pub ptr: DevicePtr,
     pub len: usize,
     pub class: Class,
-    /// Empty if the driver's pool has the memory.
+    /// As in `Pieces`. Both are empty if the driver's pool has the memory.
     pub blocks: Vec<BlockId>,
+    pub spilled: Vec<BlockId>,
+    pub is_cold: bool,
     pub capacity: u64,
     pub site: Option<Arc<CallSite>>,
 }
@@ -103,6 +110,7 @@ impl Shard {
             handle: stream.as_raw(),
             timeline: Timeline::new(stream.device(), scope),
             usage: Usage::default(),
+            spilled: Gauge::default(),
             placed: AtomicU64::new(0),
             has_pending: AtomicBool::new(false),
             events: events.usage.is_some().then(|| Box::new(events.clone())),
@@ -150,17 +158,24 @@ impl Shard {
         len: usize,
         until: Vec<SyncPoint>,
     ) -> Option<AnyLease> {
-        let freed = PendingFree { class: pieces.class, blocks: std::mem::take(&mut pieces.blocks) };
+        let parts = [
+            (pieces.class, std::mem::take(&mut pieces.blocks), pieces.size - pieces.spilled_bytes),
+            (Class::Spilled, std::mem::take(&mut pieces.spilled), pieces.spilled_bytes),
+        ];
         self.state.with(|state| {
             if len > 0 {
                 state.described.remove(&pieces.key);
             }
-            if until.is_empty() || freed.blocks.is_empty() {
-                self.free_blocks(state, &freed);
-            } else {
-                state.pending.push(freed, pieces.size, until);
-                self.has_pending.store(true, Relaxed);
+            for (class, blocks, bytes) in parts.into_iter().filter(|(_, it, _)| !it.is_empty()) {
+                let freed = PendingFree { class, blocks };
+                if until.is_empty() {
+                    self.free_blocks(state, &freed);
+                } else {
+                    state.pending.push(freed, bytes, until.clone());
+                    self.has_pending.store(true, Relaxed);
+                }
             }
+            self.spilled.sub_locked(pieces.spilled_bytes);
             self.count_free(state, pieces.key, len, pieces.size)
         })
     }
@@ -190,7 +205,8 @@ impl Shard {
 
     /// Whether it has no memory, live or idle.
     pub fn is_empty(&self) -> bool {
-        self.state.with(|state| state.heaps.all().iter().all(|heap| heap.spans().next().is_none()))
+        self.state
+            .with(|state| state.heaps.all().0.iter().all(|heap| heap.spans().next().is_none()))
     }
 
     pub fn has_pending(&self) -> bool {
@@ -200,16 +216,18 @@ impl Shard {
     /// Counts any new buffer, and keeps what a snapshot could not tell from the heaps.
     pub fn admit(&self, state: &mut ShardState, placement: &Placement, request: &BlockRequest<'_>) {
         let BlockRequest { len, shape, ref site, .. } = *request;
-        let mut describe =
-            |&Pieces { ptr, key, size, capacity, class, ref blocks, .. }: &Pieces| {
-                if len > 0 {
-                    let (blocks, site) = (blocks.clone(), site.clone());
-                    state
-                        .described
-                        .insert(key, Described { ptr, len, class, blocks, capacity, site });
-                }
-                (key, size)
-            };
+        let mut describe = |pieces: &Pieces| {
+            let Pieces { ptr, key, size, capacity, class, .. } = *pieces;
+            if len > 0 {
+                let (blocks, spilled) = (pieces.blocks.clone(), pieces.spilled.clone());
+                let (site, is_cold) = (site.clone(), request.spill_scope.is_cold());
+                let described =
+                    Described { ptr, len, class, blocks, spilled, is_cold, capacity, site };
+                state.described.insert(key, described);
+            }
+            self.spilled.add_locked(pieces.spilled_bytes);
+            (key, size)
+        };
         let (key, size) = match placement {
             Placement::Plain(block) if site.is_none() => (block.start, shape.size),
             Placement::Plain(block) => describe(&Pieces::plain(*block, shape.size)),
@@ -273,12 +291,18 @@ fn emit_free(events: &Events, key: Key, len: usize, size: u64) {
     events.emit(Event::Freed { key, len, size });
 }
 
+#[cold]
+fn has_passed(moment: Instant) -> bool {
+    Instant::now() >= moment
+}
+
 impl ShardState {
     /// The heaps, if a block of `size` may be placed in them without asking the pool.
     #[inline(always)]
     fn heaps_for(&mut self, size: u64) -> Option<&mut Heaps> {
         let is_open = Class::of(size) == Class::Small || !self.phase_has_ended;
-        (is_open && !self.is_asleep).then_some(&mut self.heaps)
+        let is_review_due = self.review_due.is_some_and(has_passed);
+        (is_open && !self.is_asleep && !is_review_due).then_some(&mut self.heaps)
     }
 
     /// Places a request of any alignment without asking the pool.

@@ -24,6 +24,10 @@ pub struct Stats {
     pub peak_reserved_bytes: usize,
     /// Memory that is asleep. It is not reserved, but its buffers still count as live.
     pub sleeping_bytes: usize,
+    /// Host pages held, in use or not. They are not reserved, but their buffers count as live.
+    pub spilled_bytes: usize,
+    /// The highest `spilled_bytes`.
+    pub peak_spilled_bytes: usize,
     /// Live buffers.
     pub live_buffers: usize,
     /// Buffers ever allocated.
@@ -74,6 +78,8 @@ pub struct PoolStats {
     pub peak_reserved_bytes: usize,
     /// Memory that is asleep, and so not reserved.
     pub sleeping_bytes: usize,
+    /// Host pages held, which are not reserved either.
+    pub spilled_bytes: usize,
     /// What live buffers occupy, in bytes.
     pub allocated_bytes: usize,
     /// The highest `allocated_bytes`.

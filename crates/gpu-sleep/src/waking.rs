@@ -88,7 +88,7 @@ fn map_pages(tables: &Tables, mapped: Sender<Range<DevicePtr>>) -> Result<bool> 
             }
             mapped.send(run).expect("the receiver outlives this call");
         }
-        if table.with(|it| it.wake_aliases())?.is_none() {
+        if table.with(|it| it.map_missing())?.is_none() {
             return Ok(false);
         }
     }

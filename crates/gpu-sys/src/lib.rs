@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. error, kept_descriptor, lock
+// 1. error, host_memory, kept_descriptor, lock
 // 2. pointer_table, process
 // 3. backend, process_mutex
 // 4. device
@@ -57,6 +57,9 @@ mod error;
 mod frontier;
 mod gate;
 mod graph;
+/// For the other vramp crates alone. It may change with any version.
+#[doc(hidden)]
+pub mod host_memory;
 mod kept_descriptor;
 pub mod leak_check;
 mod legacy;
@@ -100,6 +103,9 @@ pub use plain::PlainMemory;
 /// For the other vramp crates alone. It may change with any version.
 #[doc(hidden)]
 pub use pointer_table::PointerTable;
+/// For the other vramp crates alone. It may change with any version.
+#[doc(hidden)]
+pub use process::Disturbance;
 pub use process::Origin;
 pub use process_mutex::ProcessMutex;
 pub use supplied::{SegmentSource, SuppliedMemory};

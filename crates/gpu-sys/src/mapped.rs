@@ -48,6 +48,20 @@ impl Device {
         Ok(page)
     }
 
+    /// Creates a page in host memory, on the NUMA node nearest to the device. Work on the device can use
+    /// it once it is mapped, at the speed of the bus. It cannot be exported.
+    ///
+    /// A driver without such pages fails with [`ErrorKind::NotSupported`] or [`ErrorKind::InvalidArgument`].
+    pub fn create_host_page(&self, size: usize) -> Result<Page> {
+        self.page_from(size, |backend| backend.create_host_page(size))
+    }
+
+    /// How many more bytes of such pages the host and the process's control groups have room for.
+    /// Beyond that the kernel may kill the process, before the driver refuses. `None` if it is not known.
+    pub fn available_host_memory(&self) -> Result<Option<u64>> {
+        Ok(self.backend()?.available_host_memory())
+    }
+
     /// The page behind an [exported](Page::export) descriptor, which may be closed afterwards.
     ///
     /// The driver does not tell its size. If `size` is wrong, mapping the page fails.

@@ -9,7 +9,8 @@ use crate::{Error, ErrorKind, Result};
 /// A call that waits for a stuck GPU must not keep the process from ending.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
-/// The forks so far, in units of `FORK`, plus the open captures. A cache hit tests both at once.
+/// The forks so far, in units of `FORK`, plus the open captures and each `Disturbance`. A cache hit
+/// tests them all at once.
 static DISTURBANCES: AtomicU64 = AtomicU64::new(0);
 const FORK: u64 = 1 << 32;
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -50,7 +51,8 @@ impl Origin {
         forks() != self.0
     }
 
-    /// Whether this is that process, and no capture is open on any device. It costs one load.
+    /// Whether this is that process, no capture is open on any device, and no scope asks to see
+    /// every allocation. It costs one load.
     #[inline(always)]
     pub fn is_undisturbed(self) -> bool {
         DISTURBANCES.load(Relaxed) == self.0
@@ -74,6 +76,28 @@ impl Origin {
         CALLS_UNDER_WAY.fetch_add(1, SeqCst);
         let admission = Admission(());
         check_not_exiting().map(|()| admission)
+    }
+}
+
+/// While it lives, no [`Origin`] is undisturbed, so every allocation takes a cache's general path.
+#[derive(Debug)]
+pub struct Disturbance(Origin);
+
+impl Disturbance {
+    /// Begins one.
+    pub fn begin() -> Self {
+        let origin = Origin::here();
+        DISTURBANCES.fetch_add(1, SeqCst);
+        Self(origin)
+    }
+}
+
+impl Drop for Disturbance {
+    fn drop(&mut self) {
+        // A forked child has begun its count anew.
+        if !self.0.is_forked() {
+            DISTURBANCES.fetch_sub(1, SeqCst);
+        }
     }
 }
 

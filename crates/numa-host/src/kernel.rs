@@ -103,10 +103,7 @@ pub trait Kernel: Send + Sync + 'static {
 
     /// How much more memory the process's control groups allow, or `None` if they set no limit.
     fn room_in_cgroups(&self) -> Option<u64> {
-        crate::cgroup::room(
-            "/sys/fs/cgroup".as_ref(),
-            &std::fs::read_to_string("/proc/self/cgroup").ok()?,
-        )
+        gpu_sys::host_memory::room_in_cgroups()
     }
 
     /// The bytes that `ulimit -l` lets the process lock, or `None` if there is no limit.

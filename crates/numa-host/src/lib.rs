@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. cgroup, id_set, tracking
+// 1. id_set, tracking
 // 2. kernel, obstacle
 // 3. error, workers
 // 4. order, topology
@@ -52,7 +52,6 @@
 
 mod buffer;
 mod cache;
-mod cgroup;
 mod config;
 #[cfg(feature = "cuda")]
 pub mod cudarc;

@@ -252,6 +252,10 @@ typedef struct vramp_region_stats {
 // Is shown one region, which is valid during the call.
 typedef void (*vramp_region_visitor)(void *data, const struct vramp_region_stats *region);
 
+// Writes the line that the calling thread is at into `text`, as a C string of at most `size` bytes.
+// No lock is held. An interpreter sets one, since its native stack says nothing of the script.
+typedef void (*vramp_line_finder)(char *text, size_t size);
+
 // The memory of some blocks, over the cache and all pools. It will never gain a field.
 typedef struct vramp_usage {
   // Live blocks.
@@ -284,6 +288,10 @@ typedef struct vramp_stats {
   uint64_t refusals;
   // The bytes of pages that are asleep. They are not reserved, but their blocks count as live.
   uint64_t sleeping_bytes;
+  // The bytes of pages in host memory, in use or not. The same holds for them.
+  uint64_t spilled_bytes;
+  // The most of those since the peaks were reset.
+  uint64_t peak_spilled_bytes;
 } vramp_stats;
 
 // The idle ranges that share a page or a segment with a live block. It will never gain a field.
@@ -340,6 +348,8 @@ typedef struct vramp_segment {
   bool is_asleep;
   // The tag of its region, or null.
   const char *region;
+  // How many of its bytes are in host memory.
+  size_t spilled_size;
 } vramp_segment;
 
 // Is shown one segment, which is valid during the call.
@@ -668,6 +678,35 @@ enum vramp_status vramp_read_backup(const void *ptr,
 enum vramp_status vramp_visit_regions(vramp_region_visitor visit,
                                       void *data);
 
+// Gives the setting `spill`, which is zero if nothing spills. It opens no device.
+enum vramp_status vramp_get_spill_limit(size_t *bytes);
+
+// Marks what the calling thread allocates until `vramp_spill_scope_leave` as seldom read. With the
+// setting `spill`, such a block goes to the host as soon as the peak of the other blocks so far leaves no
+// room for it. A program that has not reached that peak yet says how many `scratch` bytes it will need
+// beside its live blocks. Pools take no notice of it.
+enum vramp_status vramp_cold_enter(size_t scratch);
+
+// Refuses what the calling thread allocates until `vramp_spill_scope_leave` rather than spill it, even
+// if it is cold. This is for code that looks for the largest size that fits.
+enum vramp_status vramp_no_spill_enter(void);
+
+// Ends the calling thread's latest of those two scopes.
+enum vramp_status vramp_spill_scope_leave(void);
+
+// Moves a device's spilled memory to the device as far as there is room, and gives the bytes that have
+// `moved`. Addresses and contents stay. Cold blocks go last, or with `leave_cold` not at all.
+//
+// If anything is spilled, it waits for the device and trims first, and fails during a capture. Meanwhile
+// no thread may queue work on the device's blocks, and no other device may be using them. If the error
+// says that a page could not be mapped again, that holds until a later call succeeds.
+enum vramp_status vramp_unspill(int device,
+                                bool leave_cold,
+                                size_t *moved);
+
+// Sets what names the line in the warning about the first spill. With null, the native stack does.
+void vramp_set_line_finder(vramp_line_finder finder);
+
 // Fills in a device's statistics, of which the caller has `size` bytes. They are zeros for a device
 // that has not been used.
 enum vramp_status vramp_get_stats(int device, struct vramp_stats *stats, size_t size);
@@ -685,7 +724,7 @@ enum vramp_status vramp_reset_totals(int device);
 // Gives a size that could probably be allocated now, such as for a workspace.
 enum vramp_status vramp_get_room(int device, size_t *bytes);
 
-// Shows all reserved memory of a device, in address order, with no lock held.
+// Shows all reserved or spilled memory of a device, in address order, with no lock held.
 enum vramp_status vramp_visit_segments(int device, vramp_segment_visitor visit, void *data);
 
 #ifdef __cplusplus

@@ -52,6 +52,10 @@ pub struct Stats {
     pub refusals: u64,
     /// The bytes of pages that are asleep. They are not reserved, but their blocks count as live.
     pub sleeping_bytes: u64,
+    /// The bytes of pages in host memory, in use or not. The same holds for them.
+    pub spilled_bytes: u64,
+    /// The most of those since the peaks were reset.
+    pub peak_spilled_bytes: u64,
 }
 
 /// The idle ranges that share a page or a segment with a live block. It will never gain a field.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 
-use device_cache::{Config, DeviceCache, Reservation, Strategy, Watcher};
+use device_cache::{Config, DeviceCache, FirstSpill, Reservation, Strategy, Watcher};
 use gpu_sys::lock::CurrentThread;
 use gpu_sys::{Device, DevicePtr, Origin, RawStream};
 use graph_pool::framework::{Ask, Deferred, Framework, PoolName, Unannounced};
@@ -18,7 +18,7 @@ use crate::segment_table::SegmentTable;
 use crate::sharing::Sharing;
 use crate::status::{Result, Status};
 use crate::streams::{NamedStream, Streams};
-use crate::{pinned, regions};
+use crate::{caller, pinned, regions};
 
 /// What PyTorch and CuPy align to. With every length a multiple of it, so is every address.
 const ALIGNMENT: usize = 512;
@@ -106,6 +106,7 @@ impl DeviceState {
         let region = regions::current().map(|it| it.home_in(&self.framework)).transpose()?;
         let ask = Ask { len, traced_len: asked, at, region };
         let is_usual = at.is_none() && region.is_none() && !self.framework.diverts();
+        let is_usual = is_usual && !self.framework.borrows_before_spilling();
         // SAFETY: passed on to the caller.
         let instance = unsafe { self.streams.fast_path(stream) }.filter(|_| is_usual);
         let error = match instance.map(|instance| instance.alloc(len)).transpose() {
@@ -182,7 +183,12 @@ impl DeviceState {
         let stats = self.home.accounts.stats(INTERNALS.pool(self.cache()).group.shortages());
         let caches = self.framework.caches();
         let asleep = caches.iter().filter(|it| INTERNALS.pool(it).check_awake().is_err());
-        Stats { sleeping_bytes: asleep.map(|it| regions::Bytes::of(it).sleeping).sum(), ..stats }
+        Stats {
+            sleeping_bytes: asleep.map(|it| regions::Bytes::of(it).sleeping).sum(),
+            spilled_bytes: self.cache().spilled_by_all_pools() as u64,
+            peak_spilled_bytes: self.cache().peak_spilled_by_all_pools() as u64,
+            ..stats
+        }
     }
 
     /// The pools whose idle memory the calling thread's next request may get.
@@ -194,7 +200,8 @@ impl DeviceState {
     }
 
     pub fn unreleasable(&self) -> Unreleasable {
-        let [small, large, whole] = INTERNALS.pool(self.cache()).unreleasable_in_group().0;
+        let [small, large, whole, _on_host] =
+            INTERNALS.pool(self.cache()).unreleasable_in_group().0;
         Unreleasable {
             small_ranges: small.count,
             small_bytes: small.bytes,
@@ -224,6 +231,9 @@ impl DeviceState {
 
 impl DeviceRecord {
     fn count(&self, page: &Reservation, change: fn(&mut Counter, u64)) {
+        if page.is_on_host {
+            return;
+        }
         self.accounts.change(|stats| {
             stats.change(page.is_for_small_blocks, |usage| {
                 change(&mut usage.pages, 1);
@@ -232,9 +242,9 @@ impl DeviceRecord {
         });
     }
 
-    /// To an observer a sleeping page is still there, as are its blocks.
+    /// To an observer a page that sleeps or moves is still there, as are its blocks.
     fn tell(&self, page: &Reservation, action: Action) {
-        if page.is_by_sleep {
+        if page.keeps_addresses {
             return;
         }
         events::tell(|| {
@@ -282,6 +292,10 @@ impl Watcher for Listener {
     fn forgotten(&self, page: &Reservation) {
         let Some(home) = self.0.get() else { return };
         [Action::Releasing, Action::Released].into_iter().for_each(|it| home.tell(page, it));
+    }
+
+    fn first_spill(&self, first: &FirstSpill) {
+        first.warn(caller::line());
     }
 
     fn missed(&self) {

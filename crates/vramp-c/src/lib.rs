@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. counters, handles, internals, nccl, segment_table, status
+// 1. caller, counters, handles, internals, nccl, segment_table, status
 // 2. accounts, events, regions, sharing, streams
 // 3. blocks, pinned
 // 4. device
@@ -16,6 +16,7 @@
 mod abi;
 mod accounts;
 mod blocks;
+mod caller;
 mod counters;
 mod device;
 mod events;
@@ -34,6 +35,7 @@ mod status;
 mod streams;
 
 pub use abi::*;
+pub use caller::LineFinder;
 pub use counters::{Counter, Durations, HostStats, Stats, Unreleasable, Usage};
 pub use events::{Action, Event, Observer, Reclaimer};
 pub use handles::{CUstream, CUstream_st, PoolId};

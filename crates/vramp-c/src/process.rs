@@ -10,6 +10,7 @@ use gpu_sys::lock::{Mutex, rank};
 use crate::blocks::BlockTable;
 use crate::device::DeviceState;
 use crate::handles::MAX_DEVICES;
+use crate::internals::INTERNALS;
 use crate::status::{Result, Status};
 
 /// Programs count on what PyTorch's allocator does: they order streams and capture graphs unseen,
@@ -40,6 +41,13 @@ pub(crate) fn configure(text: &str) -> Result<()> {
     }
     *settings = joined;
     Ok(())
+}
+
+/// The settings that a device has, or will get.
+pub(crate) fn config() -> Result<Config> {
+    check_not_forked()?;
+    let of_opened = opened().next().map(|state| Ok(INTERNALS.pool(state.cache()).config()));
+    of_opened.unwrap_or_else(|| config_from(&SETTINGS.lock()))
 }
 
 /// Opens the device if need be, which creates its primary context.

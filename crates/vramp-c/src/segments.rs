@@ -77,6 +77,8 @@ pub struct Segment {
     pub is_asleep: bool,
     /// The tag of its region, or null.
     pub region: *const c_char,
+    /// How many of its bytes are in host memory.
+    pub spilled_size: usize,
 }
 
 struct Drawing<'a> {
@@ -149,7 +151,9 @@ impl Drawing<'_> {
             reservation_size: 0,
             is_asleep: pool.sleeping_bytes > 0,
             region: region.map_or(std::ptr::null(), |it| it.tag.as_ptr()),
+            spilled_size: 0,
         };
+        let on_host = pool.host_ranges();
         for run in pool.runs() {
             let empty = empty(run.backing[0].is_small, run.backing[0].kind == BackingKind::Page);
             let serial = self.home.segments.around(number, run.range.start).map_or(0, |it| it.1);
@@ -165,10 +169,19 @@ impl Drawing<'_> {
                     _ => (block(ptr, size, size as usize, BlockState::Pending), stream),
                 };
                 self.add(empty, (block, stream), std::mem::replace(&mut may_join, true));
+                self.count_spilled(on_host.bytes_in(&part.range));
             }
         }
         for stitched in pool.blocks.iter().filter(|block| block.is_stitched()) {
             self.add(empty(false, true), self.block_at(stitched.ptr, stitched.size()), false);
+            self.count_spilled(stitched.pieces.iter().map(|piece| on_host.bytes_in(piece)).sum());
+        }
+    }
+
+    /// Follows the `add` of a part.
+    fn count_spilled(&mut self, bytes: u64) {
+        if let Some((segment, _)) = self.segments.last_mut() {
+            segment.spilled_size += bytes as usize;
         }
     }
 

@@ -1,4 +1,4 @@
-//! Compiles and runs `program.c`, `failures.c` and the README's example.
+//! Compiles and runs `program.c`, `failures.c`, `spill.c` and the README's example.
 
 use std::path::Path;
 use std::process::Command;
@@ -33,8 +33,9 @@ fn run_with_library_path(
     program.env("CUDA_VISIBLE_DEVICES", "").envs(path.map(|path| ("LD_LIBRARY_PATH", path)));
     let output = program.output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{}: {errors}", output.status);
-    String::from_utf8(output.stdout).unwrap()
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{}: {errors}{printed}", output.status);
+    printed
 }
 
 #[test]
@@ -54,6 +55,16 @@ fn each_flow_ends_well_whichever_driver_call_fails() {
             run(include_str!("failures.c"), SIMULATED, &[&format!("-DSETTINGS={settings:?}")]);
         assert!(trials.parse::<u32>().unwrap() > 100, "{trials}");
     }
+}
+
+#[test]
+fn a_c_program_spills_and_is_warned_once_with_its_line() {
+    let source = include_str!("spill.c");
+    let line = source.lines().position(|it| it.contains("char* mixed =")).unwrap() + 1;
+    let warning = run(source, SIMULATED, &["-g"]);
+    assert!(warning.contains(&format!("program.c:{line}, so 20.0 MiB has spilled")), "{warning}");
+    assert_eq!(warning.lines().count(), 1);
+    assert!(run(source, SIMULATED, &["-s"]).contains("program+0x"));
 }
 
 #[test]

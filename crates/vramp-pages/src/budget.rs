@@ -10,6 +10,7 @@ pub struct Budget {
     limit: AtomicU64,
     headroom: AtomicU64,
     spent: AtomicU64,
+    peak: AtomicU64,
     /// The part of that which other code has supplied, and may have taken the memory from.
     supplied: AtomicU64,
 }
@@ -30,6 +31,7 @@ impl Budget {
             limit: limit.into(),
             headroom: headroom.into(),
             spent: 0.into(),
+            peak: 0.into(),
             supplied: 0.into(),
         })
     }
@@ -58,7 +60,22 @@ impl Budget {
         self.spent.load(Relaxed)
     }
 
-    /// Those of them that are sure to take up the device's memory.
+    /// The most that they have had together.
+    pub fn peak(&self) -> u64 {
+        self.peak.load(Relaxed)
+    }
+
+    /// Raises that to what they have now. A charge alone does not, since the driver may yet refuse.
+    pub(crate) fn note_peak(&self) {
+        self.peak.fetch_max(self.spent(), Relaxed);
+    }
+
+    /// Lowers it to what they have now.
+    pub fn reset_peak(&self) {
+        self.peak.store(self.spent(), Relaxed);
+    }
+
+    /// Those of the reserved bytes that are sure to take up the device's memory.
     pub(crate) fn spent_on_device(&self) -> u64 {
         self.spent().saturating_sub(self.supplied.load(Relaxed))
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use vramp_placement::Location;
 use vramp_placement::policy::Backing;
 
 use crate::table::PageTable;
@@ -19,11 +20,14 @@ impl PageTable {
     pub fn check(&self, spans: Vec<Range<u64>>) -> Checked {
         let map = self.map();
         let bytes: u64 = map.pages().map(|page| page.range.end - page.range.start).sum();
-        require(map.reserved() == bytes, "reserved bytes are miscounted")?;
+        require(map.reserved() + map.spilled() == bytes, "reserved bytes are miscounted")?;
+        let on_host = map.pages().filter(|page| page.location() == Location::Host);
+        let on_host: u64 = on_host.map(|page| page.range.end - page.range.start).sum();
+        require(map.spilled() == on_host, "spilled bytes are miscounted")?;
         let asleep = map.pages().filter(|page| page.data.is_asleep());
         let asleep: u64 = asleep.map(|page| page.range.end - page.range.start).sum();
         require(self.sleeping_bytes() == asleep, "sleeping bytes are miscounted")?;
-        require(bytes <= self.settings.limit, "the limit is exceeded")?;
+        require(map.reserved() <= self.settings.limit, "the limit is exceeded")?;
 
         let (mut by_page, mut by_alias) = (Vec::new(), Vec::new());
         for page in map.pages() {

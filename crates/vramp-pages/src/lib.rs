@@ -1,8 +1,8 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. addresses, alias_uses, budget
-// 2. page, supply
+// 2. host, page, supply
 // 3. table
-// 4. check, fixed, sleep
+// 4. check, fixed, sleep, unspill
 
 //! A pool's device memory as the driver sees it.
 //!
@@ -17,15 +17,18 @@ mod alias_uses;
 mod budget;
 mod check;
 mod fixed;
+mod host;
 mod page;
 mod sleep;
 mod supply;
 mod table;
+mod unspill;
 
 pub use alias_uses::AliasUses;
 pub use budget::{Budget, Charge};
 pub use check::{Checked, require};
 pub use fixed::FixedRange;
-pub use page::{Location, Memory};
+pub use host::HostObstacle;
+pub use page::Memory;
 pub use supply::{Delivery, Order, Supply};
 pub use table::{Attempt, Change, Listener, PageTable, Settings, unless_short};

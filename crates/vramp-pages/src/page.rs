@@ -4,14 +4,6 @@ use gpu_sys::{DevicePtr, Mapping, PlainMemory, SuppliedMemory};
 
 use crate::budget::Charge;
 
-/// Where a page's bytes are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Location {
-    /// In the memory of the device with this ordinal.
-    Device(usize),
-}
-
 /// The driver call that made a page, with the handle to give back.
 #[derive(Debug)]
 pub(crate) enum Source {
@@ -39,8 +31,6 @@ pub(crate) struct AliasMapping {
 /// The driver's resources behind a [`Page`](vramp_placement::Page).
 #[derive(Debug)]
 pub struct Memory {
-    /// Where its bytes are.
-    pub location: Location,
     pub(crate) source: Source,
     pub(crate) aliases: Vec<AliasMapping>,
     /// It is missing while the page sleeps.
@@ -48,8 +38,8 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn new(location: Location, source: Source, charge: Charge) -> Self {
-        Self { location, source, aliases: Vec::new(), charge: Some(charge) }
+    pub(crate) fn new(source: Source, charge: Charge) -> Self {
+        Self { source, aliases: Vec::new(), charge: Some(charge) }
     }
 
     /// Whether it is mapped memory, and not a segment.

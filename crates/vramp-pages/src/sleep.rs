@@ -5,14 +5,16 @@
 use std::ops::Range;
 
 use gpu_sys::{DevicePtr, Result};
+use vramp_placement::Location;
 
 use crate::page::{Memory, Source};
 use crate::table::{Attempt, Change, PageTable, unless_short};
 
 impl PageTable {
-    /// Unmaps each page everywhere and returns it, also after a failure. No work may use any.
+    /// Unmaps each device page everywhere and returns it, also after a failure. No work may use any.
+    /// Host pages take none of the device's memory, and stay as they are.
     pub fn sleep(&mut self) -> Result<()> {
-        let pages = Vec::from_iter(self.map.within(0..u64::MAX));
+        let pages = Vec::from_iter(self.map.within_at(0..u64::MAX, Location::Device));
         let slept = pages.into_iter().map(|page| self.sleep_page(page)).fold(Ok(()), Result::and);
         slept.and(self.release_stranded())
     }
@@ -63,9 +65,14 @@ impl PageTable {
         self.map_again(unmapped)
     }
 
-    /// Maps the aliases again, once every page is awake.
-    pub fn wake_aliases(&mut self) -> Attempt<()> {
-        self.map_again(self.alias_places(|is_mapped| !is_mapped))
+    /// Maps each page that has memory wherever its mapping is missing, in aliases too.
+    pub fn map_missing(&mut self) -> Attempt<()> {
+        let source = |page: &Range<DevicePtr>| &self.map.around(page.start).data.source;
+        let lacks_primary = |it: &_| matches!(source(it), Source::Created { primary: None, .. });
+        let primaries = self.map.within(0..u64::MAX).filter(lacks_primary).map(|it| (it.start, it));
+        let mut in_aliases = self.alias_places(|is_mapped| !is_mapped);
+        in_aliases.retain(|(_, page)| matches!(source(page), Source::Created { .. }));
+        self.map_again(primaries.chain(in_aliases).collect())
     }
 
     /// Each address at which an alias shows a page, with that page's primary addresses. It is sorted.
@@ -105,7 +112,9 @@ impl PageTable {
             return Ok(Some(()));
         }
         let Some(charge) = self.budget.charge(range.end - range.start) else { return Ok(None) };
-        let Some(page) = unless_short(self.create_page(range))? else { return Ok(None) };
+        let Some(page) = unless_short(self.create_page(range, Location::Device))? else {
+            return Ok(None);
+        };
         let memory = self.memory(range.start);
         (memory.source, memory.charge) = (Source::Created { page, primary: None }, Some(charge));
         self.sleeping_bytes -= range.end - range.start;

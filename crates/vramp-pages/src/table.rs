@@ -6,12 +6,15 @@ use std::sync::Arc;
 use gpu_sys::{Device, DevicePtr, Error, ErrorKind, Result, SuppliedMemory};
 use rangemap::RangeSet;
 use vramp_placement::policy::Backing;
-use vramp_placement::{Class, Extent, MAX_LEN, MIB, Page, PageMap, PageState, Purpose, Run};
+use vramp_placement::{
+    Class, Extent, Location, MAX_LEN, MIB, Page, PageMap, PageState, Purpose, Run,
+};
 
 use crate::addresses::Addresses;
 use crate::alias_uses::AliasUses;
 use crate::budget::{Budget, Charge};
-use crate::page::{AliasMapping, Location, Memory, Source};
+use crate::host::{self, HostObstacle};
+use crate::page::{AliasMapping, Memory, Source};
 use crate::supply::{Delivery, Order, Supply};
 
 /// Before growing by this much, ask whether the device has it, rather than fill it and roll back.
@@ -43,6 +46,8 @@ pub enum Change {
     Woke,
     /// It was asleep, and now its addresses have gone too.
     Forgotten,
+    /// It was on the host, and is now on the device.
+    Moved,
 }
 
 /// How a table makes pages.
@@ -62,6 +67,8 @@ pub struct Settings {
     pub limit: u64,
     /// The same for what to leave free on the device.
     pub headroom: u64,
+    /// What its host pages count against. With none it makes no such pages.
+    pub host_budget: Option<Arc<Budget>>,
 }
 
 /// One pool's pages. Dropping it with pages left defers their release to the device.
@@ -71,13 +78,14 @@ pub struct PageTable {
     pub(crate) settings: Settings,
     pub(crate) budget: Arc<Budget>,
     pub(crate) addresses: Addresses,
-    vacant_for_aliases: RangeSet<DevicePtr>,
+    pub(crate) vacant_for_aliases: RangeSet<DevicePtr>,
     pub(crate) listener: Listener,
     pub(crate) sleeping_bytes: u64,
     pub(crate) copiers: u32,
     /// What a graph pool is to get from its source, and to give back to it.
     order: Option<Order>,
     returns: Vec<SuppliedMemory>,
+    host_obstacle: Option<HostObstacle>,
 }
 
 /// Turns the driver's out-of-memory into a shortage.
@@ -114,6 +122,7 @@ impl PageTable {
             copiers: 0,
             order: None,
             returns: Vec::new(),
+            host_obstacle: None,
         }
     }
 
@@ -125,6 +134,11 @@ impl PageTable {
     /// The segment for lack of which a graph pool's table has just failed to grow.
     pub fn take_order(&mut self) -> Option<Order> {
         self.order.take()
+    }
+
+    /// Why it has just failed to make host pages.
+    pub fn take_host_obstacle(&mut self) -> Option<HostObstacle> {
+        self.host_obstacle.take()
     }
 
     /// Adds the segment that was ordered. The caller puts the result in a heap of that class.
@@ -264,8 +278,9 @@ impl PageTable {
         mut charge: Charge,
     ) -> Result<()> {
         let mut pages = Vec::with_capacity(ranges.len());
-        let created =
-            ranges.iter().try_for_each(|range| self.create_page(range).map(|it| pages.push(it)));
+        let created = ranges.iter().try_for_each(|range| {
+            self.create_page(range, Location::of_new(class)).map(|page| pages.push(page))
+        });
         let mapped =
             created.and_then(|()| self.addresses.map(ranges[0].start, &Vec::from_iter(&pages)));
         let failure = mapped.as_ref().err().cloned();
@@ -277,17 +292,22 @@ impl PageTable {
         failure.map_or(Ok(()), Err)
     }
 
-    pub(crate) fn create_page(&mut self, range: &Range<DevicePtr>) -> Result<gpu_sys::Page> {
+    pub(crate) fn create_page(
+        &mut self,
+        range: &Range<DevicePtr>,
+        location: Location,
+    ) -> Result<gpu_sys::Page> {
         self.addresses.driver_calls += 1;
         match (range.end - range.start) as usize {
+            len if location == Location::Host => self.device.create_host_page(len),
             len if self.settings.is_exportable => self.device.create_exportable_page(len),
             len => self.device.create_page(len),
         }
     }
 
     fn insert(&mut self, range: Range<DevicePtr>, class: Class, source: Source, charge: Charge) {
-        let (start, location) = (range.start, Location::Device(self.device.ordinal()));
-        self.map.insert(range, class, Memory::new(location, source, charge));
+        let start = range.start;
+        self.map.insert(range, class, Memory::new(source, charge));
         (self.listener)(Change::Reserved, self.map.around(start));
     }
 
@@ -342,6 +362,30 @@ impl PageTable {
         unless_short(self.addresses.reserve(&self.device, len, step))
     }
 
+    /// Takes `len` addresses from those that are kept for aliases, and returns the first.
+    pub(crate) fn take_alias_addresses(&mut self, len: u64) -> Attempt<DevicePtr> {
+        let vacant = self.vacant_for_aliases.iter().find(|it| it.end - it.start >= len).cloned();
+        let vacant =
+            vacant.map_or_else(|| self.reserve(len, self.expected_bytes()), |it| Ok(Some(it)))?;
+        Ok(vacant.map(|vacant| {
+            self.vacant_for_aliases.insert(vacant.clone());
+            self.vacant_for_aliases.remove(vacant.start..vacant.start + len);
+            vacant.start
+        }))
+    }
+
+    /// Counts `bytes` of new pages against the budget of their location.
+    fn charge(&mut self, location: Location, bytes: u64) -> Attempt<Charge> {
+        match (location, &self.settings.host_budget) {
+            (Location::Device, _) => Ok(self.budget.charge(bytes)),
+            (Location::Host, None) => Ok(None),
+            (Location::Host, Some(budget)) => {
+                let charge = host::charge(budget, &self.device, bytes)?;
+                Ok(charge.map_err(|obstacle| self.host_obstacle = Some(obstacle)).ok())
+            }
+        }
+    }
+
     /// What to assume that the user of a first reservation will have.
     fn expected_bytes(&self) -> u64 {
         if self.settings.may_fill_device { self.capacity() } else { self.map.reserved() }
@@ -382,6 +426,12 @@ impl Backing for PageTable {
         Ok(self.room_within_limits().min(free.saturating_sub(self.headroom())))
     }
 
+    fn may_spill(&mut self, bytes: u64) -> bool {
+        let is_allowed = self.settings.host_budget.as_ref().is_some_and(|it| bytes <= it.left());
+        self.host_obstacle = (!is_allowed).then_some(HostObstacle::Limit);
+        is_allowed
+    }
+
     fn reserve_addresses(&mut self, class: Class, len: u64, held: u64) -> Attempt<DevicePtr> {
         let is_first = self.map.vacant[class].is_empty();
         let range = self.reserve(len, if is_first { self.expected_bytes() } else { held })?;
@@ -391,7 +441,8 @@ impl Backing for PageTable {
 
     fn add_pages(&mut self, class: Class, pages: &[Range<DevicePtr>]) -> Attempt<()> {
         let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(Some(())) };
-        let Some(charge) = self.budget.charge(last.end - first.start) else { return Ok(None) };
+        let location = Location::of_new(class);
+        let Some(charge) = self.charge(location, last.end - first.start)? else { return Ok(None) };
         let outcome = self.create_and_map(class, pages, charge);
         match outcome {
             Ok(()) => tracing::debug!(
@@ -402,7 +453,17 @@ impl Backing for PageTable {
             // What cannot be returned now is stranded, and so not lost.
             Err(_) => drop(self.release_each(self.map.within(first.start..last.end).collect())),
         }
-        unless_short(outcome)
+        match (outcome, self.settings.host_budget.as_ref().filter(|_| location == Location::Host)) {
+            (Ok(()), Some(budget)) => {
+                budget.note_peak();
+                Ok(Some(()))
+            }
+            (Err(error), Some(_)) if host::is_refusal(&error) => {
+                self.host_obstacle = Some(HostObstacle::Driver(error));
+                Ok(None)
+            }
+            (outcome, _) => unless_short(outcome),
+        }
     }
 
     fn add_segment(&mut self, class: Class, len: u64) -> Attempt<DevicePtr> {
@@ -432,17 +493,10 @@ impl Backing for PageTable {
         whole_pages: Vec<Range<DevicePtr>>,
     ) -> Attempt<Run<Self::Alias>> {
         let len: u64 = whole_pages.iter().map(|range| range.end - range.start).sum();
-        let vacant = self.vacant_for_aliases.iter().find(|it| it.end - it.start >= len).cloned();
-        let Some(vacant) =
-            vacant.map_or_else(|| self.reserve(len, self.expected_bytes()), |it| Ok(Some(it)))?
-        else {
-            return Ok(None);
-        };
-        self.vacant_for_aliases.insert(vacant.clone());
-        self.vacant_for_aliases.remove(vacant.start..vacant.start + len);
+        let Some(start) = self.take_alias_addresses(len)? else { return Ok(None) };
         let pages: Vec<_> = whole_pages.iter().flat_map(|it| self.map.within(it.clone())).collect();
         let (index, moved) = (self.map.aliases.list.len(), pages.len() as u64);
-        let run = self.map.aliases.add(vacant.start, (pieces, whole_pages), Arc::default());
+        let run = self.map.aliases.add(start, (pieces, whole_pages), Arc::default());
         if let Err(error) = self.map_into_alias(index, pages) {
             let _ = self.remove_alias(index);
             return unless_short(Err(error));

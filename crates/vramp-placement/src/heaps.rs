@@ -68,9 +68,9 @@ impl Heaps {
         self.recent.bytes()
     }
 
-    /// The heaps, in the order of [`Class::ALL`].
-    pub fn all(&self) -> &[Heap; 3] {
-        &self.by_class.0
+    /// The heaps.
+    pub fn all(&self) -> &ByClass<Heap> {
+        &self.by_class
     }
 }
 

@@ -6,7 +6,7 @@ use rangemap::RangeSet;
 
 use crate::heap::Heap;
 use crate::holes::Hole;
-use crate::page_map::PageMap;
+use crate::page_map::{Location, PageMap};
 use crate::request::{ByClass, Class};
 
 /// The free ranges of a pool that could be part of an idle page, whichever heaps hold them.
@@ -23,9 +23,9 @@ pub struct Holes {
 }
 
 impl IdleRanges {
-    /// Adds those of `heaps`, which are in the order of [`Class::ALL`].
-    pub fn add(&mut self, heaps: &[Heap; 3]) {
-        for (class, heap) in Class::ALL.into_iter().zip(heaps) {
+    /// Adds those of `heaps`.
+    pub fn add(&mut self, heaps: &ByClass<Heap>) {
+        for (class, heap) in Class::ALL.into_iter().zip(&heaps.0) {
             self.0.extend(heap.movable_ranges().map(|it| (class, it.range())));
         }
     }
@@ -34,6 +34,11 @@ impl IdleRanges {
     pub fn pages<P, A>(&self, map: &PageMap<P, A>) -> RangeSet<u64> {
         let idle: RangeSet<_> = self.0.iter().map(|(_, range)| range.clone()).collect();
         idle.into_iter().flat_map(|range| map.within(range)).collect()
+    }
+
+    /// The bytes of those that are at `location`.
+    pub fn bytes_at<P, A>(&self, map: &PageMap<P, A>, location: Location) -> u64 {
+        self.pages(map).into_iter().map(|range| map.bytes_within(range, location)).sum()
     }
 
     /// Takes from `holes` what lies in such pages.
@@ -48,9 +53,9 @@ impl IdleRanges {
 }
 
 impl ByClass<Holes> {
-    /// Adds all free ranges of `heaps`, which are in the order of [`Class::ALL`].
-    pub fn count(&mut self, heaps: &[Heap; 3]) {
-        for (holes, heap) in self.0.iter_mut().zip(heaps) {
+    /// Adds all free ranges of `heaps`.
+    pub fn count(&mut self, heaps: &ByClass<Heap>) {
+        for (holes, heap) in self.0.iter_mut().zip(&heaps.0) {
             holes.count += heap.free_ranges(0).count() as u64;
             holes.bytes += heap.free_len();
         }

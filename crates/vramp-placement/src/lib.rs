@@ -52,7 +52,7 @@ pub use heap::{Block, BlockId, Corruption, Extent, FreeRange, Heap, Search};
 pub use heaps::Heaps;
 pub use idle::{Holes, IdleRanges};
 pub use model::{Model, ModelBlock};
-pub use page_map::{Page, PageMap, PageState, Purpose};
+pub use page_map::{Location, Page, PageMap, PageState, Purpose};
 pub use pick::Pick;
 pub use request::{ALIGNMENT, ByClass, Class, MAX_LEN, MIB, ReclaimLevel, Request, size_for};
 pub use sizing::{GRANULE, HOLDS_A_PAGE, MAX_PAGE, UNSPLIT_SLACK};

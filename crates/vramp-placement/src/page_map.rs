@@ -34,6 +34,22 @@ pub enum PageState {
     Stranded,
 }
 
+/// Where a page's bytes are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// In the device's own memory.
+    Device,
+    /// In host memory, which the device reaches over the bus.
+    Host,
+}
+
+impl Location {
+    /// Where new pages of that class are made.
+    pub fn of_new(class: Class) -> Self {
+        if class == Class::Spilled { Self::Host } else { Self::Device }
+    }
+}
+
 /// One allocation of the driver.
 #[derive(Debug)]
 pub struct Page<P> {
@@ -44,12 +60,18 @@ pub struct Page<P> {
     /// What the owner of the pages keeps for it.
     pub data: P,
     state: PageState,
+    location: Location,
 }
 
 impl<P> Page<P> {
     /// Whether it can hold blocks.
     pub fn state(&self) -> PageState {
         self.state
+    }
+
+    /// Where its bytes are.
+    pub fn location(&self) -> Location {
+        self.location
     }
 }
 
@@ -68,11 +90,14 @@ pub struct PageMap<P, A> {
     pub vacant: ByClass<RangeSet<u64>>,
     /// The highest [`reserved`](Self::reserved).
     pub peak_reserved: u64,
+    /// The highest [`spilled`](Self::spilled).
+    pub peak_spilled: u64,
     /// Whether small blocks have taken memory from large ones.
     pub(crate) has_lent_to_small: bool,
     pub(crate) alias_budget: AliasBudget,
     pages: BTreeMap<u64, Page<P>>,
-    reserved: ByClass<u64>,
+    bytes_by_class: ByClass<u64>,
+    spilled: u64,
     stranded: usize,
 }
 
@@ -86,10 +111,12 @@ impl<P, A> PageMap<P, A> {
             aliases: Aliases::default(),
             vacant: ByClass::default(),
             peak_reserved: 0,
+            peak_spilled: 0,
             has_lent_to_small: false,
             alias_budget: AliasBudget::default(),
             pages: BTreeMap::new(),
-            reserved: ByClass::default(),
+            bytes_by_class: ByClass::default(),
+            spilled: 0,
             stranded: 0,
         }
     }
@@ -99,12 +126,17 @@ impl<P, A> PageMap<P, A> {
         self.granule.is_some()
     }
 
-    /// The bytes of all pages.
+    /// The bytes of the pages on the device.
     pub fn reserved(&self) -> u64 {
-        self.reserved.0.iter().sum()
+        self.bytes_by_class.0.iter().sum::<u64>() - self.spilled
     }
 
-    /// How many they are.
+    /// The bytes of those on the host.
+    pub fn spilled(&self) -> u64 {
+        self.spilled
+    }
+
+    /// How many pages there are.
     pub fn count(&self) -> usize {
         self.pages.len()
     }
@@ -121,17 +153,25 @@ impl<P, A> PageMap<P, A> {
 
     /// The addresses of the usable pages that lie wholly in `range`.
     pub fn within(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = Range<u64>> {
-        let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page));
-        let is_within = move |it: &&Page<P>| it.range.end <= end && it.state == PageState::Usable;
-        pages.filter(is_within).map(|page| page.range.clone())
+        self.usable_within(range).map(|page| page.range.clone())
+    }
+
+    /// Those of them that are at `location`.
+    pub fn within_at(
+        &self,
+        range: Range<u64>,
+        location: Location,
+    ) -> impl Iterator<Item = Range<u64>> {
+        let pages = self.usable_within(range).filter(move |page| page.location == location);
+        pages.map(|page| page.range.clone())
     }
 
     /// Their bytes.
-    pub fn bytes_within(&self, range: Range<u64>) -> u64 {
-        self.within(range).map(|page| page.size()).sum()
+    pub fn bytes_within(&self, range: Range<u64>, location: Location) -> u64 {
+        self.within_at(range, location).map(|page| page.size()).sum()
     }
 
-    /// The last of those pages, as few as add up to `bytes`.
+    /// The last of the usable pages in `range`, as few as add up to `bytes`.
     pub fn last_within(&self, range: Range<u64>, bytes: u64) -> Vec<Range<u64>> {
         let last_first = self.within(range).rev().scan(0, |sum, page| {
             let is_needed = *sum < bytes;
@@ -168,9 +208,21 @@ impl<P, A> PageMap<P, A> {
     /// Adds a usable page.
     pub fn insert(&mut self, range: Range<u64>, class: Class, data: P) {
         self.vacant[class].remove(range.clone());
-        self.reserved[class] += range.size();
+        let (state, location) = (PageState::Usable, Location::of_new(class));
+        self.bytes_by_class[class] += range.size();
+        self.spilled += if location == Location::Host { range.size() } else { 0 };
         self.peak_reserved = self.peak_reserved.max(self.reserved());
-        self.pages.insert(range.start, Page { range, class, data, state: PageState::Usable });
+        self.peak_spilled = self.peak_spilled.max(self.spilled);
+        self.pages.insert(range.start, Page { range, class, data, state, location });
+    }
+
+    /// Notes that the host page at `start` has been replaced by one on the device. It keeps its class.
+    pub fn move_to_device(&mut self, start: u64) {
+        if let Some(page) = self.pages.get_mut(&start).filter(|it| it.location == Location::Host) {
+            page.location = Location::Device;
+            self.spilled -= page.range.size();
+            self.peak_reserved = self.peak_reserved.max(self.reserved());
+        }
     }
 
     /// Marks the page at `start` as stranded, and says whether it was usable.
@@ -188,7 +240,8 @@ impl<P, A> PageMap<P, A> {
     /// Removes the page at `start`, whose addresses become vacant.
     pub fn remove(&mut self, start: u64) -> Option<Page<P>> {
         let page = self.pages.remove(&start)?;
-        self.reserved[page.class] -= page.range.size();
+        self.bytes_by_class[page.class] -= page.range.size();
+        self.spilled -= if page.location == Location::Host { page.range.size() } else { 0 };
         self.stranded -= usize::from(page.state == PageState::Stranded);
         if self.has_pages() {
             self.vacant[page.class].insert(page.range.clone());
@@ -206,7 +259,7 @@ impl<P, A> PageMap<P, A> {
     }
 
     pub(crate) fn reserved_for(&self, class: Class) -> u64 {
-        self.reserved[class]
+        self.bytes_by_class[class]
     }
 
     /// No page of it is longer.
@@ -217,5 +270,10 @@ impl<P, A> PageMap<P, A> {
     /// What growth is a multiple of.
     pub(crate) fn unit(&self) -> u64 {
         self.granule.unwrap_or(sizing::GRANULE)
+    }
+
+    fn usable_within(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = &Page<P>> {
+        let (end, pages) = (range.end, self.pages.range(range).map(|(_, page)| page));
+        pages.filter(move |it| it.range.end <= end && it.state == PageState::Usable)
     }
 }

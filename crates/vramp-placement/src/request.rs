@@ -19,11 +19,14 @@ pub enum Class {
     Large,
     /// Segments that are never split. A hit never looks at these.
     Whole,
+    /// Pages that were made in host memory, for blocks of any size. A hit never looks at these either,
+    /// so device memory is always preferred.
+    Spilled,
 }
 
 impl Class {
     /// In the order of [`ByClass`].
-    pub const ALL: [Self; 3] = [Self::Small, Self::Large, Self::Whole];
+    pub const ALL: [Self; 4] = [Self::Small, Self::Large, Self::Whole, Self::Spilled];
 
     /// The class of a block that is cut from a longer range.
     #[inline(always)]
@@ -34,7 +37,14 @@ impl Class {
 
 /// One value for each class.
 #[derive(Debug, Default)]
-pub struct ByClass<T>(pub [T; 3]);
+pub struct ByClass<T>(pub [T; Class::ALL.len()]);
+
+impl<T> ByClass<T> {
+    /// The values of all classes but [`Class::Spilled`].
+    pub fn on_device(&self) -> &[T] {
+        &self.0[..Class::Spilled as usize]
+    }
+}
 
 impl<T> std::ops::Index<Class> for ByClass<T> {
     type Output = T;

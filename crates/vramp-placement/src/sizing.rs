@@ -57,6 +57,12 @@ pub(crate) fn region_page(request: u64) -> Option<u64> {
     (request > MAX_PAGE).then(|| (request / PAGES_PER_REGION_REQUEST).clamp(own, MAX_LONG_PAGE))
 }
 
+/// The longest page for `bytes` that spill. Making host pages costs by the byte, and far more than
+/// mapping them, so they are short enough to be joined with little waste.
+pub(crate) fn host_page(bytes: u64) -> u64 {
+    (bytes / PAGES_PER_LONG_REQUEST).next_multiple_of(GRANULE).clamp(GRANULE, MAX_PAGE)
+}
+
 /// The least that a pool of `reserved` bytes grows by for a large request, from a stream that can use
 /// `own` of them. Small steps suit a small job, but cost too many calls in a large one of many streams.
 pub(crate) fn growth_step((own, reserved): (u64, u64), page_len: u64, request: u64) -> u64 {

@@ -75,7 +75,7 @@ fn check_figures(pool: &Pool, streams: usize) -> Result<(), String> {
     if pool.requested_bytes > pool.live_bytes() {
         return Err("more is requested than its blocks hold".into());
     }
-    if pool.backing.iter().map(|it| len(&it.range)).sum::<u64>()
+    if pool.backing.iter().filter(|it| !it.is_on_host).map(|it| len(&it.range)).sum::<u64>()
         > pool.reserved_bytes + pool.sleeping_bytes
     {
         return Err("it has more memory than it has reserved".into());

@@ -38,4 +38,4 @@ pub use model::{
     Backing, BackingKind, Block, Device, Free, Pending, Pool, PoolKind, Refusal, Site, Snapshot,
     Stream,
 };
-pub use runs::{Part, Run, State};
+pub use runs::{HostRanges, Part, Run, State};

@@ -105,6 +105,9 @@ pub struct Backing {
     pub kind: BackingKind,
     /// Whether it was got for blocks of up to 1 MiB.
     pub is_small: bool,
+    /// Whether it is in host memory. It then counts as spilled, and not as reserved.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_on_host: bool,
 }
 
 /// The ways to get memory from the driver.
@@ -227,6 +230,11 @@ impl Pool {
         }
     }
 
+    /// The bytes of its `backing` that are on the host.
+    pub fn spilled_bytes(&self) -> u64 {
+        self.backing.iter().filter(|it| it.is_on_host).map(|it| len(&it.range)).sum()
+    }
+
     /// What its live blocks occupy.
     pub fn live_bytes(&self) -> u64 {
         self.blocks.iter().map(Block::size).sum()
@@ -246,7 +254,7 @@ impl Pool {
 impl Backing {
     /// An allocation at these addresses.
     pub fn new(range: Range<u64>, kind: BackingKind, is_small: bool) -> Self {
-        Self { range, kind, is_small }
+        Self { range, kind, is_small, is_on_host: false }
     }
 }
 

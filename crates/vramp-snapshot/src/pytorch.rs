@@ -7,7 +7,7 @@ use std::io::{Result, Write};
 
 use crate::model::len;
 use crate::pickle::Value::{self, Bool, Dict, Int, Pair, Text};
-use crate::{Backing, BackingKind, Part, PoolKind, Refusal, Site, Snapshot, State};
+use crate::{Backing, BackingKind, HostRanges, Part, PoolKind, Refusal, Site, Snapshot, State};
 
 pub(crate) fn write(snapshot: &Snapshot, out: &mut impl Write) -> Result<()> {
     let segments = snapshot.pools.iter().zip(0..).flat_map(|(pool, index)| {
@@ -17,10 +17,11 @@ pub(crate) fn write(snapshot: &Snapshot, out: &mut impl Write) -> Result<()> {
             PoolKind::Private { id, .. } => (id, 0),
         };
         let is_asleep = pool.sleeping_bytes > 0;
-        pool.runs().into_iter().flat_map(move |run| {
-            let by_stream = cut_by_stream(run.parts).into_iter();
-            by_stream.map(move |parts| segment(snapshot, (id, is_asleep), run.backing[0], parts))
-        })
+        let on_host = pool.host_ranges();
+        let cut = pool.runs().into_iter().flat_map(|run| {
+            cut_by_stream(run.parts).into_iter().map(move |parts| (run.backing[0], parts))
+        });
+        cut.map(move |(first, parts)| segment(snapshot, (id, is_asleep, &on_host), first, parts))
     });
     let traces = (0..=snapshot.device.ordinal).map(|ordinal| {
         let refusal = snapshot.refusal.iter().filter(move |_| ordinal == snapshot.device.ordinal);
@@ -45,7 +46,7 @@ fn cut_by_stream(parts: Vec<Part<'_>>) -> Vec<Vec<Part<'_>>> {
 
 fn segment<'a>(
     snapshot: &Snapshot,
-    (pool, is_asleep): ((u64, u64), bool),
+    (pool, is_asleep, on_host): ((u64, u64), bool, &HostRanges),
     backing: &Backing,
     parts: Vec<Part<'a>>,
 ) -> Value<'a> {
@@ -53,6 +54,7 @@ fn segment<'a>(
     let bytes = |wanted: fn(State<'_>) -> bool| {
         parts.iter().filter(|part| wanted(part.state)).map(|part| len(&part.range)).sum()
     };
+    let spilled = parts.iter().map(|part| on_host.bytes_in(&part.range)).sum();
     let mut entries = vec![
         ("device", Int(snapshot.device.ordinal as u64)),
         ("address", Int(parts[0].range.start)),
@@ -68,6 +70,7 @@ fn segment<'a>(
         ("blocks", Value::list(parts.into_iter().map(block))),
     ];
     entries.extend(is_asleep.then_some(("is_asleep", Bool(true))));
+    entries.extend((spilled > 0).then_some(("spilled_size", Int(spilled))));
     Dict(entries)
 }
 

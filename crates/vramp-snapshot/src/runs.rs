@@ -38,6 +38,19 @@ pub enum State<'a> {
     Free(&'a Free),
 }
 
+/// The addresses of a pool's host pages.
+#[derive(Clone, Debug)]
+pub struct HostRanges(Vec<Range<u64>>);
+
+impl HostRanges {
+    /// How many bytes of `range` lie in them.
+    pub fn bytes_in(&self, range: &Range<u64>) -> u64 {
+        let from = &self.0[self.0.partition_point(|page| page.end <= range.start)..];
+        let pages = from.iter().take_while(|page| page.start < range.end);
+        pages.map(|page| page.end.min(range.end) - page.start.max(range.start)).sum()
+    }
+}
+
 impl Part<'_> {
     /// The stream that holds it, if any.
     pub fn stream(&self) -> Option<usize> {
@@ -66,6 +79,14 @@ impl Pool {
                 Run { range, backing: backing.to_vec(), parts }
             })
             .collect()
+    }
+
+    /// Where its spilled memory is.
+    pub fn host_ranges(&self) -> HostRanges {
+        let on_host = self.backing.iter().filter(|it| it.is_on_host);
+        let mut ranges = Vec::from_iter(on_host.map(|it| it.range.clone()));
+        ranges.sort_by_key(|range| range.start);
+        HostRanges(ranges)
     }
 
     pub(crate) fn parts(&self) -> Vec<Part<'_>> {

@@ -43,6 +43,9 @@ impl Display for Pool {
         if self.sleeping_bytes > 0 {
             write!(f, " and {} asleep", ByteSize(self.sleeping_bytes))?;
         }
+        if self.spilled_bytes() > 0 {
+            write!(f, " and {} spilled to the host", ByteSize(self.spilled_bytes()))?;
+        }
         match self.backing.first().map(|it| it.kind) {
             Some(BackingKind::Page) => writeln!(f, " in {}", Count(self.backing.len(), "page")),
             Some(BackingKind::Segment) => {

@@ -1,11 +1,11 @@
 //! What all threads share on one device, and the streams that check their own reads.
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use device_cache::{Buffer, Config, DeviceCache, Instance, Reuse, Strategy};
+use device_cache::{Buffer, Config, DeviceCache, Instance, NoSpillWarning, Reuse, Strategy};
 use fastrand::Rng;
 use gpu_sys::{Device, DevicePtr, PlainMemory, Stream};
 use ipc_memory::{AllocationService, SharedPool};
@@ -152,10 +152,15 @@ fn cache_config(random: &mut Rng, strategy: Option<Strategy>, may_queue_at_free:
     use Strategy::{Binned, Direct, DriverPool, Paged, Segments};
     let drawn = pick(random, &[Paged, Paged, Paged, Paged, Segments, Binned, DriverPool, Direct]);
     let strategy = strategy.unwrap_or(drawn);
+    // A limit of 48 MiB keeps a cache spilling nearly all the time.
+    let (limit, spill) = pick(random, &[(192, 0), (512, 0), (4096, 0), (48, 512), (192, 64)]);
     Config::new()
         .strategy(if may_queue_at_free || strategy != DriverPool { strategy } else { Paged })
         .reuse(pick(random, &[Reuse::Finished, Reuse::Finished, Reuse::Wait, Reuse::Never]))
-        .limit(pick(random, &[192 * MIB, 512 * MIB, 4096 * MIB]))
+        .limit(limit * MIB)
+        .spill(spill * MIB)
+        .watcher(Arc::new(NoSpillWarning))
+        .spill_idle(pick(random, &[Duration::ZERO, Duration::MAX]))
         .poison(random.u8(..8) == 0 && may_queue_at_free)
         .max_pending(pick(random, &[None, None, Some(40)]))
         .track(random.u8(..8) == 0)

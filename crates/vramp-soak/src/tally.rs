@@ -32,6 +32,7 @@ tally!(
     launches: "graph launches",
     hand_offs: "hand-offs",
     wakes: "wakes",
+    unspilled_bytes: "bytes unspilled",
     refusals: "refusals",
     faults: "failed calls",
     driver_calls: "simulated calls"

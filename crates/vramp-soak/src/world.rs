@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use device_cache::Strategy;
+use device_cache::{Strategy, Unspill};
 use fastrand::Rng;
 use gpu_sys::sim::{self, Fault, Progress, Simulator};
 use gpu_sys::{CaptureMode, Device, Driver, ErrorKind};
@@ -86,6 +86,11 @@ fn play(sites: &[Site], plan: Plan<'_>, is_lost: bool, random: &mut Rng) -> Tall
         if loser.is_none() {
             tally.faults += plan.faulty.map_or(0, Simulator::clear_faults);
             for cache in sites.iter().flat_map(|site| &site.caches) {
+                if random.u8(..4) == 0 {
+                    // SAFETY: all threads that use the caches have been joined.
+                    let moved = unsafe { cache.unspill(Unspill::All) };
+                    tally.unspilled_bytes += moved.expect("no call fails between rounds") as u64;
+                }
                 cache.check_invariants().expect("the invariants hold");
             }
         }

@@ -19,6 +19,7 @@ fn random_worlds_never_race_hang_or_leak() {
         ("graph launches", 3000),
         ("hand-offs", 200),
         ("wakes", 100),
+        ("bytes unspilled", 1 << 26),
         ("failed calls", 1000),
     ] {
         assert!(figure(&output, name) > least, "{output}");

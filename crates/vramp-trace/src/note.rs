@@ -40,6 +40,12 @@ pub enum Note {
         /// Their total size.
         bytes: u64,
     },
+    /// Segments had spilled to the host when a snapshot in PyTorch's format was taken.
+    #[non_exhaustive]
+    Spilled {
+        /// Their bytes there.
+        bytes: u64,
+    },
     /// The history has no allocations.
     NoAllocations,
     /// It has no frees, although some of its blocks are gone at the end.
@@ -67,6 +73,11 @@ impl fmt::Display for Note {
                 f,
                 "{bytes} bytes were asleep at the end, and count as awake here, since PyTorch's history \
                  has no entry for a sleep: record a trace with VRAMP_CONF=record:PATH"
+            ),
+            Self::Spilled { bytes } => write!(
+                f,
+                "{bytes} bytes had spilled to the host at the end, and count as reserved here, since \
+                 PyTorch's history cannot tell host pages from the device's"
             ),
             Self::OtherPeak { recorded } => write!(
                 f,

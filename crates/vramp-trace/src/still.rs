@@ -17,6 +17,8 @@ pub struct Still {
     pub regions: Vec<Region>,
     /// What was asleep, and so had only its addresses.
     pub sleeping: Vec<Region>,
+    /// How many bytes of `regions` were in host memory.
+    pub spilled_bytes: u64,
     /// What the live blocks that were awake were asked for. It is exact even where a span only knows its size.
     pub requested_bytes: u64,
     /// The request whose refusal caused the snapshot, if one did.
@@ -74,6 +76,7 @@ impl From<&Snapshot> for Still {
             format: Format::Snapshot,
             regions: awake.iter().flat_map(|pool| regions(snapshot, pool)).collect(),
             sleeping: asleep.iter().flat_map(|pool| regions(snapshot, pool)).collect(),
+            spilled_bytes: awake.iter().map(|pool| pool.spilled_bytes()).sum(),
             requested_bytes: awake.iter().map(|pool| pool.requested_bytes).sum(),
             refusal,
         }
@@ -109,7 +112,7 @@ fn regions(snapshot: &Snapshot, pool: &ours::Pool) -> Vec<Region> {
         .collect();
     // The driver's own pool does not say where its idle memory is.
     let placed: u64 = runs.iter().map(|run| run.range.end - run.range.start).sum();
-    let elsewhere = pool.reserved_bytes.saturating_sub(placed);
+    let elsewhere = pool.reserved_bytes.saturating_sub(placed - pool.spilled_bytes());
     regions.extend((elsewhere > 0).then(|| region(0, vec![Span::free(elsewhere, None)])));
     regions
 }

@@ -7,6 +7,7 @@ use gpu_sys::sync::{Scope, SyncPoint};
 
 use super::fence::Fence;
 use crate::captures::{KeepAlive, PoolBlock};
+use crate::forecast::ColdCount;
 use crate::lease::Lease;
 use crate::placement::Pieces;
 use crate::tracking::SiteCount;
@@ -23,6 +24,7 @@ pub(crate) struct Extras {
     /// Other streams' last work on it.
     pub past_uses: Vec<SyncPoint>,
     pub site_count: Option<SiteCount>,
+    pub cold_count: Option<ColdCount>,
     /// Set if a graph or another device may use it after the drop.
     pub keep_alive: OnceLock<Arc<KeepAlive>>,
 }
@@ -35,8 +37,8 @@ pub(crate) enum Owner {
 
 impl Extras {
     pub fn new(pieces: Pieces, owner: Option<Owner>) -> Self {
-        let (users, past_uses, site_count, keep_alive) = Default::default();
-        Self { pieces, owner, users, past_uses, site_count, keep_alive }
+        let (users, past_uses, site_count, cold_count, keep_alive) = Default::default();
+        Self { pieces, owner, users, past_uses, site_count, cold_count, keep_alive }
     }
 
     /// The work of other streams that may still use the buffer.

@@ -71,6 +71,8 @@ pub struct Config {
     pub(crate) is_region: bool,
     pub(crate) limit: Option<usize>,
     pub(crate) headroom: usize,
+    pub(crate) spill: usize,
+    pub(crate) spill_idle: Duration,
     pub(crate) max_wait: Duration,
     pub(crate) exact_peaks: bool,
     pub(crate) track: bool,
@@ -106,6 +108,8 @@ impl Config {
             is_region: false,
             limit: None,
             headroom: 0,
+            spill: 0,
+            spill_idle: Duration::from_secs(30),
             max_wait: DEFAULT_MAX_WAIT,
             exact_peaks: false,
             track: false,
@@ -194,6 +198,26 @@ impl Config {
     /// Do not grow into the device's last so many free bytes, which other libraries may need.
     pub fn headroom(self, headroom: usize) -> Self {
         Self { headroom, ..self }
+    }
+
+    /// Gives a request that would be refused pages in host memory instead, up to so many bytes in all.
+    /// The default is none. Work on such memory runs at the speed of the bus; see [`cold`](crate::cold).
+    ///
+    /// The first cache's setting covers its named and graph pools. It needs [`Strategy::Paged`], and
+    /// raises the [`headroom`](Self::headroom) to 1/256 of the device.
+    pub fn spill(self, bytes: usize) -> Self {
+        Self { spill: bytes, ..self }
+    }
+
+    /// That limit, however it was set.
+    pub fn spill_bytes(&self) -> usize {
+        self.spill
+    }
+
+    /// Idle host pages are kept for the next spike for this long at least, and then go at an allocation.
+    /// The default is 30 seconds, and with [`Duration::MAX`] they stay until a trim.
+    pub fn spill_idle(self, spill_idle: Duration) -> Self {
+        Self { spill_idle, ..self }
     }
 
     /// How long a trim, or an allocation about to be refused, waits for queued work. The default

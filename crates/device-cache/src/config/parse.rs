@@ -27,7 +27,7 @@ const SWITCHES: [(&str, bool); 2] = [("true", true), ("false", false)];
 /// Sets a key from its value, or says what values are valid.
 type Setter = fn(&mut Config, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Setter); 19] = [
+const KEYS: [(&str, Setter); 21] = [
     ("strategy", |config, text| choice(&STRATEGIES, text).map(|it| config.strategy = it)),
     ("reuse", |config, text| choice(&REUSES, text).map(|it| config.reuse = it)),
     ("hidden_waits", |config, text| choice(&SWITCHES, text).map(|it| config.hidden_waits = it)),
@@ -38,6 +38,8 @@ const KEYS: [(&str, Setter); 19] = [
     ("exportable", |config, text| choice(&SWITCHES, text).map(|it| config.exportable = it)),
     ("limit", |config, text| bound(text).map(|it| config.limit = it)),
     ("headroom", |config, text| size(text).map(|it| config.headroom = it)),
+    ("spill", |config, text| bound(text).map(|it| config.spill = it.unwrap_or(0))),
+    ("spill_idle_ms", |config, text| milliseconds(text).map(|it| config.spill_idle = it)),
     ("max_wait_ms", |config, text| milliseconds(text).map(|it| config.max_wait = it)),
     ("exact_peaks", |config, text| choice(&SWITCHES, text).map(|it| config.exact_peaks = it)),
     ("track", |config, text| choice(&SWITCHES, text).map(|it| config.track = it)),

@@ -5,14 +5,16 @@ use gpu_sys::sync::Deadline;
 use vramp_placement::{Class, Heap, Pick};
 
 use super::exchange::give;
-use super::{Pool, State};
+use super::{HostPages, Pool, State};
 use crate::shard::Shard;
 
 impl Pool {
     /// The idle bytes of streams that have no instance, and so cannot ask for them again.
     pub fn abandoned_bytes(&self) -> u64 {
         let idle = |shard: &Shard| {
-            shard.state.with(|state| state.heaps.all().iter().map(Heap::free_len).sum::<u64>())
+            shard
+                .state
+                .with(|state| state.heaps.all().on_device().iter().map(Heap::free_len).sum::<u64>())
         };
         self.state()
             .shards
@@ -31,7 +33,7 @@ impl Pool {
         for shard in state.shards.clone().iter().filter(|it| is_abandoned(it)) {
             state.disown(shard, Pick::All, |_, _| ())?;
         }
-        state.release_unowned(&|_, _| true)
+        state.release_unowned(HostPages::Keep, &|_, _| true)
     }
 
     /// Gives `successor` all idle memory of `shard`. Its stream must follow the work on that memory.

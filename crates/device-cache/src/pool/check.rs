@@ -22,13 +22,13 @@ impl Pool {
 
 fn check_shard(shard: &Shard, uses_heaps: bool, spans: &mut Vec<Range<u64>>) -> Checked {
     shard.state.with(|state| {
-        let used = check_heaps(state.heaps.all(), spans)?;
+        let used = check_heaps(&state.heaps.all().0, spans)?;
         let owned =
             shard.usage.allocated.now() + state.heaps.recent_bytes() + state.pending.bytes();
         require(used == if uses_heaps { owned } else { 0 }, "a block in use has no owner")?;
         let has_users = state.instances + state.buffers > 0;
         require(state.lease.is_some() == has_users, "the lease does not follow its users")?;
-        let mut ranges = state.heaps.all().iter().flat_map(|heap| heap.free_ranges(0));
+        let mut ranges = state.heaps.all().0.iter().flat_map(|heap| heap.free_ranges(0));
         require(ranges.all(|range| range.stamp <= shard.timeline.now()), "a stamp is in the future")
     })
 }

@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use gpu_sys::Result;
 use gpu_sys::sync::{FINISHED, SyncPoint};
+use rangemap::RangeSet;
 use vramp_placement::{Class, Extent, Pick};
 
 use super::miss::Miss;
 use super::{Pool, State};
 use crate::config::Reuse;
 use crate::placement::Pieces;
-use crate::shard::{AnyLease, Shard, ShardState, SharedShard};
+use crate::shard::{AnyLease, Described, Shard, ShardState, SharedShard};
 
 /// The highest stamp among the picked ranges of a shard, if there are any.
 pub(super) fn newest(shard: &Shard, class: Class, pick: Pick<'_>) -> Option<u64> {
@@ -55,6 +56,13 @@ pub(super) fn pass(holder: &Shard, class: Class, pick: Pick<'_>, user: &Shard) -
     Ok(give(user, class, take_safe(holder, class, pick, Some(user))?))
 }
 
+/// What is left of `extent` without `pages`.
+pub(super) fn without(extent: Extent, pages: &[Range<u64>]) -> Vec<Extent> {
+    let part = |it: Range<u64>| Extent { start: it.start, len: it.end - it.start, ..extent };
+    let pages = RangeSet::from_iter(pages.iter().cloned());
+    pages.gaps(&(extent.start..extent.start + extent.len)).map(part).collect()
+}
+
 /// The latest point of each timeline that a shard's pending blocks wait for.
 fn awaited_by(shard: &Shard) -> Vec<SyncPoint> {
     shard.state.with(|state| state.pending.awaited().to_vec())
@@ -76,18 +84,26 @@ impl Pool {
     ) -> Option<AnyLease> {
         // Nobody then sees the blocks in no heap.
         let _state = self.state();
-        let (extents, described, last_user): (Vec<_>, _, _) = from.state.with(|state| {
-            let extents = buffer.blocks.iter().map(|&id| state.heaps[buffer.class].detach(id));
-            let (extents, described) = (extents.collect(), state.described.remove(&buffer.key));
-            (extents, described, from.count_gone(state, len, buffer.size))
+        let lists = [(buffer.class, &mut buffer.blocks), (Class::Spilled, &mut buffer.spilled)];
+        let (extents, described, last_user) = from.state.with(|state| {
+            let extents = lists.each_ref().map(|(class, blocks)| {
+                Vec::from_iter(blocks.iter().map(|&id| state.heaps[*class].detach(id)))
+            });
+            from.spilled.sub_locked(buffer.spilled_bytes);
+            (extents, state.described.remove(&buffer.key), from.count_gone(state, len, buffer.size))
         });
         to.state.with(|state| {
-            let attach = |extent| state.heaps[buffer.class].attach_in_use(extent);
-            buffer.blocks = extents.into_iter().map(attach).collect();
-            if let Some(mut described) = described {
-                described.blocks.clone_from(&buffer.blocks);
-                state.described.insert(buffer.key, described);
-            }
+            let [blocks, spilled] = lists;
+            let mut attach = |(class, ids): (Class, &mut Vec<_>), extents: Vec<_>| {
+                *ids = extents.into_iter().map(|it| state.heaps[class].attach_in_use(it)).collect();
+                ids.clone()
+            };
+            let [on_device, on_host] = extents;
+            let (blocks, spilled) = (attach(blocks, on_device), attach(spilled, on_host));
+            state
+                .described
+                .extend(described.map(|it| (buffer.key, Described { blocks, spilled, ..it })));
+            to.spilled.add_locked(buffer.spilled_bytes);
             to.count_live(state, len, buffer.size);
         });
         last_user

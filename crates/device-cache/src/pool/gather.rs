@@ -1,15 +1,12 @@
 //! The pool as the placement policy sees it: one stream's heaps, and what it can gather from others.
 
-use std::ops::Range;
-
 use gpu_sys::Result;
-use rangemap::RangeSet;
 use vramp_pages::{Attempt, PageTable};
 use vramp_placement::policy::{Need, StreamMemory};
-use vramp_placement::{Block, Class, Extent, HOLDS_A_PAGE, Heaps, Pick};
+use vramp_placement::{Block, Class, HOLDS_A_PAGE, Heaps, Pick};
 
 use super::State;
-use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
+use super::exchange::{free_finished_pending, give, newest, pass, take_safe, without};
 use super::miss::Miss;
 use crate::config::Reuse;
 use crate::shard::Shard;
@@ -124,11 +121,8 @@ impl StreamMemory for Gatherer<'_> {
         for holder in self.own_and_donors() {
             let pick = Pick::BestFit(HOLDS_A_PAGE, u64::MAX);
             let Some(hole) = take_safe(holder, Class::Large, pick, None)?.pop() else { continue };
-            let whole = hole.start..hole.start + hole.len;
-            pages = self.state.pages().last_within(whole.clone(), bytes);
-            let released = RangeSet::from_iter(pages.iter().cloned());
-            let part = |it: Range<u64>| Extent { start: it.start, len: it.end - it.start, ..hole };
-            give(holder, Class::Large, released.gaps(&whole).map(part).collect());
+            pages = self.state.pages().last_within(hole.start..hole.start + hole.len, bytes);
+            give(holder, Class::Large, without(hole, &pages));
             break;
         }
         self.state.table.release_each(pages)
@@ -140,6 +134,11 @@ impl StreamMemory for Gatherer<'_> {
 
     fn take_unowned(&mut self, from: Class, to: Class) {
         give(self.miss.shard, to, self.state.take_unowned(from));
+    }
+
+    fn take_from_others(&mut self, class: Class) -> Result<()> {
+        let mut donors = self.state.donors(self.miss);
+        donors.try_for_each(|donor| pass(donor, class, Pick::Movable, self.miss.shard).map(drop))
     }
 
     fn place_large_in_idle(&mut self, need: Need) -> Attempt<Block> {

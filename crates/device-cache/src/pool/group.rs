@@ -9,7 +9,7 @@ use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{PendingFrees, Timeline};
 use vramp_pages::Budget;
 
-use super::{GroupMember, Pool};
+use super::{GroupMember, Pool, Spill};
 use crate::config::Config;
 use crate::stats::PoolId;
 
@@ -26,6 +26,7 @@ pub trait DeferredFree: Any + Send {
 /// Pools under one limit. One that runs short takes memory from the others.
 pub struct PoolGroup {
     pub(crate) budget: Arc<Budget>,
+    pub(crate) spill: Option<Spill>,
     pools: Mutex<rank::Leaf, Vec<Weak<Pool>>>,
     members: Mutex<rank::Leaf, Vec<Weak<dyn GroupMember>>>,
     /// Each miss polls these, a shortage waits for them, and a refusal reports them as pending.
@@ -43,6 +44,7 @@ impl PoolGroup {
         let budget = Budget::new(limit, config.headroom as u64);
         Arc::new(Self {
             budget,
+            spill: Spill::new(config),
             pools,
             members,
             deferred_frees,

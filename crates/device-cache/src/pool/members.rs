@@ -10,8 +10,8 @@ use vramp_placement::{ByClass, Holes};
 use vramp_snapshot::PoolKind;
 
 use super::report::PoolUsage;
-use super::{Pool, Streams, new_page_table};
-use crate::error::Result;
+use super::{HostPages, Pool, Spill, Streams, new_page_table};
+use crate::error::{NotSpilled, Result};
 use crate::events::Events;
 use crate::record::Recording;
 use crate::request::BlockRequest;
@@ -28,7 +28,10 @@ pub trait GroupMember: Send + Sync {
     /// The idle bytes that `request` may use.
     fn usable_bytes(&self, request: &BlockRequest<'_>) -> u64;
 
-    /// The bytes of its pages that hold no live block.
+    /// Whether a trim would find anything to release, once the work on it has finished.
+    fn can_release(&self) -> bool;
+
+    /// The bytes of its device pages that hold no live block.
     fn bytes_of_idle_pages(&self) -> u64;
 
     /// Adds its idle ranges that share a page with a live block.
@@ -103,12 +106,21 @@ impl Pool {
         member: &dyn GroupMember,
         request: &BlockRequest<'_>,
         attempt: impl Fn() -> Attempt<T>,
+        attempt_spill: impl Fn() -> Attempt<T>,
     ) -> Result<T> {
         let reclaim = |deadline| {
-            self.trim_group(self.wait_for_free_guards(deadline)).and_then(|()| attempt())
+            self.trim_group(self.wait_for_free_guards(deadline), HostPages::Keep)
+                .and_then(|()| attempt())
+        };
+        let spill = |spill: &Spill, _| {
+            let (placed, mut why) = (attempt_spill()?, NotSpilled::NoPages);
+            member.with_table(&mut |table| why = spill.obstacle_in(table));
+            Ok(placed.ok_or(why))
         };
         let usage = || {
-            let PoolStats { reserved_bytes: reserved, allocated_bytes: live, .. } = member.stats();
+            let PoolStats { reserved_bytes: reserved, allocated_bytes, .. } = member.stats();
+            // The rest has spilled.
+            let live = allocated_bytes.min(reserved);
             let pending = reserved.saturating_sub(live + member.usable_bytes(request) as usize);
             PoolUsage {
                 reserved,
@@ -117,7 +129,7 @@ impl Pool {
                 in_idle_pages: member.bytes_of_idle_pages() as usize,
             }
         };
-        self.handle_oom(request, Some(member.membership()), reclaim, usage)
+        self.handle_oom(request, Some(member.membership()), reclaim, spill, usage)
     }
 
     /// The graph pools that were made from it.

@@ -60,18 +60,27 @@ impl Pool {
         self.device.poll_deferred();
         self.events.emit(Event::Missed);
         self.group.poll_deferred_frees();
-        if let Some(placement) = self.attempt_throttled(&miss)? {
+        self.review_host_pages(&miss)?;
+        self.find_room(&miss).inspect(|_| self.observe_peak(asked))
+    }
+
+    fn find_room(&self, miss: &Miss<'_>) -> Result<Placement> {
+        if let Some(placement) = self.place_cold(miss)? {
             return Ok(placement);
         }
-        if let Some(placement) = self.attempt(&mut self.state(), &miss)? {
+        if let Some(placement) = self.attempt_throttled(miss)? {
             return Ok(placement);
         }
-        tracing::debug!(len = asked.len, "memory is short");
+        if let Some(placement) = self.attempt(&mut self.state(), miss)? {
+            return Ok(placement);
+        }
+        tracing::debug!(len = miss.asked.len, "memory is short");
         let miss = miss.at(ReclaimLevel::Thorough);
         self.handle_oom(
-            asked,
+            miss.asked,
             None,
             |deadline| self.reclaim(&miss, deadline),
+            |spill, deadline| self.spill(spill, &miss, deadline),
             || self.usage_for(&miss),
         )
     }
@@ -108,6 +117,6 @@ impl State {
         let len = miss.asked.len as u64;
         // This spares the sum over all shards. Without pages, the driver's pool may hold the buffers.
         let has_room = self.pages().count() > 0 && len <= self.table.room_within_limits();
-        !has_room && self.allocated() + len > self.table.capacity()
+        !has_room && self.allocated_on_device() + len > self.table.capacity()
     }
 }

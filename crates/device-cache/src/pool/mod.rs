@@ -19,6 +19,7 @@ mod report;
 mod shortage;
 mod sleep;
 mod snapshot;
+mod spill;
 mod strategy;
 mod sweep;
 mod teardown;
@@ -45,6 +46,7 @@ use crate::events::{Event, Events};
 use crate::record::Recording;
 use crate::request::{BlockRequest, MayBlock, shape_of};
 use crate::shard::{Shard, ShardKey, SharedShard};
+use crate::spill_scope::SpillScope;
 use crate::stats::Usage;
 use crate::tracking::Tracker;
 pub use group::{DeferredFree, PoolGroup};
@@ -53,8 +55,10 @@ use phases::PhaseDetector;
 pub use sleep::TableRef;
 use snapshot::OomFile;
 pub use snapshot::Streams;
+use spill::{Review, Spill};
 use strategy::{Placer, placer_for};
 use sweep::Sweeps;
+pub(crate) use trim::HostPages;
 pub use trim::unless_held_off;
 
 /// The cache's first pool, or a named one.
@@ -92,6 +96,7 @@ struct State {
     table: PageTable,
     phases: PhaseDetector,
     sweeps: Sweeps,
+    review: Review,
     reuse: Reuse,
     keeps_addresses: bool,
     /// Exact if events update it. Otherwise only its peaks count, as sampled on misses.
@@ -157,6 +162,7 @@ impl Pool {
             table: new_page_table(device, (&config, None), &group, &events, named.is_none()),
             phases: PhaseDetector::default(),
             sweeps: Sweeps::default(),
+            review: Review::default(),
             reuse: config.reuse,
             keeps_addresses: config.keeps_addresses(),
             usage,
@@ -235,7 +241,18 @@ impl Pool {
         let (shape, location) = (shape_of(len, align)?, Location::caller());
         check_not_forked(self.device.origin())?;
         let site = self.config.track.then(|| self.tracker.site(location));
-        Ok(BlockRequest { stream, len, traced_len: len, shape, location, site, may_block })
+        let spill_scope =
+            self.group.spill.as_ref().map_or(SpillScope::Usual, |_| SpillScope::current());
+        Ok(BlockRequest {
+            stream,
+            len,
+            traced_len: len,
+            shape,
+            location,
+            site,
+            may_block,
+            spill_scope,
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, rank::Pool, State> {
@@ -258,6 +275,8 @@ fn new_page_table(
     is_first: bool,
 ) -> PageTable {
     let is_for_graphs = events.graph_pool.is_some();
+    let headroom_for_spill =
+        group.spill.as_ref().map(|_| Spill::headroom(device.total_memory() as u64));
     let settings = Settings {
         purpose: match (is_for_graphs, config.is_region) {
             (true, _) => Purpose::Graphs,
@@ -274,7 +293,8 @@ fn new_page_table(
         keeps_aliases: config.keeps_addresses() || config.hidden_captures && is_for_graphs,
         may_fill_device: is_first,
         limit: config.limit.map_or(u64::MAX, |limit| limit as u64),
-        headroom: config.headroom as u64,
+        headroom: headroom_for_spill.unwrap_or(0).max(config.headroom as u64),
+        host_budget: group.spill.as_ref().map(|spill| spill.budget.clone()),
     };
     let events = events.clone();
     let listener = Box::new(move |change, page: &_| events.emit(Event::Page(change, page)));

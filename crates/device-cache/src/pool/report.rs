@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use vramp_placement::policy::Backing;
-use vramp_placement::{ByClass, Heap, Holes, IdleRanges};
+use vramp_placement::{ByClass, Heap, Holes, IdleRanges, Location};
 
 use super::Pool;
 use super::exchange::free_finished_pending;
@@ -35,6 +35,8 @@ impl Pool {
             peak_allocated_bytes: state.usage.allocated.peak() as usize,
             reserved_bytes: state.table.held_bytes() as usize,
             sleeping_bytes: state.table.sleeping_bytes() as usize,
+            spilled_bytes: state.pages().spilled() as usize,
+            peak_spilled_bytes: state.pages().peak_spilled as usize,
             peak_reserved_bytes: state.pages().peak_reserved as usize,
             live_buffers: state.shards.iter().map(|shard| buffers(shard)).sum(),
             allocations: state.placed(),
@@ -59,6 +61,10 @@ impl Pool {
         state.usage.reset_peaks();
         state.sample_usage();
         state.table.map_mut().peak_reserved = state.table.held_bytes();
+        state.table.map_mut().peak_spilled = state.pages().spilled();
+        if let Some(spill) = self.group.spill.as_ref().filter(|_| self.name.is_none()) {
+            spill.budget.reset_peak();
+        }
         if let Some(Err(error)) = self.placer.outside().map(|outside| outside.pool.reset_peak()) {
             tracing::warn!(%error, "the peak of reserved bytes was not reset");
         }
@@ -97,13 +103,14 @@ impl Pool {
     }
 
     pub(crate) fn largest_free_block(&self) -> u64 {
-        let longest = |heaps: &[Heap]| heaps.iter().map(Heap::longest_free).max();
+        let longest =
+            |heaps: &ByClass<Heap>| heaps.on_device().iter().map(Heap::longest_free).max();
         let state = self.state();
         let in_shards = state
             .shards
             .iter()
             .filter_map(|shard| shard.with_flushed(|state| longest(state.heaps.all())));
-        in_shards.chain(longest(&state.unowned.0)).max().filter(|_| !self.is_asleep()).unwrap_or(0)
+        in_shards.chain(longest(&state.unowned)).max().filter(|_| !self.is_asleep()).unwrap_or(0)
     }
 
     /// Freed bytes that are still held for queued work which the request does not follow.
@@ -118,7 +125,8 @@ impl Pool {
             }
             let safe = miss.shard.timeline.followed(&holder.timeline);
             holder.state.with(|state| {
-                let heaps = state.heaps.all().iter().filter(|_| safe < holder.timeline.now());
+                let heaps =
+                    state.heaps.all().on_device().iter().filter(|_| safe < holder.timeline.now());
                 let ranges = heaps.flat_map(|heap| heap.free_ranges(0));
                 let busy = ranges
                     .filter(|range| range.stamp > safe)
@@ -130,10 +138,11 @@ impl Pool {
     }
 
     pub(super) fn usage_for(&self, miss: &Miss<'_>) -> PoolUsage {
-        let Stats { allocated_bytes: live, reserved_bytes: reserved, .. } = self.stats();
+        let (reserved, live) =
+            (self.stats().reserved_bytes, self.state().allocated_on_device() as usize);
         let in_idle_pages = match self.placer.outside() {
             Some(_) => reserved,
-            None => self.state().bytes_of_idle_pages() as usize,
+            None => self.state().bytes_of_idle_pages(Location::Device) as usize,
         };
         PoolUsage { reserved, live, pending: self.pending_bytes(miss), in_idle_pages }
     }
@@ -168,6 +177,8 @@ impl Pool {
             limit: (limit < usize::MAX).then_some(limit),
             headroom,
             other_pools,
+            spilled: self.group.spill.as_ref().map_or(0, |it| it.budget.spent() as usize),
+            not_spilled: None,
             snapshot: None,
         }
     }

@@ -10,11 +10,13 @@ use vramp_placement::{Class, MIB, ReclaimLevel};
 
 use super::miss::Miss;
 use super::report::PoolUsage;
-use super::{Membership, Pool};
+use super::spill::{Spill, Spilling};
+use super::{HostPages, Membership, Pool};
 use crate::config::Reuse;
-use crate::error::{OutOfMemory, Result};
+use crate::error::{ErrorKind, OutOfMemory, Result};
 use crate::placement::Placement;
 use crate::request::{BlockRequest, MayBlock};
+use crate::spill_scope::SpillScope;
 
 /// Other threads may free and merge ranges while they are being ordered, or take what was gathered.
 const GPU_WAIT_ROUNDS: usize = 3;
@@ -36,12 +38,13 @@ impl Drop for LeaveCallback {
 
 impl Pool {
     /// The one path for a shortage, in this pool or in its graph pool `member`. It tries `reclaim`,
-    /// and again after each thing that makes room, and in the end refuses the request.
+    /// and again after each thing that makes room, then `spill`, and in the end refuses the request.
     pub(super) fn handle_oom<T>(
         &self,
         request: &BlockRequest<'_>,
         member: Option<&Membership>,
         reclaim: impl Fn(Deadline) -> Attempt<T>,
+        spill: impl Fn(&Spill, Deadline) -> Spilling<T>,
         usage: impl Fn() -> PoolUsage,
     ) -> Result<T> {
         let BlockRequest { len, may_block, .. } = *request;
@@ -73,7 +76,8 @@ impl Pool {
                 return Ok(placed);
             }
             let left = deadline.left();
-            let report = self.describe_shortage(len, usage(), member.map(|it| it.id));
+            let describe = || self.describe_shortage(len, usage(), member.map(|it| it.id));
+            let report = describe();
             let general: u64 = self.group.pools().iter().map(|it| it.state().allocated()).sum();
             let of_graphs: usize =
                 self.group.members().iter().map(|it| it.stats().allocated_bytes).sum();
@@ -83,6 +87,21 @@ impl Pool {
             self.group.shortages.fetch_add(u64::from(may_retry && rounds == 0), Relaxed);
             if !(may_retry && (self.wait_for_deferred_frees(rounds) || self.ask_callback(&report)))
             {
+                let deadline = Deadline::after(left);
+                let not_spilled =
+                    match self.spill_with(request, deadline, |it| spill(it, deadline))? {
+                        Ok(placed) => return Ok(placed),
+                        Err(why) => why,
+                    };
+                if request.spill_scope == SpillScope::NotYet {
+                    // The caller will ask again, so this is no refusal to count or to record.
+                    return Err(ErrorKind::OutOfMemory(report).into());
+                }
+                // The attempt to spill may have trimmed.
+                let report = match not_spilled {
+                    None => report,
+                    _ => OutOfMemory { not_spilled, ..describe() },
+                };
                 self.state().refusals += 1;
                 tracing::debug!(%report);
                 return Err(self.refuse(request, member, report));
@@ -137,9 +156,9 @@ impl Pool {
             && !is_long_and_small;
         if self.config.keeps_addresses() {
             // All at once, or each request would make a shortage of its own, and each one a wait.
-            self.trim_group(deadline)?;
+            self.trim_group(deadline, HostPages::Keep)?;
         } else if !is_usable_as_it_is {
-            self.trim(deadline)?;
+            self.trim(deadline, HostPages::Keep)?;
         } else if self.pending_bytes(miss) > 0 {
             self.wait_for_work(deadline)?;
         }
@@ -150,7 +169,7 @@ impl Pool {
         self.release_deferred(deadline)?;
         for sibling in self.group.pools().iter().filter(|&pool| !std::ptr::eq(&**pool, self)) {
             if sibling.placer.outside().is_some() || sibling.state().idle_bytes() > 0 {
-                sibling.trim(deadline)?;
+                sibling.trim(deadline, HostPages::Keep)?;
             }
         }
         self.group.members().iter().try_for_each(|pool| pool.trim(deadline))?;

@@ -9,7 +9,7 @@ use vramp_pages::PageTable;
 use vramp_placement::policy::Backing;
 
 use super::group::add_to;
-use super::{GroupMember, Pool, Streams};
+use super::{GroupMember, HostPages, Pool, Streams};
 use crate::error::{ErrorKind, Result};
 use crate::events::Event;
 
@@ -67,7 +67,7 @@ impl Pool {
     pub fn make_room_to_wake(&self) -> Result<()> {
         self.drop_idle_scratch();
         self.group.deferred_frees.wait_for(|_| true, self.deadline())?;
-        Ok(self.trim_group(self.deadline())?)
+        Ok(self.trim_group(self.deadline(), HostPages::Keep)?)
     }
 
     /// Its table, and that of each graph pool that has pages and not segments.

@@ -6,16 +6,23 @@ use gpu_sys::sync::Deadline;
 use gpu_sys::{ErrorKind, Result};
 use rangemap::RangeMap;
 use vramp_placement::policy::Backing;
-use vramp_placement::{Class, Extent, FreeRange, Heap, IdleRanges, Pick};
+use vramp_placement::{ByClass, Class, Extent, FreeRange, Heap, IdleRanges, Location, Pick};
 
-use super::exchange::{free_finished_pending, give};
+use super::exchange::{free_finished_pending, give, without};
 use super::{Pool, State};
 use crate::config::Reuse;
 use crate::shard::SharedShard;
 
+/// What a trim does with idle host pages. They are slow to make, and give the device no room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HostPages {
+    Keep,
+    Release,
+}
+
 impl Pool {
-    /// Returns the number of bytes released.
-    pub(crate) fn trim(&self, deadline: Deadline) -> Result<u64> {
+    /// Returns the number of the device's bytes released.
+    pub(crate) fn trim(&self, deadline: Deadline, host: HostPages) -> Result<u64> {
         // Releasing a page stalls nobody, but waiting for a collective's kernels would.
         let is_held_off = self.device.frees_are_held_off();
         if is_held_off && !self.state().pages().has_pages() {
@@ -32,7 +39,9 @@ impl Pool {
             return Ok(before.saturating_sub(outside.pool.reserved()?.0) as u64);
         }
         // With hidden waits the wait is for the whole device, and so for other streams' collectives.
-        if self.config.hidden_waits && self.device.poll_deferred() && !self.state().has_idle_page()
+        if self.config.hidden_waits
+            && self.device.poll_deferred()
+            && !self.state().has_idle_page(host)
         {
             self.state().reset_demand();
             return Ok(0);
@@ -57,7 +66,8 @@ impl Pool {
             state.retire_closed_shards()?;
             state.release_leftovers()?;
             unless_held_off(state.table.release_stranded())?;
-            state.release_picked(Pick::Movable, |_, _| true)?;
+            state.release_picked(Pick::Movable, host, |_, _| true)?;
+            state.review.is_barred &= state.pages().spilled() > 0;
         }
         state.reset_demand();
         tracing::debug!(before, after = state.table.held_bytes(), "trimmed");
@@ -65,13 +75,13 @@ impl Pool {
     }
 
     /// Trims every pool of the group, general or for graphs.
-    pub(crate) fn trim_group(&self, deadline: Deadline) -> Result<()> {
+    pub(crate) fn trim_group(&self, deadline: Deadline, host: HostPages) -> Result<()> {
         let pools = self.group.pools();
         // Graphs that were dropped in flight go first, and a capture allows no wait for the device.
         if !self.config.hidden_waits || !self.device.poll_deferred() {
             pools.iter().try_for_each(|pool| pool.wait_for_work(deadline).map(drop))?;
         }
-        pools.iter().try_for_each(|pool| pool.trim(deadline).map(drop))?;
+        pools.iter().try_for_each(|pool| pool.trim(deadline, host).map(drop))?;
         self.group.members().iter().try_for_each(|pool| pool.trim(deadline))
     }
 }
@@ -86,27 +96,32 @@ pub fn unless_held_off(outcome: Result<()>) -> Result<()> {
 
 impl State {
     /// Whether a trim would find anything to release, once the work on it has finished.
-    fn has_idle_page(&self) -> bool {
+    fn has_idle_page(&self, host: HostPages) -> bool {
         self.pages().has_stranded()
             || self.shards.iter().any(|shard| shard.has_pending())
-            || self.bytes_of_idle_pages() > 0
+            || self.bytes_of_idle_pages(Location::Device) > 0
+            || host == HostPages::Release && self.has_idle_host_page()
+    }
+
+    pub(super) fn has_idle_host_page(&self) -> bool {
+        self.pages().spilled() > 0 && self.bytes_of_idle_pages(Location::Host) > 0
     }
 
     /// The bytes of the pages that lie wholly in free ranges, whichever streams hold those.
-    pub(super) fn bytes_of_idle_pages(&self) -> u64 {
+    pub(super) fn bytes_of_idle_pages(&self, location: Location) -> u64 {
         let mut idle = IdleRanges::default();
         self.for_each_heaps(|heaps| idle.add(heaps));
-        idle.pages(self.pages()).iter().map(|range| range.end - range.start).sum()
+        idle.bytes_at(self.pages(), location)
     }
 
     /// Shows the pool's own heaps, and each stream's with all its idle blocks.
-    pub(super) fn for_each_heaps(&self, mut visit: impl FnMut(&[Heap; 3])) {
-        visit(&self.unowned.0);
+    pub(super) fn for_each_heaps(&self, mut visit: impl FnMut(&ByClass<Heap>)) {
+        visit(&self.unowned);
         self.shards.iter().for_each(|shard| shard.with_flushed(|state| visit(state.heaps.all())));
     }
 
     fn reset_demand(&mut self) {
-        (self.demand, self.tolerated) = (self.allocated(), 0);
+        (self.demand, self.tolerated) = (self.allocated_on_device(), 0);
     }
 
     /// Unmaps unused aliases, and tries again the pages that the driver refused to take back.
@@ -119,13 +134,14 @@ impl State {
     pub(super) fn release_picked(
         &mut self,
         pick: Pick<'_>,
+        host: HostPages,
         wanted: impl Fn(&Self, &FreeRange) -> bool,
     ) -> Result<()> {
         let (shards, mut owners) = (self.shards.clone(), RangeMap::new());
         let gathered = shards.iter().enumerate().try_for_each(|(index, shard)| {
             self.disown(shard, pick, |range, class| owners.insert(range, (index, class)))
         });
-        let released = gathered.and_then(|()| self.release_unowned(&wanted));
+        let released = gathered.and_then(|()| self.release_unowned(host, &wanted));
         if self.reuse == Reuse::Never {
             self.give_back(&owners, &shards);
         }
@@ -151,6 +167,7 @@ impl State {
 
     pub(super) fn release_unowned(
         &mut self,
+        host: HostPages,
         wanted: &impl Fn(&Self, &FreeRange) -> bool,
     ) -> Result<()> {
         if self.table.is_being_copied() {
@@ -159,19 +176,33 @@ impl State {
         for class in Class::ALL {
             for range in self.unowned[class].free_ranges(0).collect::<Vec<_>>() {
                 if wanted(self, &range) {
-                    unless_held_off(self.release_within(class, range))?;
+                    unless_held_off(self.release_within(class, range, host))?;
                 }
             }
         }
         Ok(())
     }
 
-    /// Releases the pages or segments that lie wholly in an unowned range.
-    fn release_within(&mut self, class: Class, range: FreeRange) -> Result<()> {
-        let pages: Vec<_> = self.pages().within(range.start..range.end()).collect();
-        let (Some(first), Some(last)) = (pages.first(), pages.last()) else { return Ok(()) };
-        let block = self.unowned[class].carve(&range, first.start..last.end);
-        self.unowned[class].detach(block.id);
-        self.table.release_each(pages)
+    fn release_within(&mut self, class: Class, range: FreeRange, host: HostPages) -> Result<()> {
+        let block = self.unowned[class].carve(&range, range.start..range.end());
+        let extent = self.unowned[class].detach(block.id);
+        let (rest, released) = self.release_pages_of(extent, host);
+        rest.into_iter().for_each(|part| self.unowned[class].attach(part));
+        released
+    }
+
+    /// Releases the pages or segments that lie wholly in a finished range which is in no heap. Returns
+    /// what is left of the range, also after a failure.
+    pub(super) fn release_pages_of(
+        &mut self,
+        extent: Extent,
+        host: HostPages,
+    ) -> (Vec<Extent>, Result<()>) {
+        let range = extent.start..extent.start + extent.len;
+        let pages: Vec<_> = match host {
+            HostPages::Keep => self.pages().within_at(range, Location::Device).collect(),
+            HostPages::Release => self.pages().within(range).collect(),
+        };
+        (without(extent, &pages), self.table.release_each(pages))
     }
 }

@@ -6,11 +6,22 @@ use crate::shard::Shard;
 impl State {
     /// Reserved, and in no live buffer.
     pub(super) fn idle_bytes(&self) -> u64 {
-        self.pages().reserved().saturating_sub(self.allocated())
+        self.pages().reserved().saturating_sub(self.allocated_on_device())
     }
 
     pub(super) fn allocated(&self) -> u64 {
         self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
+    }
+
+    /// The part of that which was placed on the host, even if it has been moved since.
+    pub(super) fn spilled_live(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.spilled.now()).sum()
+    }
+
+    /// The rest.
+    pub(super) fn allocated_on_device(&self) -> u64 {
+        let of = |shard: &Shard| shard.usage.allocated.now().saturating_sub(shard.spilled.now());
+        self.shards.iter().map(|shard| of(shard)).sum()
     }
 
     /// How many buffers the pool has ever placed.
@@ -20,7 +31,11 @@ impl State {
 
     /// The most bytes that have been live, if `len` more are now. Between sweeps it may be low.
     pub(super) fn demand_with(&self, len: u64) -> u64 {
-        let now = if self.sweeps.is_sweeping() { self.allocated() } else { self.sweeps.allocated };
+        let now = if self.sweeps.is_sweeping() {
+            self.allocated_on_device()
+        } else {
+            self.sweeps.allocated
+        };
         self.demand.max(now + len)
     }
 
@@ -41,12 +56,12 @@ impl State {
 
     /// Raises the peaks to the present sums over all shards.
     pub(super) fn sample_usage(&mut self) {
-        let allocated = self.allocated();
-        self.demand = self.demand.max(allocated);
-        (self.sweeps.allocated, self.sweeps.placed) = (allocated, self.placed());
+        let on_device = self.allocated_on_device();
+        self.demand = self.demand.max(on_device);
+        (self.sweeps.allocated, self.sweeps.placed) = (on_device, self.placed());
         // Other threads may change the shards while they are summed, so exact peaks ignore this.
         if !self.exact_peaks {
-            self.usage.allocated.raise_peak(allocated);
+            self.usage.allocated.raise_peak(self.allocated());
             self.usage.requested.raise_peak(self.requested());
         }
     }

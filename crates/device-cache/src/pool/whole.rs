@@ -7,9 +7,9 @@ use vramp_pages::Attempt;
 use vramp_placement::policy::{Backing, Growth};
 use vramp_placement::{Class, Pick, Search};
 
-use super::State;
 use super::exchange::{give, newest, pass};
 use super::miss::Miss;
+use super::{HostPages, State};
 use crate::config::Reuse;
 use crate::placement::Placement;
 
@@ -80,6 +80,8 @@ impl State {
         if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
             return Ok(());
         }
-        self.release_picked(pick, |state, range| is_surplus(state.idle_bytes(), range.len))
+        self.release_picked(pick, HostPages::Keep, |state, range| {
+            is_surplus(state.idle_bytes(), range.len)
+        })
     }
 }

@@ -24,6 +24,7 @@ mod reuse;
 mod shapes;
 mod snapshot;
 mod sources;
+mod spill;
 mod stitching;
 mod strategies;
 mod streams;

@@ -6,3 +6,4 @@ mod rig;
 mod failures;
 mod graphs;
 mod sleeping;
+mod spilled;

@@ -387,6 +387,15 @@ impl Backend for CudaDevice {
         pages::create((&self.context, self.device), len, is_exportable, with)
     }
 
+    fn create_host_page(&self, len: usize) -> Result<RawPage> {
+        // A host without NUMA has the one node 0.
+        pages::create_on_host(&self.context, self.properties.host_numa_id.unwrap_or(0), len)
+    }
+
+    fn available_host_memory(&self) -> Option<u64> {
+        crate::host_memory::available()
+    }
+
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
         self.context.call(Call::Map, || unsafe { (cu().cuMemMap)(start, len, 0, page, 0) })
     }

@@ -12,6 +12,8 @@ use crate::{Call, PageFeatures, Result};
 /// The bits of `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR` and `CU_MEM_HANDLE_TYPE_FABRIC`.
 const DESCRIPTOR: u32 = 1;
 const FABRIC: u32 = 8;
+/// `CU_MEM_LOCATION_TYPE_HOST_NUMA`.
+const HOST_NUMA: u32 = 3;
 
 pub(super) fn granularity(device: sys::CUdevice) -> Option<usize> {
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
@@ -43,6 +45,17 @@ pub(super) fn create(
     context.fetch(Call::CreatePage, 0, |page| unsafe {
         (*properties).allocFlags.gpuDirectRDMACapable = features.rdma.into();
         (&raw mut (*properties).requestedHandleTypes).cast::<u32>().write(handle_types);
+        (cu().cuMemCreate)(page, len, properties, 0)
+    })
+}
+
+pub(super) fn create_on_host(context: &Context, node: u32, len: usize) -> Result<RawPage> {
+    let mut properties = std::mem::MaybeUninit::new(page_properties(0));
+    let properties = properties.as_mut_ptr();
+    // SAFETY: a location is two integers, its kind and its id. Older bindings lack this kind, so the
+    // struct is written through a pointer, and only the driver reads it afterwards.
+    context.fetch(Call::CreatePage, 0, |page| unsafe {
+        (&raw mut (*properties).location).cast::<[u32; 2]>().write([HOST_NUMA, node]);
         (cu().cuMemCreate)(page, len, properties, 0)
     })
 }

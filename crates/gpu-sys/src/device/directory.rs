@@ -151,7 +151,8 @@ impl Device {
                     at = ptr + size as u64;
                 }
                 _ => {
-                    let message = "the memory is asleep, or does not lie in exportable pages";
+                    let message = "the memory is asleep, has spilled to the host, or does not lie in \
+                                   exportable pages";
                     return Err(Error::new(ErrorKind::NotSupported, message));
                 }
             }

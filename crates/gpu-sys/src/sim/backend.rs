@@ -330,6 +330,18 @@ impl Backend for SimDevice {
         })
     }
 
+    fn create_host_page(&self, len: usize) -> Result<RawPage> {
+        self.call(Call::CreatePage, |machine| match machine.config.host_pages {
+            Some(capacity) => machine.memory.create_host_page(len as u64, capacity as u64),
+            None => Err(ErrorKind::NotSupported),
+        })
+    }
+
+    fn available_host_memory(&self) -> Option<u64> {
+        let machine = self.machine.lock();
+        Some(machine.config.host_pages? as u64 - machine.memory.host_page_bytes)
+    }
+
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {
         self.call(Call::Map, |machine| machine.memory.map(start, len as u64, page))
     }

@@ -30,6 +30,7 @@ pub struct Config {
     pub(super) peer_group: usize,
     pub(super) progress: Progress,
     pub(super) pinnable: usize,
+    pub(super) host_pages: Option<usize>,
     pub(super) places: BTreeMap<usize, (String, Option<u32>)>,
 }
 
@@ -52,6 +53,7 @@ impl Config {
             peer_group: usize::MAX,
             progress: Progress::Manual,
             pinnable: usize::MAX,
+            host_pages: Some(usize::MAX),
             places: BTreeMap::new(),
         }
     }
@@ -92,6 +94,12 @@ impl Config {
     /// How many bytes of host memory can be pinned, as under a locked-memory limit.
     pub fn pinnable(self, pinnable: usize) -> Self {
         Self { pinnable, ..self }
+    }
+
+    /// How many bytes the host has for [its pages](crate::Device::create_host_page), by default any
+    /// number. With `None` the driver makes no such pages, as before CUDA 12.2.
+    pub fn host_pages(self, host_pages: Option<usize>) -> Self {
+        Self { host_pages, ..self }
     }
 
     /// What a device says of its PCI address and the nearest NUMA node. By default it knows neither.

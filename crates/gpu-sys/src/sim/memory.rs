@@ -18,12 +18,19 @@ pub(super) type Outcome<T> = Result<T, ErrorKind>;
 
 /// One physical allocation. Physical addresses are never reused.
 struct Physical {
-    /// `None` if it counts against another machine.
-    device: Option<usize>,
+    owner: Owner,
     len: u64,
     /// Its handles, its mappings, and its file if it is shared.
     holders: usize,
     features: PageFeatures,
+}
+
+/// Whose memory a physical allocation takes up.
+#[derive(Clone, Copy)]
+enum Owner {
+    Device(usize),
+    Host,
+    OtherMachine,
 }
 
 /// Virtual addresses with memory behind them.
@@ -45,6 +52,7 @@ struct Usage {
 pub(super) struct Memory {
     capacity: u64,
     usage: Vec<Usage>,
+    pub host_page_bytes: u64,
     physical: BTreeMap<u64, Physical>,
     next_physical: u64,
     pages: Handles<u64>,
@@ -64,6 +72,7 @@ impl Memory {
         Self {
             capacity: capacity as u64,
             usage: vec![Usage::default(); devices],
+            host_page_bytes: 0,
             physical: BTreeMap::new(),
             next_physical: 0,
             pages: Handles::new(),
@@ -148,7 +157,12 @@ impl Memory {
         self.next_physical += len;
         self.physical.insert(
             start,
-            Physical { device: None, len, holders: 1, features: PageFeatures::default() },
+            Physical {
+                owner: Owner::OtherMachine,
+                len,
+                holders: 1,
+                features: PageFeatures::default(),
+            },
         );
         start
     }
@@ -184,6 +198,16 @@ impl Memory {
     pub fn create_page(&mut self, device: usize, len: u64, with: PageFeatures) -> Outcome<u64> {
         let physical = self.add_physical(device, len)?;
         self.physical.entry(physical).and_modify(|it| it.features = with);
+        Ok(self.pages.insert(physical))
+    }
+
+    pub fn create_host_page(&mut self, len: u64, capacity: u64) -> Outcome<u64> {
+        if len > capacity - self.host_page_bytes {
+            return Err(ErrorKind::OutOfMemory);
+        }
+        self.host_page_bytes += len;
+        let physical = self.add_imported(len);
+        self.physical.entry(physical).and_modify(|it| it.owner = Owner::Host);
         Ok(self.pages.insert(physical))
     }
 
@@ -269,7 +293,7 @@ impl Memory {
         usage.now += len;
         usage.peak = usage.peak.max(usage.now);
         let start = self.add_imported(len);
-        self.physical.entry(start).and_modify(|it| it.device = Some(device));
+        self.physical.entry(start).and_modify(|it| it.owner = Owner::Device(device));
         Ok(start)
     }
 
@@ -284,8 +308,10 @@ impl Memory {
         let physical = self.physical.get_mut(&start).expect("a holder keeps its memory");
         physical.holders -= 1;
         if physical.holders == 0 {
-            if let Some(device) = physical.device {
-                self.usage[device].now -= physical.len;
+            match physical.owner {
+                Owner::Device(device) => self.usage[device].now -= physical.len,
+                Owner::Host => self.host_page_bytes -= physical.len,
+                Owner::OtherMachine => {}
             }
             self.returned.push(start..start + physical.len);
             self.physical.remove(&start);

@@ -18,7 +18,7 @@ mod subpool;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use device_cache::graphs::internal::FixedRange;
+use device_cache::graphs::internal::{FixedRange, put_off_spill};
 use device_cache::{Buffer, DeviceCache, ErrorKind, Instance};
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::{Device, DevicePtr, RawStream, Stream, StreamId};
@@ -147,6 +147,12 @@ impl Framework {
         !self.routes.is_empty() | self.homes.is_plain()
     }
 
+    /// Whether a request that the cache cannot meet is to try pools that lend their memory, and only then
+    /// spill. Such a request must go through [`alloc`](Self::alloc).
+    pub fn borrows_before_spilling(&self) -> bool {
+        self.cache.spill_limit() > 0 && !self.lenders().is_empty()
+    }
+
     /// Allocates where the routes say, and names that pool.
     ///
     /// # Safety
@@ -170,10 +176,12 @@ impl Framework {
                 (None, Some(own)) => {
                     let kind = self.homes.kind_for(ask.region);
                     let twin = kind.home().map(|home| home.twin_of(caller, own)).transpose()?;
-                    match alloc_in_cache(twin.as_ref().unwrap_or(own), ask) {
+                    let alloc = || match alloc_in_cache(twin.as_ref().unwrap_or(own), ask) {
                         Ok(buffer) => Ok((buffer, PoolName::CACHE)),
                         Err(error) => self.borrow_after(error, caller, ask),
-                    }
+                    };
+                    let put_off = self.borrows_before_spilling().then(put_off_spill).flatten();
+                    put_off.and_then(|_not_yet| alloc().ok()).map_or_else(alloc, Ok)
                 }
             }
         }

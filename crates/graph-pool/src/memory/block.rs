@@ -11,7 +11,7 @@ use gpu_sys::sync::{SyncPoint, Timeline};
 use gpu_sys::{CaptureId, DevicePtr, Stream};
 use vramp_placement::ReclaimLevel;
 
-use super::{Arena, For};
+use super::{Arena, Effort, For};
 
 pub(crate) struct ArenaBlock {
     pub arena: Arc<Arena>,
@@ -54,8 +54,13 @@ impl Arena {
             None => {
                 self.check_awake(&self.state())?;
                 let attempt = || self.place_or_fetch(request, owner, ReclaimLevel::Thorough);
+                let is_loan = matches!(owner, For::User { is_loan: true, .. });
+                let spill = || match is_loan {
+                    true => Ok(None),
+                    false => self.place(&mut self.state(), request, owner, Effort::Spilling),
+                };
                 // A sleep may have begun meanwhile, and is then the real cause.
-                let placed = self.membership.parent.handle_oom_of(&**self, request, attempt);
+                let placed = self.membership.parent.handle_oom_of(&**self, request, attempt, spill);
                 placed.or_else(|error| self.check_awake(&self.state()).and(Err(error)))?
             }
         };

@@ -10,7 +10,7 @@ use gpu_sys::sync::{Deadline, SyncPoint};
 use rangemap::RangeSet;
 use vramp_pages::{Checked, PageTable, require};
 use vramp_placement::policy::Backing;
-use vramp_placement::{ByClass, Holes, IdleRanges};
+use vramp_placement::{ByClass, Holes, IdleRanges, Location};
 
 use super::{Arena, Launcher};
 use crate::clocks::CaptureClocks;
@@ -28,6 +28,7 @@ impl GroupMember for Arena {
         stats.driver_calls = state.table.driver_calls();
         stats.reserved_bytes = state.table.held_bytes() as usize;
         stats.sleeping_bytes = state.table.sleeping_bytes() as usize;
+        stats.spilled_bytes = state.table.map().spilled() as usize;
         stats.peak_reserved_bytes = state.table.map().peak_reserved as usize;
         stats.allocated_bytes = state.allocated as usize;
         stats.peak_allocated_bytes = state.peak_allocated as usize;
@@ -42,9 +43,13 @@ impl GroupMember for Arena {
         usable.map(|range| range.end - range.start).sum()
     }
 
+    fn can_release(&self) -> bool {
+        self.state().has_anything_to_release()
+    }
+
     fn bytes_of_idle_pages(&self) -> u64 {
         let state = self.state();
-        state.space.holes().map(|hole| state.table.map().bytes_within(hole)).sum()
+        state.space.holes().map(|hole| state.table.map().bytes_within(hole, Location::Device)).sum()
     }
 
     fn count_unreleasable(&self, holes: &mut ByClass<Holes>) {

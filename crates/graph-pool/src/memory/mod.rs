@@ -114,6 +114,14 @@ pub(crate) enum For {
     UserAt(UserId, DevicePtr),
 }
 
+/// Where an attempt looks for room.
+#[derive(Clone, Copy)]
+enum Effort {
+    OnDevice(ReclaimLevel),
+    /// On the host too.
+    Spilling,
+}
+
 impl Arena {
     /// With no `segments`, it gets and cuts its memory as the cache's settings say.
     pub fn new(cache: &DeviceCache, segments: Option<(Supply, Cutting)>) -> Arc<Self> {
@@ -184,7 +192,7 @@ impl Arena {
         state: &mut State,
         request: &BlockRequest<'_>,
         owner: For,
-        level: ReclaimLevel,
+        effort: Effort,
     ) -> Attempt<Place> {
         if self.check_awake(state).is_err() {
             return Ok(None);
@@ -201,12 +209,16 @@ impl Arena {
         let demand = state.peak_allocated.max(state.allocated + request.shape.size);
         let is_captured = !matches!(owner, For::User { is_captured: false, .. });
         let usable = |range| clocks.usable(stream, range);
-        let place = state.space.place(
-            &mut state.table,
-            (request.shape, level),
-            (demand, is_captured),
-            usable,
-        )?;
+        let State { space, table, .. } = state;
+        let place = match effort {
+            Effort::OnDevice(level) => {
+                space.place(table, (request.shape, level), (demand, is_captured), usable)?
+            }
+            Effort::Spilling if table.map().has_pages() => {
+                space.place_spilled(table, request.shape, usable)?
+            }
+            Effort::Spilling => None,
+        };
         Ok(place.inspect(|place| self.admit(state, request, user, place)))
     }
 

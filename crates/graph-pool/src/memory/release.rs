@@ -79,7 +79,7 @@ impl State {
             .filter(move |it| !is_reserved(it))
     }
 
-    fn has_anything_to_release(&self) -> bool {
+    pub(super) fn has_anything_to_release(&self) -> bool {
         self.table.map().has_stranded() || self.releasable().next().is_some()
     }
 

@@ -7,7 +7,7 @@ use vramp_pages::{Attempt, unless_short};
 use vramp_placement::ReclaimLevel;
 use vramp_placement::policy::Backing;
 
-use super::{Arena, For, Place, UserId};
+use super::{Arena, Effort, For, Place, UserId};
 
 impl Arena {
     /// Places a block, in a new segment of the pool's source if it has one and needs that.
@@ -19,8 +19,10 @@ impl Arena {
     ) -> Attempt<Place> {
         loop {
             let mut state = self.state();
-            let (place, order) =
-                (self.place(&mut state, request, owner, level), state.table.take_order());
+            let (place, order) = (
+                self.place(&mut state, request, owner, Effort::OnDevice(level)),
+                state.table.take_order(),
+            );
             drop(state);
             let may_fetch = !matches!(owner, For::User { is_loan: true, .. });
             let Some(order) = order.filter(|_| may_fetch && matches!(place, Ok(None))) else {

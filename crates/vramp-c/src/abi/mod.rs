@@ -8,6 +8,7 @@ mod pinned;
 mod pools;
 mod sharing;
 mod sleep;
+mod spill;
 mod stats;
 
 use std::ffi::c_void;
@@ -20,6 +21,7 @@ pub use pinned::*;
 pub use pools::*;
 pub use sharing::*;
 pub use sleep::*;
+pub use spill::*;
 pub use stats::*;
 
 use crate::status::{Result, Status};

@@ -33,7 +33,12 @@ pub unsafe extern "C" fn vramp_get_unreleasable(device: c_int, idle: *mut Unrele
 /// Lowers each peak to its present value.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_reset_peaks(device: c_int) -> Status {
-    change_stats(device, |state| state.home.accounts.reset_peaks())
+    change_stats(device, |state| {
+        state.home.accounts.reset_peaks();
+        if state.cache().spill_limit() > 0 {
+            state.cache().reset_peaks();
+        }
+    })
 }
 
 /// Sets each total to zero.
@@ -60,7 +65,7 @@ pub unsafe extern "C" fn vramp_get_room(device: c_int, bytes: *mut usize) -> Sta
     guarded(|| unsafe { put(bytes, room) })
 }
 
-/// Shows all reserved memory of a device, in address order, with no lock held.
+/// Shows all reserved or spilled memory of a device, in address order, with no lock held.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramp_visit_segments(
     device: c_int,

@@ -85,6 +85,11 @@ pub trait Backing: Sized {
     /// How much more can be reserved, for a caller that wants `bytes`. It may be too high.
     fn room_for(&self, bytes: u64) -> Result<u64, Self::Error>;
 
+    /// Whether `bytes` more of host pages are allowed. It may be too hopeful.
+    fn may_spill(&mut self, _bytes: u64) -> bool {
+        false
+    }
+
     /// Adds a range of `len` or more addresses to the vacant ones of `class`, and returns its start.
     /// It is for a pool or a stream that has `held` bytes, and should let that grow for a long time.
     fn reserve_addresses(&mut self, class: Class, len: u64, held: u64)
@@ -110,7 +115,7 @@ pub trait Backing: Sized {
     fn grow(&mut self, growth: Growth) -> Attempt<Extent, Self::Error> {
         let (map, page_len) = (self.map(), page_len(self, growth)?);
         let generous = match growth.class {
-            Class::Whole => growth.least,
+            Class::Whole | Class::Spilled => growth.least,
             _ if map.purpose == Purpose::Graphs => sizing::graph_step(map.reserved()),
             Class::Small => growth.least,
             Class::Large if !map.has_pages() => {
@@ -167,7 +172,7 @@ pub(super) fn grow_up_to<B: Backing>(
 }
 
 /// Whether an alias can be made before a trim or a shortage has unmapped some.
-pub(super) fn may_add_alias(backing: &impl Backing) -> bool {
+pub fn may_add_alias(backing: &impl Backing) -> bool {
     !backing.map().keeps_aliases || backing.map().aliases.mapping_count() <= MAX_KEPT_MAPPINGS
 }
 
@@ -186,7 +191,7 @@ pub(super) fn join<B: Backing>(
 }
 
 /// Gets from `growth.least` to `most` bytes in one piece, in pages of up to `longest`.
-fn acquire<B: Backing>(
+pub(super) fn acquire<B: Backing>(
     backing: &mut B,
     growth: Growth,
     (most, longest): (u64, u64),

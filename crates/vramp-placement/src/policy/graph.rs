@@ -4,30 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::backing::{Attempt, Backing, Growth, Recurrence, grow_up_to};
+use super::place::Place;
 use super::shortfall::{Outcome, Shortfall, find_alias, has_block_of, note_miss};
+use super::spill::{self, Step};
 use super::stream::Need;
 use crate::heap::{BlockId, Extent, FreeRange, Heap};
 use crate::holes::{Hole, enough_of};
 use crate::request::{ByClass, Class, ReclaimLevel, Request};
 use crate::sizing::{GRANULE, UNSPLIT_SLACK, segment_len};
-
-/// Where a block of a graph pool is.
-#[derive(Clone, Debug)]
-pub struct Place<A> {
-    /// Its first address.
-    pub ptr: u64,
-    /// Its bytes, by their primary addresses.
-    pub pieces: Vec<Range<u64>>,
-    /// The [data](crate::Alias::data) of the alias that joins them, if there are several.
-    pub alias: Option<A>,
-}
-
-impl<A> Place<A> {
-    /// The bytes that it occupies.
-    pub fn size(&self) -> u64 {
-        self.pieces.iter().map(Hole::size).sum()
-    }
-}
 
 /// How a graph pool cuts its memory into blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,14 +79,37 @@ impl GraphSpace {
         }
     }
 
+    /// The same when the device has no room for all of it, with the missing bytes in host pages.
+    pub fn place_spilled<B: Backing, I: Iterator<Item = Range<u64>>>(
+        &mut self,
+        backing: &mut B,
+        request: Request,
+        usable: impl Fn(Range<u64>) -> I + Copy,
+    ) -> Attempt<Place<B::Alias>, B::Error> {
+        loop {
+            let holes =
+                |class| self.heaps[class].free_ranges(0).flat_map(move |hole| usable(hole.range()));
+            let device = Vec::from_iter(holes(Class::Large).chain(holes(Class::Small)));
+            let host = Vec::from_iter(holes(Class::Spilled));
+            match spill::next_step(backing, (&device, &host), request, u64::MAX)? {
+                Some(Step::Grown(class, extent)) => self.attach(class, extent),
+                Some(Step::Placed(place)) => {
+                    self.take(&place);
+                    return Ok(Some(place));
+                }
+                None => return Ok(None),
+            }
+        }
+    }
+
     /// Adds new memory, which was got for blocks of `class`.
     pub fn attach(&mut self, class: Class, extent: Extent) {
         self.heaps[class].attach(extent);
     }
 
-    /// Its heaps, in the order of [`Class::ALL`].
-    pub fn heaps(&self) -> &[Heap; 3] {
-        &self.heaps.0
+    /// Its heaps.
+    pub fn heaps(&self) -> &ByClass<Heap> {
+        &self.heaps
     }
 
     /// Whether all bytes of a place are free.

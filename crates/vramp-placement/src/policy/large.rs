@@ -7,6 +7,7 @@ use super::shortfall::{Outcome, OwnRun, Shortfall, find_alias, has_block_of, not
 use super::stream::{ErrorOf, Need, StreamMemory, relaxed_ceiling};
 use crate::heap::{Block, BlockId, FreeRange, Search};
 use crate::holes::{ClaimedHoles, Hole};
+use crate::page_map::Location;
 use crate::pick::Pick;
 use crate::request::{Class, MIB, ReclaimLevel};
 use crate::sizing::{GRANULE, SMALL_ALLOWANCE};
@@ -59,7 +60,7 @@ pub(super) fn place<S: StreamMemory>(
 }
 
 /// Takes back what small blocks have borrowed, and their own pages if many of those are idle.
-fn reclaim_from_small<S: StreamMemory>(
+pub(super) fn reclaim_from_small<S: StreamMemory>(
     stream: &mut S,
     level: ReclaimLevel,
 ) -> Result<(), ErrorOf<S>> {
@@ -91,7 +92,7 @@ fn is_hopeless(stream: &impl StreamMemory, len: u64) -> bool {
         return false;
     }
     let is_still_missing = |hole: FreeRange| {
-        missing = missing.saturating_sub(map.bytes_within(hole.range()));
+        missing = missing.saturating_sub(map.bytes_within(hole.range(), Location::Device));
         missing > 0
     };
     stream.with_heaps(|heaps, _| heaps[Class::Large].free_ranges(GRANULE).all(is_still_missing))

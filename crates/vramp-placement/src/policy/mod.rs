@@ -6,13 +6,17 @@
 mod backing;
 mod graph;
 mod large;
+mod place;
 mod shortfall;
 mod small;
+mod spill;
 mod stitch;
 mod stream;
 
-pub use backing::{Attempt, Backing, Growth, Recurrence};
-pub use graph::{Cutting, GraphSpace, Place};
+pub use backing::{Attempt, Backing, Growth, Recurrence, may_add_alias};
+pub use graph::{Cutting, GraphSpace};
 pub use large::{Placed, place_large};
+pub use place::Place;
 pub use small::place_small;
+pub use spill::{Spilled, place_spilled};
 pub use stream::{Need, StreamMemory};

@@ -66,7 +66,7 @@ pub(super) fn has_block_of(heap: &Heap, size: u64) -> bool {
     heap.blocks().take(BLOCKS_TO_COMPARE).any(|(_, block)| block.size() == size)
 }
 
-fn narrowed<A>(mut run: Run<A>, request: Request) -> Run<A> {
+pub(super) fn narrowed<A>(mut run: Run<A>, request: Request) -> Run<A> {
     run.narrow(run.ptr.next_multiple_of(request.align), request.size);
     run
 }

@@ -88,8 +88,9 @@ fn borrow_between_blocks(stream: &impl StreamMemory, len: u64) -> Option<Block> 
     let (map, slab) = (stream.backing().map(), sizing::slab_len(len, stream.allocated()));
     stream.with_heaps(|heaps, _| {
         let heap = &mut heaps[Class::Large];
-        let hole =
-            heap.best_fit(len, Search::Full).filter(|it| map.bytes_within(it.range()) == 0)?;
+        let hole = heap
+            .best_fit(len, Search::Full)
+            .filter(|it| map.within(it.range()).next().is_none())?;
         Some(heap.carve(&hole, hole.start..hole.start + slab.min(hole.len / len * len)))
     })
 }

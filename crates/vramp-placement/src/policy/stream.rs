@@ -60,6 +60,11 @@ pub trait StreamMemory {
     /// Moves the pool's ranges of class `from` that no stream holds to its heap of class `to`.
     fn take_unowned(&mut self, _from: Class, _to: Class) {}
 
+    /// Moves to its heap of `class` all that other streams have finished with there.
+    fn take_from_others(&mut self, _class: Class) -> Result<(), ErrorOf<Self>> {
+        Ok(())
+    }
+
     /// Places a large block in its own heap, or in what other streams have finished with.
     fn place_large_in_idle(&mut self, need: Need) -> Attempt<Block, ErrorOf<Self>> {
         let search = need.level.search();

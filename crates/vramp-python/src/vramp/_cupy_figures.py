@@ -26,7 +26,7 @@ def count_idle_blocks(device: int) -> int:
 def bytes_acquired(device: int) -> int:
     """All bytes that the cache has got from the driver, also those that it has since returned."""
     # This is `all.reserved_bytes.added`.
-    return int(_library.counters(device)[6][2])
+    return int(_library.stats(device).all[6][2])
 
 
 def requested_size(ptr: int) -> int:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import util
 from pathlib import Path
-from typing import Any
 
 OUT_OF_MEMORY = 1
 
@@ -20,6 +19,16 @@ _NCCL_GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
 
 class InstallError(RuntimeError):
     """vramp was not installed, and the framework's own allocator goes on working."""
+
+
+class Stats(ctypes.Structure):
+    """`vramp_stats` of `vramp.h`. A usage is seven counters of four fields, the present value first."""
+
+    _fields_ = (
+        *((usage, ctypes.c_uint64 * 4 * 7) for usage in ("all", "small", "large")),
+        *((count, ctypes.c_uint64) for count in ("shortages", "refusals")),
+        *((f"{it}_bytes", ctypes.c_uint64) for it in ("sleeping", "spilled", "peak_spilled")),
+    )
 
 
 def library_path() -> Path:
@@ -92,14 +101,15 @@ def outside_regions() -> Iterator[None]:
         load().vramp_region_leave()
 
 
-def counters(device: int) -> Any:
-    """The first member of `vramp_stats`: seven counters of four fields, the present value first."""
-    values = (ctypes.c_uint64 * 4 * 7)()
-    check(load().vramp_get_stats(device, values, ctypes.c_size_t(ctypes.sizeof(values))))
-    return values
+def stats(device: int) -> Stats:
+    """A device's statistics."""
+    found = Stats()
+    size = ctypes.c_size_t(ctypes.sizeof(found))
+    check(load().vramp_get_stats(device, ctypes.byref(found), size))
+    return found
 
 
 def usage(device: int) -> tuple[int, int]:
     """The bytes allocated and reserved."""
-    values = counters(device)
-    return values[2][0], values[6][0]
+    counters = stats(device).all
+    return counters[2][0], counters[6][0]

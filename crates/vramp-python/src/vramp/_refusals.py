@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from vramp import _library
+from vramp import _frames, _library
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def watch(on_refusal: Callable[[Refusal], None]) -> None:
     import torch
 
     def observe(device: int, size: int, _limit: int, device_free: int) -> None:
-        caller = sys._getframe().f_back or _caller_of_backward()
+        caller = _frames.allocating_frame(sys._getframe())
         on_refusal(Refusal(device, size, device_free, _library.last_error(), caller))
 
     def start() -> None:
@@ -74,10 +74,3 @@ def _segments() -> list[dict[str, Any]]:
     if len(sys.modules) != modules:
         gc.collect()
     return segments
-
-
-def _caller_of_backward() -> FrameType | None:
-    """Stands in for the missing Python stack of the thread that runs the backward pass."""
-    frames = sys._current_frames().values()
-    waiting = [frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"]
-    return waiting[0] if len(waiting) == 1 else None

@@ -38,6 +38,7 @@ class Segment(ctypes.Structure):
         ("reservation_size", ctypes.c_size_t),
         ("is_asleep", ctypes.c_bool),
         ("region", ctypes.c_char_p),
+        ("spilled_size", ctypes.c_size_t),
     )
 
 

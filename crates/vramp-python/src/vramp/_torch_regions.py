@@ -2,11 +2,11 @@
 
 import functools
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from vramp import _library, _segments
+from vramp import _library, _segments, _snapshots
 
 # PyTorch counts each receiver of a tensor in a shared file, behind a header of this length.
 _COUNTERS_START = 64
@@ -32,7 +32,7 @@ def adapt() -> None:
     for name in ("capture_begin", "register_generator_state"):
         if original := getattr(torch.cuda.CUDAGraph, name, None):
             setattr(torch.cuda.CUDAGraph, name, _library.outside_regions()(original))
-    torch._C._cuda_memorySnapshot = _with_regions(torch._C._cuda_memorySnapshot)
+    _snapshots.add_our_keys()
 
 
 def watch_sending() -> None:
@@ -90,22 +90,3 @@ def _forget_released() -> None:
         counter = _COUNTERS_START + index * _COUNTER.size
         if not read(file) or _COUNTER.unpack_from(read(file), counter)[0] <= 0:
             _sent.pop((file, index), None)
-
-
-def _with_regions(take_snapshot: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives each segment the keys `region` and `is_asleep`, for which PyTorch's own type has no place."""
-
-    def describe(segment: _segments.Segment) -> tuple[int, dict[str, Any]]:
-        region = segment.region and segment.region.decode(errors="replace")
-        return segment.ptr, {"region": region, "is_asleep": segment.is_asleep}
-
-    @functools.wraps(take_snapshot)
-    def take(*arguments: Any) -> Any:
-        snapshot = take_snapshot(*arguments)
-        devices = {segment["device"] for segment in snapshot["segments"]}
-        known = dict(it for device in devices for it in _segments.describe(device, describe))
-        for segment in snapshot["segments"]:
-            segment.update(known.get(segment["address"], {"region": None, "is_asleep": False}))
-        return snapshot
-
-    return take

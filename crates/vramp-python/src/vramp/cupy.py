@@ -1,6 +1,6 @@
 """vramp as CuPy's allocator of device memory. It shares one cache and one limit with PyTorch."""
 
-from vramp import _children, _library
+from vramp import _children, _library, _spill
 from vramp._library import InstallError
 
 __all__ = ["install"]
@@ -27,5 +27,6 @@ def install() -> None:
         cupy._default_memory_pool = Pool(cupy.get_default_memory_pool())
     cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
     _library.disable_nccl_graph_registration()
+    _spill.name_lines_in_warning()
     _library.served.add("cupy")
     _children.pass_on("cupy")

@@ -4,11 +4,21 @@ import ctypes
 import importlib
 import threading
 
-from vramp import _children, _engines, _library, _memory_kind, _releases, _torch_regions
+from vramp import (
+    _children,
+    _engines,
+    _library,
+    _memory_kind,
+    _releases,
+    _snapshots,
+    _spill,
+    _torch_regions,
+)
 from vramp._library import InstallError
 from vramp._memory_kind import plain as plain_memory
+from vramp._optimizers import set_state_cold as set_optimizer_state_cold
 
-__all__ = ["install", "is_installed", "plain_memory"]
+__all__ = ["install", "is_installed", "plain_memory", "set_optimizer_state_cold"]
 
 _lock = threading.Lock()
 _shim: ctypes.CDLL | None = None
@@ -38,6 +48,10 @@ def install() -> None:
             _memory_kind.keep_announced()
             _engines.adapt()
             _library.disable_nccl_graph_registration()
+            if _spill.limit():
+                _spill.name_lines_in_warning()
+                _snapshots.add_our_keys()
+                set_optimizer_state_cold(True)
 
 
 def is_installed() -> bool:

@@ -67,6 +67,7 @@ def main():
     parser.add_argument("--first", type=int, default=1, help="the first seed")
     parser.add_argument("--programs", type=int, default=10_000)
     parser.add_argument("--processes", type=int, default=1, help="for each allocator")
+    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
     parser.add_argument("--most-wrong", type=int, default=5, help="after which a process gives up")
     parser.add_argument("--without", nargs="+", choices=FEATURES, default=[])
     parser.add_argument("--show", action="store_true", help="print the first program, and run none")
@@ -84,9 +85,10 @@ def main():
     seeds = range(options.first, options.first + options.programs)
     share = -(-len(seeds) // options.processes)
     shares = [seeds[start : start + share] for start in range(0, len(seeds), share)]
-    with ThreadPoolExecutor(len(ALLOCATORS) * len(shares)) as threads:
+    with ThreadPoolExecutor(len(options.allocators) * len(shares)) as threads:
         runs = {
-            it: [threads.submit(run, it, part, options) for part in shares] for it in ALLOCATORS
+            it: [threads.submit(run, it, part, options) for part in shares]
+            for it in options.allocators
         }
     outcomes = {name: [it for part in runs[name] for it in part.result().items()] for name in runs}
     right = 0
@@ -96,7 +98,7 @@ def main():
             *wrong, f"{allocator}: {len(results) - len(wrong)} right, {len(wrong)} wrong", sep="\n"
         )
         right += len(results) - len(wrong)
-    return int(right < len(ALLOCATORS) * len(seeds))
+    return int(right < len(options.allocators) * len(seeds))
 
 
 sys.exit(main())

@@ -55,6 +55,10 @@ impl<'a> Actor<'a> {
     pub fn step(&mut self) -> Result {
         let checked = &self.any_stream();
         match self.random.u16(..1000) {
+            560..592 => {
+                let _cold = device_cache::cold();
+                self.alloc_or_free(checked)
+            }
             592..600 => self.use_region(checked),
             600..660 => self.copy(checked),
             660..730 => self.read_elsewhere(checked),

@@ -44,6 +44,8 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Recorded,
     let asleep = segments.iter().filter(|it| it.is_asleep);
     let bytes = asleep.map(|it| it.addresses.end - it.addresses.start).sum();
     history.notes.extend((bytes > 0).then_some(Note::Asleep { bytes }));
+    let spilled_bytes = segments.iter().filter(|it| !it.is_asleep).map(|it| it.spilled_bytes).sum();
+    history.notes.extend((spilled_bytes > 0).then_some(Note::Spilled { bytes: spilled_bytes }));
     let recorded = || history.steps.iter().filter(|step| step.place != Place::Start);
     if recorded().any(|step| step.entry.action != Action::Refused) {
         return Ok(Recorded::History(Box::new(Cursor::new(history.into()))));
@@ -62,6 +64,7 @@ pub(crate) fn read(document: &Document, device: Option<u64>) -> Result<Recorded,
         format: Format::Torch,
         regions,
         sleeping,
+        spilled_bytes,
         requested_bytes,
         refusal,
     }))

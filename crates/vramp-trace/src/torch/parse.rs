@@ -13,8 +13,9 @@ pub(super) struct Segment {
     pub addresses: Range<u64>,
     pub stream: u64,
     pub is_expandable: bool,
-    /// Only vramp marks segments so.
+    /// Only vramp has these two.
     pub is_asleep: bool,
+    pub spilled_bytes: u64,
     pub region: Region,
 }
 
@@ -78,6 +79,7 @@ impl<'a> Parser<'a> {
             device: dict.number_or("device", 0)?,
             is_expandable: dict.get("is_expandable") == Some(Value::Bool(true)),
             is_asleep: dict.get("is_asleep") == Some(Value::Bool(true)),
+            spilled_bytes: dict.number_or("spilled_size", 0)?.min(addresses.end - addresses.start),
             region: Region {
                 address: addresses.start,
                 pool: self.pool(dict, "segment_pool_id")?,

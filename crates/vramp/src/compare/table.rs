@@ -36,7 +36,8 @@ struct Row {
     /// Whether the figures come from the file, and not from a replay.
     recorded: bool,
     peak_reserved_bytes: u64,
-    /// Unknown if a request was refused, since the peak then lacks that block.
+    peak_spilled_bytes: u64,
+    /// Unknown if a request was refused or has spilled, since the peak then lacks those bytes.
     waste_bytes: Option<u64>,
     driver_calls: u64,
     /// In the replay, so there is none for a recorded row.
@@ -63,6 +64,7 @@ impl Comparison {
             name: "PyTorch".into(),
             recorded: true,
             peak_reserved_bytes: original.peak_reserved_bytes,
+            peak_spilled_bytes: 0,
             waste_bytes: original.peak_reserved_bytes.checked_sub(survey.peak_requested),
             driver_calls: original.segment_changes,
             out_of_memory: None,
@@ -125,13 +127,18 @@ impl Comparison {
     }
 
     pub fn add(&mut self, outcome: &Outcome) {
-        let reserved = outcome.totals.peak.reserved;
+        let (reserved, spilled) = (outcome.totals.peak.reserved, outcome.totals.peak_spilled);
+        if spilled > 0 {
+            let (strategy, spilled) = (outcome.strategy, size(spilled));
+            self.notes.push(format!("{strategy} also spills up to {spilled} to the host"));
+        }
         let waste = reserved.checked_sub(self.peak_requested_bytes);
         self.allocators.push(Row {
             name: outcome.strategy.to_string(),
             recorded: false,
             peak_reserved_bytes: reserved,
-            waste_bytes: waste.filter(|_| outcome.refusals == 0),
+            peak_spilled_bytes: spilled,
+            waste_bytes: waste.filter(|_| outcome.refusals == 0 && spilled == 0),
             driver_calls: outcome.totals.driver_calls,
             out_of_memory: Some(outcome.refusals),
         });

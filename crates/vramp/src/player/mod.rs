@@ -7,8 +7,9 @@ mod work;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::Arc;
 
-use device_cache::{Buffer, Config, DeviceCache, ErrorKind, Strategy};
+use device_cache::{Buffer, Config, DeviceCache, ErrorKind, NoSpillWarning, Strategy};
 use gpu_sleep::Region;
 use vramp_trace::{Op, Reader, Still};
 
@@ -81,6 +82,8 @@ pub fn replay(
         (false, Some(_)) => Checks::Ordering,
         (false, None) => Checks::None,
     };
+    // The line in that warning would be the player's own.
+    let config = config.watcher(Arc::new(NoSpillWarning));
     let cache = DeviceCache::with_config(&gpu.device, config.clone())?;
     let mut player = Player {
         streams: Streams::new(cache.clone()),

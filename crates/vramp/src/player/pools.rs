@@ -38,6 +38,7 @@ pub struct Usage {
 #[derive(Clone, Copy, Default)]
 pub struct Totals {
     pub peak: Usage,
+    pub peak_spilled: u64,
     pub driver_calls: u64,
     pub pages_moved: u64,
 }
@@ -168,7 +169,8 @@ impl Pools {
         if !self.others.is_empty() {
             // Sleeping blocks occupy nothing.
             let reserved = self.reserved();
-            let now = Usage { allocated: self.allocated.min(reserved), reserved };
+            let held = reserved + self.cache.spilled_by_all_pools() as u64;
+            let now = Usage { allocated: self.allocated.min(held), reserved };
             self.totals.peak = self.totals.peak.max(now);
         }
     }
@@ -186,7 +188,8 @@ impl Pools {
     }
 
     pub fn totals(&self) -> Totals {
-        let mut totals = self.totals;
+        let peak_spilled = self.cache.peak_spilled_by_all_pools() as u64;
+        let mut totals = Totals { peak_spilled, ..self.totals };
         totals.count_cache(&self.cache);
         self.others.values().for_each(|pool| totals.count(pool));
         totals

@@ -24,6 +24,7 @@ pub struct Summary {
     peak_requested_bytes: u64,
     peak_allocated_bytes: u64,
     peak_reserved_bytes: u64,
+    peak_spilled_bytes: u64,
     pytorch_peak_reserved_bytes: Option<u64>,
     driver_calls: u64,
     pages_moved: u64,
@@ -58,6 +59,7 @@ impl Summary {
             peak_requested_bytes: outcome.peak_requested,
             peak_allocated_bytes: outcome.totals.peak.allocated,
             peak_reserved_bytes: outcome.totals.peak.reserved,
+            peak_spilled_bytes: outcome.totals.peak_spilled,
             pytorch_peak_reserved_bytes: reader.original().map(|it| it.peak_reserved_bytes),
             driver_calls: outcome.totals.driver_calls,
             pages_moved: outcome.totals.pages_moved,
@@ -102,6 +104,10 @@ impl fmt::Display for Summary {
             ("peak requested", size(requested)),
             ("peak reserved", reserved(self.peak_reserved_bytes)),
         ];
+        let spilled = self.peak_spilled_bytes;
+        lines.extend(
+            (spilled > 0).then(|| ("peak spilled", format!("{} on the host", size(spilled)))),
+        );
         lines.extend(self.pytorch_peak_reserved_bytes.map(|it| ("PyTorch's peak", reserved(it))));
         lines.extend([
             ("driver calls", self.driver_calls.to_string()),

@@ -13,7 +13,9 @@ const LISTED_POOLS: usize = 12;
 
 #[derive(Default, serde::Serialize)]
 pub struct Map {
+    /// All its memory, of which `spilled` bytes are on the host.
     reserved: u64,
+    spilled: u64,
     requested: u64,
     /// In live blocks, beyond what was asked for.
     rounding: u64,
@@ -45,6 +47,10 @@ struct Cell {
 }
 
 impl Map {
+    pub fn with_spilled(self, spilled: u64) -> Self {
+        Self { spilled, ..self }
+    }
+
     pub fn new(
         regions: &[Region],
         requested: u64,
@@ -88,7 +94,8 @@ impl Map {
         }
         let named = |(name, pool): (Option<&str>, _)| Pool { name: name.map(Into::into), ..pool };
         let pools = pools.into_iter().map(named).collect();
-        Self { reserved, requested, rounding: live.saturating_sub(requested), idle, pools, by_lane }
+        let rounding = live.saturating_sub(requested);
+        Self { reserved, spilled: 0, requested, rounding, idle, pools, by_lane }
     }
 }
 

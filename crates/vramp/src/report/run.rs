@@ -1,5 +1,7 @@
 //! The passes through a file's calls that a report needs: one as recorded, and one for each strategy.
 
+use vramp_trace::Still;
+
 use super::lanes::Lanes;
 use super::map::Map;
 use super::moment::Owners;
@@ -36,14 +38,15 @@ pub fn report(input: &Input, survey: &Survey, settings: &Settings) -> Result<Rep
             if !is_stop && !scale.looks_after(calls) {
                 return Ok(());
             }
-            let (regions, streams) =
-                (player.still()?.regions, lanes.by_ids(player.stream_handles()));
+            let Still { regions, spilled_bytes, .. } = player.still()?;
+            let streams = lanes.by_ids(player.stream_handles());
             view.held.push(scale.held(calls, &regions, &streams));
             while let Some((stop, by_slot)) = stops.next_if(|(stop, _)| stop.call == calls) {
                 let placed = |(slot, address): (usize, _)| Some((address, (*by_slot.get(slot)?)?));
                 let owners: Owners = player.addresses().filter_map(placed).collect();
                 let requested = owners.values().map(|owner| owner.bytes).sum();
-                view.maps.push(Map::new(&regions, requested, &owners, &streams, stop.detail));
+                let map = Map::new(&regions, requested, &owners, &streams, stop.detail);
+                view.maps.push(map.with_spilled(spilled_bytes));
             }
             Ok(())
         };

@@ -25,7 +25,8 @@ pub fn report(file: String, still: &Still) -> Report {
         verdict: Verdict::of_still(still, refusal),
     });
     let owners = moment.owners(&blocks, &mut sites);
-    let map = Map::new(&still.regions, requested, &owners, &streams, stop.detail);
+    let map = Map::new(&still.regions, requested, &owners, &streams, stop.detail)
+        .with_spilled(still.spilled_bytes);
     let name = if still.is_of_vramp() { "vramp" } else { "PyTorch" };
     Report {
         file,

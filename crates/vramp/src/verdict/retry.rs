@@ -81,8 +81,12 @@ impl<'a> Retrier<'a> {
             is_granted = player.calls_done() == call && player.could_alloc(stream, bytes);
             Ok(())
         };
-        let config =
-            self.settings.config_for(self.survey.format)?.strategy(Strategy::Paged).limit(limit);
+        let config = self
+            .settings
+            .config_for(self.survey.format)?
+            .strategy(Strategy::Paged)
+            .limit(limit)
+            .spill(0);
         let mut pass = self.input.pass(Purpose::Replaying)?.up_to(call);
         let outcome = player::replay(&mut pass, &gpu, config, false, watch)?;
         Ok(is_granted && outcome.refusals == 0)

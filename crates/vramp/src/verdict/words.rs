@@ -98,7 +98,12 @@ pub fn advice(facts: &Facts, room: Option<u64>, retry: Retry) -> String {
              history starts late, so that replay lacks the holes from before it."
         ),
         Retry::Refused if missing > 0 && cause == Cause::Unknown => {
-            format!("No allocator can grant it within {within}: {} is missing.", size(missing))
+            format!(
+                "No allocator can grant it within {within}: {} is missing. With VRAMP_CONF=spill:{}GiB \
+                 or more, vramp puts that in host memory.",
+                size(missing),
+                spill_gib(missing)
+            )
         }
         Retry::Refused if missing > 0 => String::new(),
         Retry::Refused => format!("Within {within}, vramp is refused too in a simulated replay."),
@@ -122,15 +127,21 @@ pub fn advice_without_history(facts: &Facts, is_under_vramp: bool) -> String {
     format!("{} {replay}", remedy(facts)).trim().into()
 }
 
+/// The setting `spill` for a job that lacks `missing` bytes. Holes on both sides take a quarter more at most.
+fn spill_gib(missing: u64) -> u64 {
+    missing.saturating_add(missing / 4).div_ceil(1 << 30)
+}
+
 /// What would help under the allocator that refused.
 fn remedy(facts: &Facts) -> String {
     let Memory { reserved, device_free, kept_by_pools, .. } = facts.memory.unwrap_or_default();
     let missing = facts.missing_on_device();
     match facts.cause() {
         Cause::TooMuchLive if missing > 0 => format!(
-            "At least {} was missing, so no allocator can grant it. Keep less live, ask for less, \
-             or find that much more memory.",
-            size(missing)
+            "At least {} was missing, so it cannot fit on the device. Keep less live, ask for less, \
+             or let vramp put what is missing in host memory, with VRAMP_CONF=spill:{}GiB or more.",
+            size(missing),
+            spill_gib(missing)
         ),
         Cause::Limit => {
             let cap = size(reserved.saturating_add(facts.segment_bytes()));

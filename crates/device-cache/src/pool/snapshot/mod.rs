@@ -6,8 +6,8 @@ mod streams;
 
 use rangemap::RangeSet;
 use vramp_pages::PageTable;
-use vramp_placement::Class;
 use vramp_placement::policy::Backing as _;
+use vramp_placement::{Class, Location};
 use vramp_snapshot::{Backing, BackingKind, Device, Free, PoolKind, Snapshot};
 
 use super::Pool;
@@ -64,7 +64,9 @@ pub(super) fn pages_of(
     let (map, mut pool) = (table.map(), vramp_snapshot::Pool::new(kind, strategy));
     for page in map.within(0..u64::MAX).map(|range| map.around(range.start)) {
         let kind = if page.data.is_mapped() { BackingKind::Page } else { BackingKind::Segment };
-        pool.backing.push(Backing::new(page.range.clone(), kind, page.class == Class::Small));
+        let mut backing = Backing::new(page.range.clone(), kind, page.class == Class::Small);
+        backing.is_on_host = page.location() == Location::Host;
+        pool.backing.push(backing);
     }
     (pool.reserved_bytes, pool.sleeping_bytes) = (table.held_bytes(), table.sleeping_bytes());
     pool

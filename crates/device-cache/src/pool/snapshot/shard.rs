@@ -19,7 +19,7 @@ type InUse = ByClass<FxHashMap<BlockId, Range<u64>>>;
 pub(super) fn add_to_snapshot(shard: &Shard, pool: &mut Pool, streams: &mut Streams) {
     let stream = streams.behind(&shard.timeline).unwrap_or_else(|| streams.add_shard(shard));
     shard.state.with(|state| {
-        let mut in_use = ByClass(state.heaps.all().each_ref().map(|it| it.blocks().collect()));
+        let mut in_use = ByClass(state.heaps.all().0.each_ref().map(|it| it.blocks().collect()));
         let recent: Vec<_> = state.heaps.recent_blocks().collect();
         let mut idle = RangeSet::from_iter(take_pieces(&mut in_use, Class::Small, &recent));
         for pending in state.pending.iter() {
@@ -43,7 +43,9 @@ pub(super) fn add_to_snapshot(shard: &Shard, pool: &mut Pool, streams: &mut Stre
 
 fn block_of(described: &Described, stream: usize, in_use: &mut InUse) -> Block {
     let mut pieces = take_pieces(in_use, described.class, &described.blocks);
-    if described.blocks.is_empty() {
+    pieces.extend(take_pieces(in_use, Class::Spilled, &described.spilled));
+    pieces.sort_unstable_by_key(|piece| piece.start);
+    if described.blocks.is_empty() && described.spilled.is_empty() {
         pieces.push(described.ptr..described.ptr + described.capacity);
     }
     let mut block = Block::new(described.ptr, stream, pieces);
@@ -61,7 +63,7 @@ fn merged_with_free(
     state: &ShardState,
     mut idle: RangeSet<u64>,
 ) -> impl Iterator<Item = Range<u64>> {
-    let heaps = state.heaps.all();
+    let heaps = &state.heaps.all().0;
     idle.extend(heaps.iter().flat_map(|heap| heap.free_ranges(0)).map(|it| it.start..it.end()));
     heaps.iter().flat_map(Heap::spans).flat_map(move |span| {
         let clip = |range: &Range<u64>| range.start.max(span.start)..range.end.min(span.end);

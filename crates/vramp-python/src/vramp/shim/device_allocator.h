@@ -92,6 +92,7 @@ class DeviceAllocator final : public PoolAllocator {
     if (is_in_region && is_cublas_workspace(size, __builtin_return_address(0))) {
       outside.emplace();
     }
+    WorkspaceSearch search(__builtin_return_address(0));
     return allocateWithAddress(size, nullptr);
   }
 
@@ -191,6 +192,7 @@ class DeviceAllocator final : public PoolAllocator {
     size_t room = 0;
     check(vramp_get_room(device, &room));
     *largest = std::max(*largest, room);
+    WorkspaceSearch::begin();
   }
 
   DeviceStats getDeviceStats(DeviceIndex device) override {

@@ -4,12 +4,13 @@ const figure = (name, value, remark) => element("div", { className: "figure" }, 
 const timesRequested = (bytes, { requested }) => (requested ? `${(bytes / requested).toFixed(3)} \u00d7 requested` : "");
 
 function snapshotFigures() {
-  const [moment, { reserved, idle }] = [moments[0], views[0].maps[0]];
+  const [moment, { reserved, spilled, idle }] = [moments[0], views[0].maps[0]];
   const waste = reserved - moment.requested;
   return [
     figure("Requested", size(moment.requested), `in ${counted(moment.count, "block")}`),
-    figure(`Reserved by ${views[0].name}`, size(reserved), timesRequested(reserved, moment)),
-    figure("Waste", size(waste), `${percent(waste, reserved)} of what is reserved`),
+    figure(`Reserved by ${views[0].name}`, size(reserved - spilled), timesRequested(reserved - spilled, moment)),
+    spilled > 0 && figure("Spilled", size(spilled), "in host memory, besides what is reserved"),
+    figure("Waste", size(waste), `${percent(waste, reserved)} of what is ${spilled ? "held" : "reserved"}`),
     figure("Longest free range", size(idle.longest), `of ${size(idle.holes + idle.unused)} free`),
     moment.asleep.length > 0 && figure("Asleep", size(moment.asleep.reduce((sum, [, bytes]) => sum + bytes, 0)), "besides what is requested"),
   ].filter(Boolean);
@@ -32,6 +33,7 @@ function outcomeFigure(theirs, ours) {
     const within = limit == null ? "" : `, under the limit of ${size(limit)}`;
     return figure("It does not fit", counted(ours.out_of_memory, "request"), `refused in the replay${within}`);
   }
+  if (ours.peak_spilled_bytes) return figure("vramp spills", size(ours.peak_spilled_bytes), "to host memory, at most");
   if (last?.would_fit != null) {
     const verdict = last.would_fit ? "Fits in vramp" : "Still does not fit";
     const how = last.missing_bytes ? `${size(last.missing_bytes)} short` : "simulated";

@@ -26,10 +26,11 @@ function cellsOf(pool) {
 function fillMap({ view, moment }) {
   const map = mapOf(view, moment);
   const cells = map.pools.flatMap(cellsOf);
-  byId("map-title").replaceChildren(`Map of memory${atMoment(moment)} `, quiet(`${nameOf(view)}, ${size(map.reserved)} reserved`));
+  byId("map-title").replaceChildren(`Map of memory${atMoment(moment)} `, quiet(`${nameOf(view)}, ${size(map.reserved - map.spilled)} reserved`));
   byId("map-hint").textContent = sentences(
     moment.place && `After call ${number(moment.call)}, at ${moment.place}.`,
     moment.refusal && isReplayed(view) && "This replay leaves out the refused request.",
+    map.spilled > 0 && `Another ${size(map.spilled)} has spilled to the host, and is drawn too.`,
     moment.asleep.length > 0 && `Asleep, and not counted here: ${moment.asleep.map(([pool, bytes]) => `${size(bytes)} in ${pool ?? "the general pool"}`).join(", ")}.`,
     cells.length > 0 && `A row is ${size(rowBytesOf({ view, moment }))}, and a thin rule begins a range of addresses.`,
     cells.some((cell) => cell.kind === "mixed") && "Short neighbours are merged, and drawn as full as they are.",

@@ -1,4 +1,6 @@
-//! The memory limits of control groups, as containers and job schedulers set them.
+//! How much more host memory the process can take before the kernel kills it.
+//!
+//! Containers and job schedulers set their limits through control groups.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -28,8 +30,24 @@ const VERSIONS: [Version; 2] = [
     },
 ];
 
+/// How much more memory the process's control groups allow, or `None` if they set no limit.
+pub fn room_in_cgroups() -> Option<u64> {
+    room("/sys/fs/cgroup".as_ref(), &read_to_string("/proc/self/cgroup").ok()?)
+}
+
+/// That, or what the whole host has available if it is less.
+#[cfg(feature = "cuda")]
+pub(crate) fn available() -> Option<u64> {
+    let on_host = || {
+        let text = read_to_string("/proc/meminfo").ok()?;
+        let value = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+        Some(value.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+    };
+    [on_host(), room_in_cgroups()].into_iter().flatten().min()
+}
+
 /// The least that is left in the groups of `memberships`, or in any group above them.
-pub(crate) fn room(root: &Path, memberships: &str) -> Option<u64> {
+fn room(root: &Path, memberships: &str) -> Option<u64> {
     let room_by = |line: &str| {
         let (controller, group) = line.split_once(':')?.1.split_once(":/")?;
         let version = VERSIONS.iter().find(|it| it.controller == controller)?;
