@@ -56,10 +56,11 @@ impl Device {
         self.page_from(size, |backend| backend.create_host_page(size))
     }
 
-    /// How many more bytes of such pages the host and the process's control groups have room for.
+    /// How many more bytes of such pages the host and the process's control groups have room for,
+    /// beside the `held` bytes that the process has.
     /// Beyond that the kernel may kill the process, before the driver refuses. `None` if it is not known.
-    pub fn available_host_memory(&self) -> Result<Option<u64>> {
-        Ok(self.backend()?.available_host_memory())
+    pub fn available_host_memory(&self, held: u64) -> Result<Option<u64>> {
+        Ok(self.backend()?.available_host_memory(held))
     }
 
     /// The page behind an [exported](Page::export) descriptor, which may be closed afterwards.

@@ -103,7 +103,7 @@ pub trait Kernel: Send + Sync + 'static {
 
     /// How much more memory the process's control groups allow, or `None` if they set no limit.
     fn room_in_cgroups(&self) -> Option<u64> {
-        gpu_sys::host_memory::room_in_cgroups()
+        gpu_sys::host_memory::room_in_cgroups(0)
     }
 
     /// The bytes that `ulimit -l` lets the process lock, or `None` if there is no limit.

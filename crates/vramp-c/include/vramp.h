@@ -113,6 +113,8 @@ typedef struct vramp_block {
   CUstream stream;
   // Its pool, or zeros for the cache.
   struct vramp_pool_id pool;
+  // How many of its bytes were placed in host memory, unless it is of a pool. `vramp_unspill` does not lower it.
+  size_t spilled_size;
 } vramp_block;
 
 // One change to a device's memory. Later versions may add fields at the end.

@@ -26,8 +26,9 @@ pub(crate) fn charge(
     device: &Device,
     bytes: u64,
 ) -> Result<Result<Charge, HostObstacle>> {
+    let held = budget.spent();
     let Some(charge) = budget.charge(bytes) else { return Ok(Err(HostObstacle::Limit)) };
-    let spare = device.available_host_memory()?.map(|it| it.saturating_sub(SPARE_HOST_MEMORY));
+    let spare = device.available_host_memory(held)?.map(|it| it.saturating_sub(SPARE_HOST_MEMORY));
     Ok(spare.filter(|&it| it < bytes).map_or(Ok(charge), |it| Err(HostObstacle::HostFull(it))))
 }
 

@@ -119,13 +119,19 @@ def resident_bytes() -> int:
 
 
 def count_leaks() -> list[Target]:
-    """Cycles 1 GiB, and compares the driver's free memory and the process's resident memory."""
-    tensors = fill("cycled", [20 * MIB] * 50 + [1024] * 100, backup=True)
+    """Cycles 500 MiB, and compares the driver's free memory and the process's resident memory.
+
+    The C allocator's arenas grow at first, as the threads that copy come and go. A leak would go on.
+    """
+    tensors = fill("cycled", [20 * MIB] * 25 + [1024] * 100, backup=True)
     cycle("cycled")
-    awake, resident = torch.cuda.mem_get_info()[0], resident_bytes()
-    for _ in range(CYCLES):
-        cycle("cycled")
-    lost, grown = (awake - torch.cuda.mem_get_info()[0]) / MIB, (resident_bytes() - resident) / MIB
+    awake, resident = torch.cuda.mem_get_info()[0], [resident_bytes()]
+    for _ in range(2):
+        for _ in range(CYCLES):
+            cycle("cycled")
+        resident.append(resident_bytes())
+    lost = (awake - torch.cuda.mem_get_info()[0]) / MIB
+    at_first, grown = (resident[1] - resident[0]) / MIB, (resident[2] - resident[1]) / MIB
     held = vramp.regions()["cycled"].reserved_bytes
     vramp.sleep("cycled")
     share = (torch.cuda.mem_get_info()[0] - awake) / held
@@ -137,8 +143,13 @@ def count_leaks() -> list[Target]:
             f"{share:.3f}",
             share >= 1,
         ),
-        (f"Device MiB lost in {CYCLES} cycles", "0", f"{lost:.0f}", lost <= 0),
-        ("Host MiB added by them", "under 8", f"{grown:.1f}", grown < 8),
+        (f"Device MiB lost in {2 * CYCLES} cycles", "0", f"{lost:.0f}", lost <= 0),
+        (
+            f"Host MiB added by the last {CYCLES}",
+            "under 8",
+            f"{grown:.1f} (by the first: {at_first:.1f})",
+            grown < 8,
+        ),
     ]
 
 

@@ -31,8 +31,8 @@ def test_an_optimizers_state_spills_in_place_of_the_activations(cuda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["libraries", "full_device"])
-def test_libraries_work_on_spilled_memory(case):
+@pytest.mark.parametrize("case", ["losses", "libraries", "full_device"])
+def test_kernels_work_on_spilled_memory(case):
     assert "has spilled" in run(case)
 
 

@@ -88,6 +88,12 @@ impl Buffer {
         self.existing_extras().map_or(size_for(self.len), |extras| extras.pieces.capacity) as usize
     }
 
+    /// How many of those were [spilled](crate::Config::spill) when it was allocated. It is zero for a
+    /// buffer of a graph pool. A [snapshot](crate::DeviceCache::snapshot) says where any buffer is now.
+    pub fn spilled_at_birth(&self) -> usize {
+        self.existing_extras().map_or(0, |extras| extras.pieces.spilled_bytes as usize)
+    }
+
     /// The stream on which it was allocated.
     #[inline]
     pub fn stream(&self) -> &Stream {

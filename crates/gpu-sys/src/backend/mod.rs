@@ -127,7 +127,7 @@ pub(crate) trait Backend: Send + Sync {
     fn reserve_addresses(&self, len: usize, wish: DevicePtr) -> Result<DevicePtr>;
     fn create_page(&self, len: usize, is_exportable: bool, with: PageFeatures) -> Result<RawPage>;
     fn create_host_page(&self, len: usize) -> Result<RawPage>;
-    fn available_host_memory(&self) -> Option<u64>;
+    fn available_host_memory(&self, held: u64) -> Option<u64>;
     /// The addresses must lie in one reservation. A `len` beyond the page's is refused.
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()>;
     /// Adds the device of this ordinal to those that may use these adjacent mappings.

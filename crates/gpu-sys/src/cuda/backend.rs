@@ -392,8 +392,8 @@ impl Backend for CudaDevice {
         pages::create_on_host(&self.context, self.properties.host_numa_id.unwrap_or(0), len)
     }
 
-    fn available_host_memory(&self) -> Option<u64> {
-        crate::host_memory::available()
+    fn available_host_memory(&self, held: u64) -> Option<u64> {
+        crate::host_memory::available(held)
     }
 
     unsafe fn map(&self, start: DevicePtr, len: usize, page: RawPage) -> Result<()> {

@@ -337,7 +337,7 @@ impl Backend for SimDevice {
         })
     }
 
-    fn available_host_memory(&self) -> Option<u64> {
+    fn available_host_memory(&self, _held: u64) -> Option<u64> {
         let machine = self.machine.lock();
         Some(machine.config.host_pages? as u64 - machine.memory.host_page_bytes)
     }

@@ -26,6 +26,8 @@ pub struct Block {
     pub stream: CUstream,
     /// Its pool, or zeros for the cache.
     pub pool: PoolId,
+    /// How many of its bytes were placed in host memory, unless it is of a pool. `vramp_unspill` does not lower it.
+    pub spilled_size: usize,
 }
 
 /// The code of this thread's latest failed call. A later success does not clear it.
@@ -229,6 +231,7 @@ pub(super) fn find(ptr: *const c_void) -> Result<Block> {
         device: it.home.ordinal,
         stream: it.stream.as_ptr().cast(),
         pool: it.pool().into(),
+        spilled_size: it.buffer.spilled_at_birth(),
     };
     let found =
         process::blocks().and_then(|it| it.live.around(address(ptr), |it| it.len, describe));

@@ -1,16 +1,8 @@
 """Figures of the cache that only CuPy's pool and hooks need, read through the C library."""
 
-import ctypes
-
 from vramp import _library, _segments
 
 _BLOCK_STATE_IDLE = 0
-
-
-class _BlockPrefix(ctypes.Structure):
-    """The first fields of `vramp_block`. The library fills in as many as it is given room for."""
-
-    _fields_ = (("ptr", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
 def count_idle_blocks(device: int) -> int:
@@ -31,7 +23,6 @@ def bytes_acquired(device: int) -> int:
 
 def requested_size(ptr: int) -> int:
     """The bytes that were asked for the live block at `ptr`."""
-    block = _BlockPrefix()
-    size = ctypes.c_size_t(ctypes.sizeof(block))
-    _library.check(_library.load().vramp_find(ctypes.c_void_p(ptr), ctypes.byref(block), size))
+    if (block := _library.find(ptr)) is None:
+        raise RuntimeError(f"vramp: {_library.last_error()}")
     return int(block.size)

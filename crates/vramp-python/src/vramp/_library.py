@@ -31,6 +31,20 @@ class Stats(ctypes.Structure):
     )
 
 
+class Block(ctypes.Structure):
+    """`vramp_block`."""
+
+    _fields_ = (
+        ("ptr", ctypes.c_void_p),
+        ("size", ctypes.c_size_t),
+        ("capacity", ctypes.c_size_t),
+        ("device", ctypes.c_int),
+        ("stream", ctypes.c_void_p),
+        ("pool", ctypes.c_uint64 * 2),
+        ("spilled_size", ctypes.c_size_t),
+    )
+
+
 def library_path() -> Path:
     """The C library, `libvramp.so`. `VRAMP_LIBRARY` names another build of it."""
     return Path(os.environ.get("VRAMP_LIBRARY") or _PACKAGE / "lib" / "libvramp.so")
@@ -99,6 +113,13 @@ def outside_regions() -> Iterator[None]:
         yield
     finally:
         load().vramp_region_leave()
+
+
+def find(ptr: int) -> Block | None:
+    """The live block that `ptr` points into."""
+    block = Block()
+    size = ctypes.c_size_t(ctypes.sizeof(block))
+    return None if load().vramp_find(ctypes.c_void_p(ptr), ctypes.byref(block), size) else block
 
 
 def stats(device: int) -> Stats:

@@ -5,14 +5,14 @@ optimizers make it in their first step, when the first backward pass has shown t
 """
 
 import functools
+import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from vramp import _spill
+from vramp import _adam, _spill
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -58,6 +58,7 @@ def _before_step(optimizer: Any, positional: tuple[Any, ...], named: dict[str, A
         progress = _optimizers[optimizer] = _Progress(is_resuming=bool(optimizer.state))
     # A step that has raised never reached the other hook.
     progress.scope.close()
+    _adam.discard_staged(optimizer)
     parameters = sum(len(group["params"]) for group in optimizer.param_groups)
     if parameters == progress.parameters:
         return positional, named
@@ -84,28 +85,16 @@ def _make_init_group_cold(optimizer: Any) -> None:
     """That method makes the state and nothing else, so the step's temporaries stay on the GPU."""
     # A strong reference would form a cycle, and keep the state alive until the next collection.
     original, reference = type(optimizer)._init_group, weakref.ref(optimizer)
-    scratch = _bytes_of_temporaries(optimizer)
+    scratch = _adam.bytes_of_temporaries(optimizer)
 
     def init_group(*positional: Any, **named: Any) -> Any:
         with _spill.cold(scratch):
-            return original(reference(), *positional, **named)
+            result = original(reference(), *positional, **named)
+        if _hooks:
+            _adam.stage(reference(), sys._getframe(1), positional, scratch)
+        return result
 
     optimizer._init_group = init_group
-
-
-def _bytes_of_temporaries(optimizer: Any) -> int:
-    """Adam's default implementation takes the square root of a whole group's state at once."""
-    import torch
-
-    sizes: Counter[tuple[int, Any]] = Counter()
-    groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Adam) else []
-    for index, group in enumerate(groups):
-        if not group["fused"] and group["foreach"] is not False:
-            for parameter in (it for it in group["params"] if it.requires_grad):
-                # Of a sharded parameter, this process has only a part.
-                local = getattr(parameter, "_local_tensor", parameter)
-                sizes[index, local.device] += local.nbytes
-    return max(sizes.values(), default=0)
 
 
 def _outside(scope: ExitStack, closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,8 @@ saver.hook_mode = "preload"
 def pause(tag, size):
     free = torch.cuda.mem_get_info()[0]
     saver.pause(tag)
-    assert torch.cuda.mem_get_info()[0] - free >= size
+    gained = torch.cuda.mem_get_info()[0] - free
+    assert gained >= size, f"{tag}: {gained} bytes were freed, of {size}"
 
 
 def as_sglang():

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import vramp
 from rig import MIB, SIMULATOR, empty, filled, limit_to, segment_of, values
 from torch.multiprocessing.reductions import reduce_tensor
+from vramp import _adam
 
 
 def spilled():
@@ -91,12 +92,13 @@ def train(make_optimizer, limit, loaded=None):
 
 def optimizers():
     for make in (torch.optim.AdamW, Custom):
-        _, hot = train(make, limit=560)
+        optimizer, hot = train(make, limit=560)
         assert (hot, vramp.spill_stats().peak_spilled_bytes) == ([0, 0, 0], 0), make
-        del _
-        _, hot = train(make, limit=440)
+        del optimizer
+        optimizer, hot = train(make, limit=440)
+        assert (optimizer in _adam._staged) == (make is torch.optim.AdamW)
         assert hot == [0, 0, 0] and 80 * MIB <= spilled() <= 100 * MIB, (make, hot, spilled())
-        del _
+        del optimizer
 
     optimizer, _ = train(torch.optim.AdamW, limit=560)
     saved = optimizer.state_dict()
@@ -107,6 +109,40 @@ def optimizers():
     del optimizer
     _, hot = train(torch.optim.AdamW, limit=440, loaded=saved)
     assert hot[0] > 0 and hot[1:] == [0, 0] and spilled() <= 100 * MIB, (hot, spilled())
+
+
+def losses():
+    """Adam's state is staged on the GPU in each step, but for a compiled step."""
+
+    def run(limit, is_compiled, **options):
+        gc.collect()
+        torch.cuda.empty_cache()
+        limit_to(limit * MIB)
+        torch.manual_seed(0)
+        weights = [torch.randn(2 * MIB, device="cuda", requires_grad=True) for _ in range(10)]
+        optimizer, seen = (
+            torch.optim.AdamW([{"params": weights[:3]}, {"params": weights[3:]}], **options),
+            [],
+        )
+        last = optimizer.state[weights[-1]]
+        optimizer.register_step_post_hook(lambda *_: seen.append(last["exp_avg_sq"].sum().item()))
+        step = torch.compile(optimizer.step, backend="aot_eager") if is_compiled else optimizer.step
+        for _ in range(3):
+            activations = empty(400 * MIB)
+            sum(it.pow(4).sum() for it in weights).backward()
+            del activations
+            step()
+            optimizer.zero_grad()
+        assert (spilled() > 0) == (limit < 1000)
+        assert (optimizer in _adam._staged) == (limit < 1000 and not is_compiled)
+        return seen, [it.sum().item() for it in weights]
+
+    for is_compiled, options in [
+        (False, {}),
+        (False, {"amsgrad": True, "foreach": False}),
+        (True, {}),
+    ]:
+        assert run(1000, is_compiled, **options) == run(660, is_compiled, **options)
 
 
 def libraries():
