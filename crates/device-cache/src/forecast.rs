@@ -30,12 +30,14 @@ impl Forecast {
         self.hot_peak.fetch_max(live.saturating_sub(self.cold.load(Relaxed)), Relaxed);
     }
 
-    /// How many of `capacity` bytes are left for more cold memory. `live` bytes are in use now, and the
-    /// program will need `scratch` more.
-    pub fn room_for_cold(&self, capacity: u64, live: u64, scratch: u64) -> u64 {
-        let hot = live.saturating_sub(self.cold.load(Relaxed)).saturating_add(scratch);
-        let hot = hot.max(self.hot_peak.load(Relaxed));
-        let taken = hot.saturating_add(hot / MARGIN + self.cold_on_device.load(Relaxed));
+    /// How many of `capacity` bytes are left for more cold memory. The program needs `live` bytes now or
+    /// soon, hot and cold, and has `spilled` bytes of host pages.
+    pub fn room_for_cold(&self, capacity: u64, live: u64, spilled: u64) -> u64 {
+        let cold = self.cold.load(Relaxed);
+        let hot = live.saturating_sub(cold).max(self.hot_peak.load(Relaxed));
+        // Some that were placed on the host may have been moved since.
+        let on_device = self.cold_on_device.load(Relaxed).max(cold.saturating_sub(spilled));
+        let taken = hot.saturating_add(hot / MARGIN + on_device);
         capacity.saturating_sub(taken)
     }
 

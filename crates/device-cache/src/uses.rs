@@ -63,6 +63,23 @@ impl Buffer {
             return self.hand_over_in(&capture, instance);
         }
         self.all_uses().try_for_each(|point| instance.wait_until(&point))?;
+        self.pass_to(instance);
+        Ok(())
+    }
+
+    /// As [`free_on`](Self::free_on), with no wait on the GPU. For the crate `vramp-stand-in` alone.
+    ///
+    /// # Safety
+    /// That stream must follow all work on the buffer already, as `cuMemFreeAsync` demands.
+    #[doc(hidden)]
+    pub unsafe fn free_behind(mut self, instance: &Instance) -> Result<()> {
+        self.record_last_eager_use(instance)?;
+        self.pass_to(instance);
+        Ok(())
+    }
+
+    /// Lets a stream that follows all work on the buffer reuse its memory right at the drop, if it may.
+    fn pass_to(&mut self, instance: &Instance) {
         let (from, to) = (self.lease(), instance.lease());
         let is_own_stream = Arc::ptr_eq(&from.shard, &to.shard);
         let can_move = self.extras().owner.is_none() && to.pool.can_move_from(&from.pool);
@@ -74,7 +91,6 @@ impl Buffer {
                 unsafe { self.move_to(to) };
             }
         }
-        Ok(())
     }
 
     /// As `record_last_use`, for work outside any capture.

@@ -683,18 +683,21 @@ enum vramp_status vramp_visit_regions(vramp_region_visitor visit,
 // Gives the setting `spill`, which is zero if nothing spills. It opens no device.
 enum vramp_status vramp_get_spill_limit(size_t *bytes);
 
-// Marks what the calling thread allocates until `vramp_spill_scope_leave` as seldom read. With the
+// Marks what the calling thread allocates until `vramp_cold_leave` as seldom read. With the
 // setting `spill`, such a block goes to the host as soon as the peak of the other blocks so far leaves no
 // room for it. A program that has not reached that peak yet says how many `scratch` bytes it will need
 // beside its live blocks. Pools take no notice of it.
 enum vramp_status vramp_cold_enter(size_t scratch);
 
-// Refuses what the calling thread allocates until `vramp_spill_scope_leave` rather than spill it, even
+// Ends the calling thread's latest such scope.
+enum vramp_status vramp_cold_leave(void);
+
+// Refuses what the calling thread allocates until `vramp_no_spill_leave` rather than spill it, even
 // if it is cold. This is for code that looks for the largest size that fits.
 enum vramp_status vramp_no_spill_enter(void);
 
-// Ends the calling thread's latest of those two scopes.
-enum vramp_status vramp_spill_scope_leave(void);
+// Ends the calling thread's latest such scope.
+enum vramp_status vramp_no_spill_leave(void);
 
 // Moves a device's spilled memory to the device as far as there is room, and gives the bytes that have
 // `moved`. Addresses and contents stay. Cold blocks go last, or with `leave_cold` not at all.

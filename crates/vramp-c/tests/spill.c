@@ -44,14 +44,14 @@ int main(void) {
   OK(cudaGetDeviceCount(&devices));
   OK(vramp_configure("limit:100MiB,spill:200MiB"));
   CHECK(vramp_get_spill_limit(&bytes) == 0 && bytes == 200 * MIB);
-  CHECK(vramp_spill_scope_leave() == VRAMP_STATUS_INVALID_ARGUMENT);
+  CHECK(vramp_cold_leave() == VRAMP_STATUS_INVALID_ARGUMENT);
   // The warning is part of the output.
   dup2(1, 2);
 
   char* ballast = vramp_malloc(60 * MIB, 0, NULL);
   OK(vramp_no_spill_enter());
   CHECK(!vramp_malloc(60 * MIB, 0, NULL) && strstr(vramp_last_error(), "scope without spill"));
-  OK(vramp_spill_scope_leave());
+  OK(vramp_no_spill_leave());
   char* mixed = vramp_malloc(60 * MIB, 0, NULL);
   OK(cudaMemsetAsync(mixed, 7, 60 * MIB, NULL));
   CHECK(stats().spilled_bytes == 20 * MIB && stats().all.reserved_bytes.peak == 100 * MIB);
@@ -62,7 +62,7 @@ int main(void) {
   OK(vramp_delete(ballast));
   OK(vramp_cold_enter(0));
   void* state = vramp_malloc(10 * MIB, 0, NULL);
-  OK(vramp_spill_scope_leave());
+  OK(vramp_cold_leave());
   CHECK(stats().spilled_bytes == 30 * MIB);
   CHECK(vramp_unspill(0, true, &bytes) == 0 && bytes == 20 * MIB);
   CHECK(stats().spilled_bytes == 10 * MIB && stats().all.reserved_bytes.current == 60 * MIB);

@@ -10,7 +10,9 @@ use rangemap::RangeSet;
 
 use crate::alias_budget::AliasBudget;
 use crate::aliases::Aliases;
+use crate::heap::{Extent, Heap};
 use crate::holes::Hole;
+use crate::pick::Pick;
 use crate::request::{ByClass, Class};
 use crate::sizing;
 
@@ -223,6 +225,28 @@ impl<P, A> PageMap<P, A> {
             self.spilled -= page.range.size();
             self.peak_reserved = self.peak_reserved.max(self.reserved());
         }
+    }
+
+    /// Whether any page has been moved so, and still has that class.
+    pub fn has_moved_pages(&self) -> bool {
+        self.bytes_by_class[Class::Spilled] > self.spilled
+    }
+
+    /// Takes those of them that are idle out of `heap`, and makes them pages for large blocks.
+    pub fn adopt_moved_pages(&mut self, heap: &mut Heap) -> Vec<Extent> {
+        let mut adopted = Vec::new();
+        for extent in Pick::Movable.take(heap, u64::MAX) {
+            let whole = extent.start..extent.start + extent.len;
+            let pages = Vec::from_iter(self.within_at(whole, Location::Device));
+            extent.without(&pages).into_iter().for_each(|rest| heap.attach(rest));
+            for range in pages {
+                self.pages.entry(range.start).and_modify(|page| page.class = Class::Large);
+                self.bytes_by_class[Class::Spilled] -= range.size();
+                self.bytes_by_class[Class::Large] += range.size();
+                adopted.push(Extent { start: range.start, len: range.size(), ..extent });
+            }
+        }
+        adopted
     }
 
     /// Marks the page at `start` as stranded, and says whether it was usable.

@@ -30,6 +30,10 @@ def test_an_optimizers_state_spills_in_place_of_the_activations(cuda):
     assert "cold block" in run("optimizers")
 
 
+def test_a_step_that_raises_leaves_no_scope_open(cuda):
+    assert "has no room for a block" in run("failed_step")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["losses", "libraries", "full_device"])
 def test_kernels_work_on_spilled_memory(case):

@@ -149,8 +149,9 @@ pub fn pick<T: Clone>(random: &mut Rng, from: &[T]) -> T {
 
 /// Poison and `driver-pool` queue work at a free.
 fn cache_config(random: &mut Rng, strategy: Option<Strategy>, may_queue_at_free: bool) -> Config {
-    use Strategy::{Binned, Direct, DriverPool, Paged, Segments};
-    let drawn = pick(random, &[Paged, Paged, Paged, Paged, Segments, Binned, DriverPool, Direct]);
+    use Strategy::{Binned, Direct, DriverPool, Fitted, Paged, Segments};
+    let drawn =
+        pick(random, &[Paged, Paged, Paged, Paged, Segments, Binned, Fitted, DriverPool, Direct]);
     let strategy = strategy.unwrap_or(drawn);
     // A limit of 48 MiB keeps a cache spilling nearly all the time.
     let (limit, spill) = pick(random, &[(192, 0), (512, 0), (4096, 0), (48, 512), (192, 64)]);

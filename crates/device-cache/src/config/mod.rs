@@ -25,6 +25,9 @@ pub enum Strategy {
     Segments,
     /// One plain allocation for each buffer, cached by sizes that rise geometrically.
     Binned,
+    /// One plain allocation for each buffer, reused for a request of nearly the same size. Idle ones
+    /// are released, if the device is idle, rather than let the pool grow beyond its highest demand.
+    Fitted,
     /// The driver's own stream-ordered pool.
     DriverPool,
     /// One plain allocation of the exact size for each buffer, never reused, so that Compute
@@ -72,7 +75,7 @@ pub struct Config {
     pub(crate) limit: Option<usize>,
     pub(crate) headroom: usize,
     pub(crate) spill: usize,
-    pub(crate) spill_idle: Duration,
+    pub(crate) spill_idle: Option<Duration>,
     pub(crate) max_wait: Duration,
     pub(crate) exact_peaks: bool,
     pub(crate) track: bool,
@@ -109,7 +112,7 @@ impl Config {
             limit: None,
             headroom: 0,
             spill: 0,
-            spill_idle: Duration::from_secs(30),
+            spill_idle: None,
             max_wait: DEFAULT_MAX_WAIT,
             exact_peaks: false,
             track: false,
@@ -215,9 +218,13 @@ impl Config {
     }
 
     /// Idle host pages are kept for the next spike for this long at least, and then go at an allocation.
-    /// The default is 30 seconds, and with [`Duration::MAX`] they stay until a trim.
+    /// With [`Duration::MAX`] they stay until a trim.
+    ///
+    /// The default is 30 seconds, but no end where [`hidden_captures`](Self::hidden_captures) keeps freed
+    /// addresses mapped. With a bound there, that allocation waits for the whole device, and no graph may
+    /// use a spilled buffer after its free.
     pub fn spill_idle(self, spill_idle: Duration) -> Self {
-        Self { spill_idle, ..self }
+        Self { spill_idle: Some(spill_idle), ..self }
     }
 
     /// How long a trim, or an allocation about to be refused, waits for queued work. The default

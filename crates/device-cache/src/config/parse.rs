@@ -13,10 +13,11 @@ use crate::error::ConfigError;
 
 const VARIABLE: &str = "VRAMP_CONF";
 
-const STRATEGIES: [(&str, Strategy); 5] = [
+const STRATEGIES: [(&str, Strategy); 6] = [
     ("paged", Strategy::Paged),
     ("segments", Strategy::Segments),
     ("binned", Strategy::Binned),
+    ("fitted", Strategy::Fitted),
     ("driver-pool", Strategy::DriverPool),
     ("direct", Strategy::Direct),
 ];
@@ -39,7 +40,7 @@ const KEYS: [(&str, Setter); 21] = [
     ("limit", |config, text| bound(text).map(|it| config.limit = it)),
     ("headroom", |config, text| size(text).map(|it| config.headroom = it)),
     ("spill", |config, text| bound(text).map(|it| config.spill = it.unwrap_or(0))),
-    ("spill_idle_ms", |config, text| milliseconds(text).map(|it| config.spill_idle = it)),
+    ("spill_idle_ms", |config, text| milliseconds(text).map(|it| config.spill_idle = Some(it))),
     ("max_wait_ms", |config, text| milliseconds(text).map(|it| config.max_wait = it)),
     ("exact_peaks", |config, text| choice(&SWITCHES, text).map(|it| config.exact_peaks = it)),
     ("track", |config, text| choice(&SWITCHES, text).map(|it| config.track = it)),

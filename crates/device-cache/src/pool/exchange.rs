@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use gpu_sys::Result;
 use gpu_sys::sync::{FINISHED, SyncPoint};
-use rangemap::RangeSet;
 use vramp_placement::{Class, Extent, Pick};
 
 use super::miss::Miss;
@@ -54,13 +53,6 @@ pub(super) fn give(shard: &Shard, class: Class, extents: Vec<Extent>) -> bool {
 /// Moves to `user` what is picked of `holder`'s memory and safe for it. Says if there was any.
 pub(super) fn pass(holder: &Shard, class: Class, pick: Pick<'_>, user: &Shard) -> Result<bool> {
     Ok(give(user, class, take_safe(holder, class, pick, Some(user))?))
-}
-
-/// What is left of `extent` without `pages`.
-pub(super) fn without(extent: Extent, pages: &[Range<u64>]) -> Vec<Extent> {
-    let part = |it: Range<u64>| Extent { start: it.start, len: it.end - it.start, ..extent };
-    let pages = RangeSet::from_iter(pages.iter().cloned());
-    pages.gaps(&(extent.start..extent.start + extent.len)).map(part).collect()
 }
 
 /// The latest point of each timeline that a shard's pending blocks wait for.

@@ -6,7 +6,7 @@ use vramp_placement::policy::{Need, StreamMemory};
 use vramp_placement::{Block, Class, HOLDS_A_PAGE, Heaps, Pick};
 
 use super::State;
-use super::exchange::{free_finished_pending, give, newest, pass, take_safe, without};
+use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
 use super::miss::Miss;
 use crate::config::Reuse;
 use crate::shard::Shard;
@@ -122,7 +122,7 @@ impl StreamMemory for Gatherer<'_> {
             let pick = Pick::BestFit(HOLDS_A_PAGE, u64::MAX);
             let Some(hole) = take_safe(holder, Class::Large, pick, None)?.pop() else { continue };
             pages = self.state.pages().last_within(hole.start..hole.start + hole.len, bytes);
-            give(holder, Class::Large, without(hole, &pages));
+            give(holder, Class::Large, hole.without(&pages));
             break;
         }
         self.state.table.release_each(pages)

@@ -95,6 +95,7 @@ impl Pool {
             state.tidy_closed_shards()?;
         }
         free_finished_pending(state.shards_in_view(miss))?;
+        state.adopt_moved_pages();
         let placement = self.placer.place(state, miss)?;
         if let Some(placement) = &placement {
             miss.shard.state.with(|state| miss.shard.admit(state, placement, miss.asked));

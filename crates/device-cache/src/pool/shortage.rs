@@ -88,11 +88,10 @@ impl Pool {
             if !(may_retry && (self.wait_for_deferred_frees(rounds) || self.ask_callback(&report)))
             {
                 let deadline = Deadline::after(left);
-                let not_spilled =
-                    match self.spill_with(request, deadline, |it| spill(it, deadline))? {
-                        Ok(placed) => return Ok(placed),
-                        Err(why) => why,
-                    };
+                let not_spilled = match self.spill_with(request, deadline, &spill)? {
+                    Ok(placed) => return Ok(placed),
+                    Err(why) => why,
+                };
                 if request.spill_scope == SpillScope::NotYet {
                     // The caller will ask again, so this is no refusal to count or to record.
                     return Err(ErrorKind::OutOfMemory(report).into());

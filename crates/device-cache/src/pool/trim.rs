@@ -8,7 +8,7 @@ use rangemap::RangeMap;
 use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Class, Extent, FreeRange, Heap, IdleRanges, Location, Pick};
 
-use super::exchange::{free_finished_pending, give, without};
+use super::exchange::{free_finished_pending, give};
 use super::{Pool, State};
 use crate::config::Reuse;
 use crate::shard::SharedShard;
@@ -203,6 +203,6 @@ impl State {
             HostPages::Keep => self.pages().within_at(range, Location::Device).collect(),
             HostPages::Release => self.pages().within(range).collect(),
         };
-        (without(extent, &pages), self.table.release_each(pages))
+        (extent.without(&pages), self.table.release_each(pages))
     }
 }

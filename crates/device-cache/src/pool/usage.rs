@@ -18,10 +18,12 @@ impl State {
         self.shards.iter().map(|shard| shard.spilled.now()).sum()
     }
 
-    /// The rest.
+    /// The allocated bytes that are not on the host.
     pub(super) fn allocated_on_device(&self) -> u64 {
-        let of = |shard: &Shard| shard.usage.allocated.now().saturating_sub(shard.spilled.now());
-        self.shards.iter().map(|shard| of(shard)).sum()
+        if self.pages().spilled() == 0 {
+            return self.allocated();
+        }
+        self.allocated().saturating_sub(self.spilled_live().min(self.pages().spilled()))
     }
 
     /// How many buffers the pool has ever placed.

@@ -8,8 +8,14 @@ use device_cache::{
 use gpu_sys::sim::{self, Simulator};
 use gpu_sys::{Device, Gate, Resources};
 
-pub const STRATEGIES: [Strategy; 5] =
-    [Strategy::Paged, Strategy::Segments, Strategy::Binned, Strategy::DriverPool, Strategy::Direct];
+pub const STRATEGIES: [Strategy; 6] = [
+    Strategy::Paged,
+    Strategy::Segments,
+    Strategy::Binned,
+    Strategy::Fitted,
+    Strategy::DriverPool,
+    Strategy::Direct,
+];
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -146,7 +146,9 @@ fn spilled_blocks_move_back_with_their_addresses_and_bytes(rig: &Rig) {
 
     // The pages that have moved serve the next request, like any others.
     drop((hot, state));
-    assert_eq!(on_host(&cache, &filled(&a, 100 * MIB, 4)), 0);
+    let mut whole = a.try_alloc(100 * MIB).unwrap();
+    whole.fill(4).unwrap();
+    assert_eq!((on_host(&cache, &whole), whole.spilled_at_birth()), (0, 0));
 }
 
 fn a_spilled_block_waits_for_the_streams_that_used_it(rig: &Rig) {
@@ -280,6 +282,28 @@ fn host_pages_that_a_hidden_graph_may_name_stay_until_a_trim() {
     assert_eq!(cache.stats().spilled_bytes, 20 * MIB);
     cache.trim().unwrap();
     assert_eq!(cache.stats().spilled_bytes, 0);
+}
+
+#[test]
+fn a_spill_waits_for_no_stream_under_its_threads_free_guard() {
+    let rig = Rig::sim();
+    let (_cache, [a, b]) = rig.cache(spilling(20 * MIB));
+    let (_kept, gate) = (every_second(&b, 4, 3 * MIB), hold(&b));
+    drop(filled(&b, 3 * MIB, 1));
+    let (_guard, start) = (rig.device.hold_off_frees(), std::time::Instant::now());
+    assert!(a.alloc(40 * MIB).unwrap().spilled_at_birth() > 0);
+    assert!(gate.is_holding() && start.elapsed() < Duration::from_secs(5));
+}
+
+#[test]
+fn another_pools_idle_memory_is_no_part_of_the_peak() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(spilling(200 * MIB));
+    let named = cache.create_pool("named", Config::new()).unwrap();
+    drop(filled(&a, 100 * MIB, 1));
+    drop(filled(&named.new_instance().unwrap(), 96 * MIB, 1));
+    let _cold = cold();
+    assert_eq!(on_host(&cache, &filled(&a, 60 * MIB, 2)), 0);
 }
 
 #[test]

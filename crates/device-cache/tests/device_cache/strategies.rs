@@ -155,3 +155,20 @@ fn direct_buffers_end_where_they_end_and_are_not_reused() {
         assert_eq!((simulator.calls(Call::Alloc), simulator.calls(Call::Free)), (round, round - 1));
     }
 }
+
+#[test]
+fn fitted_reuses_near_sizes_and_stays_near_its_highest_demand() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(Config::new().strategy(Strategy::Fitted));
+    for len in [40_000, 120_000_000] {
+        (0..50).for_each(|more| drop(a.alloc(len + more).unwrap()));
+    }
+    assert_eq!(rig.calls(&[gpu_sys::Call::Alloc]), 2);
+    (1..=20).for_each(|step| drop(a.alloc(step * 50 * MIB).unwrap()));
+    assert!(cache.stats().peak_reserved_bytes <= 1040 * MIB, "{:?}", cache.stats());
+
+    // Freeing would wait for the device, so a busy one lets the pool grow.
+    let _gate = hold(&a);
+    drop(a.alloc(700 * MIB).unwrap());
+    assert!(cache.stats().reserved_bytes >= 1700 * MIB);
+}

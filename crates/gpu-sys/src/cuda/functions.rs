@@ -12,7 +12,7 @@ use libloading::Library;
 
 use crate::{Error, ErrorKind, Result};
 
-const LIBRARY: &str = "libcuda.so.1";
+pub(super) const LIBRARY: &str = "libcuda.so.1";
 
 static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
 
@@ -138,11 +138,11 @@ functions! {
 }
 
 /// Loads the driver, once for the process. This does not start it.
-pub(super) fn load() -> Result<&'static Functions> {
+pub(super) fn load(name: &str) -> Result<&'static Functions> {
     let load = || {
         // SAFETY: loading the driver runs only its own initialisers.
-        let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
-            Error::new(ErrorKind::NoDriver, format!("no CUDA driver: cannot load {LIBRARY}"))
+        let library = unsafe { Library::new(name) }.map_err(|_| {
+            Error::new(ErrorKind::NoDriver, format!("no CUDA driver: cannot load {name}"))
         })?;
         look_up(Box::leak(Box::new(library)))
     };

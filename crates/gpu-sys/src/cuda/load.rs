@@ -5,8 +5,8 @@ use super::status::check;
 use crate::{Call, Error, ErrorKind, Result};
 
 /// Starts the driver and counts its devices.
-pub(super) fn start_driver() -> Result<usize> {
-    let cu = functions::load()?;
+pub(super) fn start_driver(library: &str) -> Result<usize> {
+    let cu = functions::load(library)?;
     // SAFETY: this call may come first, and takes no pointer.
     check(Call::OpenDevice, unsafe { (cu.cuInit)(0) }).map_err(|error| match error.kind() {
         ErrorKind::NoDevice => Error::new(ErrorKind::NoDevice, "the CUDA driver sees no device"),
@@ -19,7 +19,7 @@ pub(super) fn start_driver() -> Result<usize> {
 }
 
 pub(super) fn version() -> Result<i32> {
-    let (cu, mut version) = (functions::load()?, 0);
+    let (cu, mut version) = (functions::load(functions::LIBRARY)?, 0);
     // SAFETY: this call needs no started driver, and `version` outlives it.
     check(Call::OpenDevice, unsafe { (cu.cuDriverGetVersion)(&mut version) }).map(|()| version)
 }

@@ -35,12 +35,16 @@ impl Driver {
         if first != own && DRIVER.get().is_none() {
             return Err(crate::process::forked());
         }
-        let start = || {
-            let open = |ordinal| Ok(Box::new(backend::CudaDevice::open(ordinal)?) as _);
-            let device_count = load::start_driver()?;
-            Ok(Driver::new("cuda", Origin::of_new_driver(true), device_count, Box::new(open)))
-        };
-        DRIVER.get_or_init(start).clone()
+        DRIVER.get_or_init(|| Self::cuda_in(functions::LIBRARY)).clone()
+    }
+
+    /// A driver of its own, which opens each device anew, as is needed after a reset. The first call in a
+    /// process decides the `library`. For the crate `vramp-stand-in` alone, which has the usual name itself.
+    #[doc(hidden)]
+    pub fn cuda_in(library: &str) -> Result<Self> {
+        let open = |ordinal| Ok(Box::new(backend::CudaDevice::open(ordinal)?) as _);
+        let device_count = load::start_driver(library)?;
+        Ok(Driver::new("cuda", Origin::of_new_driver(true), device_count, Box::new(open)))
     }
 
     /// The newest CUDA that the installed driver supports, as in 12050 for 12.5.

@@ -1,5 +1,6 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
+use std::thread::LocalKey;
 
 use device_cache::{SpillGuard, Unspill};
 
@@ -9,7 +10,12 @@ use crate::events;
 use crate::process::{self, if_used};
 use crate::status::{Status, guarded};
 
-thread_local!(static SCOPES: RefCell<Vec<SpillGuard>> = const { RefCell::new(Vec::new()) });
+type Scopes = RefCell<Vec<SpillGuard>>;
+
+thread_local! {
+    static COLD: Scopes = const { RefCell::new(Vec::new()) };
+    static NO_SPILL: Scopes = const { RefCell::new(Vec::new()) };
+}
 
 /// Gives the setting `spill`, which is zero if nothing spills. It opens no device.
 #[unsafe(no_mangle)]
@@ -18,34 +24,44 @@ pub unsafe extern "C" fn vramp_get_spill_limit(bytes: *mut usize) -> Status {
     guarded(|| unsafe { put(bytes, || Ok(process::config()?.spill_bytes())) })
 }
 
-/// Marks what the calling thread allocates until `vramp_spill_scope_leave` as seldom read. With the
+/// Marks what the calling thread allocates until `vramp_cold_leave` as seldom read. With the
 /// setting `spill`, such a block goes to the host as soon as the peak of the other blocks so far leaves no
 /// room for it. A program that has not reached that peak yet says how many `scratch` bytes it will need
 /// beside its live blocks. Pools take no notice of it.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_cold_enter(scratch: usize) -> Status {
-    enter(device_cache::cold_beside(scratch))
+    enter(&COLD, device_cache::cold_beside(scratch))
 }
 
-/// Refuses what the calling thread allocates until `vramp_spill_scope_leave` rather than spill it, even
+/// Ends the calling thread's latest such scope.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_cold_leave() -> Status {
+    leave(&COLD)
+}
+
+/// Refuses what the calling thread allocates until `vramp_no_spill_leave` rather than spill it, even
 /// if it is cold. This is for code that looks for the largest size that fits.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_no_spill_enter() -> Status {
-    enter(device_cache::no_spill())
+    enter(&NO_SPILL, device_cache::no_spill())
 }
 
-fn enter(scope: SpillGuard) -> Status {
+/// Ends the calling thread's latest such scope.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_no_spill_leave() -> Status {
+    leave(&NO_SPILL)
+}
+
+fn enter(scopes: &'static LocalKey<Scopes>, scope: SpillGuard) -> Status {
     guarded(|| {
-        SCOPES.with_borrow_mut(|scopes| scopes.push(scope));
+        scopes.with_borrow_mut(|scopes| scopes.push(scope));
         Ok(())
     })
 }
 
-/// Ends the calling thread's latest of those two scopes.
-#[unsafe(no_mangle)]
-pub extern "C" fn vramp_spill_scope_leave() -> Status {
+fn leave(scopes: &'static LocalKey<Scopes>) -> Status {
     let none = || Status::InvalidArgument.because("this thread is in no such scope");
-    guarded(|| SCOPES.with_borrow_mut(Vec::pop).map(drop).ok_or_else(none))
+    guarded(|| scopes.with_borrow_mut(Vec::pop).map(drop).ok_or_else(none))
 }
 
 /// Moves a device's spilled memory to the device as far as there is room, and gives the bytes that have

@@ -3,6 +3,8 @@
 //! A span is an unbroken stretch of a heap's addresses. An edge node sits at each end, so that
 //! allocating and freeing never look at spans.
 
+use std::ops::Range;
+
 use super::nodes::{BlockId, EDGE, MAX_STAMP, Node, USED};
 use super::{FreeRange, Heap};
 
@@ -144,5 +146,14 @@ impl Heap {
         let edge = self.nodes.add(Node::new(0, 0, EDGE));
         self.nodes.link(id, edge);
         edge
+    }
+}
+
+impl Extent {
+    /// What is left of it without `pages`.
+    pub fn without(self, pages: &[Range<u64>]) -> Vec<Self> {
+        let part = |it: Range<u64>| Self { start: it.start, len: it.end - it.start, ..self };
+        let pages = rangemap::RangeSet::from_iter(pages.iter().cloned());
+        pages.gaps(&(self.start..self.start + self.len)).map(part).collect()
     }
 }

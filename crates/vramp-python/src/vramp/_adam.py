@@ -15,6 +15,7 @@ from vramp import _library, _spill
 
 # By optimizer, each state tensor that is staged in the present step, with its copy.
 _staged: "weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]]" = weakref.WeakKeyDictionary()
+_refused: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def bytes_of_temporaries(optimizer: Any) -> int:
@@ -39,8 +40,10 @@ def stage(optimizer: Any, caller: FrameType, arguments: tuple[Any, ...], scratch
     """
     import torch
 
-    if not _is_plain_step(optimizer, caller):
+    if optimizer in _refused or not _is_plain_step(optimizer, caller):
         return
+    # The group before this one has been updated.
+    _copy_back(optimizer)
     group, _parameters, _gradients, means, squares, maxima, *_ = arguments
     if group["fused"] or group["differentiable"] or not (means and means[0].is_cuda):
         return
@@ -53,20 +56,22 @@ def stage(optimizer: Any, caller: FrameType, arguments: tuple[Any, ...], scratch
     sizes = [_spilled_size(found[at], device) for found, at in places]
     allocated, reserved = _library.usage(device.index)
     # Only idle memory is used, with a margin, so that staging causes no shortage.
-    room = reserved * 15 // 16 - (allocated - sum(sizes)) - scratch
+    room = reserved * 15 // 16 - (allocated - min(sum(sizes), stats.spilled_bytes)) - scratch
     for (found, at), size in zip(places, sizes, strict=True):
         if size * 2 > found[at].nbytes and found[at].nbytes <= room:
             try:
                 with _spill.no_spill():
                     copy = found[at].clone()
             except torch.OutOfMemoryError:
+                # The idle memory is out of reach, and each try would count as a refusal.
+                _refused.add(optimizer)
                 return
             _pairs_of(optimizer).append((found[at], copy))
             found[at], room = copy, room - copy.nbytes
 
 
 def discard_staged(optimizer: Any) -> None:
-    """Forgets the copies of a step that has raised. That state keeps its values from before the step."""
+    """Forgets the copies of a step that has raised. Its last group keeps the state from before it."""
     _staged.get(optimizer, []).clear()
 
 

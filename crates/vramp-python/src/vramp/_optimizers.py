@@ -4,15 +4,17 @@ A step reads that state once or twice, whereas weights and activations are read 
 optimizers make it in their first step, when the first backward pass has shown the job's peak.
 """
 
+import ctypes
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
-from vramp import _adam, _spill
+from vramp import _adam, _library, _spill
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -21,12 +23,32 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class _Progress:
     """What is known of one optimizer."""
 
-    # How many parameters it had at its last step.
+    # How many parameters it had at the last step that finished.
     parameters: int = 0
-    # Whether it had state before its first step, as after `load_state_dict`.
+    # Whether its state has been loaded since then.
     is_resuming: bool = False
-    # Holds the cold scope during a step that is cold as a whole.
-    scope: ExitStack = field(default_factory=ExitStack)
+
+
+class _ColdStep(tuple[Any, ...]):
+    """The arguments of a step that is cold as a whole.
+
+    PyTorch calls no hook after a step that raises. But it drops the arguments, which ends the scope.
+    """
+
+    is_open = False
+
+    def open(self) -> None:
+        """Begins the scope, on the calling thread."""
+        _library.check(_library.load().vramp_cold_enter(ctypes.c_size_t(0)))
+        self.is_open, self.thread = True, threading.get_ident()
+
+    def close(self) -> None:
+        """Ends it, unless this is another thread."""
+        if self.is_open and self.thread == threading.get_ident():
+            self.is_open = False
+            _library.load().vramp_cold_leave()
+
+    __del__ = close
 
 
 _optimizers: "weakref.WeakKeyDictionary[Any, _Progress]" = weakref.WeakKeyDictionary()
@@ -56,29 +78,37 @@ def _before_step(optimizer: Any, positional: tuple[Any, ...], named: dict[str, A
 
     if (progress := _optimizers.get(optimizer)) is None:
         progress = _optimizers[optimizer] = _Progress(is_resuming=bool(optimizer.state))
-    # A step that has raised never reached the other hook.
-    progress.scope.close()
+        optimizer.register_load_state_dict_post_hook(_after_loading)
     _adam.discard_staged(optimizer)
-    parameters = sum(len(group["params"]) for group in optimizer.param_groups)
-    if parameters == progress.parameters:
+    if _count_parameters(optimizer) == progress.parameters:
         return positional, named
-    progress.parameters = parameters
     # SGD has that method too, but makes its momentum elsewhere.
     if hasattr(type(optimizer), "_init_group") and not isinstance(optimizer, torch.optim.SGD):
         _make_init_group_cold(optimizer)
         return positional, named
-    progress.scope.enter_context(_spill.cold())
-    hot = functools.partial(_outside, progress.scope)
-    positional = positional[:1] + tuple(hot(it) if callable(it) else it for it in positional[1:])
-    return positional, {key: hot(it) if callable(it) else it for key, it in named.items()}
+    if _is_closure(named.get("closure")):
+        named = {**named, "closure": _outside_cold(named["closure"])}
+    step = _ColdStep(_outside_cold(it) if _is_closure(it) else it for it in positional)
+    step.open()
+    return step, named
 
 
-def _after_step(optimizer: Any, _positional: tuple[Any, ...], _named: dict[str, Any]) -> None:
+def _after_step(optimizer: Any, positional: tuple[Any, ...], _named: dict[str, Any]) -> None:
+    if isinstance(positional, _ColdStep):
+        positional.close()
     progress = _optimizers.get(optimizer, _Progress())
-    progress.scope.close()
+    progress.parameters = _count_parameters(optimizer)
     if progress.is_resuming:
         progress.is_resuming = False
         _renew_loaded_state(optimizer)
+
+
+def _after_loading(optimizer: Any) -> None:
+    _optimizers.get(optimizer, _Progress()).is_resuming = True
+
+
+def _count_parameters(optimizer: Any) -> int:
+    return sum(len(group["params"]) for group in optimizer.param_groups)
 
 
 def _make_init_group_cold(optimizer: Any) -> None:
@@ -97,21 +127,28 @@ def _make_init_group_cold(optimizer: Any) -> None:
     optimizer._init_group = init_group
 
 
-def _outside(scope: ExitStack, closure: Callable[..., Any]) -> Callable[..., Any]:
+def _is_closure(argument: Any) -> bool:
+    """Another callable, such as a model, may be needed for its attributes. Lightning passes a partial."""
+    return isinstance(argument, FunctionType | MethodType | functools.partial)
+
+
+def _outside_cold(closure: Callable[..., Any]) -> Callable[..., Any]:
     """A step's closure runs the model, whose activations are not cold."""
 
     @functools.wraps(closure)
     def run(*positional: Any, **named: Any) -> Any:
-        scope.close()
-        result = closure(*positional, **named)
-        scope.enter_context(_spill.cold())
-        return result
+        was_cold = _library.load().vramp_cold_leave() == 0
+        try:
+            return closure(*positional, **named)
+        finally:
+            if was_cold:
+                _library.load().vramp_cold_enter(ctypes.c_size_t(0))
 
     return run
 
 
 def _renew_loaded_state(optimizer: Any) -> None:
-    """Replaces state that was loaded onto the GPU by cold copies, if the first step has had to spill.
+    """Replaces state that was loaded onto the GPU by cold copies, if the job has had to spill.
 
     Only PyTorch's own optimizers are known to keep no other reference to it.
     """

@@ -30,7 +30,7 @@ def cold(scratch: int = 0) -> Iterator[None]:
     """Marks what this thread allocates as seldom read, so that it spills before anything else does.
 
     It goes to the host as soon as the program's peak so far leaves no room for it. Without the setting
-    `spill` this changes nothing.
+    `spill` the memory is placed as ever.
 
     Args:
         scratch: The bytes that the program will need beside what is live now, if it has not reached
@@ -42,7 +42,7 @@ def cold(scratch: int = 0) -> Iterator[None]:
     try:
         yield
     finally:
-        _library.load().vramp_spill_scope_leave()
+        _library.load().vramp_cold_leave()
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def no_spill() -> Iterator[None]:
         try:
             yield
         finally:
-            _library.load().vramp_spill_scope_leave()
+            _library.load().vramp_no_spill_leave()
 
 
 def unspill(device: int | None = None, *, leave_cold: bool = False) -> int:

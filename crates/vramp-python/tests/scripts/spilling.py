@@ -111,6 +111,27 @@ def optimizers():
     assert hot[0] > 0 and hot[1:] == [0, 0] and spilled() <= 100 * MIB, (hot, spilled())
 
 
+def failed_step():
+    """A search whose first step raises leaves no scope open, and a step's arguments stay as they are."""
+
+    class Failing(torch.optim.Optimizer):
+        def step(self, model):
+            assert isinstance(model, torch.nn.Module)
+            empty(200 * MIB)
+
+    limit_to(100 * MIB)
+    model = torch.nn.Linear(1, 1)
+    optimizer = Failing(model.parameters(), {})
+    try:
+        with vramp.no_spill():
+            optimizer.step(model)
+    except torch.OutOfMemoryError:
+        pass
+    assert on_host([empty(200 * MIB)]) == 100 * MIB
+    torch.cuda.empty_cache()
+    assert on_host([empty(50 * MIB)]) == 0
+
+
 def losses():
     """Adam's state is staged on the GPU in each step, but for a compiled step."""
 

@@ -26,12 +26,14 @@ use crate::spill_scope::SpillScope;
 use crate::watcher::FirstSpill;
 pub(super) use review::Review;
 
+const DEFAULT_IDLE_TIME: Duration = Duration::from_secs(30);
+
 /// What the pools of a cache that spills share.
 #[derive(Debug)]
 pub(crate) struct Spill {
     pub budget: Arc<Budget>,
+    idle_time: Option<Duration>,
     pub forecast: Arc<Forecast>,
-    idle_time: Duration,
     has_warned: AtomicBool,
 }
 
@@ -42,8 +44,8 @@ impl Spill {
     pub fn new(config: &Config) -> Option<Self> {
         (config.spill > 0).then(|| Self {
             budget: Budget::new(config.spill as u64, 0),
-            forecast: Arc::default(),
             idle_time: config.spill_idle,
+            forecast: Arc::default(),
             has_warned: false.into(),
         })
     }
@@ -73,18 +75,19 @@ impl Pool {
         &self,
         request: &BlockRequest<'_>,
         deadline: Deadline,
-        place: impl Fn(&Spill) -> Spilling<T>,
+        place: impl Fn(&Spill, Deadline) -> Spilling<T>,
     ) -> gpu_sys::Result<Result<T, Option<NotSpilled>>> {
         let spill = match (&self.group.spill, request.spill_scope, request.may_block) {
             (None, ..) | (_, SpillScope::NotYet, _) | (.., MayBlock::No) => return Ok(Err(None)),
             (_, SpillScope::Never, _) => return Ok(Err(Some(NotSpilled::Scope))),
             (Some(spill), ..) => spill,
         };
-        let mut outcome = place(spill)?;
+        let deadline = self.wait_for_free_guards(deadline);
+        let mut outcome = place(spill, deadline)?;
         // Other pools and streams may hold idle host pages.
         if outcome.is_err() && spill.budget.spent() > 0 {
             self.trim_group(deadline, HostPages::Release)?;
-            outcome = place(spill)?;
+            outcome = place(spill, deadline)?;
         }
         if outcome.is_ok() {
             self.warn_once(spill, request);
@@ -129,9 +132,13 @@ impl Pool {
         else {
             return Ok(None);
         };
-        let mut state = self.state();
+        let (live, mut state) = (self.live_in_group(), self.state());
         let capacity = self.group.budget.spent() + state.table.room()?;
-        let room = spill.forecast.room_for_cold(capacity, self.live_in_group(&state), scratch);
+        let room = spill.forecast.room_for_cold(
+            capacity,
+            live.saturating_add(scratch),
+            spill.budget.spent(),
+        );
         if miss.need.request.size <= room || !state.pages().has_pages() {
             return Ok(None);
         }
@@ -154,7 +161,7 @@ impl Pool {
     pub(super) fn observe_peak(&self, request: &BlockRequest<'_>) {
         let is_hot = matches!(request.spill_scope, SpillScope::Usual | SpillScope::NotYet);
         if let Some(spill) = self.group.spill.as_ref().filter(|_| is_hot) {
-            spill.forecast.observe(self.live_in_group(&self.state()));
+            spill.forecast.observe(self.live_in_group());
         }
     }
 
@@ -174,14 +181,25 @@ impl Pool {
             let placement = Placement::spilled(placed, request.size);
             miss.shard.state.with(|it| miss.shard.admit(it, &placement, miss.asked));
             state.sample_usage();
-            state.note_spill(spill.idle_time, is_captured);
+            state.note_spill(self.idle_time(spill), is_captured);
             placement
         }))
     }
 
-    /// The other pools' idle memory counts as live, which spares a visit to each.
-    fn live_in_group(&self, state: &State) -> u64 {
-        self.group.budget.spent().saturating_sub(state.table.held_bytes()) + state.allocated()
+    /// A graph pool counts with all its memory, which its graphs use at every launch.
+    fn live_in_group(&self) -> u64 {
+        let figures = self.group.pools().into_iter().map(|pool| {
+            let state = pool.state();
+            (state.allocated(), state.table.held_bytes())
+        });
+        let (live, held) = figures.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        live + self.group.budget.spent().saturating_sub(held)
+    }
+
+    /// How long its idle host pages are kept. Where a graph may name any freed address, that is until a trim.
+    fn idle_time(&self, spill: &Spill) -> Duration {
+        let default = if self.config.keeps_addresses() { Duration::MAX } else { DEFAULT_IDLE_TIME };
+        spill.idle_time.unwrap_or(default)
     }
 
     /// Whether a trim would free device pages that `shard` cannot use as they are.

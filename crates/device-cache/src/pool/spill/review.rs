@@ -37,20 +37,23 @@ impl Pool {
         }
         let busiest = std::mem::take(&mut state.review.busiest);
         let is_surplus = state.pages().spilled() > 2 * busiest && state.has_idle_host_page();
-        state.schedule_review(spill.idle_time);
+        state.schedule_review(self.idle_time(spill));
         if !is_surplus || state.review.is_barred || self.device.has_open_capture() {
             return Ok(());
         }
         if self.config.keeps_addresses() {
             // Only a wait for the whole device shows that nothing uses them any more.
             drop(state);
-            if miss.asked.may_block == MayBlock::No || !self.wait_for_work(self.deadline())? {
+            if miss.asked.may_block == MayBlock::No
+                || self.device.frees_are_held_off()
+                || !self.wait_for_work(self.deadline())?
+            {
                 return Ok(());
             }
             state = self.state();
         }
         let released = state.release_idle_host_pages();
-        state.schedule_review(spill.idle_time);
+        state.schedule_review(self.idle_time(spill));
         released
     }
 }

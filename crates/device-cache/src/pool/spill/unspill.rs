@@ -12,7 +12,7 @@ use vramp_placement::{Class, Location};
 
 use crate::error::{ErrorKind, Result};
 use crate::pool::trim::HostPages;
-use crate::pool::{Pool, TableRef};
+use crate::pool::{Pool, State, TableRef};
 
 impl Pool {
     /// Moves the group's host pages as far as there is room, and returns their bytes.
@@ -69,6 +69,25 @@ impl Pool {
             .within_at(0..u64::MAX, Location::Host)
             .filter(|it| !hot.overlaps(it))
             .collect()
+    }
+}
+
+impl State {
+    /// Passes pages that have moved to the device, and are idle now, to the heaps of large blocks. A page
+    /// could not change heaps while it held a block.
+    pub(in crate::pool) fn adopt_moved_pages(&mut self) {
+        if !self.pages().has_moved_pages() {
+            return;
+        }
+        let map = self.table.map_mut();
+        let [_, large, _, spilled] = &mut self.unowned.0;
+        map.adopt_moved_pages(spilled).into_iter().for_each(|extent| large.attach(extent));
+        for shard in &self.shards {
+            shard.state.with(|state| {
+                let moved = map.adopt_moved_pages(&mut state.heaps[Class::Spilled]);
+                moved.into_iter().for_each(|extent| state.heaps[Class::Large].attach(extent));
+            });
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod binned;
 mod driver_pool;
+mod fitted;
 mod split;
 
 use gpu_sys::{Device, Result};
@@ -33,6 +34,7 @@ pub(super) fn placer_for(device: &Device, config: &Config) -> Result<Box<dyn Pla
         Strategy::Paged => Box::new(split::Split::always()),
         Strategy::Segments => Box::new(split::Split::up_to(config.max_split_size)),
         Strategy::Binned => Box::new(binned::Binned::new(config)),
+        Strategy::Fitted => Box::new(fitted::Fitted),
         Strategy::DriverPool => Box::new(driver_pool::DriverPool::new(device, config)?),
         Strategy::Direct => Box::new(binned::Binned::without_bins()),
     })

@@ -67,7 +67,7 @@ class WorkspaceSearch {
   WorkspaceSearch(const WorkspaceSearch&) = delete;
   ~WorkspaceSearch() {
     if (C10_UNLIKELY(is_probe_)) {
-      vramp_spill_scope_leave();
+      vramp_no_spill_leave();
       is_under_way_ = std::uncaught_exceptions() > 0;
     }
   }
