@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 use crate::needs::Need;
 use crate::programs::{self, Kind, Program, RELEASE, release_build};
-use crate::{PORTABLE_FEATURES, python, torch};
+use crate::{PORTABLE_FEATURES, TEST_PROGRAMS, python, torch};
 
 const SCRIPT: &str = "run-gpu-checks.sh";
 
@@ -52,6 +52,9 @@ fn pack_programs(shell: &Shell, folder: &Path) -> Result<()> {
     }
     let traces = shell.create_dir(folder.join("traces"))?;
     shell.read_dir("traces")?.iter().try_for_each(|trace| shell.copy_file(trace, &traces))?;
+    let programs = shell.create_dir(folder.join("programs"))?;
+    let mut sources = shell.read_dir(TEST_PROGRAMS)?.into_iter().filter(|path| path.is_file());
+    sources.try_for_each(|source| shell.copy_file(source, &programs))?;
     match Need::WHEEL.check(shell) {
         Ok(()) => pack_python(shell, &folder.join("python"))?,
         Err(why) => println!("The Python package and the C library are left out: {why}."),
@@ -75,7 +78,7 @@ fn pack_python(shell: &Shell, folder: &Path) -> Result<()> {
 }
 
 fn has_gpu_tests(shell: &Shell, executable: &Path) -> Result<bool> {
-    Ok(cmd!(shell, "{executable} --list --ignored --skip python_reads --skip browser::")
-        .read()?
-        .contains(": test"))
+    // The script has its own way to run the contract of `vramp run`, whose test needs the repository.
+    let others = ["python_reads", "browser::", "run::"].map(|it| ["--skip", it]).concat();
+    Ok(cmd!(shell, "{executable} --list --ignored {others...}").read()?.contains(": test"))
 }

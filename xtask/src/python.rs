@@ -4,7 +4,7 @@ use std::path::Path;
 
 use xshell::{Cmd, Shell, cmd};
 
-use crate::PORTABLE_FEATURES;
+use crate::{PORTABLE_FEATURES, TEST_PROGRAMS};
 
 pub const PACKAGE: &str = "crates/vramp-python";
 const WHEELS: &str = "target/wheels";
@@ -39,8 +39,8 @@ pub fn lint(shell: &Shell) -> Vec<Cmd<'_>> {
     let sources = ["src", "benchmark", "examples", "hatch_build.py", "tests/c10/build.py"]
         .map(|it| format!("{PACKAGE}/{it}"));
     vec![
-        cmd!(shell, "ruff check --no-cache {PEERS} {PACKAGE}"),
-        cmd!(shell, "ruff format --no-cache --check {PEERS} {PACKAGE}"),
+        cmd!(shell, "ruff check --no-cache {PEERS} {PACKAGE} {TEST_PROGRAMS}"),
+        cmd!(shell, "ruff format --no-cache --check {PEERS} {PACKAGE} {TEST_PROGRAMS}"),
         cmd!(shell, "mypy {mypy...} {PEERS} {sources...}"),
     ]
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines] [spill]
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines] [spill] [contract] [run]
 # The default is all that were packed.
 # It needs the first GPU to itself.
 set -u
@@ -27,9 +27,20 @@ run_c_program() {
         -L"$runtime" -Wl,-rpath,"$runtime" -lcudart -o site/program && site/program
 }
 
+# The argument is the route by which the program finds the driver.
+keeps_the_contract() {
+    ROUTE=$1 programs/contract > programs/alone.txt &&
+        ROUTE=$1 bin/vramp run -- programs/contract | diff programs/alone.txt -
+}
+
+has_status() {
+    "${@:2}"
+    [ $? = "$1" ]
+}
+
 if [ $# = 0 ]; then
     if [ -d c10 ]; then set -- c10; fi
-    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines spill; fi
+    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines spill contract run; fi
 fi
 for part; do
     case $part in
@@ -57,13 +68,20 @@ for part; do
     jobs) install_wheel; check python3 python/benchmark/run.py ;;
     engines) install_wheel; for name in sending sleeping; do check python3 python/benchmark/$name.py; done ;;
     spill) install_wheel; check python3 python/benchmark/spilling.py ;;
+    contract)
+        for name in contract leaks; do cc -g -pthread programs/$name.c -o programs/$name; done
+        for route in libcuda.so.1 per-thread; do check keeps_the_contract $route; done
+        check has_status 0 bin/vramp run --leak-check -- programs/leaks clean
+        for mode in planted growing; do check has_status 23 bin/vramp run --leak-check -- programs/leaks $mode; done
+        ;;
+    run) check env PATH="$PWD/bin:$PATH" python3 python/benchmark/running.py programs ;;
     bench)
         for suite in cache shapes graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
         install_wheel
         check bin/vramp-bench --suite c-library --library "$PWD/site/vramp/lib/libvramp.so"
         ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs, engines or spill" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs, engines, spill, contract or run" >&2
         exit 2
         ;;
     esac

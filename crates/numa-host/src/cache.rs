@@ -139,6 +139,11 @@ impl PinnedCache {
         check_not_forked(self.pool().origin).and_then(|()| self.pool().trim())
     }
 
+    /// Whether `address` lies in memory that it has pinned for its buffers, in use or not.
+    pub fn holds(&self, address: usize) -> bool {
+        !self.pool().origin.is_forked() && self.pool().holds(address)
+    }
+
     /// Its memory now. In a forked child all is zero.
     pub fn stats(&self) -> Stats {
         if self.pool().origin.is_forked() { Stats::default() } else { self.pool().stats() }

@@ -27,6 +27,10 @@ pub enum Failure {
     Sleep(#[from] gpu_sleep::Error),
     #[error("cannot make a temporary folder: {0}")]
     NoFolder(std::io::Error),
+    #[error("{path}: cannot run: {1}", path = .0.display())]
+    CannotRun(PathBuf, std::io::Error),
+    #[error("{path}: cannot write: {1}; VRAMP_CACHE_DIR can name another folder", path = .0.display())]
+    NoCache(PathBuf, std::io::Error),
     #[error("{0}: {1}")]
     Check(String, String),
     #[error("cannot write the result: {0}")]
@@ -47,6 +51,8 @@ impl Failure {
             | Self::Cache(_)
             | Self::Sleep(_)
             | Self::NoFolder(_)
+            | Self::CannotRun(..)
+            | Self::NoCache(..)
             | Self::Check(..)
             | Self::Output(_) => ExitCode::FAILURE,
         }

@@ -25,6 +25,12 @@ pub struct Args {
     device: Option<u64>,
 }
 
+impl Args {
+    pub fn of(file: &Path) -> Self {
+        Self { file: file.into(), device: None }
+    }
+}
+
 pub struct Input {
     args: Args,
     /// Unknown for a pipe, which can be read only once.

@@ -6,6 +6,7 @@
 // 5. verdict
 // 6. compare
 // 7. report
+// 8. run
 
 //! The `vramp` command.
 
@@ -21,6 +22,7 @@ mod player;
 mod progress;
 mod replay;
 mod report;
+mod run;
 mod settings;
 mod survey;
 mod verdict;
@@ -36,14 +38,16 @@ use clap::Parser;
     version,
     after_help = "\
 Examples:
+  vramp run -- ./program                     Run any CUDA program on vramp
   vramp compare snapshot.pickle              Would vramp reserve less than PyTorch did?
   vramp report snapshot.pickle -o out.html   Where did the memory go?
   vramp replay rmm_log.csv --limit 16GiB     Would the job fit?
   vramp doctor                               What works on this machine?
 
-None of these needs a GPU."
+Only the first needs a GPU."
 )]
 enum Command {
+    Run(run::Args),
     Replay(replay::Args),
     Compare(compare::Args),
     Report(report::Args),
@@ -58,6 +62,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Run(args) => Ok(run::run(&args)),
         Command::Replay(args) => replay::run(&args),
         Command::Compare(args) => compare::run(&args),
         Command::Report(args) => report::run(&args),

@@ -27,6 +27,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// As with the one flag `--backend sim`.
+    pub fn simulated() -> Self {
+        Self { backend: Some(Backend::Sim), limit: None, conf: None, lag: None, capacity: None }
+    }
+
     pub fn config(&self) -> Result<Config, Failure> {
         self.with_flags(config_from_env()?)
     }

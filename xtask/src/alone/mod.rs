@@ -55,7 +55,8 @@ fn cargo<'a>(shell: &'a Shell, subcommand: &str) -> Cmd<'a> {
 }
 
 fn pack(shell: &Shell, folder: &Path) -> Result<Source> {
-    let left_out = ["xtask", "vramp-bench", "vramp-soak"].map(|it| format!("--exclude={it}"));
+    let left_out = ["xtask", "simulated-driver", "vramp-bench", "vramp-soak"]
+        .map(|it| format!("--exclude={it}"));
     let flags = ["--quiet", "--workspace", "--no-verify", "--allow-dirty", "--exclude-lockfile"];
     cmd!(shell, "cargo package {flags...} {left_out...} --target-dir {folder}").run()?;
     let mut patches = String::from("[patch.crates-io]\n");

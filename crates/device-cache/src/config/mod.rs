@@ -259,6 +259,11 @@ impl Config {
         Self { record: unless_empty(path), ..self }
     }
 
+    /// Whether that is on, however it was set.
+    pub fn is_recorded(&self) -> bool {
+        self.record.is_some()
+    }
+
     /// Write a [snapshot](crate::DeviceCache::snapshot) when a request is refused, unless by
     /// [`try_alloc`](crate::Instance::try_alloc). Each replaces the cache's last one.
     ///

@@ -196,6 +196,10 @@ impl Pool {
         block
     }
 
+    pub fn holds(&self, address: usize) -> bool {
+        self.state().store.holds(address)
+    }
+
     pub fn stats(&self) -> Stats {
         let state = self.state();
         let (mut stats, mut live_buffers) = (state.counts, state.live_buffers);

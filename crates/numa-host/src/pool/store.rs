@@ -65,6 +65,11 @@ impl Segment {
 }
 
 impl Store {
+    pub fn holds(&self, address: usize) -> bool {
+        let below = self.segments.range(..=address).next_back();
+        below.is_some_and(|(start, segment)| address - start < segment.memory.size())
+    }
+
     pub fn take(&mut self, class: Class, len: usize, search: Search) -> Option<Block> {
         let (heap, size) = (&mut self.heaps[class as usize], class.round(len));
         let align = if size < PAGE_ALIGNMENT { ALIGNMENT } else { PAGE_ALIGNMENT };

@@ -146,7 +146,9 @@ fn plan_on_host<H: Hole>(
         return plan(backing, holes.filter_map(from_boundary), len);
     }
     match holes.clone().filter(|hole| hole.size() >= len).min_by_key(Hole::size) {
-        Some(hole) => Plan { pieces: Vec::from([hole.start..hole.start + len]), ..Plan::default() },
+        Some(hole) => {
+            Plan { pieces: Vec::from_iter(Some(hole.start..hole.start + len)), ..Plan::default() }
+        }
         None if request.class() == Class::Small => Plan { missing: len, ..Plan::default() },
         None => plan(backing, holes, len),
     }
@@ -174,7 +176,11 @@ fn join<B: Backing>(
 ) -> Attempt<Place<B::Alias>, B::Error> {
     if let [piece] = &pieces[..] {
         let ptr = piece.start.next_multiple_of(request.align);
-        return Ok(Some(Place { ptr, pieces: Vec::from([ptr..ptr + request.size]), alias: None }));
+        return Ok(Some(Place {
+            ptr,
+            pieces: Vec::from_iter(Some(ptr..ptr + request.size)),
+            alias: None,
+        }));
     }
     let mut in_order = pieces.clone();
     in_order.sort_unstable_by_key(|piece| piece.start);

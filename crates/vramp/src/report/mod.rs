@@ -86,6 +86,12 @@ pub fn check_page(page: &Path) -> Result<ExitCode, Failure> {
     Target::open(page, None).map(|_| ExitCode::SUCCESS)
 }
 
+/// Writes the page for a trace. Its replays run on the simulator, and so leave the GPU to others.
+pub fn write(trace: &Path, page: &Path) -> Result<(), Failure> {
+    let (input, output) = (input::Args::of(trace), page.into());
+    run(&Args { input, output, settings: Settings::simulated() }).map(drop)
+}
+
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     args.settings.config().map(drop)?;
     let passes = [&[Purpose::Reading; 2][..], &compare::USUAL_PASSES].concat();

@@ -10,6 +10,7 @@ mod recorded;
 mod refusals;
 mod replay;
 mod report;
+mod run;
 mod sites;
 mod sleep;
 mod target;

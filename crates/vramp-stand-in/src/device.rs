@@ -1,0 +1,173 @@
+//! The caches of one device's primary context.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use device_cache::graphs::internal::put_off_spill;
+use device_cache::{
+    Buffer, Config, DeviceCache, ErrorKind, FirstSpill, Instance, Reservation, Strategy, Watcher,
+};
+use gpu_sys::{Device, Driver};
+use numa_host::{Backing, PinnedCache};
+use rangemap::RangeSet;
+
+use crate::driver::{self, Handle};
+use crate::log;
+use crate::pools::{Gauge, Pool};
+
+/// What the driver aligns all device memory to. With every length a multiple of it, so is every address.
+const ALIGNMENT: usize = 512;
+
+pub struct DeviceState {
+    pub ordinal: c_int,
+    pub context: Handle,
+    pub driver: Driver,
+    /// For stream-ordered memory. Its limit covers the other too.
+    pub ordered: DeviceCache,
+    /// For `cuMemAlloc`, whose callers may want a classic IPC handle.
+    pub plain: DeviceCache,
+    pub pinned: PinnedCache,
+    pub limit: Option<usize>,
+    /// The pool of `cuMemAllocAsync`, unless that is one which vramp does not serve.
+    pub current_pool: Option<Arc<Pool>>,
+    pub plain_used: Gauge,
+    pub pinned_used: Gauge,
+    /// Set once plain memory has been freed in a stream's order, and so may be idle before its work is over.
+    pub has_freed_plain_early: AtomicBool,
+    /// Both caches on a stream that gets no work, for memory that is valid on every stream at once.
+    unordered: [Instance; 2],
+    segments: Arc<Segments>,
+    retired: Mutex<Vec<Buffer>>,
+}
+
+/// The addresses of the plain memory that a cache holds, live or idle.
+#[derive(Default)]
+struct Segments(Mutex<RangeSet<u64>>);
+
+impl DeviceState {
+    /// It retains the primary context once.
+    pub fn open(ordinal: c_int, context: Handle) -> Result<Self, Box<dyn std::error::Error>> {
+        let segments = Arc::<Segments>::default();
+        let mut config = Config::from_env()?.watcher(segments.clone());
+        if let Some(path) = log::trace_path() {
+            config = config.record(path).track(true);
+        }
+        let driver = Driver::cuda_in(driver::LIBRARY)?;
+        let device = driver.device(ordinal as usize)?;
+        let ordered = DeviceCache::with_config(&device, config.clone())?;
+        let limit = config.limit_bytes();
+        let plain = ordered.create_pool("cuMemAlloc", config.strategy(Strategy::Fitted))?;
+        let (stream, pinned) = (device.new_stream()?, numa_host::Config::new());
+        Ok(Self {
+            ordinal,
+            context,
+            driver,
+            unordered: [plain.instance(&stream)?, ordered.instance(&stream)?],
+            pinned: PinnedCache::with_config(&device, pinned.backing(Backing::Driver))?,
+            ordered,
+            plain,
+            limit,
+            current_pool: None,
+            plain_used: Gauge::default(),
+            pinned_used: Gauge::default(),
+            has_freed_plain_early: false.into(),
+            segments,
+            retired: Mutex::default(),
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        self.ordered.device()
+    }
+
+    /// Memory that any stream may use from now on.
+    pub fn alloc_plain(&self, len: usize) -> device_cache::Result<Buffer> {
+        let [plain, paged] = &self.unordered;
+        let may_spill = self.ordered.spill_limit() > 0;
+        let (put_off, no_trim) = (may_spill.then(put_off_spill), self.retired.lock());
+        let outcome = plain.alloc(len);
+        drop((put_off, no_trim));
+        let (buffer, may_be_busy) = match outcome {
+            // Only pages can spill.
+            Err(error) if may_spill && matches!(error.kind(), ErrorKind::OutOfMemory(_)) => {
+                (paged.alloc(aligned(len))?, true)
+            }
+            outcome => (outcome?, self.has_freed_plain_early.load(Relaxed)),
+        };
+        // In a shortage, the cache makes our stream wait for the work of the memory's last owner.
+        if may_be_busy {
+            plain.stream().synchronize()?;
+        }
+        Ok(buffer)
+    }
+
+    /// Frees plain memory whose bytes must not serve again. With no `may_trim`, that is left to `trim_retired`.
+    pub fn retire(&self, buffer: Buffer, may_trim: bool) {
+        self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+        if may_trim {
+            self.trim_retired();
+        }
+    }
+
+    pub fn has_retired(&self) -> bool {
+        self.retired.lock().is_ok_and(|retired| !retired.is_empty())
+    }
+
+    /// Gives that to the driver. No request can come between its free and the trim.
+    pub fn trim_retired(&self) {
+        let mut retired = self.retired.lock().unwrap_or_else(PoisonError::into_inner);
+        if !retired.is_empty() {
+            retired.clear();
+            let _ = self.plain.trim();
+        }
+    }
+
+    /// Whether `ptr` lies in plain or pinned memory that a cache holds. The driver takes all of that for live.
+    pub fn holds(&self, ptr: u64) -> bool {
+        self.segments.lock().contains(&ptr) || self.pinned.holds(ptr as usize)
+    }
+
+    /// The device memory that is held, and the part of that which is idle.
+    pub fn reserved_and_idle(&self) -> (usize, usize) {
+        let both = [&self.ordered, &self.plain].map(DeviceCache::stats);
+        let idle = both.map(|it| it.reserved_bytes.saturating_sub(it.allocated_bytes));
+        (both[0].reserved_bytes + both[1].reserved_bytes, idle[0] + idle[1])
+    }
+
+    /// Returns the idle device memory to the driver, and says whether there was any. It waits for its work.
+    pub fn trim(&self) -> bool {
+        self.trim_retired();
+        [&self.ordered, &self.plain].map(|cache| cache.trim().unwrap_or(0)) != [0, 0]
+    }
+
+    /// Whether a trim would wait for nothing.
+    pub fn is_idle(&self) -> bool {
+        self.device().is_idle().unwrap_or(false)
+    }
+}
+
+#[inline(always)]
+pub fn aligned(len: usize) -> usize {
+    len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
+}
+
+impl Segments {
+    fn lock(&self) -> MutexGuard<'_, RangeSet<u64>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Watcher for Segments {
+    fn reserved(&self, it: &Reservation) {
+        self.lock().extend((!it.is_mapped).then_some(it.ptr..it.ptr + it.len as u64));
+    }
+
+    fn releasing(&self, it: &Reservation) {
+        self.lock().remove(it.ptr..it.ptr + it.len as u64);
+    }
+
+    fn first_spill(&self, first: &FirstSpill) {
+        first.warn(std::env::current_exe().unwrap_or_default().display());
+    }
+}

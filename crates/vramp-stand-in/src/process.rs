@@ -1,0 +1,107 @@
+//! What the process has once, behind one lock.
+//!
+//! Whoever uses a cache holds the lock for reading. A capture begins, and a context ends, under it for
+//! writing. So the caches make no driver call that could break a capture, and none in a dead context.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use device_cache::Instance;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::device::DeviceState;
+use crate::driver::{Handle, real};
+use crate::pools::Pool;
+
+static PROCESS: LazyLock<RwLock<Process>> = LazyLock::new(|| {
+    extern "C" fn in_child() {
+        IS_FORKED.store(true, Relaxed);
+    }
+    // SAFETY: the handler only stores a flag.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    RwLock::default()
+});
+
+/// The lock is first used once the driver has started, and a child forked after that gets only errors from it.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+pub struct Process {
+    pub devices: Vec<DeviceState>,
+    /// The contexts that were found not to be primary, or whose caches could not be made.
+    pub unserved_contexts: FxHashSet<Handle>,
+    /// `None` for a stream of one of those.
+    pub streams: FxHashMap<StreamKey, Option<ServedStream>>,
+    pub pools: FxHashMap<Handle, Arc<Pool>>,
+    /// By device, how often the program has retained its primary context. It is missing if a reference
+    /// may have been taken unseen.
+    pub retains: FxHashMap<c_int, usize>,
+    pub open_captures: usize,
+    /// The streams of those that add to a graph which the program has already.
+    pub captures_to_graphs: FxHashSet<Handle>,
+    /// Whether work of another context may use a context's device memory, and whether its pinned memory.
+    pub shares_device_memory: bool,
+    pub shares_pinned_memory: bool,
+}
+
+/// The handles of the two default streams mean another stream in each context, or on each thread.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum StreamKey {
+    Created(Handle),
+    Legacy { context: Handle },
+    OfThread { context: Handle, thread: usize },
+}
+
+pub struct ServedStream {
+    pub instance: Instance,
+    pub ordinal: c_int,
+    pub keeper: Arc<StreamKeeper>,
+}
+
+/// Puts off a stream's destruction until the cache, which may record events on it, has let go of it.
+pub struct StreamKeeper {
+    pub handle: Handle,
+    pub is_destroyed: AtomicBool,
+}
+
+impl Drop for StreamKeeper {
+    fn drop(&mut self) {
+        if *self.is_destroyed.get_mut() {
+            // SAFETY: the program has asked for this, and has been told that it was done.
+            unsafe { real!(cuStreamDestroy_v2(self.handle)) };
+        }
+    }
+}
+
+/// It is `None` in a forked child, where every call goes to the driver.
+#[inline(always)]
+pub fn read() -> Option<RwLockReadGuard<'static, Process>> {
+    (!IS_FORKED.load(Relaxed)).then(|| PROCESS.read().unwrap_or_else(PoisonError::into_inner))
+}
+
+pub fn write() -> Option<RwLockWriteGuard<'static, Process>> {
+    (!IS_FORKED.load(Relaxed)).then(|| PROCESS.write().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// The same, without a first use of the lock: a child forked before the driver starts can still use it.
+pub fn read_if_used() -> Option<RwLockReadGuard<'static, Process>> {
+    LazyLock::get(&PROCESS).and_then(|_| read())
+}
+
+impl Process {
+    #[inline(always)]
+    pub fn device(&self, ordinal: c_int) -> Option<&DeviceState> {
+        self.devices.iter().find(|device| device.ordinal == ordinal)
+    }
+
+    #[inline(always)]
+    pub fn device_of(&self, context: Handle) -> Option<&DeviceState> {
+        self.devices.iter().find(|device| device.context == context)
+    }
+
+    /// Whether `ptr`, which is in no live block, has been freed into a cache.
+    pub fn has_cached(&self, ptr: u64) -> bool {
+        self.devices.iter().any(|device| device.holds(ptr))
+    }
+}

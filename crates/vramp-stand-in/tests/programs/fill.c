@@ -1,0 +1,15 @@
+// Usage: fill MIB. It takes that much in blocks of 16 MiB, of both sorts, and says how much it got.
+
+#include "driver.h"
+
+int main(int count, char** arguments) {
+  size_t wanted = count > 1 ? atoi(arguments[1]) : 0, got = 0;
+  start_driver();
+  Handle stream = new_stream();
+  for (Ptr ptr; got < wanted; got += 16) {
+    if (got % 32 ? cuMemAlloc(&ptr, 16 * MIB) : cuMemAllocAsync(&ptr, 16 * MIB, stream)) break;
+    MUST(cuMemsetD8Async(ptr, 1, 16 * MIB, stream));
+  }
+  MUST(cuCtxSynchronize());
+  printf("%zu MiB\n", got);
+}
