@@ -191,6 +191,11 @@ impl DeviceCache {
         self.pool().config.max_wait
     }
 
+    /// The bytes of its pages or segments that hold no live buffer, and that a [trim](Self::trim) would release.
+    pub fn releasable_bytes(&self) -> usize {
+        self.check_not_forked().map_or(0, |()| self.pool().releasable_bytes() as usize)
+    }
+
     /// The longest idle range of any stream. Longer requests may still be served without growing.
     pub fn largest_free_block(&self) -> usize {
         self.check_not_forked().map_or(0, |()| self.pool().largest_free_block() as usize)

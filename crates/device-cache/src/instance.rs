@@ -213,7 +213,7 @@ impl Instance {
     }
 }
 
-// For the crates `graph-pool` and `vramp-c` alone. These may change with any version.
+// For the crates `graph-pool`, `vramp-c` and `vramp-stand-in` alone. These may change with any version.
 #[doc(hidden)]
 impl Instance {
     /// Allocates as [`alloc`](Self::alloc) does if that is a hit, and otherwise does nothing.

@@ -18,6 +18,7 @@ pub struct Status(pub c_int);
 
 pub const INVALID_VALUE: Status = Status(1);
 pub const NOT_INITIALIZED: Status = Status(3);
+const DEINITIALIZED: Status = Status(4);
 pub const INVALID_CONTEXT: Status = Status(201);
 pub const INVALID_HANDLE: Status = Status(400);
 pub const NOT_READY: Status = Status(600);
@@ -138,7 +139,7 @@ pub unsafe fn put<T>(out: *mut T, value: T) -> Result {
 
 pub fn current_context() -> Result<Handle> {
     let current = CONTEXTS.try_with(|stack| stack.borrow().last().copied());
-    current.ok().flatten().ok_or(INVALID_CONTEXT)
+    current.map_err(|_| DEINITIALIZED)?.ok_or(INVALID_CONTEXT)
 }
 
 impl Machine {

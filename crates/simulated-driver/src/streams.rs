@@ -33,7 +33,11 @@ export! { machine;
         put(out, machine.new_handle())?;
         machine.streams.insert(*out, stream)
     }
-    fn cuStreamDestroy_v2(stream: Handle) { machine.streams.remove(&stream).ok_or(INVALID_HANDLE)? }
+    fn cuStreamDestroy_v2(stream: Handle) {
+        OWN_CAPTURES.with_borrow_mut(|own| own.remove(&stream));
+        machine.captures.remove(&stream);
+        machine.streams.remove(&stream).ok_or(INVALID_HANDLE)?
+    }
     fn cuStreamGetCtx(stream: Handle, out: *mut Handle) {
         put(out, machine.streams.get(&stream).map_or_else(current_context, |it| Ok(it.1))?)?
     }

@@ -36,6 +36,7 @@ pub enum Call {
 #[allow(missing_docs, reason = "the names are CUDA's")]
 pub enum Kind {
     DeviceMemory,
+    Array,
     PinnedMemory,
     Registration,
     IpcMapping,
@@ -51,10 +52,11 @@ impl Call {
 }
 
 impl Kind {
-    const ALL: [Self; 8] = {
+    const ALL: [Self; 9] = {
         use Kind::*;
         [
             DeviceMemory,
+            Array,
             PinnedMemory,
             Registration,
             IpcMapping,
@@ -96,6 +98,8 @@ pub(crate) struct Header {
     pub passed: [u64; Call::ALL.len()],
     /// How much of each site's history is filled in.
     pub samples: u64,
+    /// Not zero if the process has used the GPU without the stand-in.
+    pub is_bypassed: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

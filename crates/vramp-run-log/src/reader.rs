@@ -10,6 +10,8 @@ use crate::layout::*;
 const WINDOWS: usize = 4;
 /// A shorter run shows no trend.
 const LEAST_SAMPLES: usize = 20;
+/// The last ones may have been taken after the program has freed everything.
+const TIDIED_SAMPLES: usize = 2;
 /// A site that has gained fewer resources than this may only be filling a small cache.
 const LEAST_GROWTH: u32 = 8;
 
@@ -22,6 +24,8 @@ pub struct Log {
     pub pid: u32,
     /// The name of its program.
     pub name: String,
+    /// Whether it has used the GPU with none of its calls being seen.
+    pub is_bypassed: bool,
     /// For each of [`Call::ALL`].
     pub calls: [Calls; Call::ALL.len()],
     /// By [`SiteId`].
@@ -87,7 +91,7 @@ impl Log {
             served: header.served[at],
             passed: header.passed[at],
         });
-        Ok(Some(Self { folder, pid, name, calls, sites }))
+        Ok(Some(Self { folder, pid, name, is_bypassed: header.is_bypassed != 0, calls, sites }))
     }
 }
 
@@ -96,11 +100,13 @@ fn growth_in(history: &[u32]) -> Option<RangeInclusive<u32>> {
     if history.len() < LEAST_SAMPLES {
         return None;
     }
-    let windows = history.rchunks(history.len() / (WINDOWS + 1)).take(WINDOWS).rev();
-    let floors = Vec::from_iter(windows.filter_map(|window| window.iter().min().copied()));
+    let history = &history[..history.len() - TIDIED_SAMPLES];
+    let (len, floor) = (history.len() / (WINDOWS + 1), |it: &[u32]| it.iter().min().copied());
+    let floors = Vec::from_iter(history.rchunks(len).take(WINDOWS).rev().filter_map(floor));
     let (first, last) = (floors[0], floors[WINDOWS - 1]);
-    (floors.is_sorted_by(|a, b| a < b) && last - first >= LEAST_GROWTH)
-        .then(|| first..=history[history.len() - 1].max(last))
+    // Loading a model may take most of a short run, but is over before its end.
+    let at_end = floor(&history[history.len() - len / 2..]).filter(|&it| it > last)?;
+    (floors.is_sorted_by(|a, b| a < b) && last - first >= LEAST_GROWTH).then_some(first..=at_end)
 }
 
 #[cfg(test)]
@@ -110,7 +116,13 @@ mod tests {
     #[test]
     fn only_a_floor_that_keeps_rising_is_growth() {
         let growth = |live: fn(u32) -> u32| growth_in(&Vec::from_iter((0..50).map(live)));
-        assert_eq!(growth(|step| step + step % 5 * 100), Some(10..=449));
+        assert_eq!(growth(|step| step + step % 5 * 100), Some(15..=45));
+        assert_eq!(
+            growth(|step| if step < 48 { step } else { 0 }),
+            Some(12..=44),
+            "freed at the end"
+        );
+        assert_eq!(growth(|step| step.min(38)), None, "a slow load");
         assert_eq!(growth(|step| step.min(25)), None, "a cache that fills");
         assert_eq!(growth(|step| step % 7 * 100), None, "temporaries");
         assert_eq!(growth(|step| step / 10), None, "too few");

@@ -21,6 +21,7 @@ pub struct Writer {
     steps: u64,
     steps_per_sample: u64,
     has_just_released: bool,
+    has_released_since_wait: bool,
 }
 
 /// A resource that the program has.
@@ -41,8 +42,17 @@ impl Writer {
         // SAFETY: the file is new, and nobody else writes it.
         let counts = unsafe { MmapMut::map_mut(&file) }?;
         append(&folder, &Process { pid: std::process::id(), name })?;
-        let (sites, live, steps, has_just_released) = Default::default();
-        Ok(Self { folder, counts, sites, live, steps, steps_per_sample: 1, has_just_released })
+        let (sites, live, steps, has_just_released, has_released_since_wait) = Default::default();
+        Ok(Self {
+            folder,
+            counts,
+            sites,
+            live,
+            steps,
+            steps_per_sample: 1,
+            has_just_released,
+            has_released_since_wait,
+        })
     }
 
     /// That folder.
@@ -95,13 +105,25 @@ impl Writer {
         self.live.extend((!all.is_empty()).then_some(((kind, handle), all)));
         let site = &mut self.parts().1[held.site];
         (site.live, site.live_bytes) = (site.live - 1, site.live_bytes - held.bytes);
-        self.has_just_released = true;
+        (self.has_just_released, self.has_released_since_wait) = (true, true);
         Some(held)
     }
 
-    /// Notes a step of progress: the program has waited for the GPU, or turns from releasing to acquiring.
-    /// Loading a model takes few of those, and so does tidying up at the end.
-    pub fn step(&mut self) {
+    /// Notes that the process has used the GPU, and that none of its calls came through the stand-in.
+    pub fn note_bypass(&mut self) {
+        self.parts().0.is_bypassed = 1;
+    }
+
+    /// Notes that the program has waited for the GPU. A wait that follows a release is no progress: either
+    /// the next acquisition counts instead, or the program is tidying up at its end.
+    pub fn note_wait(&mut self) {
+        if !std::mem::take(&mut self.has_released_since_wait) {
+            self.step();
+        }
+    }
+
+    /// Notes a step of progress: the program has waited, or turns from releasing to acquiring.
+    fn step(&mut self) {
         self.steps += 1;
         if !self.steps.is_multiple_of(self.steps_per_sample) {
             return;

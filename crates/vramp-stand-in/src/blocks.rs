@@ -1,7 +1,7 @@
 //! The live blocks that vramp has served, by their pointers.
 
-use std::ffi::{c_int, c_uint};
-use std::sync::{Arc, LazyLock};
+use std::ffi::c_int;
+use std::sync::LazyLock;
 
 use device_cache::Buffer;
 use gpu_sys::PointerTable;
@@ -31,11 +31,12 @@ pub enum Memory {
     /// From a pool. It has no buffer any more if it has outlived a reset of its device, as such memory does.
     Ordered {
         buffer: Option<Buffer>,
-        pool: Arc<Pool>,
+        pool: &'static Pool,
+        /// Whether a shortcut has served it, so that a free on its stream makes no driver call.
+        is_hit: bool,
     },
     Pinned {
-        _buffer: PinnedBuffer<u8>,
-        flags: c_uint,
+        _buffer: Box<PinnedBuffer<u8>>,
     },
 }
 

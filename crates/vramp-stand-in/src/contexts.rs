@@ -2,7 +2,9 @@
 
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use numa_host::PinnedCache;
 
 use crate::blocks::{BLOCKS, Memory};
 use crate::device::DeviceState;
@@ -27,7 +29,7 @@ pub fn with_current<T>(body: impl FnOnce(&Process, &DeviceState) -> Option<T>) -
 pub fn open(process: &mut Process, context: Handle) {
     let is_known =
         process.device_of(context).is_some() || process.unserved_contexts.contains(&context);
-    if is_known || process.open_captures > 0 {
+    if is_known || process.has_captures() {
         return;
     }
     let opened = primary_ordinal(context).map(|ordinal| {
@@ -41,7 +43,7 @@ pub fn open(process: &mut Process, context: Handle) {
                 (default, fetch::<Handle>(|out| real!(cuDeviceGetMemPool(out, device.ordinal))))
             };
             default.into_iter().for_each(|handle| add_pool(process, handle, device.ordinal));
-            device.current_pool = current.and_then(|handle| process.pools.get(&handle).cloned());
+            device.current_pool = current.and_then(|handle| process.pools.get(&handle).copied());
             process.shares_pinned_memory |= !process.devices.is_empty();
             process.devices.push(device);
             return;
@@ -57,12 +59,14 @@ pub fn open(process: &mut Process, context: Handle) {
 /// Begins to keep the figures of a pool, unless that has begun.
 pub fn add_pool(process: &mut Process, handle: Handle, ordinal: c_int) {
     const RELEASE_THRESHOLD: c_int = 4;
-    process.pools.entry(handle).or_insert_with(|| {
+    if !process.pools.contains_key(&handle) {
         // SAFETY: that attribute is a 64-bit number.
         let keeps =
             fetch(|out| unsafe { real!(cuMemPoolGetAttribute(handle, RELEASE_THRESHOLD, out)) });
-        Arc::new(Pool { keeps: keeps.unwrap_or(0_u64).into(), ..Pool::new(handle, ordinal) })
-    });
+        let pool = Pool::new(handle, ordinal, &mut process.ended_pools);
+        pool.keeps.store(keeps.unwrap_or(0), Relaxed);
+        process.pools.insert(handle, pool);
+    }
 }
 
 /// `cuDevicePrimaryCtxRetain`.
@@ -114,49 +118,6 @@ pub fn note_sharing(status: Status, of_device_memory: bool) -> Status {
     status
 }
 
-/// `cuStreamBeginCapture`. Until the last capture ends, all allocations go to the driver.
-pub fn begin_capture(real: impl FnOnce() -> Status) -> Status {
-    // The driver could not be given idle memory once it needs that. Too little to matter may stay.
-    if let Some(process) = process::read_if_used().filter(|it| it.open_captures == 0) {
-        for device in &process.devices {
-            let free = device.device().memory_info().map_or(0, |info| info.free);
-            if device.reserved_and_idle().1 > free / 16 && device.is_idle() {
-                device.trim();
-            }
-        }
-    }
-    let Some(mut process) = is_active(0).and_then(|_| process::write()) else { return real() };
-    let status = real();
-    process.open_captures += usize::from(status == SUCCESS);
-    status
-}
-
-/// `cuStreamBeginCaptureToGraph`.
-pub fn begin_capture_to_graph(stream: Handle, real: impl FnOnce() -> Status) -> Status {
-    let status = begin_capture(real);
-    if let Some(mut process) = (status == SUCCESS).then(process::write).flatten() {
-        process.captures_to_graphs.insert(stream);
-    }
-    status
-}
-
-/// `cuStreamEndCapture`, which also ends a capture that it reports as broken. Says whether its graph is new.
-pub fn end_capture(stream: Handle, real: impl FnOnce() -> Status) -> (Status, bool) {
-    let Some(mut process) = is_active(0).and_then(|_| process::write()) else {
-        return (real(), true);
-    };
-    let (was_captured, status) = (is_captured(stream), real());
-    let has_ended = was_captured && !is_captured(stream);
-    process.open_captures = process.open_captures.saturating_sub(has_ended.into());
-    (status, !(has_ended && process.captures_to_graphs.remove(&stream)))
-}
-
-/// A stream that cannot be asked counts as captured, so that the driver gives the error.
-pub fn is_captured(stream: Handle) -> bool {
-    // SAFETY: it writes a status, and the driver checks the handle.
-    fetch::<c_int>(|out| unsafe { real!(cuStreamIsCapturing(stream, out)) }) != Some(0)
-}
-
 /// Makes a call that vramp does not serve, and again without the idle cache if it has run out of memory.
 #[inline(always)]
 pub fn with_room(real: impl Fn() -> Status) -> Status {
@@ -168,11 +129,10 @@ pub fn with_room(real: impl Fn() -> Status) -> Status {
 
 #[cold]
 fn give_up_cache() -> bool {
-    let Some(process) = process::read_if_used().filter(|it| it.open_captures == 0) else {
-        return false;
-    };
-    let trim = |it: &DeviceState| it.trim() | it.pinned.trim().is_ok_and(|bytes| bytes > 0);
-    process.devices.iter().map(trim).fold(false, |any, it| any | it)
+    let Some(process) = process::read_if_used() else { return false };
+    let trim_pinned = |it: &PinnedCache| it.trim().is_ok_and(|bytes| bytes > 0);
+    let trim = |it: &DeviceState| it.trim() | it.pinned.each_ref().map(trim_pinned).contains(&true);
+    process.devices.iter().filter(|device| trim(device)).count() > 0
 }
 
 /// Frees all that a context's end would, while the context is still there.
@@ -180,6 +140,9 @@ fn close(process: &mut Process, ordinal: c_int) {
     let Some(index) = process.devices.iter().position(|it| it.ordinal == ordinal) else { return };
     let state = process.devices.swap_remove(index);
     let device = state.device().clone();
+    process.captures.retain(|_, capture| capture.context != state.context);
+    process.capture_guards.retain(|(it, _)| *it != ordinal);
+    process.end_captures(|_| false);
     // After a failure the context is lost, and its work with it.
     let _ = device.synchronize();
     let (mut pointers, mut survivors) = (Vec::new(), Vec::new());

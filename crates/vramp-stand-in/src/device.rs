@@ -27,10 +27,11 @@ pub struct DeviceState {
     pub ordered: DeviceCache,
     /// For `cuMemAlloc`, whose callers may want a classic IPC handle.
     pub plain: DeviceCache,
-    pub pinned: PinnedCache,
+    /// For ordinary pinned memory, and for write-combined.
+    pub pinned: [PinnedCache; 2],
     pub limit: Option<usize>,
     /// The pool of `cuMemAllocAsync`, unless that is one which vramp does not serve.
-    pub current_pool: Option<Arc<Pool>>,
+    pub current_pool: Option<&'static Pool>,
     pub plain_used: Gauge,
     pub pinned_used: Gauge,
     /// Set once plain memory has been freed in a stream's order, and so may be idle before its work is over.
@@ -58,13 +59,15 @@ impl DeviceState {
         let ordered = DeviceCache::with_config(&device, config.clone())?;
         let limit = config.limit_bytes();
         let plain = ordered.create_pool("cuMemAlloc", config.strategy(Strategy::Fitted))?;
-        let (stream, pinned) = (device.new_stream()?, numa_host::Config::new());
+        let stream = device.new_stream()?;
+        let pinned =
+            |backing| PinnedCache::with_config(&device, numa_host::Config::new().backing(backing));
         Ok(Self {
             ordinal,
             context,
             driver,
             unordered: [plain.instance(&stream)?, ordered.instance(&stream)?],
-            pinned: PinnedCache::with_config(&device, pinned.backing(Backing::Driver))?,
+            pinned: [pinned(Backing::Driver)?, pinned(Backing::WriteCombined)?],
             ordered,
             plain,
             limit,
@@ -125,14 +128,23 @@ impl DeviceState {
 
     /// Whether `ptr` lies in plain or pinned memory that a cache holds. The driver takes all of that for live.
     pub fn holds(&self, ptr: u64) -> bool {
-        self.segments.lock().contains(&ptr) || self.pinned.holds(ptr as usize)
+        self.segments.lock().contains(&ptr) || self.pinned.iter().any(|it| it.holds(ptr as usize))
     }
 
-    /// The device memory that is held, and the part of that which is idle.
+    /// The device memory that is held, and the part of that which a trim would release.
     pub fn reserved_and_idle(&self) -> (usize, usize) {
-        let both = [&self.ordered, &self.plain].map(DeviceCache::stats);
-        let idle = both.map(|it| it.reserved_bytes.saturating_sub(it.allocated_bytes));
-        (both[0].reserved_bytes + both[1].reserved_bytes, idle[0] + idle[1])
+        let idle = self.ordered.releasable_bytes() + self.plain.releasable_bytes();
+        (self.ordered.reserved_by_all_pools(), idle)
+    }
+
+    /// Follows a free that has waited for the device. Releasing plain memory waits for it too, which a
+    /// later request must not have to do, as it would not alone. So no large share of the device is kept.
+    pub fn limit_idle_plain(&self) {
+        let held = self.plain.stats();
+        let capacity = self.device().total_memory().min(self.limit.unwrap_or(usize::MAX));
+        if held.reserved_bytes.saturating_sub(held.allocated_bytes) > capacity / 16 {
+            let _ = self.plain.trim();
+        }
     }
 
     /// Returns the idle device memory to the driver, and says whether there was any. It waits for its work.

@@ -14,7 +14,8 @@ pub type Handle = usize;
 pub const SUCCESS: Status = 0;
 pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
-pub const NOT_INITIALIZED: Status = 3;
+/// The driver has shut down, at the exit of the process.
+pub const DEINITIALIZED: Status = 4;
 pub const NOT_FOUND: Status = 500;
 
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`. The null stream is the one or the other.

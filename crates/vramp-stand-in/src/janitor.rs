@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::device::DeviceState;
 use crate::process::{self, Process};
+use crate::threads;
 
 const PERIOD: Duration = Duration::from_millis(500);
 /// Each cache may keep this much beyond its recent need, or an eighth of that need.
@@ -19,7 +20,8 @@ pub fn start() {
         let mut left_by_last_trim = Vec::new();
         loop {
             std::thread::sleep(PERIOD);
-            let Some(process) = process::read().filter(|it| it.open_captures == 0) else {
+            threads::forget_ended();
+            let Some(process) = process::read().filter(|it| !it.has_captures()) else {
                 continue;
             };
             left_by_last_trim.resize(process.devices.len(), [(0, 0); 3]);
@@ -46,11 +48,12 @@ fn tidy(process: &Process, device: &DeviceState, left: &mut [(u64, u64); 3]) {
     ];
     let held = || {
         let [ordered, plain] = [&device.ordered, &device.plain].map(|it| it.stats().reserved_bytes);
-        [ordered, plain, device.pinned.stats().pinned_bytes].map(|bytes| bytes as u64)
+        [ordered, plain, device.pinned.iter().map(|it| it.stats().pinned_bytes).sum()]
+            .map(|bytes| bytes as u64)
     };
     let trims: [&dyn Fn() -> bool; 3] =
         [&|| device.ordered.trim().is_ok(), &|| device.plain.trim().is_ok(), &|| {
-            device.pinned.trim().is_ok()
+            device.pinned.iter().all(|it| it.trim().is_ok())
         }];
     for (cache, trim) in trims.into_iter().enumerate() {
         let allowed = needed[cache].saturating_add(ALLOWANCE.max(needed[cache] / 8));

@@ -1,12 +1,15 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. driver, pools
-// 2. blocks, log, notices
-// 3. device
+// 2. blocks, log
+// 3. device, notices
 // 4. process
-// 5. janitor
-// 6. contexts
-// 7. memory, ordered, pinned, queries
-// 8. exports
+// 5. threads
+// 6. janitor, shortcuts
+// 7. contexts
+// 8. captures, memory, pool_calls, queries
+// 9. pinned, streams
+// 10. ordered
+// 11. exports
 
 //! A library that bears the CUDA driver's name, and serves its allocation calls from vramp's caches.
 //!
@@ -16,6 +19,7 @@
 #![allow(non_snake_case, reason = "the functions are CUDA's")]
 
 mod blocks;
+mod captures;
 mod contexts;
 mod device;
 mod driver;
@@ -26,6 +30,10 @@ mod memory;
 mod notices;
 mod ordered;
 mod pinned;
+mod pool_calls;
 mod pools;
 mod process;
 mod queries;
+mod shortcuts;
+mod streams;
+mod threads;

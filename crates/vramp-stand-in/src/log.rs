@@ -10,7 +10,7 @@ use gpu_sys::ProcessMutex;
 use gpu_sys::lock::rank;
 use vramp_run_log::{Call, Frame, Held, Kind, SiteId, Writer};
 
-use crate::driver::{SUCCESS, Status};
+use crate::driver::{DEINITIALIZED, SUCCESS, Status};
 
 const MAX_FRAMES: usize = 48;
 
@@ -87,7 +87,8 @@ pub fn release(kind: Kind, handle: u64, call: impl FnOnce() -> Status) -> Status
         return call();
     }
     let (held, status) = (with_writer(|writer| writer.release(kind, handle)).flatten(), call());
-    if let Some(held) = held.filter(|_| status != SUCCESS) {
+    // A destructor that runs after the driver has shut down has done all that it can.
+    if let Some(held) = held.filter(|_| !matches!(status, SUCCESS | DEINITIALIZED)) {
         with_writer(|writer| writer.acquire(kind, handle, held));
     }
     status
@@ -97,11 +98,16 @@ pub fn release(kind: Kind, handle: u64, call: impl FnOnce() -> Status) -> Status
 #[inline(always)]
 pub fn step(status: Status) -> Status {
     if SETTINGS.has_sites {
-        with_writer(Writer::step);
+        with_writer(Writer::note_wait);
     }
     status
 }
 
+pub fn note_bypass() {
+    with_writer(Writer::note_bypass);
+}
+
+#[inline(always)]
 pub fn has_sites() -> bool {
     SETTINGS.has_sites
 }

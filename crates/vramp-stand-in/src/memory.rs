@@ -36,7 +36,7 @@ pub fn alloc_pitched(
 }
 
 fn alloc_in(process: &Process, device: &DeviceState, len: usize) -> Option<Result<u64, Status>> {
-    if len == 0 || process.open_captures > 0 {
+    if len == 0 || process.has_captures() {
         return None;
     }
     Some(answer(device.alloc_plain(len))?.map(|buffer| {
@@ -78,11 +78,16 @@ pub fn free_in(process: &Process, ptr: u64) -> Option<Status> {
         return Some(status);
     }
     uncount(process, &block);
-    // Another process may still have it open, and the driver keeps it for that one.
-    if let (Memory::Plain { buffer, is_exported: true }, Some(device)) =
+    if let (Memory::Plain { buffer, is_exported }, Some(device)) =
         (block.memory, process.device(block.ordinal))
     {
-        device.retire(buffer, process.open_captures == 0);
+        // Another process may still have it open, and the driver keeps it for that one.
+        if is_exported {
+            device.retire(buffer, !process.has_captures());
+        } else {
+            drop(buffer);
+            device.limit_idle_plain();
+        }
     }
     Some(SUCCESS)
 }
@@ -107,7 +112,7 @@ pub fn uncount(process: &Process, block: &Block) {
 fn wait_as_a_free_does(process: &Process, context: Handle) -> Status {
     // SAFETY: none takes a pointer but the one that is allocated here.
     driver::in_context(context, || unsafe {
-        if process.open_captures == 0 && !process.shares_device_memory {
+        if !process.has_captures() && !process.shares_device_memory {
             return real!(cuCtxSynchronize());
         }
         match driver::relaxed(|| fetch::<u64>(|out| real!(cuMemAlloc_v2(out, 1_usize)))) {

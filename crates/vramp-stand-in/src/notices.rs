@@ -5,7 +5,8 @@ use std::fmt::Display;
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::driver::{NOT_INITIALIZED, real};
+use crate::driver::{DEINITIALIZED, SUCCESS, real};
+use crate::log;
 
 static HAS_BEEN_USED: AtomicBool = AtomicBool::new(false);
 
@@ -25,8 +26,10 @@ pub fn note_use() {
 extern "C" fn warn_if_bypassed() {
     let mut count: c_int = 0;
     // SAFETY: it writes an integer, and may be called at any time.
-    let mut has_started = || unsafe { real!(cuDeviceGetCount(&raw mut count)) } != NOT_INITIALIZED;
+    let mut has_started =
+        || matches!(unsafe { real!(cuDeviceGetCount(&raw mut count)) }, SUCCESS | DEINITIALIZED);
     if !HAS_BEEN_USED.load(Relaxed) && has_started() {
+        log::note_bypass();
         let program = std::env::current_exe().unwrap_or_default();
         say(format_args!(
             "{} has used the GPU, but none of its calls came through vramp. It may load the driver by \

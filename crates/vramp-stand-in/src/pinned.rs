@@ -9,23 +9,25 @@ use crate::{contexts, memory, process};
 /// With unified addressing, all pinned memory is portable and mapped, whatever the flags say.
 const PORTABLE: c_uint = 1;
 const DEVICE_MAP: c_uint = 2;
+const WRITE_COMBINED: c_uint = 4;
 
 pub fn alloc(len: usize, flags: c_uint) -> Option<Result<u64, Status>> {
-    if len == 0 || flags & !(PORTABLE | DEVICE_MAP) != 0 {
+    if len == 0 || flags & !(PORTABLE | DEVICE_MAP | WRITE_COMBINED) != 0 {
         return None;
     }
     contexts::with_current(|process, device| {
-        let buffer = (process.open_captures == 0).then(|| device.pinned.alloc(len).ok())??;
+        let cache = &device.pinned[usize::from(flags & WRITE_COMBINED != 0)];
+        let buffer = (!process.has_captures()).then(|| cache.alloc(len).ok())??;
         device.pinned_used.add(len as u64);
-        let (ptr, flags) = (buffer.as_ptr() as u64, flags | DEVICE_MAP);
-        Some(Ok(Block::insert(ptr, len, device.ordinal, Memory::Pinned { _buffer: buffer, flags })))
+        let ptr = buffer.as_ptr() as u64;
+        Some(Ok(Block::insert(ptr, len, device.ordinal, Memory::Pinned { _buffer: buffer.into() })))
     })
 }
 
 pub fn free(ptr: u64) -> Option<Status> {
     let process = process::read_if_used()?;
     let Some(block) = BLOCKS.remove(ptr) else { return memory::unknown(&process, ptr) };
-    let is_alone = process.open_captures == 0 && !process.shares_pinned_memory;
+    let is_alone = !process.has_captures() && !process.shares_pinned_memory;
     let status = match process.device(block.ordinal).filter(|_| block.is_pinned()) {
         Some(device) if is_alone => {
             // SAFETY: it takes no argument.

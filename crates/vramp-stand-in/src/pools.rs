@@ -1,7 +1,7 @@
 //! The figures of the driver's memory pools, whose allocations all come from one cache here.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// The driver grows a pool by multiples of this.
 const STEP: u64 = 32 << 20;
@@ -17,8 +17,9 @@ pub struct Gauge {
 }
 
 /// A pool of one device's memory. The handle that the program has is a real, empty pool's.
+#[derive(Default)]
 pub struct Pool {
-    pub handle: usize,
+    pub handle: AtomicUsize,
     pub ordinal: c_int,
     pub used: Gauge,
     /// `CU_MEMPOOL_ATTR_RELEASE_THRESHOLD`, or the size of a later `cuMemPoolTrimTo`.
@@ -61,8 +62,16 @@ impl Gauge {
 }
 
 impl Pool {
-    pub fn new(handle: usize, ordinal: c_int) -> Self {
-        Self { handle, ordinal, used: Gauge::default(), keeps: 0.into(), is_served: true.into() }
+    /// A pool is never dropped, so that its blocks need no count of references. One of the `ended` is used
+    /// again once its last block has gone.
+    pub fn new(handle: usize, ordinal: c_int, ended: &mut Vec<&'static Self>) -> &'static Self {
+        let spare = ended.extract_if(.., |it| it.ordinal == ordinal && it.used.now() == 0).next();
+        let pool =
+            spare.unwrap_or_else(|| Box::leak(Box::new(Self { ordinal, ..Self::default() })));
+        pool.handle.store(handle, Relaxed);
+        pool.is_served.store(true, Relaxed);
+        pool.used.reset_peak();
+        pool
     }
 
     /// What the driver's own pool would hold after a synchronisation.

@@ -4,10 +4,11 @@
 //! writing. So the caches make no driver call that could break a capture, and none in a dead context.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use device_cache::Instance;
+use gpu_sys::HiddenCaptures;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::device::DeviceState;
@@ -17,8 +18,9 @@ use crate::pools::Pool;
 static PROCESS: LazyLock<RwLock<Process>> = LazyLock::new(|| {
     extern "C" fn in_child() {
         IS_FORKED.store(true, Relaxed);
+        VERSION.fetch_add(1, Relaxed);
     }
-    // SAFETY: the handler only stores a flag.
+    // SAFETY: the handler only changes two atomics.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     RwLock::default()
 });
@@ -26,20 +28,25 @@ static PROCESS: LazyLock<RwLock<Process>> = LazyLock::new(|| {
 /// The lock is first used once the driver has started, and a child forked after that gets only errors from it.
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
+/// Counts the times that the process may have changed.
+static VERSION: AtomicU64 = AtomicU64::new(0);
+
 #[derive(Default)]
 pub struct Process {
     pub devices: Vec<DeviceState>,
     /// The contexts that were found not to be primary, or whose caches could not be made.
     pub unserved_contexts: FxHashSet<Handle>,
     /// `None` for a stream of one of those.
-    pub streams: FxHashMap<StreamKey, Option<ServedStream>>,
-    pub pools: FxHashMap<Handle, Arc<Pool>>,
+    pub streams: FxHashMap<StreamKey, Option<Box<ServedStream>>>,
+    pub pools: FxHashMap<Handle, &'static Pool>,
+    pub ended_pools: Vec<&'static Pool>,
     /// By device, how often the program has retained its primary context. It is missing if a reference
     /// may have been taken unseen.
     pub retains: FxHashMap<c_int, usize>,
-    pub open_captures: usize,
-    /// The streams of those that add to a graph which the program has already.
-    pub captures_to_graphs: FxHashSet<Handle>,
+    /// By the stream on which each has begun.
+    pub captures: FxHashMap<StreamKey, Capture>,
+    /// While there is any, these keep each device's caches from a call that would break it.
+    pub capture_guards: Vec<(c_int, HiddenCaptures)>,
     /// Whether work of another context may use a context's device memory, and whether its pinned memory.
     pub shares_device_memory: bool,
     pub shares_pinned_memory: bool,
@@ -51,6 +58,12 @@ pub enum StreamKey {
     Created(Handle),
     Legacy { context: Handle },
     OfThread { context: Handle, thread: usize },
+}
+
+pub struct Capture {
+    pub context: Handle,
+    /// Otherwise it adds to a graph that the program has already.
+    pub has_new_graph: bool,
 }
 
 pub struct ServedStream {
@@ -77,19 +90,55 @@ impl Drop for StreamKeeper {
 /// It is `None` in a forked child, where every call goes to the driver.
 #[inline(always)]
 pub fn read() -> Option<RwLockReadGuard<'static, Process>> {
-    (!IS_FORKED.load(Relaxed)).then(|| PROCESS.read().unwrap_or_else(PoisonError::into_inner))
+    (!is_forked()).then(|| PROCESS.read().unwrap_or_else(PoisonError::into_inner))
 }
 
 pub fn write() -> Option<RwLockWriteGuard<'static, Process>> {
-    (!IS_FORKED.load(Relaxed)).then(|| PROCESS.write().unwrap_or_else(PoisonError::into_inner))
+    let process = (!is_forked()).then(|| PROCESS.write().unwrap_or_else(PoisonError::into_inner));
+    VERSION.fetch_add(1, Relaxed);
+    process
 }
 
-/// The same, without a first use of the lock: a child forked before the driver starts can still use it.
+pub fn try_write() -> Option<RwLockWriteGuard<'static, Process>> {
+    let process = LazyLock::get(&PROCESS)?.try_write().ok();
+    VERSION.fetch_add(1, Relaxed);
+    process
+}
+
+pub fn is_forked() -> bool {
+    IS_FORKED.load(Relaxed)
+}
+
+/// Relaxed is enough: a program whose call depends on a change has itself ordered the two.
+#[inline(always)]
+pub fn version() -> u64 {
+    VERSION.load(Relaxed)
+}
+
+/// As `read`, without a first use of the lock: a child forked before the driver starts can still use it.
 pub fn read_if_used() -> Option<RwLockReadGuard<'static, Process>> {
     LazyLock::get(&PROCESS).and_then(|_| read())
 }
 
 impl Process {
+    pub fn has_captures(&self) -> bool {
+        !self.captures.is_empty()
+    }
+
+    pub fn begin_capture(&mut self, stream: StreamKey, capture: Capture) {
+        self.captures.insert(stream, capture);
+        let guards =
+            self.devices.iter().map(|it| (it.ordinal, it.device().expect_hidden_captures()));
+        self.capture_guards = guards.collect();
+    }
+
+    pub fn end_captures(&mut self, has_ended: impl Fn(&StreamKey) -> bool) {
+        self.captures.retain(|stream, _| !has_ended(stream));
+        if !self.has_captures() {
+            self.capture_guards.clear();
+        }
+    }
+
     #[inline(always)]
     pub fn device(&self, ordinal: c_int) -> Option<&DeviceState> {
         self.devices.iter().find(|device| device.ordinal == ordinal)

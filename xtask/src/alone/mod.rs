@@ -43,7 +43,9 @@ pub fn run(checkout: &Shell) -> Result<()> {
             refusals::check(&shell)?;
         }
         let (install, trace) = (&source.install, root.join("samples/rmm_log.csv"));
-        cargo(&shell, "install").args(["--debug", "--root=."]).args(install).run()?;
+        // A release build carries the library of `vramp run`. Among packages, its source is hardest to find.
+        let embed = (name == "from-packages").then_some(("VRAMP_EMBED_STAND_IN", "1"));
+        cargo(&shell, "install").args(["--debug", "--root=."]).args(install).envs(embed).run()?;
         cmd!(shell, "bin/vramp replay --backend sim {trace}").run()?;
     }
     Ok(())

@@ -166,7 +166,7 @@ impl Buffer {
         unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).allocation) }
     }
 
-    /// Drops it, with the hit inlined. For the crate `vramp-c` alone.
+    /// Drops it, with the hit inlined. For the crates `vramp-c` and `vramp-stand-in` alone.
     #[doc(hidden)]
     #[inline(always)]
     pub fn drop_as(self, thread: CurrentThread<'_>) {

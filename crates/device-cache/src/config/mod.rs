@@ -293,6 +293,7 @@ impl Config {
     /// Called, with no lock held, when nothing more can be reclaimed for a request.
     ///
     /// It may drop buffers, and returns whether to try again. That repeats while it makes room.
+    /// It serves all the cache's pools, after any callback of the pool that is short.
     /// A callback that owns buffers of this cache keeps the cache alive.
     pub fn on_pressure(
         self,

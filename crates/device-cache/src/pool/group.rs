@@ -89,6 +89,12 @@ impl PoolGroup {
         self.members().iter().for_each(|member| member.mark_freed_memory());
     }
 
+    /// The bytes of the live buffers in all its pools.
+    pub(super) fn allocated_bytes(&self) -> u64 {
+        let general: u64 = self.pools().iter().map(|it| it.state().allocated()).sum();
+        general + self.members().iter().map(|it| it.stats().allocated_bytes as u64).sum::<u64>()
+    }
+
     pub(super) fn add(&self, pool: &Arc<Pool>) {
         self.has_driver_pool.fetch_or(pool.placer.outside().is_some(), Relaxed);
         add_to(&self.pools, Arc::downgrade(pool));

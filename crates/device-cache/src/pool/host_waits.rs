@@ -61,7 +61,7 @@ impl Pool {
         }
     }
 
-    fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {
+    pub(super) fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {
         let state = self.state();
         for shard in &state.shards {
             shard.with_flushed(|_| ());

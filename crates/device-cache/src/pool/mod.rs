@@ -15,6 +15,7 @@ mod host_waits;
 mod members;
 mod miss;
 mod phases;
+mod pressure;
 mod report;
 mod shortage;
 mod sleep;

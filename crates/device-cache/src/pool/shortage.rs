@@ -1,6 +1,5 @@
 //! What is tried before a request is refused, the least disruptive first.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gpu_sys::sync::Deadline;
@@ -9,6 +8,7 @@ use vramp_placement::policy::Backing;
 use vramp_placement::{Class, MIB, ReclaimLevel};
 
 use super::miss::Miss;
+use super::pressure::Pressure;
 use super::report::PoolUsage;
 use super::spill::{Spill, Spilling};
 use super::{HostPages, Membership, Pool};
@@ -20,21 +20,9 @@ use crate::spill_scope::SpillScope;
 
 /// Other threads may free and merge ranges while they are being ordered, or take what was gathered.
 const GPU_WAIT_ROUNDS: usize = 3;
-/// Other threads can make it look as if the callback kept making room.
-const MAX_CALLBACKS: usize = 1024;
 
 /// How often a request waits for deferred frees. Other threads may take those, and free more for ever.
 const DEFERRED_FREE_ROUNDS: usize = 3;
-
-thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
-
-struct LeaveCallback;
-
-impl Drop for LeaveCallback {
-    fn drop(&mut self) {
-        IN_CALLBACK.set(false);
-    }
-}
 
 impl Pool {
     /// The one path for a shortage, in this pool or in its graph pool `member`. It tries `reclaim`,
@@ -48,7 +36,7 @@ impl Pool {
         usage: impl Fn() -> PoolUsage,
     ) -> Result<T> {
         let BlockRequest { len, may_block, .. } = *request;
-        let (mut last_live, mut rounds) = (None, 0);
+        let (mut last_live, mut rounds, mut pressure) = (None, 0, Pressure::new(self, request));
         let is_within_capacity = len as u64 <= self.state().table.capacity();
         let could_fit = is_within_capacity && may_block == MayBlock::Yes;
         // One bound covers all waits. A collective's kernels may be waiting for this very thread.
@@ -78,15 +66,11 @@ impl Pool {
             let left = deadline.left();
             let describe = || self.describe_shortage(len, usage(), member.map(|it| it.id));
             let report = describe();
-            let general: u64 = self.group.pools().iter().map(|it| it.state().allocated()).sum();
-            let of_graphs: usize =
-                self.group.members().iter().map(|it| it.stats().allocated_bytes).sum();
-            let now = (general + of_graphs as u64, report.device_free);
-            let may_retry =
-                last_live.replace(now) != Some(now) && could_fit && rounds < MAX_CALLBACKS;
-            self.group.shortages.fetch_add(u64::from(may_retry && rounds == 0), Relaxed);
-            if !(may_retry && (self.wait_for_deferred_frees(rounds) || self.ask_callback(&report)))
-            {
+            let now = (self.group.allocated_bytes(), report.device_free);
+            let has_changed = last_live.replace(now) != Some(now);
+            self.group.shortages.fetch_add(u64::from(could_fit && rounds == 0), Relaxed);
+            let has_waited = || has_changed && self.wait_for_deferred_frees(rounds);
+            if !(could_fit && (has_waited() || pressure.relieve(&report)?)) {
                 let deadline = Deadline::after(left);
                 let not_spilled = match self.spill_with(request, deadline, &spill)? {
                     Ok(placed) => return Ok(placed),
@@ -207,16 +191,5 @@ impl Pool {
             }
         }
         Ok(None)
-    }
-
-    /// Says whether to try again. An allocation made by the callback does not call it again.
-    fn ask_callback(&self, report: &OutOfMemory) -> bool {
-        match &self.config.on_pressure {
-            Some(callback) if !IN_CALLBACK.replace(true) => {
-                let _leave = LeaveCallback;
-                callback.0(report)
-            }
-            _ => false,
-        }
     }
 }

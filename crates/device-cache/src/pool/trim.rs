@@ -74,6 +74,16 @@ impl Pool {
         Ok(before - state.table.held_bytes())
     }
 
+    pub(crate) fn releasable_bytes(&self) -> u64 {
+        match self.placer.outside() {
+            Some(_) => {
+                let stats = self.stats();
+                stats.reserved_bytes.saturating_sub(stats.allocated_bytes) as u64
+            }
+            None => self.state().bytes_of_idle_pages(Location::Device),
+        }
+    }
+
     /// Trims every pool of the group, general or for graphs.
     pub(crate) fn trim_group(&self, deadline: Deadline, host: HostPages) -> Result<()> {
         let pools = self.group.pools();

@@ -1,5 +1,6 @@
 //! What happens when memory is short.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -207,6 +208,77 @@ fn a_callback_that_evicts_little_from_another_pool_is_called_until_that_is_enoug
     evictable.lock().unwrap().extend((0..400).map(|_| other.alloc(2 * MIB).unwrap()));
     a.alloc(512 * MIB).unwrap();
     assert_eq!(std::mem::take(&mut *evictable.lock().unwrap()).len(), 256);
+}
+
+type Pages = Arc<Mutex<VecDeque<Buffer>>>;
+
+/// A cache whose callback evicts the oldest of some pages.
+fn evicting(rig: &Rig, limit: usize) -> (DeviceCache, Instance, Pages) {
+    let pages = Pages::default();
+    let shared = pages.clone();
+    let evict = move |_: &_| {
+        let oldest = shared.lock().unwrap().pop_front();
+        oldest.is_some()
+    };
+    let (cache, [a]) = rig.cache(limited(limit).on_pressure(evict));
+    (cache, a, pages)
+}
+
+#[test]
+fn threads_that_take_what_the_callback_frees_get_no_refusal() {
+    let rig = Rig::sim();
+    let (cache, shared, pages) = evicting(&rig, 64 * MIB);
+    std::thread::scope(|scope| {
+        for instance in
+            [shared.clone(), shared, cache.new_instance().unwrap(), cache.new_instance().unwrap()]
+        {
+            let pages = &pages;
+            scope.spawn(move || {
+                for _ in 0..3000 {
+                    let page = instance.alloc(2 * MIB).unwrap();
+                    pages.lock().unwrap().push_back(page);
+                }
+            });
+        }
+    });
+    pages.lock().unwrap().clear();
+}
+
+#[test]
+fn a_callback_whose_room_another_takes_at_once_is_called_again() {
+    let (rig, rival) = (Rig::sim(), Arc::new(Mutex::new((None::<Instance>, Vec::new(), 0))));
+    let shared = rival.clone();
+    let (_cache, [a]) = rig.cache(limited(8 * MIB).on_pressure(move |_| {
+        let (instance, pages, calls) = &mut *shared.lock().unwrap();
+        drop(pages.pop());
+        *calls += 1;
+        pages.extend((*calls < 5).then(|| instance.as_ref().unwrap().alloc(2 * MIB).unwrap()));
+        true
+    }));
+    *rival.lock().unwrap() =
+        (Some(a.clone()), (0..4).map(|_| a.alloc(2 * MIB).unwrap()).collect(), 0);
+    a.alloc(2 * MIB).unwrap();
+    assert_eq!(std::mem::take(&mut *rival.lock().unwrap()).2, 5);
+}
+
+#[test]
+fn the_callback_is_called_as_often_as_a_large_request_needs() {
+    let rig = Rig::sim();
+    let (_cache, a, pages) = evicting(&rig, 128 * MIB);
+    pages.lock().unwrap().extend(std::iter::from_fn(|| a.try_alloc(64 * KIB).ok()));
+    a.alloc(100 * MIB).unwrap();
+    assert_eq!(std::mem::take(&mut *pages.lock().unwrap()).len(), 28 * 16);
+}
+
+#[test]
+fn a_named_pool_calls_the_caches_callback_but_not_against_a_limit_of_its_own() {
+    let rig = Rig::sim();
+    let (cache, a, pages) = evicting(&rig, 64 * MIB);
+    pages.lock().unwrap().extend((0..6).map(|_| a.alloc(8 * MIB).unwrap()));
+    let named = cache.create_pool("kv", limited(40 * MIB)).unwrap().new_instance().unwrap();
+    let _first = named.alloc(32 * MIB).unwrap();
+    refusal(named.alloc(16 * MIB));
+    assert_eq!(std::mem::take(&mut *pages.lock().unwrap()).len(), 4);
 }
 
 #[test]

@@ -261,6 +261,22 @@ impl Timeline {
         Ok(())
     }
 
+    /// Waits for all that a captured stream was given outside its capture, for each of that stream's `timelines`.
+    /// Unlike `wait_for_all`, it lets what was freed during the capture finish too.
+    ///
+    /// The driver's only such wait has no bound. So it is not begun unless the work that was marked before
+    /// the capture finishes within `timeout`.
+    pub fn wait_behind_capture(timelines: &[Arc<Self>], timeout: Duration) -> Result<()> {
+        let Some(first) = timelines.first() else { return Ok(()) };
+        let marked = first.state.lock().marks.back().map_or(FINISHED, |&(stamp, _)| stamp);
+        if first.wait_for_mark(marked, timeout)? {
+            let stamps = Vec::from_iter(timelines.iter().map(|it| it.advance()));
+            first.device.wait_for_queued_work()?;
+            timelines.iter().zip(stamps).for_each(|(it, stamp)| it.finish(stamp));
+        }
+        Ok(())
+    }
+
     /// Waits for `stamp` for at most `timeout`, and says whether it has finished. Captured work does
     /// not run, and is not waited for. Where no event can be had, it waits for the whole device.
     pub fn wait(&self, stamp: u64, timeout: Duration) -> Result<bool> {

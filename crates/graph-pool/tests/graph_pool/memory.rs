@@ -1,11 +1,16 @@
 //! Graphs that share a pool need about as much as the largest.
 
+use std::sync::{Arc, Mutex};
+
 use device_cache::{Buffer, Config, Instance};
 
 use crate::helpers::*;
 use crate::rig::*;
 
-on_both_backends![seven_graphs_cost_the_largest_in_any_order_on_any_streams];
+on_both_backends![
+    seven_graphs_cost_the_largest_in_any_order_on_any_streams,
+    a_capture_gets_what_the_callback_evicts_from_its_own_stream
+];
 
 const ORDERS: [[usize; 7]; 4] = [
     [1, 2, 4, 8, 16, 32, 64],
@@ -42,6 +47,20 @@ fn seven_graphs_cost_the_largest_in_any_order_on_any_streams(rig: &Rig) {
         }
         cache.check_invariants().unwrap();
     }
+}
+
+fn a_capture_gets_what_the_callback_evicts_from_its_own_stream(rig: &Rig) {
+    let pages = Arc::new(Mutex::new(Vec::new()));
+    let evictable = pages.clone();
+    let evict = move |_: &_| evictable.lock().unwrap().pop().is_some();
+    let (_cache, pool, [a]) = pooled(rig, limited(64 * MIB).on_pressure(evict));
+    pages.lock().unwrap().extend((0..6).map(|_| filled(&a, 8 * MIB, 1)));
+    let (mut graph, output) = captured(&pool, &a, || filled(&a, 32 * MIB, 2));
+    graph.launch(&a).unwrap();
+    assert_holds(&output, 2);
+    let kept = std::mem::take(&mut *pages.lock().unwrap());
+    assert!(kept.len() >= 3, "{} pages are left", kept.len());
+    kept.iter().for_each(|page| assert_holds(page, 1));
 }
 
 #[test]

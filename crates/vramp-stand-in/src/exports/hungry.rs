@@ -6,11 +6,7 @@ use crate::contexts::with_room;
 use crate::driver::Handle;
 
 export! { real, meant;
-    fn cuMemCreate(out: Handle, len: usize, properties: Handle, flags: u64) { with_room(real) }
     fn cuMemSetAccess(ptr: u64, len: usize, accesses: Handle, count: usize) { with_room(real) }
-    fn cuArrayCreate_v2(out: Handle, description: Handle) { with_room(real) }
-    fn cuArray3DCreate_v2(out: Handle, description: Handle) { with_room(real) }
-    fn cuMipmappedArrayCreate(out: Handle, description: Handle, levels: c_uint) { with_room(real) }
     fn cuCtxSetLimit(limit: c_int, value: usize) { with_room(real) }
 
     fn cuModuleLoad(out: Handle, path: Handle) { with_room(real) }

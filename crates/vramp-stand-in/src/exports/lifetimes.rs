@@ -6,7 +6,7 @@ use vramp_run_log::Kind;
 
 use crate::contexts::{self, with_room};
 use crate::driver::{Handle, Status};
-use crate::{log, ordered};
+use crate::{captures, log, streams};
 
 /// `CUipcMemHandle` and `CUipcEventHandle`, which are passed by value.
 #[derive(Clone, Copy)]
@@ -44,18 +44,18 @@ export! { real, meant;
     fn cuCtxEnablePeerAccess(peer: Handle, flags: c_uint) { contexts::note_sharing(real(), true) }
 
     #[since = 10000]
-    fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Handle) { contexts::begin_capture(real) }
+    fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: Handle) { captures::begin(meant(stream), true, real) }
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: c_int) {
-        contexts::begin_capture(real)
+        captures::begin(meant(stream), true, real)
     }
     #[since = 12030]
     fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(
         stream: Handle, graph: Handle, nodes: Handle, edges: Handle, count: usize, mode: c_int,
     ) {
-        contexts::begin_capture_to_graph(meant(stream), real)
+        captures::begin(meant(stream), false, real)
     }
     fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, out: *mut Handle) {
-        match contexts::end_capture(meant(stream), real) {
+        match captures::end(meant(stream), real) {
             (status, true) if !out.is_null() => log::acquire(Kind::Graph, status, || (*out as u64, 0)),
             (status, _) => status,
         }
@@ -66,7 +66,7 @@ export! { real, meant;
         create(Kind::Stream, out, real)
     }
     fn cuStreamDestroy_v2(stream: Handle) {
-        log::release(Kind::Stream, stream as u64, || ordered::destroy_stream(stream).unwrap_or_else(real))
+        log::release(Kind::Stream, stream as u64, || streams::destroy(stream, real))
     }
     fn cuEventCreate(out: *mut Handle, flags: c_uint) { create(Kind::Event, out, real) }
     fn cuIpcOpenEventHandle(out: *mut Handle, handle: IpcHandle) { create(Kind::Event, out, real) }
@@ -88,6 +88,16 @@ export! { real, meant;
         create(Kind::ExecutableGraph, out, real)
     }
     fn cuGraphExecDestroy(graph: Handle) { log::release(Kind::ExecutableGraph, graph as u64, real) }
+
+    fn cuMemCreate(out: *mut u64, len: usize, properties: Handle, flags: u64) {
+        log::acquire(Kind::DeviceMemory, with_room(real), || (*out, len))
+    }
+    fn cuMemRelease(page: u64) { log::release(Kind::DeviceMemory, page, real) }
+    fn cuArrayCreate_v2(out: *mut Handle, description: Handle) { create(Kind::Array, out, real) }
+    fn cuArray3DCreate_v2(out: *mut Handle, description: Handle) { create(Kind::Array, out, real) }
+    fn cuMipmappedArrayCreate(out: *mut Handle, description: Handle, levels: c_uint) { create(Kind::Array, out, real) }
+    fn cuArrayDestroy(array: Handle) { log::release(Kind::Array, array as u64, real) }
+    fn cuMipmappedArrayDestroy(array: Handle) { log::release(Kind::Array, array as u64, real) }
 
     fn cuMemHostRegister_v2(ptr: u64, len: usize, flags: c_uint) {
         log::acquire(Kind::Registration, with_room(real), || (ptr, len))

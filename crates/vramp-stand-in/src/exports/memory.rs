@@ -6,8 +6,8 @@ use vramp_run_log::{Call, Kind};
 
 use crate::contexts::{self, with_room};
 use crate::driver::{Handle, INVALID_VALUE, SUCCESS, Status, real};
-use crate::ordered::{self, Access, PoolProperties};
-use crate::{log, memory, pinned, queries};
+use crate::pool_calls::{self, Access, PoolProperties};
+use crate::{captures, log, memory, ordered, pinned, queries, shortcuts};
 
 /// Serves a request for `len` bytes, whose pointer goes to `out`.
 #[inline(always)]
@@ -25,11 +25,23 @@ unsafe fn allocate(
     log::allocate((call, kind), serve, || with_room(real), || (unsafe { *out }, len))
 }
 
-/// What a capture allocates belongs to its graph, and is no leak.
+/// `cuMemAllocAsync`, from the pool `named` if there is one.
 #[inline(always)]
-fn stream_ordered(stream: Handle) -> (Call, Option<Kind>) {
-    let is_of_graph = log::has_sites() && contexts::is_captured(stream);
-    (Call::StreamOrdered, (!is_of_graph).then_some(Kind::DeviceMemory))
+unsafe fn allocate_on(
+    stream: Handle,
+    named: Option<Handle>,
+    (out, len): (*mut u64, usize),
+    real: impl Fn() -> Status,
+) -> Status {
+    // What a capture allocates belongs to its graph, and is no leak.
+    let is_of_graph = log::has_sites() && captures::is_captured(stream);
+    let call = (Call::StreamOrdered, (!is_of_graph).then_some(Kind::DeviceMemory));
+    let serve = || {
+        unsafe { shortcuts::alloc(len, named, stream) }
+            .map(Ok)
+            .or_else(|| ordered::alloc(len, named, stream))
+    };
+    unsafe { allocate(call, (out, len), serve, real) }
 }
 
 const PINNED: (Call, Option<Kind>) = (Call::Pinned, Some(Kind::PinnedMemory));
@@ -54,17 +66,18 @@ export! { real, meant;
     }
 
     fn cuMemAllocAsync | cuMemAllocAsync_ptsz(out: *mut u64, len: usize, stream: Handle) {
-        let stream = meant(stream);
-        allocate(stream_ordered(stream), (out, len), || ordered::alloc(len, None, stream), real)
+        allocate_on(meant(stream), None, (out, len), real)
     }
     fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(
         out: *mut u64, len: usize, pool: Handle, stream: Handle,
     ) {
-        let stream = meant(stream);
-        allocate(stream_ordered(stream), (out, len), || ordered::alloc(len, Some(pool), stream), real)
+        allocate_on(meant(stream), Some(pool), (out, len), real)
     }
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(ptr: u64, stream: Handle) {
-        log::release(Kind::DeviceMemory, ptr, || ordered::free(ptr, meant(stream)).unwrap_or_else(real))
+        log::release(Kind::DeviceMemory, ptr, || match shortcuts::free(ptr, meant(stream)) {
+            Some(()) => SUCCESS,
+            None => ordered::free(ptr, meant(stream)).unwrap_or_else(real),
+        })
     }
 
     fn cuMemHostAlloc(out: *mut u64, len: usize, flags: c_uint) {
@@ -117,12 +130,7 @@ export! { real, meant;
         status
     }
     fn cuMemHostGetFlags(flags: *mut c_uint, ptr: u64) {
-        let (ptr, facts) = queries::look_up(ptr);
-        let status = real!(cuMemHostGetFlags(flags, ptr));
-        if let Some(ours) = facts.and_then(|facts| facts.pinned_flags).filter(|_| status == SUCCESS) {
-            flags.write(ours);
-        }
-        status
+        real!(cuMemHostGetFlags(flags, queries::look_up(ptr).0))
     }
     fn cuMemHostGetDevicePointer_v2(out: *mut u64, ptr: u64, flags: c_uint) {
         real!(cuMemHostGetDevicePointer_v2(out, queries::look_up(ptr).0, flags))
@@ -134,26 +142,26 @@ export! { real, meant;
     fn cuMemPoolCreate(out: *mut Handle, properties: *const PoolProperties) {
         let status = real();
         if status == SUCCESS {
-            ordered::add_pool(*out, *properties);
+            pool_calls::add_pool(*out, *properties);
         }
         status
     }
-    fn cuMemPoolDestroy(pool: Handle) { ordered::destroy_pool(pool, real) }
-    fn cuDeviceSetMemPool(device: c_int, pool: Handle) { ordered::change_pools(real, |_| ()) }
+    fn cuMemPoolDestroy(pool: Handle) { pool_calls::destroy_pool(pool, real) }
+    fn cuDeviceSetMemPool(device: c_int, pool: Handle) { pool_calls::change_pools(real, |_| ()) }
     fn cuMemPoolSetAccess(pool: Handle, accesses: *const Access, count: usize) {
         let status = real();
         if status == SUCCESS && count > 0 {
-            ordered::share_pool(pool, std::slice::from_raw_parts(accesses, count));
+            pool_calls::share_pool(pool, std::slice::from_raw_parts(accesses, count));
         }
         status
     }
     fn cuMemPoolGetAttribute(pool: Handle, attribute: c_int, value: *mut c_void) {
-        ordered::after(real(), pool, |_, pool| queries::correct_pool_attribute(pool, attribute, value))
+        pool_calls::after(real(), pool, |_, pool| queries::correct_pool_attribute(pool, attribute, value))
     }
     fn cuMemPoolSetAttribute(pool: Handle, attribute: c_int, value: *const c_void) {
-        ordered::after(real(), pool, |_, pool| queries::set_pool_attribute(pool, attribute, value))
+        pool_calls::after(real(), pool, |_, pool| queries::set_pool_attribute(pool, attribute, value))
     }
     fn cuMemPoolTrimTo(pool: Handle, bytes: usize) {
-        ordered::after(real(), pool, |process, pool| ordered::trim_pool(process, pool, bytes))
+        pool_calls::after(real(), pool, |process, pool| pool_calls::trim_pool(process, pool, bytes))
     }
 }

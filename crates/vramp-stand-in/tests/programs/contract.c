@@ -6,6 +6,7 @@
 #include "driver.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -155,7 +156,7 @@ static void queries(void) {
   int64_t id = attribute(freed, BUFFER_ID);
   MUST(cuMemFree(freed));
   SHOW(attribute(freed, MEMORY_TYPE));
-  SHOW(cuMemGetAddressRange(NULL, NULL, freed));
+  SHOW(cuMemGetAddressRange(&mapped, NULL, freed));
   SHOW(attribute(plain(5 * MIB), BUFFER_ID) == id);
   for (unsigned asked = 0, flags; asked < 8; asked++) {
     void* host;
@@ -228,6 +229,26 @@ static void free_on_another_thread(void) {
   SHOW(byte_at(next, one));
   SHOW(byte_at((Ptr)theirs, NULL));
   SHOW(cuMemFreeAsync((Ptr)theirs, NULL));
+}
+
+// Loops take a shortcut, which must see every change of stream, pool and capture.
+static void repeated_calls(void) {
+  Handle pool, graph;
+  int properties[22] = {1, 0, 1};
+  MUST(cuMemPoolCreate(&pool, properties));
+  for (int round = 0; round < 3; round++) {
+    Handle stream = new_stream();
+    for (int i = 0; i < 4; i++) MUST(cuMemFreeAsync(ordered(4096, stream), stream));
+    Ptr ptr = ordered(4096, stream);
+    SHOW(of_pool(pool, USED));
+    MUST(cuDeviceSetMemPool(0, pool));
+    MUST(cuMemFreeAsync(ordered(4096, stream), stream));
+    MUST(cuStreamBeginCapture(stream, RELAXED));
+    SHOW(cuMemFreeAsync(ptr, stream));
+    MUST(cuStreamEndCapture(stream, &graph));
+    MUST(cuMemFreeAsync(ptr, stream) || cuStreamSynchronize(stream) || cuStreamDestroy(stream));
+    SHOW(of_pool(pool, USED));
+  }
 }
 
 static void destroyed_streams(void) {
@@ -316,6 +337,52 @@ static void captures(void) {
   SHOW(cuMemFreeAsync(before, one));
 }
 
+static void* allocate_and_end(void* unused) {
+  (void)unused;
+  MUST(cuCtxSetCurrent(context));
+  return (void*)ordered(MIB, PER_THREAD_STREAM);
+}
+
+// The last block of a thread that has ended is freed beside a capture, and then memory is short.
+static void beside_a_capture(void) {
+  pthread_t thread;
+  void* theirs;
+  Handle graph;
+  Ptr ptr;
+  size_t half = free_bytes() / 2;
+  MUST(cuMemFreeAsync(ordered(MIB, other), other));
+  MUST(pthread_create(&thread, NULL, allocate_and_end, NULL) || pthread_join(thread, &theirs));
+  Ptr large = plain(half + 64 * MIB), spare = plain(half / 16);
+  MUST(cuCtxSynchronize());
+  MUST(cuStreamBeginCapture(one, RELAXED));
+  SHOW(cuMemFreeAsync((Ptr)theirs, other));
+  SHOW(cuMemFree(large));
+  SHOW(cuMemFree(spare));
+  SHOW(cuMemAlloc(&ptr, 2 * half - half / 32));
+  SHOW(cuStreamEndCapture(one, &graph));
+}
+
+static void leave(int signal) {
+  exit(signal != SIGUSR1);
+}
+
+static void* signal_soon(void* thread) {
+  usleep(30000);
+  return (void*)(intptr_t)pthread_kill((pthread_t)thread, SIGUSR1);
+}
+
+// A signal's handler calls exit while its thread waits in a free.
+static void exit_during_a_free(void) {
+  pthread_t thread;
+  Ptr ptr = plain(MIB);
+  MUST(cuMemFreeAsync(ordered(MIB, PER_THREAD_STREAM), PER_THREAD_STREAM));
+  signal(SIGUSR1, leave);
+  delay(one);
+  MUST(pthread_create(&thread, NULL, signal_soon, (void*)pthread_self()));
+  MUST(cuMemFree(ptr));
+  pause();
+}
+
 static void another_context(void) {
   Handle own;
   Ptr of_primary = plain(MIB);
@@ -359,7 +426,7 @@ static void forked(void) {
   MUST(cuMemsetD8Async(ptr, 7, MIB, one));
   if (!fork()) {
     SHOW(cuMemAlloc(&out, MIB));
-    SHOW(cuMemAllocAsync(&out, MIB, one));
+    // What cuMemAllocAsync gives here depends on whether the driver's pool happens to have room.
     SHOW(cuMemFree(ptr));
     exit(0);
   }
@@ -417,14 +484,28 @@ static void classic_ipc(void) {
   wait(NULL);
 }
 
+static Ptr of_a_static_object;
+
+static void destroy_it(void) {
+  SHOW(cuMemFree(of_a_static_object));
+}
+
+// Its destructor was registered before the driver started, and so runs after the driver's own.
+static void frees_at_exit(void) {
+  atexit(destroy_it);
+  start_driver();
+  of_a_static_object = plain(MIB);
+}
+
 #define CASE(name) {#name, name}
 static const struct {
   const char* name;
   void (*run)(void);
 } CASES[] = {
     CASE(errors), CASE(alignment), CASE(queries), CASE(frees_wait), CASE(ordered_calls_do_not_wait),
-    CASE(free_on_another_stream), CASE(free_on_another_thread), CASE(destroyed_streams), CASE(pools),
-    CASE(captures), CASE(another_context), CASE(context_ends), CASE(forked), CASE(idle_memory_is_free),
+    CASE(free_on_another_stream), CASE(free_on_another_thread), CASE(repeated_calls), CASE(destroyed_streams), CASE(pools),
+    CASE(captures), CASE(beside_a_capture), CASE(exit_during_a_free), CASE(frees_at_exit),
+    CASE(another_context), CASE(context_ends), CASE(forked), CASE(idle_memory_is_free),
     CASE(classic_ipc),
 };
 
@@ -438,8 +519,8 @@ int main(int count, char** names) {
     puts(CASES[i].name);
     if (!fork()) {
       alarm(60);
-      // That case forks, which must come before the driver starts.
-      if (CASES[i].run != classic_ipc) context = start_driver(), one = new_stream(), other = new_stream();
+      int starts_the_driver = CASES[i].run == classic_ipc || CASES[i].run == frees_at_exit;
+      if (!starts_the_driver) context = start_driver(), one = new_stream(), other = new_stream();
       CASES[i].run();
       exit(0);
     }

@@ -71,7 +71,7 @@ static void serve(int keeps_sessions) {
   }
   for (int i = 0; i < REQUESTS; i++) MUST(cuMemFree(sessions[i]));
   for (int i = 0; i < CACHED; i++) MUST(cuMemFree(cache[i]));
-  for (int i = 0; i < LAYERS; i++) MUST(cuMemFree(model[i]));
+  for (int i = 0; i < LAYERS; i++) MUST(cuMemFree(model[i]) || cuCtxSynchronize());
 }
 
 int main(int count, char** arguments) {

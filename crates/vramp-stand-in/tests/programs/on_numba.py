@@ -1,6 +1,10 @@
 """Numba allocates each array by cuMemAlloc."""
 
 import numpy as np
+
+# NumPy has dropped these names, and numba-cuda still looks them up.
+vars(np).update(row_stack=np.vstack, trapz=np.trapezoid, in1d=np.isin)
+
 from numba import cuda
 from timing import run
 

@@ -5,12 +5,37 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Those that stop or continue a job go to its whole process group, and are left alone.
 const FORWARDED: [c_int; 8] = {
     use libc::*;
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH]
 };
+
+/// What this process was told to do on `SIGPIPE`, read before Rust's runtime changes it.
+static ON_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_START: extern "C" fn() = {
+    extern "C" fn read() {
+        // SAFETY: no handler is set yet, and the runtime is about to do the same.
+        ON_SIGPIPE.store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) }, Relaxed);
+    }
+    read
+};
+
+/// `Command` would reset it, though a service manager may have made the program ignore it.
+pub fn pass_on_sigpipe(command: &mut Command) {
+    // SAFETY: a forked child may make that call.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGPIPE, ON_SIGPIPE.load(Relaxed));
+            Ok(())
+        })
+    };
+}
 
 pub fn run(mut command: Command) -> io::Result<ExitStatus> {
     // SAFETY: each set is filled in before it is read. The closure makes only calls that a forked child may.

@@ -75,6 +75,7 @@ impl fmt::Display for Leak {
         let Amounts { live, live_bytes, grown_from, grown_to } = self.amounts;
         let noun = match self.kind {
             Kind::DeviceMemory => "device block",
+            Kind::Array => "array",
             Kind::PinnedMemory => "pinned block",
             Kind::Registration => "registration",
             Kind::IpcMapping => "IPC mapping",

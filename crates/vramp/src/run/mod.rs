@@ -68,6 +68,7 @@ pub fn run(args: &Args) -> ExitCode {
 fn run_program(args: &Args) -> Result<ExitCode, Failure> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
+    child::pass_on_sigpipe(&mut command);
     let cannot_run = |error| Failure::CannotRun(args.command[0].clone().into(), error);
     if stand_in::prepare(&mut command)? {
         Config::from_env().map(drop)?;
@@ -111,10 +112,17 @@ fn tell(args: &Args, logs: &[Log]) -> Result<u8, Failure> {
         say(Summary(logs));
     }
     let mut symbols = Symbols::default();
+    let is_unchecked = args.leak_check && logs.iter().any(|log| log.is_bypassed);
     let leaks = args.leak_check.then(|| Leaks::find(logs, &mut symbols));
-    leaks.iter().for_each(say);
+    leaks.iter().filter(|it| it.are_found() || !is_unchecked).for_each(say);
     args.report.as_deref().map(|page| page::write(page, logs, &mut symbols)).transpose()?;
-    Ok(if leaks.is_some_and(|it| it.are_found()) { LEAKED } else { 0 })
+    match leaks.is_some_and(|it| it.are_found()) {
+        true => Ok(LEAKED),
+        false if is_unchecked => {
+            Err(Failure::Usage("a process that went round vramp was not checked for leaks"))
+        }
+        false => Ok(0),
+    }
 }
 
 /// Standard output is the program's.

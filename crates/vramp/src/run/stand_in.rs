@@ -24,7 +24,7 @@ pub fn prepare(command: &mut Command) -> Result<bool, Failure> {
     let parent = cache_folder()?;
     let folder =
         install(&library()?, &driver, &parent).map_err(|it| Failure::NoCache(parent, it))?;
-    // The search path serves `libcuda.so`. The preload also serves a program with a path of its own.
+    // The preload serves a program with a search path of its own. The path serves one that drops the preload.
     command.env("LD_LIBRARY_PATH", prepend(folder.as_os_str(), "LD_LIBRARY_PATH"));
     // That variable cannot hold a space.
     let has_space = folder.as_os_str().as_bytes().contains(&b' ');
@@ -54,8 +54,7 @@ fn library() -> Result<Cow<'static, [u8]>, Failure> {
     }
     let beside =
         std::env::current_exe().unwrap_or_default().with_file_name("deps/libvramp_stand_in.so");
-    let missing =
-        "a debug build has no library for `vramp run`: build the whole workspace, or for release";
+    let missing = "an installed debug build has no library for `vramp run`: build it for release";
     std::fs::read(beside).map(Cow::from).map_err(|_| Failure::Usage(missing))
 }
 

@@ -119,6 +119,9 @@ fn the_settings_give_any_program_a_limit_spill_and_a_recording() {
     let program = host.build("fill", &[]);
     let fill = |conf| finish(host.under_vramp("", &program).arg("256").env("VRAMP_CONF", conf));
     assert_eq!(fill("limit:128MiB").stdout, "128 MiB\n");
+    let mut after_a_capture = host.under_vramp("", &program);
+    after_a_capture.args(["256", "abandon"]).env("VRAMP_CONF", "limit:128MiB");
+    assert_eq!(finish(&mut after_a_capture).stdout, "128 MiB\n");
     let spilled = fill("limit:128MiB,spill:1GiB");
     assert_eq!(spilled.stdout, "256 MiB\n");
     assert_eq!(spilled.stderr.matches("has spilled to host memory").count(), 1);
@@ -137,7 +140,7 @@ fn the_page_names_the_programs_own_line() {
     let program = host.build("fill", &[]);
     let ran = finish(host.under_vramp("--report page.html", &program).arg("64"));
     assert_eq!((ran.code, &*ran.stdout), (0, "64 MiB\n"), "{}", ran.stderr);
-    assert!(std::fs::read_to_string(host.0.path("page.html")).unwrap().contains("fill.c:10"));
+    assert!(std::fs::read_to_string(host.0.path("page.html")).unwrap().contains("fill.c:12"));
 
     // The program is not started for a page that cannot be written.
     let ran = finish(host.under_vramp("--report missing/page.html", &program).arg("64"));
@@ -161,6 +164,35 @@ fn a_program_that_goes_round_vramp_gets_a_warning() {
     let ran = finish(command.env("ROUTE", host.0.path("libcuda.so.1")));
     assert_eq!((ran.code, &*ran.stdout), (0, "0 MiB\n"));
     assert!(ran.stderr.contains("none of its calls came through vramp"), "{}", ran.stderr);
+    let mut check = host.under_vramp("--leak-check", "./fill");
+    let ran = finish(check.env("ROUTE", host.0.path("libcuda.so.1")));
+    assert_eq!((ran.code, ran.stderr.contains("no leaks")), (125, false));
+}
+
+#[test]
+fn a_script_that_sets_its_own_search_path_is_served_by_both_names() {
+    let host = Host::simulated();
+    host.build("fill", &[]);
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        let mut command = host.under_vramp("--summary", "env");
+        command.env("VRAMP_CACHE_DIR", host.0.path("cache"));
+        let ran = finish(command.args(["LD_LIBRARY_PATH=.", "./fill", "32"]).env("ROUTE", name));
+        assert_eq!(served(&ran.stderr, "plain"), 1, "{name}");
+    }
+}
+
+#[test]
+fn the_program_ignores_the_signals_that_it_would_alone() {
+    let host = Host::simulated();
+    for trap in ["", "trap '' PIPE;"] {
+        let ignored = |before: &str| {
+            let script = format!("{trap} {before} grep SigIgn /proc/self/status");
+            finish(host.command("sh").args(["-c", &script])).stdout
+        };
+        for options in BOTH_WAYS {
+            assert_eq!(ignored(&format!("'{VRAMP}' run {options} --")), ignored(""));
+        }
+    }
 }
 
 #[test]
