@@ -30,7 +30,7 @@ fn alloc_pinned(machine: &mut Machine, len: usize, flags: u32) -> Result<u64> {
     }
     machine.check_no_capture(true)?;
     let memory = machine.gpu.device.alloc_pinned(len, HostCaching::Cached)?;
-    Ok(machine.add(memory.as_ptr() as u64, len, Memory::Pinned(memory, flags & 4 | 2)))
+    Ok(machine.add(memory.as_ptr() as u64, len, Memory::Pinned(memory, flags | 2)))
 }
 
 fn free(machine: &mut Machine, ptr: u64, wanted: impl Fn(&Memory) -> bool) -> Result {

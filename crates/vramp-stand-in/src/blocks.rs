@@ -1,10 +1,10 @@
 //! The live blocks that vramp has served, by their pointers.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::sync::LazyLock;
 
 use device_cache::Buffer;
-use gpu_sys::PointerTable;
+use gpu_sys::{PointerTable, StreamId};
 use numa_host::PinnedBuffer;
 
 use crate::pools::Pool;
@@ -32,11 +32,12 @@ pub enum Memory {
     Ordered {
         buffer: Option<Buffer>,
         pool: &'static Pool,
-        /// Whether a shortcut has served it, so that a free on its stream makes no driver call.
-        is_hit: bool,
+        /// The stream whose shortcut has served it, on which a free makes no driver call.
+        hit_on: Option<StreamId>,
     },
     Pinned {
         _buffer: Box<PinnedBuffer<u8>>,
+        flags: c_uint,
     },
 }
 

@@ -29,7 +29,6 @@ static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
 /// It is made at the first use. That fails in a process which has outlived `vramp run`, and its folder.
 static WRITER: ProcessMutex<rank::Leaf, Option<Option<Writer>>> = ProcessMutex::new();
 
-#[inline(always)]
 fn with_writer<T>(body: impl FnOnce(&mut Writer) -> T) -> Option<T> {
     let folder = SETTINGS.folder.as_ref()?;
     let create = || {
@@ -45,14 +44,13 @@ pub fn trace_path() -> Option<PathBuf> {
 }
 
 /// Makes a request for memory: by `serve`, or by `real` if that gives `None`. `handle` reads the result.
-#[inline(always)]
 pub fn allocate(
     (call, kind): (Call, Option<Kind>),
     serve: impl FnOnce() -> Option<Status>,
     real: impl FnOnce() -> Status,
     handle: impl FnOnce() -> (u64, usize),
 ) -> Status {
-    if SETTINGS.folder.is_none() {
+    if !is_kept() {
         return serve().unwrap_or_else(real);
     }
     let site = kind.and_then(site_of);
@@ -81,7 +79,6 @@ fn note(
 }
 
 /// It is noted before the `call`, after which another thread may be given the same handle.
-#[inline(always)]
 pub fn release(kind: Kind, handle: u64, call: impl FnOnce() -> Status) -> Status {
     if !SETTINGS.has_sites {
         return call();
@@ -107,7 +104,10 @@ pub fn note_bypass() {
     with_writer(Writer::note_bypass);
 }
 
-#[inline(always)]
+pub fn is_kept() -> bool {
+    SETTINGS.folder.is_some()
+}
+
 pub fn has_sites() -> bool {
     SETTINGS.has_sites
 }

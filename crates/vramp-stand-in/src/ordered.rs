@@ -6,10 +6,9 @@ use crate::blocks::{BLOCKS, Block, Memory};
 use crate::device::aligned;
 use crate::driver::{self, Handle, SUCCESS, Status, real};
 use crate::streams::with_stream;
-use crate::{captures, memory, shortcuts};
+use crate::{captures, log, memory, shortcuts};
 
 /// With no pool `named`, it is the current one of the stream's device.
-#[inline(never)]
 pub fn alloc(len: usize, named: Option<Handle>, handle: Handle) -> Option<Result<u64, Status>> {
     with_stream(handle, |process, stream| {
         let stream = stream.filter(|_| len > 0 && !process.has_captures())?;
@@ -18,16 +17,17 @@ pub fn alloc(len: usize, named: Option<Handle>, handle: Handle) -> Option<Result
             None => process.device(stream.ordinal)?.current_pool.as_ref(),
         };
         let pool = *pool.filter(|pool| pool.is_served.load(Relaxed))?;
-        shortcuts::remember(handle, stream, named, pool);
+        if !log::is_kept() {
+            shortcuts::remember(handle, stream, named, pool);
+        }
         Some(memory::answer(stream.instance.alloc(aligned(len)))?.map(|buffer| {
             pool.used.add(len as u64);
             let (ptr, buffer) = (buffer.ptr(), Some(buffer));
-            Block::insert(ptr, len, stream.ordinal, Memory::Ordered { buffer, pool, is_hit: false })
+            Block::insert(ptr, len, stream.ordinal, Memory::Ordered { buffer, pool, hit_on: None })
         }))
     })
 }
 
-#[inline(never)]
 pub fn free(ptr: u64, handle: Handle) -> Option<Status> {
     with_stream(handle, |process, stream| {
         let Some(block) = BLOCKS.remove(ptr) else { return memory::unknown(process, ptr) };

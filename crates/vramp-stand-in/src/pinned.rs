@@ -19,8 +19,13 @@ pub fn alloc(len: usize, flags: c_uint) -> Option<Result<u64, Status>> {
         let cache = &device.pinned[usize::from(flags & WRITE_COMBINED != 0)];
         let buffer = (!process.has_captures()).then(|| cache.alloc(len).ok())??;
         device.pinned_used.add(len as u64);
-        let ptr = buffer.as_ptr() as u64;
-        Some(Ok(Block::insert(ptr, len, device.ordinal, Memory::Pinned { _buffer: buffer.into() })))
+        let (ptr, flags) = (buffer.as_ptr() as u64, flags | DEVICE_MAP);
+        Some(Ok(Block::insert(
+            ptr,
+            len,
+            device.ordinal,
+            Memory::Pinned { _buffer: buffer.into(), flags },
+        )))
     })
 }
 

@@ -3,17 +3,22 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
+
 /// The driver grows a pool by multiples of this.
 const STEP: u64 = 32 << 20;
 
 /// Live bytes, and two of their peaks.
 #[derive(Default)]
-pub struct Gauge {
-    now: AtomicU64,
+pub struct Gauge(BiasedLock<rank::Leaf, Readings>);
+
+#[derive(Default)]
+struct Readings {
+    now: u64,
     /// Since the program last reset it.
-    peak: AtomicU64,
+    peak: u64,
     /// Since the janitor last looked.
-    recent_peak: AtomicU64,
+    recent_peak: u64,
 }
 
 /// A pool of one device's memory. The handle that the program has is a real, empty pool's.
@@ -31,33 +36,39 @@ pub struct Pool {
 impl Gauge {
     #[inline(always)]
     pub fn add(&self, bytes: u64) {
-        let now = self.now.fetch_add(bytes, Relaxed) + bytes;
-        for peak in [&self.peak, &self.recent_peak] {
-            if now > peak.load(Relaxed) {
-                peak.fetch_max(now, Relaxed);
-            }
-        }
+        self.change(|it| {
+            it.now += bytes;
+            (it.peak, it.recent_peak) = (it.peak.max(it.now), it.recent_peak.max(it.now));
+        });
     }
 
     #[inline(always)]
     pub fn sub(&self, bytes: u64) {
-        self.now.fetch_sub(bytes, Relaxed);
+        self.change(|it| it.now -= bytes);
     }
 
     pub fn now(&self) -> u64 {
-        self.now.load(Relaxed)
+        self.0.with(|it| it.now)
     }
 
     pub fn peak(&self) -> u64 {
-        self.peak.load(Relaxed).max(self.now())
+        self.0.with(|it| it.peak.max(it.now))
     }
 
     pub fn reset_peak(&self) {
-        self.peak.store(0, Relaxed);
+        self.0.with(|it| it.peak = 0);
     }
 
     pub fn take_recent_peak(&self) -> u64 {
-        self.recent_peak.swap(self.now(), Relaxed).max(self.now())
+        self.0.with(|it| std::mem::replace(&mut it.recent_peak, it.now))
+    }
+
+    #[inline(always)]
+    fn change(&self, body: impl FnOnce(&mut Readings)) {
+        CurrentThread::with_index(
+            #[inline(always)]
+            |thread| self.0.with_as(thread, body),
+        );
     }
 }
 

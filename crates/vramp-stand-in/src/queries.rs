@@ -1,6 +1,6 @@
 //! Questions about memory, which the driver would answer for a cache's segments and not for the blocks.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::blocks::{BLOCKS, Block, Memory};
@@ -15,6 +15,7 @@ pub struct Facts {
     pub len: usize,
     id: u64,
     pool: Option<Handle>,
+    pub pinned_flags: Option<c_uint>,
 }
 
 /// The pointer to ask the driver about, and what to correct in its answer.
@@ -42,11 +43,12 @@ impl Facts {
         /// The driver's own ids count up from a small number.
         static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 48);
         let id = *block.id.get_or_insert_with(|| NEXT_ID.fetch_add(1, Relaxed));
-        let pool = match &block.memory {
-            Memory::Ordered { pool, .. } => Some(pool.handle.load(Relaxed)),
-            _ => None,
+        let (pool, pinned_flags) = match &block.memory {
+            Memory::Plain { .. } => (None, None),
+            Memory::Ordered { pool, .. } => (Some(pool.handle.load(Relaxed)), None),
+            Memory::Pinned { flags, .. } => (None, Some(*flags)),
         };
-        Self { start: block.ptr, len: block.len, id, pool }
+        Self { start: block.ptr, len: block.len, id, pool, pinned_flags }
     }
 
     /// The value of a `CUpointer_attribute`, if the driver's would be wrong. Each of these has 64 bits.

@@ -4,8 +4,10 @@
 //! makes no driver call, so it cannot disturb a capture that another thread begins meanwhile.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use gpu_sys::StreamId;
 use gpu_sys::lock::CurrentThread;
 
 use crate::blocks::{BLOCKS, Block, Memory};
@@ -23,6 +25,7 @@ struct Shortcut {
     version: u64,
     key: StreamKey,
     stream: NonNull<ServedStream>,
+    id: StreamId,
     /// The pool that the call has named, if any, and the one that has served it.
     named: Option<Handle>,
     pool: &'static Pool,
@@ -34,9 +37,9 @@ thread_local! {
 
 /// The caller holds the process's lock, and no capture is open.
 pub fn remember(handle: Handle, stream: &ServedStream, named: Option<Handle>, pool: &'static Pool) {
-    let (version, stream) = (process::version(), stream.into());
+    let (version, id, stream) = (process::version(), stream.instance.stream().id(), stream.into());
     let shortcut =
-        threads::key_of(handle).map(|key| Shortcut { version, key, stream, named, pool });
+        threads::key_of(handle).map(|key| Shortcut { version, key, stream, id, named, pool });
     SHORTCUTS.with(|all| all[place_of(handle)].set(shortcut));
 }
 
@@ -44,17 +47,31 @@ pub fn remember(handle: Handle, stream: &ServedStream, named: Option<Handle>, po
 /// No other thread may destroy the stream or its context meanwhile, which CUDA forbids too.
 #[inline(always)]
 pub unsafe fn alloc(len: usize, named: Option<Handle>, handle: Handle) -> Option<u64> {
-    let Shortcut { stream, pool, .. } = find(handle).filter(|it| it.named == named)?;
+    let Shortcut { stream, id, pool, .. } = find(handle).filter(|it| it.named == named)?;
     // SAFETY: only such a destruction drops it, and any earlier one has changed the version.
     let ServedStream { instance, ordinal, .. } = unsafe { stream.as_ref() };
     CurrentThread::with_index(
         #[inline(always)]
         |thread| {
-            let buffer = instance.alloc_if_hit(thread, aligned(len))?;
-            let ptr = buffer.ptr();
-            let memory = Memory::Ordered { buffer: Some(buffer), pool, is_hit: true };
+            // A drop during a panic would need its address, and so keep it out of the registers.
+            let buffer = ManuallyDrop::new(instance.alloc_if_hit(thread, aligned(len))?);
+            let (ptr, ordinal) = (buffer.ptr(), *ordinal);
+            BLOCKS.insert_with(
+                thread,
+                ptr,
+                #[inline(always)]
+                move || {
+                    let buffer = Some(ManuallyDrop::into_inner(buffer));
+                    Block {
+                        ptr,
+                        len,
+                        ordinal,
+                        id: None,
+                        memory: Memory::Ordered { buffer, pool, hit_on: Some(id) },
+                    }
+                },
+            );
             pool.used.add(len as u64);
-            BLOCKS.insert_as(thread, ptr, Block { ptr, len, ordinal: *ordinal, id: None, memory });
             Some(ptr)
         },
     )
@@ -63,11 +80,10 @@ pub unsafe fn alloc(len: usize, named: Option<Handle>, handle: Handle) -> Option
 /// Frees a block that this thread has got by a hit on the same stream.
 ///
 /// # Safety
-/// As for `alloc`.
+/// As for `alloc`. The stream is then still served, so this is not the last of its buffers to keep it.
 #[inline(always)]
 pub unsafe fn free(ptr: u64, handle: Handle) -> Option<()> {
-    // SAFETY: as in `alloc`.
-    let own = unsafe { find(handle)?.stream.as_ref() }.instance.stream().id();
+    let own = Some(find(handle)?.id);
     CurrentThread::with_index(
         #[inline(always)]
         |thread| {
@@ -76,13 +92,12 @@ pub unsafe fn free(ptr: u64, handle: Handle) -> Option<()> {
                 ptr,
                 #[inline(always)]
                 |slot| {
-                    let Block {
-                        len, memory: Memory::Ordered { buffer, pool, is_hit: true }, ..
-                    } = slot.as_mut()?
+                    let Block { len, memory: Memory::Ordered { buffer, pool, hit_on }, .. } =
+                        slot.as_mut()?
                     else {
                         return None;
                     };
-                    let taken = (buffer.take_if(|it| it.stream().id() == own)?, *pool, *len);
+                    let taken = (buffer.take_if(|_| *hit_on == own)?, *pool, *len);
                     // Nothing is left in it that needs a drop.
                     std::mem::forget(slot.take());
                     Some(taken)

@@ -52,14 +52,26 @@ impl<T> PointerTable<T> {
     #[inline(always)]
     pub fn insert_as(&self, thread: CurrentThread<'_>, ptr: u64, block: T) {
         // A drop during a panic would need its address, and so keep it out of the registers.
-        let (block, own) = (ManuallyDrop::new(block), thread.index() % STRIPES);
+        let block = ManuallyDrop::new(block);
+        self.insert_with(
+            thread,
+            ptr,
+            #[inline(always)]
+            || ManuallyDrop::into_inner(block),
+        );
+    }
+
+    /// The same for a block that is slow to move, and so is made in its place.
+    #[inline(always)]
+    pub fn insert_with(&self, thread: CurrentThread<'_>, ptr: u64, make: impl FnOnce() -> T) {
+        let own = thread.index() % STRIPES;
         if own >= self.used.load(Ordering::Relaxed) {
             self.used.fetch_max(own + 1, Ordering::Relaxed);
         }
         self.stripes[own].stripe.with_inlined(
             thread,
             #[inline(always)]
-            |stripe| std::mem::forget(stripe.add(ptr).replace(ManuallyDrop::into_inner(block))),
+            |stripe| std::mem::forget(stripe.add(ptr).replace(make())),
         );
     }
 

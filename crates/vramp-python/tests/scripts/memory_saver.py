@@ -35,6 +35,10 @@ def as_sglang():
     with saver.cuda_graph(cuda_graph=graph, pool=None, stream=None, tag="cuda_graph"):
         output = weights.clone()
     assert saver.enabled and saver.get_cpu_backup(weights) is None
+    # The first sleep makes a stream, for which the driver may take a page once.
+    pause("kv_cache", SIZE - 2 * MIB)
+    saver.resume("kv_cache")
+    cache.fill_(3)
     for tag, size in [
         ("kv_cache", SIZE),
         ("weights", 2 * SIZE),

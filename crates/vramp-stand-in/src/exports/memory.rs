@@ -10,7 +10,6 @@ use crate::pool_calls::{self, Access, PoolProperties};
 use crate::{captures, log, memory, ordered, pinned, queries, shortcuts};
 
 /// Serves a request for `len` bytes, whose pointer goes to `out`.
-#[inline(always)]
 unsafe fn allocate(
     (call, kind): (Call, Option<Kind>),
     (out, len): (*mut u64, usize),
@@ -33,15 +32,24 @@ unsafe fn allocate_on(
     (out, len): (*mut u64, usize),
     real: impl Fn() -> Status,
 ) -> Status {
-    // What a capture allocates belongs to its graph, and is no leak.
-    let is_of_graph = log::has_sites() && captures::is_captured(stream);
-    let call = (Call::StreamOrdered, (!is_of_graph).then_some(Kind::DeviceMemory));
-    let serve = || {
-        unsafe { shortcuts::alloc(len, named, stream) }
-            .map(Ok)
-            .or_else(|| ordered::alloc(len, named, stream))
-    };
-    unsafe { allocate(call, (out, len), serve, real) }
+    match if out.is_null() { None } else { unsafe { shortcuts::alloc(len, named, stream) } } {
+        Some(ptr) => unsafe { out.write(ptr) },
+        None => {
+            return in_full(move || {
+                // What a capture allocates belongs to its graph, and is no leak.
+                let is_of_graph = log::has_sites() && captures::is_captured(stream);
+                let call = (Call::StreamOrdered, (!is_of_graph).then_some(Kind::DeviceMemory));
+                unsafe { allocate(call, (out, len), || ordered::alloc(len, named, stream), real) }
+            });
+        }
+    }
+    SUCCESS
+}
+
+/// Keeps the rest of a call out of the function that has its shortcut.
+#[inline(never)]
+fn in_full(call: impl FnOnce() -> Status) -> Status {
+    call()
 }
 
 const PINNED: (Call, Option<Kind>) = (Call::Pinned, Some(Kind::PinnedMemory));
@@ -74,10 +82,12 @@ export! { real, meant;
         allocate_on(meant(stream), Some(pool), (out, len), real)
     }
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(ptr: u64, stream: Handle) {
-        log::release(Kind::DeviceMemory, ptr, || match shortcuts::free(ptr, meant(stream)) {
+        let stream = meant(stream);
+        let free = move || ordered::free(ptr, stream).unwrap_or_else(real);
+        match shortcuts::free(ptr, stream) {
             Some(()) => SUCCESS,
-            None => ordered::free(ptr, meant(stream)).unwrap_or_else(real),
-        })
+            None => in_full(move || log::release(Kind::DeviceMemory, ptr, free)),
+        }
     }
 
     fn cuMemHostAlloc(out: *mut u64, len: usize, flags: c_uint) {
@@ -130,7 +140,12 @@ export! { real, meant;
         status
     }
     fn cuMemHostGetFlags(flags: *mut c_uint, ptr: u64) {
-        real!(cuMemHostGetFlags(flags, queries::look_up(ptr).0))
+        let (ptr, facts) = queries::look_up(ptr);
+        let status = real!(cuMemHostGetFlags(flags, ptr));
+        if let Some(ours) = facts.and_then(|facts| facts.pinned_flags).filter(|_| status == SUCCESS) {
+            flags.write(ours);
+        }
+        status
     }
     fn cuMemHostGetDevicePointer_v2(out: *mut u64, ptr: u64, flags: c_uint) {
         real!(cuMemHostGetDevicePointer_v2(out, queries::look_up(ptr).0, flags))

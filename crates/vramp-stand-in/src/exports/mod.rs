@@ -32,7 +32,7 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         #[allow(unused_variables, unused_unsafe)]
         unsafe extern "C" fn $name($($argument: $type),*) -> $crate::driver::Status {
-            let $real = || unsafe { $crate::driver::real!($name($($argument),*)) };
+            let $real = move || unsafe { $crate::driver::real!($name($($argument),*)) };
             let $meant = |stream| if stream == 0 { $crate::driver::$null } else { stream };
             unsafe { $body }
         }

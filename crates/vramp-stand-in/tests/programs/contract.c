@@ -160,7 +160,8 @@ static void queries(void) {
   SHOW(attribute(plain(5 * MIB), BUFFER_ID) == id);
   for (unsigned asked = 0, flags; asked < 8; asked++) {
     void* host;
-    MUST(cuMemHostAlloc(&host, 1000, asked));
+    // For a small block the driver gives the flags of the first block in its page.
+    MUST(cuMemHostAlloc(&host, 4 * MIB, asked));
     MUST(cuMemHostGetFlags(&flags, host));
     MUST(cuMemHostGetDevicePointer(&mapped, host, 0));
     SHOW(flags);

@@ -26,10 +26,7 @@ pub fn prepare(command: &mut Command) -> Result<bool, Failure> {
         install(&library()?, &driver, &parent).map_err(|it| Failure::NoCache(parent, it))?;
     // The preload serves a program with a search path of its own. The path serves one that drops the preload.
     command.env("LD_LIBRARY_PATH", prepend(folder.as_os_str(), "LD_LIBRARY_PATH"));
-    // That variable cannot hold a space.
-    let has_space = folder.as_os_str().as_bytes().contains(&b' ');
-    let preload = if has_space { DRIVER.into() } else { folder.join(DRIVER) };
-    command.env("LD_PRELOAD", append("LD_PRELOAD", preload.as_os_str()));
+    command.env("LD_PRELOAD", append("LD_PRELOAD", folder.join(DRIVER).as_os_str()));
     // AddressSanitizer would otherwise refuse to run behind any preloaded library.
     command.env("ASAN_OPTIONS", prepend("verify_asan_link_order=0".as_ref(), "ASAN_OPTIONS"));
     Ok(true)
@@ -63,8 +60,8 @@ fn cache_folder() -> Result<PathBuf, Failure> {
     let folder = named.or_else(|| Some(dirs::cache_dir()?.join("vramp")));
     let folder = folder.and_then(|it| std::path::absolute(it).ok());
     let is_usable =
-        |it: &PathBuf| !it.as_os_str().as_bytes().iter().any(|byte| b":;$".contains(byte));
-    let advice = "set VRAMP_CACHE_DIR to a folder with none of `:;$` in its name";
+        |it: &PathBuf| !it.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte));
+    let advice = "set VRAMP_CACHE_DIR to a folder with no space and none of `:;$` in its path, which the loader cannot take";
     folder.filter(is_usable).ok_or(Failure::Usage(advice))
 }
 

@@ -39,7 +39,7 @@ impl Host {
         let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let path = [own.into()].into_iter().chain(std::env::split_paths(&inherited));
         command.env("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap()).current_dir(own);
-        command.env("VRAMP_CACHE_DIR", self.0.path("the cache")).env_remove("VRAMP_CONF");
+        command.env("VRAMP_CACHE_DIR", self.0.path("cache")).env_remove("VRAMP_CONF");
         command
     }
 
@@ -129,6 +129,8 @@ fn the_settings_give_any_program_a_limit_spill_and_a_recording() {
     let replayed = crate::vramp("replay", &host.0.path("job.csv"), "--json");
     assert_eq!(replayed.json()["peak_requested_bytes"], 256 << 20);
 
+    let refused = finish(host.under_vramp("", &program).env("VRAMP_CACHE_DIR", "a b"));
+    assert_eq!((refused.code, refused.stderr.contains("no space")), (125, true));
     let refused = fill("limt:1GiB");
     assert_eq!((refused.code, &*refused.stdout), (125, ""));
     assert!(refused.stderr.contains("limt"), "{}", refused.stderr);
@@ -175,7 +177,6 @@ fn a_script_that_sets_its_own_search_path_is_served_by_both_names() {
     host.build("fill", &[]);
     for name in ["libcuda.so", "libcuda.so.1"] {
         let mut command = host.under_vramp("--summary", "env");
-        command.env("VRAMP_CACHE_DIR", host.0.path("cache"));
         let ran = finish(command.args(["LD_LIBRARY_PATH=.", "./fill", "32"]).env("ROUTE", name));
         assert_eq!(served(&ran.stderr, "plain"), 1, "{name}");
     }
