@@ -38,7 +38,7 @@ def as_sglang():
     # The first sleep makes a stream, for which the driver may take a page once.
     pause("kv_cache", SIZE - 2 * MIB)
     saver.resume("kv_cache")
-    cache.fill_(3)
+    cache.copy_(torch.full((SIZE,), 3, dtype=torch.uint8))
     for tag, size in [
         ("kv_cache", SIZE),
         ("weights", 2 * SIZE),
