@@ -79,6 +79,13 @@ impl DeviceCache {
         self.0.shared.named.lock().get(name)?.upgrade().map(Self)
     }
 
+    /// All named pools that [`find_pool`](Self::find_pool) would find, by name.
+    pub fn named_pools(&self) -> Vec<Self> {
+        let all =
+            |()| self.0.shared.named.lock().values().filter_map(Weak::upgrade).map(Self).collect();
+        self.check_not_forked().map(all).unwrap_or_default()
+    }
+
     /// Its name, if it is a named pool.
     pub fn name(&self) -> Option<&str> {
         self.pool().name.as_deref()

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use bytesize::ByteSize;
-use gpu_sys::DevicePtr;
+use gpu_sys::{Cause, DevicePtr};
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,6 +20,15 @@ impl Error {
     /// What went wrong.
     pub fn kind(&self) -> &ErrorKind {
         &self.0
+    }
+
+    /// Whether memory has run out or a limit is reached, so that the call may succeed once some is freed.
+    pub fn is_out_of_memory(&self) -> bool {
+        match self.kind() {
+            ErrorKind::OutOfMemory(_) => true,
+            ErrorKind::Driver(error) => error.is_out_of_memory(),
+            _ => false,
+        }
     }
 
     /// What went wrong, by value.
@@ -155,17 +164,28 @@ impl ConfigError {
 }
 
 /// A trace or a snapshot cannot be written.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot write {}: {message}", path.display())]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileError {
     path: PathBuf,
     kind: io::ErrorKind,
-    message: Box<str>,
+    cause: Cause,
+}
+
+impl fmt::Display for FileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot write {}: {}", self.path.display(), self.cause)
+    }
+}
+
+impl std::error::Error for FileError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.cause.source()
+    }
 }
 
 impl FileError {
-    pub(crate) fn new(path: &Path, error: &io::Error) -> Self {
-        Self { path: path.into(), kind: error.kind(), message: error.to_string().into() }
+    pub(crate) fn new(path: &Path, error: io::Error) -> Self {
+        Self { path: path.into(), kind: error.kind(), cause: Cause::new(error.to_string(), error) }
     }
 
     /// The file.

@@ -40,7 +40,7 @@ impl DeviceCache {
         }
         self.device().poll_deferred();
         let all = self.pool().members().into_iter().map(|member| member.stats());
-        all.filter(|stats| stats.users + stats.driver_allocations > 0).collect()
+        all.filter(|stats| !stats.is_deleted()).collect()
     }
 }
 

@@ -12,7 +12,7 @@
 // 11. buffer
 // 12. instance
 // 13. cache, external, scratch, uses
-// 14. internals, raw, sleep, snapshot, spill, transfer
+// 14. internals, metrics, raw, sleep, snapshot, spill, transfer
 // 15. cudarc, graphs
 
 //! A stream-aware caching allocator for CUDA device memory.
@@ -43,7 +43,9 @@
 //! ```
 //!
 //! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`]. The first also adds the
-//! module `cudarc`, with typed buffers for programs that use that crate.
+//! module `cudarc`, with typed buffers for programs that use that crate. `f16` lets those hold
+//! half types, and with `serde` the [`Metrics`] and statistics implement `Serialize`.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod buffer;
 mod cache;
@@ -61,6 +63,7 @@ mod internals;
 mod lease;
 #[cfg(all(test, vramp_loom))]
 mod loom_model;
+mod metrics;
 mod once_box;
 mod output;
 mod placement;
@@ -89,6 +92,7 @@ pub use error::{
 };
 pub use gpu_sys;
 pub use instance::Instance;
+pub use metrics::{Metrics, PoolMetrics};
 pub use raw::{CurrentGuard, RawBlock};
 pub use request::ALIGNMENT;
 pub use scratch::Scratch;

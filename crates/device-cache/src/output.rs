@@ -26,7 +26,7 @@ pub(crate) fn resolve(pattern: &Path, device: &Device) -> Result<PathBuf, FileEr
             false => Err(io::ErrorKind::NotADirectory.into()),
         }
     });
-    checked.map_err(|error| FileError::new(&filled, &error))
+    checked.map_err(|error| FileError::new(&filled, error))
 }
 
 /// Creates `a.csv`, or the first of `a.2.csv`, `a.3.csv` and so on that does not exist.
@@ -38,7 +38,7 @@ pub(crate) fn create_unused(path: &Path) -> Result<(File, PathBuf), FileError> {
         match File::create_new(&name) {
             Ok(file) => return Ok((file, name)),
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists && number < MAX_NUMBER => {}
-            Err(error) => return Err(FileError::new(&name, &error)),
+            Err(error) => return Err(FileError::new(&name, error)),
         }
         number += 1;
         name = path.with_extension(number.to_string());

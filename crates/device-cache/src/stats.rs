@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// Peaks of requested and allocated bytes are exact with one stream or with
 /// [`Config::exact_peaks`](crate::Config::exact_peaks) or while recording, and otherwise lower bounds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// The sum of the lengths of live buffers.
@@ -44,6 +45,7 @@ pub struct Stats {
 
 /// Tells a process's graph pools apart. It is never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct PoolId(u64);
 
 impl PoolId {
@@ -61,6 +63,7 @@ impl PoolId {
 /// A graph pool's figures at one moment. The pool is deleted when both `users` and
 /// `driver_allocations` are zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct PoolStats {
     /// Which pool this is.
@@ -86,6 +89,12 @@ pub struct PoolStats {
     pub peak_allocated_bytes: usize,
     /// Live buffers, with those that only a graph keeps.
     pub live_buffers: usize,
+}
+
+impl PoolStats {
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.users + self.driver_allocations == 0
+    }
 }
 
 /// A number of bytes and its peak, which any thread may read.

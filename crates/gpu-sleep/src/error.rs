@@ -80,6 +80,18 @@ pub enum Error {
     Host(#[from] numa_host::Error),
 }
 
+impl Error {
+    /// Whether memory has run out or a limit is reached, so that the call may succeed once some is freed.
+    pub fn is_out_of_memory(&self) -> bool {
+        match self {
+            Self::OutOfMemory { .. } | Self::HostFull { .. } => true,
+            Self::Cache(error) => error.is_out_of_memory(),
+            Self::Host(error) => error.is_out_of_memory(),
+            _ => false,
+        }
+    }
+}
+
 impl From<gpu_sys::Error> for Error {
     fn from(error: gpu_sys::Error) -> Self {
         match error.kind() {

@@ -31,6 +31,7 @@
 //! ```
 //!
 //! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`].
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod backup;
 mod contents;

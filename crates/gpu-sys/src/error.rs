@@ -1,11 +1,15 @@
 //! What can go wrong.
 
+use std::fmt;
+
+use crate::cause::Cause;
+
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed call.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", .0.message)]
+#[error(transparent)]
 pub struct Error(Box<Failure>);
 
 /// Boxed, so that a success returns in a register.
@@ -13,7 +17,19 @@ pub struct Error(Box<Failure>);
 struct Failure {
     kind: ErrorKind,
     call: Option<Call>,
-    message: Box<str>,
+    message: Cause,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.fmt(f)
+    }
+}
+
+impl std::error::Error for Failure {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.message.source()
+    }
 }
 
 /// Why a call failed.
@@ -184,6 +200,11 @@ impl Error {
         self.0.kind
     }
 
+    /// Whether memory has run out, so that the call may succeed once some is freed.
+    pub fn is_out_of_memory(&self) -> bool {
+        self.kind() == ErrorKind::OutOfMemory
+    }
+
     /// The driver call that failed, unless the error arose before any.
     pub fn call(&self) -> Option<Call> {
         self.0.call
@@ -194,19 +215,25 @@ impl Error {
         Self::new(ErrorKind::LaunchRefused, format!("the graph cannot be launched: {reason}"))
     }
 
+    /// The same, where another error is the reason.
+    pub fn launch_refused_by(source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        let message = Self::launch_refused(&source.to_string()).to_string();
+        Self::new(ErrorKind::LaunchRefused, Cause::new(message, source))
+    }
+
     /// For the other vramp crates alone.
     #[doc(hidden)]
-    pub fn invalid_argument(message: impl Into<Box<str>>) -> Self {
+    pub fn invalid_argument(message: impl Into<Cause>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cause>) -> Self {
         Self(Box::new(Failure { kind, call: None, message: message.into() }))
     }
 
-    pub(crate) fn in_call(call: Call, kind: ErrorKind, cause: impl std::fmt::Display) -> Self {
+    pub(crate) fn in_call(call: Call, kind: ErrorKind, cause: impl fmt::Display) -> Self {
         let advice = match kind {
             ErrorKind::CaptureBroken => BROKEN_CAPTURE,
             ErrorKind::CaptureUnjoined => {

@@ -1,12 +1,13 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. error, host_memory, kept_descriptor, lock
-// 2. pointer_table, process
-// 3. backend, process_mutex
-// 4. device
-// 5. driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, supplied, transfer
-// 6. cuda, graph
-// 7. capture
-// 8. sim, sync
+// 1. cause
+// 2. error, host_memory, kept_descriptor, lock
+// 3. pointer_table, process
+// 4. backend, process_mutex
+// 5. device
+// 6. driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, supplied, transfer
+// 7. cuda, graph
+// 8. capture
+// 9. sim, sync
 
 //! CUDA devices, streams, events, graphs and memory, on the real driver or a simulated GPU.
 //!
@@ -42,12 +43,13 @@
 //! # #[cfg(not(feature = "sim"))]
 //! # fn main() {}
 //! ```
-
+#![cfg_attr(docsrs, feature(doc_cfg))]
 // With no backend there is no way to make a `Driver`.
 #![cfg_attr(not(any(feature = "cuda", feature = "sim")), allow(dead_code))]
 
 mod backend;
 mod capture;
+mod cause;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
@@ -85,6 +87,7 @@ pub use backend::{
     CaptureMode, HostCaching, LegacyHandle, MemoryInfo, PageFeatures, PoolSharing, RawStream,
 };
 pub use capture::{Capture, OpenCapture};
+pub use cause::Cause;
 pub use device::{
     Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
     HiddenCaptures, MappedPage, PageId, PageLender, Resources, Stream, StreamId, StreamTag,

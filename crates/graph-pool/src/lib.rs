@@ -39,6 +39,7 @@
 //!
 //! For a capture that other code begins and ends, see [`GraphPool::announce`]. The features `cuda`
 //! (default) and `sim` turn on those of [`device_cache`].
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod announcement;
 mod capture;

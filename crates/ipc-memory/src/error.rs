@@ -93,6 +93,15 @@ impl Error {
         &self.0
     }
 
+    /// Whether memory has run out or a limit is reached, so that the call may succeed once some is freed.
+    pub fn is_out_of_memory(&self) -> bool {
+        match self.kind() {
+            ErrorKind::OutOfMemory | ErrorKind::Quota => true,
+            ErrorKind::Cache(error) => error.is_out_of_memory(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn returning<T>(self, value: T) -> Refused<T> {
         Refused { error: self, value }
     }

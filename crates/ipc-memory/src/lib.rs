@@ -43,6 +43,7 @@
 //!
 //! No stream is ever made to wait for another process, so a dead peer cannot hang this one. The
 //! features `cuda` (default) and `sim` turn on those of [`device_cache`].
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod allocation;
 mod client;

@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use bytesize::ByteSize;
+use gpu_sys::Cause;
 
 use crate::{IdSet, Obstacle, Stats};
 
@@ -16,6 +17,30 @@ impl Error {
     /// What went wrong.
     pub fn kind(&self) -> &ErrorKind {
         &self.0
+    }
+
+    /// Whether memory has run out or a limit is reached, so that the call may succeed once some is freed.
+    pub fn is_out_of_memory(&self) -> bool {
+        use ErrorKind::{HostTooSmall, LimitReached, LockedMemoryLimit, System};
+        matches!(
+            self.kind(),
+            HostTooSmall { .. }
+                | LimitReached { .. }
+                | LockedMemoryLimit { .. }
+                | System { errno: libc::ENOMEM, .. }
+        ) || self.driver_kind() == Some(gpu_sys::ErrorKind::OutOfMemory)
+    }
+
+    /// `what` is the file or the library that has failed.
+    pub(crate) fn of_topology(
+        what: impl std::fmt::Display,
+        source: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        ErrorKind::Topology(Cause::new(
+            format!("cannot read the NUMA topology: {what}: {source}"),
+            source,
+        ))
+        .into()
     }
 
     /// Why the driver failed, if it did.
@@ -34,8 +59,8 @@ impl Error {
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The description of the machine is missing or malformed.
-    #[error("cannot read the NUMA topology: {0}")]
-    Topology(Box<str>),
+    #[error(transparent)]
+    Topology(Cause),
     /// The text is no PCI address.
     #[error("{0:?} is not a PCI address such as 0000:3b:00.0")]
     BadPciAddress(Box<str>),
@@ -90,6 +115,7 @@ pub enum ErrorKind {
         /// The limit.
         limit: u64,
         /// The driver's error.
+        #[source]
         cause: gpu_sys::Error,
     },
     /// The driver would not pin, for another reason.
@@ -99,6 +125,7 @@ pub enum ErrorKind {
         /// What was to be pinned.
         requested: usize,
         /// The driver's error.
+        #[source]
         cause: gpu_sys::Error,
     },
     /// The size in bytes, or the last address, overflows.
@@ -143,8 +170,8 @@ pub enum ErrorKind {
     #[error("the stream or device belongs to another driver than the pinned memory")]
     WrongDriver,
     /// A stream of cudarc cannot be used, or its context holds an error.
-    #[error("{0}")]
-    Cudarc(Box<str>),
+    #[error(transparent)]
+    Cudarc(Cause),
     /// This is a forked child, and the memory is its parent's.
     #[error("this process is a forked child, which cannot use its parent's pinned memory")]
     Forked,

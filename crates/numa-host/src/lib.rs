@@ -49,6 +49,7 @@
 //! | `cuda` (default) | The CUDA driver, and the module `cudarc`: safe copies with that crate's slices |
 //! | `sim` | The simulated GPU of [`gpu_sys`] |
 //! | `hwloc` | `Topology::from_hwloc`. It links libhwloc 2. |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod buffer;
 mod cache;

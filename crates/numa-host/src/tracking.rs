@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 /// A cache's memory at one moment. Pinned bytes are live, pending or cached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// All that is pinned, registered memory included.

@@ -83,7 +83,9 @@ fn unpacked(folder: &Path, name: &str) -> PathBuf {
 /// A repository of the files as they are now, whether or not they are committed.
 fn commit(shell: &Shell, folder: &Path) -> Result<Source> {
     shell.create_dir(folder)?;
-    cmd!(shell, "cp -r Cargo.toml Cargo.lock crates xtask {folder}").quiet().run()?;
+    cmd!(shell, "cp -r Cargo.toml Cargo.lock LICENSE-APACHE LICENSE-MIT crates xtask {folder}")
+        .quiet()
+        .run()?;
     let author = ["-c", "user.name=xtask", "-c", "user.email=", "-c", "commit.gpgsign=false"];
     for step in [&["init", "-q"][..], &["add", "."], &["commit", "-qm", "Copy the checkout"]] {
         cmd!(shell, "git -C {folder} {author...} {step...}").quiet().run()?;

@@ -26,6 +26,10 @@ fn is_number<T: 'static>() -> bool {
     macro_rules! ids {
         ($($number:ty)*) => { [$(TypeId::of::<$number>()),*] };
     }
+    #[cfg(feature = "f16")]
+    if ids!(half::f16 half::bf16).contains(&TypeId::of::<T>()) {
+        return true;
+    }
     ids!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64).contains(&TypeId::of::<T>())
 }
 
@@ -49,7 +53,7 @@ impl CudaInstance {
     /// Allocates `len` elements, and queues setting them to zero.
     ///
     /// During a capture they are not zero until the graph has run. There `T` must be a primitive
-    /// integer or float, for which any bytes are valid.
+    /// integer or float, or with the feature `f16` a half type, for which any bytes are valid.
     #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits + 'static>(
         &self,
@@ -156,5 +160,15 @@ impl<T> TypedBuffer<T> {
 impl<T> fmt::Debug for TypedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "TypedBuffer({} elements in {:?})", self.len, self.tracked.buffer())
+    }
+}
+
+#[cfg(all(test, feature = "f16"))]
+mod tests {
+    use super::is_number;
+
+    #[test]
+    fn any_bytes_are_a_half_but_not_a_bool() {
+        assert!(is_number::<half::f16>() && is_number::<half::bf16>() && !is_number::<bool>());
     }
 }

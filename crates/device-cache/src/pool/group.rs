@@ -100,11 +100,11 @@ impl PoolGroup {
         add_to(&self.pools, Arc::downgrade(pool));
     }
 
-    pub(super) fn pools(&self) -> Vec<Arc<Pool>> {
+    pub(crate) fn pools(&self) -> Vec<Arc<Pool>> {
         self.pools.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub(super) fn members(&self) -> Vec<Arc<dyn GroupMember>> {
+    pub(crate) fn members(&self) -> Vec<Arc<dyn GroupMember>> {
         self.members.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }

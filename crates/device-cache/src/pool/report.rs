@@ -113,6 +113,13 @@ impl Pool {
         in_shards.chain(longest(&state.unowned)).max().filter(|_| !self.is_asleep()).unwrap_or(0)
     }
 
+    /// Freed bytes that not even their own stream can reuse yet. If a poll fails, more count.
+    pub(crate) fn bytes_held_for_other_streams(&self) -> usize {
+        let state = self.state();
+        let _ = free_finished_pending(&state.shards);
+        state.shards.iter().map(|it| it.state.with(|state| state.pending.bytes() as usize)).sum()
+    }
+
     /// Freed bytes that are still held for queued work which the request does not follow.
     pub(super) fn pending_bytes(&self, miss: &Miss<'_>) -> usize {
         let state = self.state();

@@ -114,7 +114,7 @@ impl Queue {
     }
 
     /// Ends the recording. The program goes on.
-    pub fn fail(&self, error: &io::Error) {
+    pub fn fail(&self, error: io::Error) {
         let failure = FileError::new(&self.path, error);
         let mut state = self.state.lock();
         (state.is_closed, state.rows) = (true, Vec::new());
@@ -138,7 +138,7 @@ impl Queue {
             state.wait_while(&self.has_progressed, self.max_wait, must_wait);
         if timed_out {
             let error = io::Error::new(io::ErrorKind::TimedOut, "the disk does not answer");
-            (state.is_closed, state.failure) = (true, Some(FileError::new(&self.path, &error)));
+            (state.is_closed, state.failure) = (true, Some(FileError::new(&self.path, error)));
             self.has_progressed.notify_all();
         }
         state

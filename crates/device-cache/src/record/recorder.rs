@@ -43,7 +43,7 @@ impl Recorder {
             }
             Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
                 let queue = Queue::new(device.origin(), wanted);
-                queue.fail(&error.kind().into());
+                queue.fail(error.kind().into());
                 Arc::new(queue)
             }
             Err(error) => return Err(error),
@@ -77,7 +77,7 @@ fn spawn_writer(queue: Arc<Queue>, mut file: File, mut rows: Writer) -> Result<(
             if let Err(error) = file.write_all(rows.text()) {
                 // If this fails too, readers ignore the torn row.
                 let _ = cut_torn_row(&file, len, rows.text());
-                return queue.fail(&error);
+                return queue.fail(error);
             }
             len += rows.text().len() as u64;
             rows.clear();
@@ -85,7 +85,7 @@ fn spawn_writer(queue: Arc<Queue>, mut file: File, mut rows: Writer) -> Result<(
         }
     };
     let spawned = std::thread::Builder::new().name("vramp-record".into()).spawn(write);
-    spawned.map(drop).map_err(|error| FileError::new(&path, &error))
+    spawned.map(drop).map_err(|error| FileError::new(&path, error))
 }
 
 /// Only a part of `text` was written, from `start` on.

@@ -14,6 +14,7 @@ mod hidden_captures;
 mod instances;
 mod limits;
 mod messages;
+mod metrics;
 mod model;
 mod policy;
 mod pools;

@@ -29,6 +29,7 @@ fn a_wake_with_no_room_says_what_is_missing_and_a_later_one_works(rig: &Rig) {
     let device = &rig.machine.device;
     let mut ballast =
         device.alloc((device.memory_info().unwrap().free / MIB - 70) / 2 * 2 * MIB).unwrap();
+    assert!(region.wake().unwrap_err().is_out_of_memory());
     let Err(Error::OutOfMemory { missing, .. }) = region.wake() else { panic!("it had room") };
     assert!((26..=34).contains(&(missing >> 20)), "{missing}");
     assert!(region.is_asleep() && region.cache().stats().reserved_bytes == 0);

@@ -24,6 +24,7 @@ pub struct AllocationService {
 
 /// A service's figures at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ServiceStats {
     /// Device memory held for peers, in bytes.

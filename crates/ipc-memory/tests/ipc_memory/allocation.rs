@@ -58,6 +58,7 @@ fn the_quota_is_per_process_and_the_limit_for_all(rig: &Rig) {
     let held = first.alloc(&own, 7 * MIB).unwrap();
     for len in [3 * MIB, usize::MAX] {
         assert_eq!(refusal(second.alloc(&own, len)), ErrorKind::Quota);
+        assert!(second.alloc(&own, len).unwrap_err().is_out_of_memory());
     }
     peer.run("client");
     assert_eq!(peer.ask(format!("alloc {}", 10 * MIB)), "OutOfMemory");

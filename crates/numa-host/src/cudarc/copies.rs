@@ -15,7 +15,9 @@ fn enter(stream: &Arc<CudaStream>, [from, to]: [usize; 2]) -> Result<Stream> {
     check_same_len(from, to)?;
     let shared = share(stream)?;
     let bound = stream.context().bind_to_thread();
-    bound.map_err(|error| ErrorKind::Cudarc(format!("cudarc failed: {:?}", error.0).into()))?;
+    bound.map_err(|error| {
+        ErrorKind::Cudarc(gpu_sys::Cause::new(format!("cudarc failed: {:?}", error.0), error))
+    })?;
     Ok(shared)
 }
 

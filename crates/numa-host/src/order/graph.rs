@@ -107,7 +107,7 @@ impl Attachment for GraphRef {
             return Err(gpu_sys::Error::launch_refused(reason));
         }
         let ordered = state.order(stream, access, BorrowKind::Graph);
-        ordered.map_err(|error| gpu_sys::Error::launch_refused(&error.to_string()))?;
+        ordered.map_err(gpu_sys::Error::launch_refused_by)?;
         state.launching.push(access);
         Ok(())
     }

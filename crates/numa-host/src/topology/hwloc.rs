@@ -1,7 +1,6 @@
 //! Reading the topology through hwloc.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::path::Path;
 
 use hwlocality::object::TopologyObject;
@@ -11,10 +10,10 @@ use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 
 use super::{MemInfo, Node, PciAddress, Topology};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
-fn failure(error: impl Display) -> Error {
-    ErrorKind::Topology(format!("hwloc: {error}").into()).into()
+fn failure(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    Error::of_topology("hwloc", std::io::Error::other(error))
 }
 
 impl Topology {

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::read_to_string;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{IdSet, Node, PciAddress, Topology};
-use crate::{ErrorKind, Result};
+use crate::{Error, Result};
 
 const NODES: &str = "sys/devices/system/node";
 
@@ -38,9 +39,10 @@ fn sum_of(meminfo: &str, fields: &[&str]) -> Option<u64> {
 }
 
 fn parse<T>(path: &Path, parser: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-    let failure = |why: String| ErrorKind::Topology(format!("{}: {why}", path.display()).into());
-    let text = read_to_string(path).map_err(|error| failure(error.to_string()))?;
-    Ok(parser(&text).ok_or_else(|| failure("unexpected contents".into()))?)
+    let failure = |error| Error::of_topology(path.display(), error);
+    let text = read_to_string(path).map_err(failure)?;
+    parser(&text)
+        .ok_or_else(|| failure(io::Error::new(io::ErrorKind::InvalidData, "unexpected contents")))
 }
 
 impl Topology {

@@ -17,6 +17,8 @@ fn idle_memory_gives_way_under_the_limit(rig: &Rig) {
         cache.alloc::<u8>(len).unwrap();
     }
     assert!(matches!(kind(cache.alloc::<u8>(16 * MIB + 1)), ErrorKind::LimitReached { .. }));
+    assert!(cache.alloc::<u8>(16 * MIB + 1).unwrap_err().is_out_of_memory());
+    assert!(!cache.alloc::<u64>(usize::MAX).unwrap_err().is_out_of_memory());
 
     let live = [12 * MIB, KIB].map(|len| cache.alloc::<u8>(len).unwrap());
     let error = kind(cache.register(vec![0_u8; MIB])).to_string();

@@ -66,7 +66,11 @@ fn a_malformed_file_is_named() {
         let sysfs = Sysfs::four_nodes();
         sysfs.write(&format!("sys/devices/system/node/{file}"), text);
         let error = sysfs.topology().unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::Topology(why) if why.contains(file)), "{error}");
+        assert!(
+            matches!(error.kind(), ErrorKind::Topology(why) if why.to_string().contains(file)),
+            "{error}"
+        );
+        assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
     }
 }
 
