@@ -1,6 +1,7 @@
 //! Programs that would race or use freed memory. Each marked line must give that error.
 #![allow(unused)]
 
+use cudarc::driver::{CudaStream, DevicePtrMut};
 use device_cache::cudarc::TypedBuffer;
 use device_cache::{Buffer, Instance};
 use numa_host::{PinnedBuffer, PinnedCache, ReadGuard, ViewMut, WriteGuard};
@@ -82,6 +83,10 @@ fn free_a_block_behind_its_owner(cache: &device_cache::DeviceCache, instance: &I
     cache.raw_blocks(); //~ E0624
     cache.pool(); //~ E0624
     instance.timeline(); //~ E0624
+}
+
+fn copy_to_any_address<D: DevicePtrMut<u8>>(buffer: &PinnedBuffer<u8>, stream: &std::sync::Arc<CudaStream>, mut to: D) {
+    buffer.upload_to(stream, &mut to); //~ E0277
 }
 
 fn move_to_another_thread() {

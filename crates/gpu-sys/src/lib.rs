@@ -88,6 +88,8 @@ pub use backend::{
 };
 pub use capture::{Capture, OpenCapture};
 pub use cause::Cause;
+#[cfg(feature = "cuda")]
+pub use cuda::TrustedSlice;
 pub use device::{
     Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
     HiddenCaptures, MappedPage, PageId, PageLender, Resources, Stream, StreamId, StreamTag,

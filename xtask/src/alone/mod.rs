@@ -113,6 +113,9 @@ fn create_projects(shell: &Shell, root: &Path, source: &Source) -> Result<()> {
         )?;
     }
     create_project(shell, source, "all", &LIBRARIES)?;
+    let manifest = shell.read_file("uses-all/Cargo.toml")?
+        + "cudarc = { version = \"*\", default-features = false }\n";
+    shell.write_file("uses-all/Cargo.toml", manifest)?;
     Ok(shell.write_file("uses-all/src/lib.rs", refusals::PROGRAMS)?)
 }
 

@@ -147,6 +147,9 @@ macro_rules! readable {
             }
         }
 
+        // SAFETY: `Tracked` orders each access, and the buffer's free after them all.
+        unsafe impl<T> gpu_sys::TrustedSlice for $type {}
+
         impl<T> DevicePtr<T> for $type {
             fn device_ptr<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
                 let $this = self;

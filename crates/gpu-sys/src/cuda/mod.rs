@@ -12,6 +12,7 @@ mod other_contexts;
 mod pages;
 mod pool;
 mod sharing;
+mod slices;
 mod status;
 mod stream_tags;
 mod transfers;
@@ -20,6 +21,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::{Driver, Origin, Result};
+pub use slices::TrustedSlice;
 
 impl Driver {
     /// Loads and starts the CUDA driver, once for the process. This creates no context.

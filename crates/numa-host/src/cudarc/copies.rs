@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
-use gpu_sys::Stream;
+use gpu_sys::{Stream, TrustedSlice};
 
 use super::share;
 use crate::buffer::check_same_len;
@@ -24,7 +24,7 @@ fn enter(stream: &Arc<CudaStream>, [from, to]: [usize; 2]) -> Result<Stream> {
 /// Runs `copy` while `dst` is ready to be written with `len` elements on the stream.
 fn writing<T, R>(
     stream: &Arc<CudaStream>,
-    (dst, len): (&mut impl DevicePtrMut<T>, usize),
+    (dst, len): (&mut (impl DevicePtrMut<T> + TrustedSlice), usize),
     copy: impl FnOnce(&Stream, gpu_sys::DevicePtr) -> Result<R>,
 ) -> Result<R> {
     let shared = enter(stream, [len, dst.len()])?;
@@ -35,7 +35,7 @@ fn writing<T, R>(
 /// As `writing`, for a read.
 fn reading<T, R>(
     stream: &Arc<CudaStream>,
-    (src, len): (&impl DevicePtr<T>, usize),
+    (src, len): (&(impl DevicePtr<T> + TrustedSlice), usize),
     copy: impl FnOnce(&Stream, gpu_sys::DevicePtr) -> Result<R>,
 ) -> Result<R> {
     let shared = enter(stream, [src.len(), len])?;
@@ -48,7 +48,7 @@ impl<T: Pod> View<'_, T> {
     pub fn upload_to(
         self,
         stream: &Arc<CudaStream>,
-        dst: &mut impl DevicePtrMut<T>,
+        dst: &mut (impl DevicePtrMut<T> + TrustedSlice),
     ) -> Result<Completion> {
         // SAFETY: the slice is as long, and orders and outlives the work on this stream.
         writing(stream, (dst, self.len()), |stream, dst| unsafe { self.upload(stream, dst) })
@@ -60,7 +60,7 @@ impl<T: Pod> ViewMut<'_, T> {
     pub fn download_from(
         &mut self,
         stream: &Arc<CudaStream>,
-        src: &impl DevicePtr<T>,
+        src: &(impl DevicePtr<T> + TrustedSlice),
     ) -> Result<Completion> {
         // SAFETY: as for `upload_to`.
         reading(stream, (src, self.len()), |stream, src| unsafe { self.download(stream, src) })
@@ -72,7 +72,7 @@ impl<T: Pod> PinnedBuffer<T> {
     pub fn upload_to(
         &self,
         stream: &Arc<CudaStream>,
-        dst: &mut impl DevicePtrMut<T>,
+        dst: &mut (impl DevicePtrMut<T> + TrustedSlice),
     ) -> Result<Completion> {
         self.as_view().upload_to(stream, dst)
     }
@@ -81,7 +81,7 @@ impl<T: Pod> PinnedBuffer<T> {
     pub fn download_from(
         &mut self,
         stream: &Arc<CudaStream>,
-        src: &impl DevicePtr<T>,
+        src: &(impl DevicePtr<T> + TrustedSlice),
     ) -> Result<Completion> {
         self.as_view_mut().download_from(stream, src)
     }
@@ -94,7 +94,7 @@ impl PinnedCache {
         &self,
         stream: &Arc<CudaStream>,
         src: &[T],
-        dst: &mut impl DevicePtrMut<T>,
+        dst: &mut (impl DevicePtrMut<T> + TrustedSlice),
     ) -> Result<Completion> {
         let (shared, (ptr, _in_use)) =
             (enter(stream, [src.len(), dst.len()])?, dst.device_ptr_mut(stream));
@@ -107,7 +107,7 @@ impl PinnedCache {
     pub fn download_from<T: Pod>(
         &self,
         stream: &Arc<CudaStream>,
-        src: &impl DevicePtr<T>,
+        src: &(impl DevicePtr<T> + TrustedSlice),
         dst: &mut [T],
     ) -> Result<()> {
         let (shared, (ptr, _in_use)) =

@@ -46,7 +46,8 @@ def tensors():
     del ballast
     limit_to(200 * MIB)
     before = spilled()
-    assert vramp.unspill() == before > 60 * MIB
+    # A host page that is idle by now is released, and not moved.
+    assert 80 * MIB <= vramp.unspill() <= before
     graph.replay()
     assert (values(mixed), values(output), spilled()) == ({2}, {2}, 0)
     torch.cuda.reset_peak_memory_stats()

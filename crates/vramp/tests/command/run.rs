@@ -159,6 +159,16 @@ fn children_are_served_and_so_is_a_program_under_two_commands() {
 }
 
 #[test]
+fn a_program_that_uses_vramp_itself_does_the_same() {
+    let (host, trace) = (Host::simulated(), repository("samples/rmm_log.csv"));
+    let reserved = |mut command: Command| {
+        let ran = finish(command.args(["replay", "--backend", "cuda", "--json"]).arg(&trace));
+        ran.json()["peak_reserved_bytes"].as_u64().unwrap()
+    };
+    assert_eq!(reserved(host.under_vramp("", VRAMP)), reserved(host.command(VRAMP)));
+}
+
+#[test]
 fn a_program_that_goes_round_vramp_gets_a_warning() {
     let host = Host::simulated();
     let mut command = host.under_vramp("", host.build("fill", &[]));

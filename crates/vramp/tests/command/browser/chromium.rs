@@ -141,6 +141,8 @@ impl Chromium {
     pub fn prefer(&mut self, scheme: &str) {
         let features = json!([{"name": "prefers-color-scheme", "value": scheme}]);
         self.call("Emulation.setEmulatedMedia", json!({"features": features}));
+        // The page is told of the change just before it draws its next frame.
+        self.evaluate("new Promise(requestAnimationFrame)");
     }
 
     /// The page has thrown nothing, logged nothing, and asked for nothing but itself.
