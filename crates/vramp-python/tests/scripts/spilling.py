@@ -45,9 +45,10 @@ def tensors():
         output = mixed.clone()
     del ballast
     limit_to(200 * MIB)
+    # A host page that is idle by now would be released, and not moved.
+    torch.cuda.empty_cache()
     before = spilled()
-    # A host page that is idle by now is released, and not moved.
-    assert 80 * MIB <= vramp.unspill() <= before
+    assert vramp.unspill() == before > 60 * MIB
     graph.replay()
     assert (values(mixed), values(output), spilled()) == ({2}, {2}, 0)
     torch.cuda.reset_peak_memory_stats()
