@@ -12,7 +12,7 @@ pub(crate) const SITES_FILE: &str = "sites";
 
 /// Further call stacks share one site for each kind, with no frames.
 pub(crate) const MAX_STACKS: usize = 1 << 14;
-pub(crate) const MAX_SITES: usize = MAX_STACKS + Kind::ALL.len();
+pub(crate) const MAX_SITES: usize = MAX_STACKS + Kind::ExecutableGraph as usize + 1;
 pub(crate) const MAX_SAMPLES: usize = 64;
 
 /// Numbers a process's call sites from zero.
@@ -43,29 +43,13 @@ pub enum Kind {
     Stream,
     Event,
     Graph,
+    // `MAX_SITES` relies on this being the last.
     ExecutableGraph,
 }
 
 impl Call {
     /// In the order of [`Log::calls`](crate::Log::calls).
     pub const ALL: [Self; 4] = [Self::Plain, Self::Pitched, Self::StreamOrdered, Self::Pinned];
-}
-
-impl Kind {
-    const ALL: [Self; 9] = {
-        use Kind::*;
-        [
-            DeviceMemory,
-            Array,
-            PinnedMemory,
-            Registration,
-            IpcMapping,
-            Stream,
-            Event,
-            Graph,
-            ExecutableGraph,
-        ]
-    };
 }
 
 /// One return address.

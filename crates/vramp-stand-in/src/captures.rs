@@ -17,7 +17,7 @@ pub fn begin(stream: Handle, has_new_graph: bool, real: impl FnOnce() -> Status)
             }
         }
     }
-    let Some(mut process) = contexts::is_active(0).and_then(|_| process::write()) else {
+    let Some(mut process) = contexts::write_if_started(0) else {
         return real();
     };
     // SAFETY: it writes a context, and the driver checks the handle.
@@ -31,7 +31,7 @@ pub fn begin(stream: Handle, has_new_graph: bool, real: impl FnOnce() -> Status)
 
 /// `cuStreamEndCapture`, which also ends a capture that it reports as broken. Says whether its graph is new.
 pub fn end(stream: Handle, real: impl FnOnce() -> Status) -> (Status, bool) {
-    let Some(mut process) = contexts::is_active(0).and_then(|_| process::write()) else {
+    let Some(mut process) = contexts::write_if_started(0) else {
         return (real(), true);
     };
     let (key, status) = (threads::key_of(stream), real());

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
+use std::sync::RwLockWriteGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
 use numa_host::PinnedCache;
@@ -9,7 +10,7 @@ use numa_host::PinnedCache;
 use crate::blocks::{BLOCKS, Memory};
 use crate::device::DeviceState;
 use crate::driver::{self, Handle, OUT_OF_MEMORY, SUCCESS, Status, fetch, real};
-use crate::pools::Pool;
+use crate::pools::{Pool, RELEASE_THRESHOLD};
 use crate::process::{self, Process};
 use crate::{janitor, notices};
 
@@ -58,7 +59,6 @@ pub fn open(process: &mut Process, context: Handle) {
 
 /// Begins to keep the figures of a pool, unless that has begun.
 pub fn add_pool(process: &mut Process, handle: Handle, ordinal: c_int) {
-    const RELEASE_THRESHOLD: c_int = 4;
     if !process.pools.contains_key(&handle) {
         // SAFETY: that attribute is a 64-bit number.
         let keeps =
@@ -88,7 +88,7 @@ pub fn retain(ordinal: c_int, real: impl FnOnce() -> Status) -> Status {
 
 /// `cuDevicePrimaryCtxRelease`. Our own reference must not keep the context from ending.
 pub fn release(ordinal: c_int, real: impl FnOnce() -> Status) -> Status {
-    let Some(mut process) = is_active(ordinal).and_then(|_| process::write()) else {
+    let Some(mut process) = write_if_started(ordinal) else {
         return real();
     };
     if let Some(count) = process.retains.get_mut(&ordinal).filter(|count| **count > 0) {
@@ -102,7 +102,7 @@ pub fn release(ordinal: c_int, real: impl FnOnce() -> Status) -> Status {
 
 /// `cuDevicePrimaryCtxReset`.
 pub fn reset(ordinal: c_int, real: impl FnOnce() -> Status) -> Status {
-    let Some(mut process) = is_active(ordinal).and_then(|_| process::write()) else {
+    let Some(mut process) = write_if_started(ordinal) else {
         return real();
     };
     close(&mut process, ordinal);
@@ -138,10 +138,10 @@ fn give_up_cache() -> bool {
 /// Frees all that a context's end would, while the context is still there.
 fn close(process: &mut Process, ordinal: c_int) {
     let Some(index) = process.devices.iter().position(|it| it.ordinal == ordinal) else { return };
-    let state = process.devices.swap_remove(index);
+    let mut state = process.devices.swap_remove(index);
     let device = state.device().clone();
     process.captures.retain(|_, capture| capture.context != state.context);
-    process.capture_guards.retain(|(it, _)| *it != ordinal);
+    state.capture_guard = None;
     process.end_captures(|_| false);
     // After a failure the context is lost, and its work with it.
     let _ = device.synchronize();
@@ -164,8 +164,14 @@ fn close(process: &mut Process, ordinal: c_int) {
     unsafe { real!(cuDevicePrimaryCtxRelease_v2(ordinal)) };
 }
 
+/// Locks the process for writing, unless the driver has not started or lacks that device. A child that is
+/// forked before the start must still find the lock unused.
+pub fn write_if_started(ordinal: c_int) -> Option<RwLockWriteGuard<'static, Process>> {
+    is_active(ordinal).and_then(|_| process::write())
+}
+
 /// Whether a device's primary context exists. It is `None` before the driver has started.
-pub fn is_active(ordinal: c_int) -> Option<bool> {
+fn is_active(ordinal: c_int) -> Option<bool> {
     let mut flags: c_uint = 0;
     // SAFETY: it writes two integers.
     let ask = |out| unsafe { real!(cuDevicePrimaryCtxGetState(ordinal, &raw mut flags, out)) };

@@ -8,7 +8,7 @@ use device_cache::graphs::internal::put_off_spill;
 use device_cache::{
     Buffer, Config, DeviceCache, ErrorKind, FirstSpill, Instance, Reservation, Strategy, Watcher,
 };
-use gpu_sys::{Device, Driver};
+use gpu_sys::{Device, Driver, HiddenCaptures};
 use numa_host::{Backing, PinnedCache};
 use rangemap::RangeSet;
 
@@ -32,6 +32,8 @@ pub struct DeviceState {
     pub limit: Option<usize>,
     /// The pool of `cuMemAllocAsync`, unless that is one which vramp does not serve.
     pub current_pool: Option<&'static Pool>,
+    /// Held while the process has a capture open, so that the caches make no call that would break it.
+    pub capture_guard: Option<HiddenCaptures>,
     pub plain_used: Gauge,
     pub pinned_used: Gauge,
     /// Set once plain memory has been freed in a stream's order, and so may be idle before its work is over.
@@ -72,6 +74,7 @@ impl DeviceState {
             plain,
             limit,
             current_pool: None,
+            capture_guard: None,
             plain_used: Gauge::default(),
             pinned_used: Gauge::default(),
             has_freed_plain_early: false.into(),

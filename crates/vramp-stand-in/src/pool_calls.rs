@@ -54,7 +54,7 @@ pub fn destroy_pool(handle: Handle, real: impl FnOnce() -> Status) -> Status {
 
 /// Makes a call that may give a device another current pool.
 pub fn change_pools(real: impl FnOnce() -> Status, change: impl FnOnce(&mut Process)) -> Status {
-    let Some(mut guard) = contexts::is_active(0).and_then(|_| process::write()) else {
+    let Some(mut guard) = contexts::write_if_started(0) else {
         return real();
     };
     let (status, process) = (real(), &mut *guard);

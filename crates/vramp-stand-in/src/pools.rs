@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
 
+/// `CU_MEMPOOL_ATTR_RELEASE_THRESHOLD`.
+pub const RELEASE_THRESHOLD: c_int = 4;
 /// The driver grows a pool by multiples of this.
 const STEP: u64 = 32 << 20;
 

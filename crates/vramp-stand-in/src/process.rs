@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use device_cache::Instance;
-use gpu_sys::HiddenCaptures;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::device::DeviceState;
@@ -45,8 +44,6 @@ pub struct Process {
     pub retains: FxHashMap<c_int, usize>,
     /// By the stream on which each has begun.
     pub captures: FxHashMap<StreamKey, Capture>,
-    /// While there is any, these keep each device's caches from a call that would break it.
-    pub capture_guards: Vec<(c_int, HiddenCaptures)>,
     /// Whether work of another context may use a context's device memory, and whether its pinned memory.
     pub shares_device_memory: bool,
     pub shares_pinned_memory: bool,
@@ -127,15 +124,15 @@ impl Process {
 
     pub fn begin_capture(&mut self, stream: StreamKey, capture: Capture) {
         self.captures.insert(stream, capture);
-        let guards =
-            self.devices.iter().map(|it| (it.ordinal, it.device().expect_hidden_captures()));
-        self.capture_guards = guards.collect();
+        for state in &mut self.devices {
+            state.capture_guard = Some(state.device().expect_hidden_captures());
+        }
     }
 
     pub fn end_captures(&mut self, has_ended: impl Fn(&StreamKey) -> bool) {
         self.captures.retain(|stream, _| !has_ended(stream));
         if !self.has_captures() {
-            self.capture_guards.clear();
+            self.devices.iter_mut().for_each(|state| state.capture_guard = None);
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::blocks::{BLOCKS, Block, Memory};
 use crate::driver::{self, Handle, NOWHERE};
-use crate::pools::Pool;
+use crate::pools::{Pool, RELEASE_THRESHOLD};
 use crate::process;
 
 /// What the driver cannot know of a live block.
@@ -76,7 +76,6 @@ pub fn free_bytes(free: usize) -> Option<usize> {
     Some(free.min(within_limit) + idle)
 }
 
-const RELEASE_THRESHOLD: c_int = 4;
 const RESERVED_CURRENT: c_int = 5;
 const RESERVED_HIGH: c_int = 6;
 const USED_CURRENT: c_int = 7;
