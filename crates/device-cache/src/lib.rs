@@ -93,6 +93,9 @@ pub use error::{
 pub use gpu_sys;
 pub use instance::Instance;
 pub use metrics::{Metrics, PoolMetrics};
+/// For the other vramp crates alone. It may change with any version.
+#[doc(hidden)]
+pub use output::fill_in as fill_in_file_name;
 pub use raw::{CurrentGuard, RawBlock};
 pub use request::ALIGNMENT;
 pub use scratch::Scratch;

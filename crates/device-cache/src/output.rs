@@ -11,12 +11,15 @@ use crate::error::FileError;
 /// How many names are tried for one file.
 const MAX_NUMBER: u32 = 100_000;
 
-/// Fills in `{pid}` and `{device}`, and fixes the folder, since the program may move to another.
+/// Fills in `{pid}` and `{device}`.
+pub fn fill_in(pattern: &Path, pid: u32, device: &str) -> PathBuf {
+    let fill = |text: &str| text.replace("{pid}", &pid.to_string()).replace("{device}", device);
+    pattern.to_str().map_or_else(|| pattern.into(), |text| fill(text).into())
+}
+
+/// The same for this process. It also fixes the folder, since the program may move to another.
 pub(crate) fn resolve(pattern: &Path, device: &Device) -> Result<PathBuf, FileError> {
-    let filled = pattern.to_str().map_or(pattern.into(), |text| {
-        let text = text.replace("{pid}", &std::process::id().to_string());
-        PathBuf::from(text.replace("{device}", &device.ordinal().to_string()))
-    });
+    let filled = fill_in(pattern, std::process::id(), &device.ordinal().to_string());
     let checked = std::path::absolute(&filled).and_then(|path| {
         if path.metadata().is_ok_and(|it| !it.is_file()) {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));

@@ -8,7 +8,7 @@ use std::time::Instant;
 use crossbeam_utils::CachePadded;
 use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
 use gpu_sys::sync::{PendingList, Scope, SyncPoint, Timeline};
-use gpu_sys::{DevicePtr, RawStream, Stream, StreamId};
+use gpu_sys::{DevicePtr, Mark, RawStream, Stream, StreamId};
 use rustc_hash::FxHashMap;
 use vramp_placement::{Block, BlockId, Class, Heaps, Request, size_for};
 
@@ -69,6 +69,8 @@ pub(crate) struct ShardState {
     pub is_asleep: bool,
     /// From then on a request goes to the pool, which looks for host pages that it can return.
     pub review_due: Option<Instant>,
+    /// The end of its stream at the last of those reviews, with the last stamp that was given before it.
+    pub reviewed_at: Option<(u64, Mark)>,
     pub buffers: usize,
     /// Instances whose drop has not got here yet, and the latest of them.
     pub instances: usize,

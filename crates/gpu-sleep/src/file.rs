@@ -55,10 +55,8 @@ impl FileBackup {
         let mut under_way = None;
         for part in steps(0..packing.len, STEP) {
             let mut buffer = cache.alloc((part.end - part.start) as usize)?;
-            for (ptr, within) in packing.copies(part.clone(), part.start) {
-                // SAFETY: passed on to the caller.
-                unsafe { buffer.slice_mut(within)?.download(stream, ptr) }?;
-            }
+            // SAFETY: passed on to the caller.
+            unsafe { packing.download(&part, &mut buffer, stream) }?;
             under_way.replace((buffer, part.start)).map_or(Ok(()), write)?;
         }
         under_way.map_or(Ok(()), write)?;

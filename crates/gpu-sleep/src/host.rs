@@ -46,11 +46,8 @@ impl HostBackup {
         let kept = self.0.iter().zip(&parts).take_while(is_usable).count();
         self.release_from(kept)?;
         let fill = |chunk: &mut PinnedBuffer<u8>, part: &Range<u64>| -> Result<()> {
-            for (ptr, within) in packing.copies(part.clone(), part.start) {
-                // SAFETY: passed on to the caller.
-                unsafe { chunk.slice_mut(within)?.download(stream, ptr) }?;
-            }
-            Ok(())
+            // SAFETY: passed on to the caller.
+            Ok(unsafe { packing.download(part, chunk, stream) }?)
         };
         for (chunk, part) in self.0.iter_mut().zip(&parts) {
             if let Chunk::Pinned(chunk) = chunk {

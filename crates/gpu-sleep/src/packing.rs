@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use gpu_sys::DevicePtr;
+use gpu_sys::{DevicePtr, Stream};
+use numa_host::PinnedBuffer;
 use rangemap::RangeSet;
 
 pub(crate) struct Packing {
@@ -47,6 +48,23 @@ impl Packing {
             let within = (start - base) as usize..end.saturating_sub(base) as usize;
             (start < end).then_some((run.start + (start - at), within))
         })
+    }
+
+    /// Queues copying the bytes at `offsets` from the device to the start of `buffer`.
+    ///
+    /// # Safety
+    /// They must stay mapped and unchanged until the stream has finished.
+    pub unsafe fn download(
+        &self,
+        offsets: &Range<u64>,
+        buffer: &mut PinnedBuffer<u8>,
+        stream: &Stream,
+    ) -> numa_host::Result<()> {
+        for (ptr, within) in self.copies(offsets.clone(), offsets.start) {
+            // SAFETY: passed on to the caller.
+            unsafe { buffer.slice_mut(within)?.download(stream, ptr) }?;
+        }
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use gpu_sys::CaptureMode;
 
 use crate::machine::*;
 
-/// A host function is not called, but holds its stream for this long.
+/// A host function holds its stream for this long, and is then called beside it.
 const HOST_FUNCTION: Duration = Duration::from_millis(100);
 const ILLEGAL_STATE: Status = Status(401);
 const INVALIDATED: Status = Status(901);
@@ -50,8 +50,16 @@ export! { machine;
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, _: u32) {
         machine.stream(stream)?.wait_event(machine.events.get(&event).ok_or(INVALID_HANDLE)?)?
     }
-    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, _: Handle, _: Handle) {
-        std::mem::forget(machine.stream(stream)?.hold(HOST_FUNCTION)?)
+    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: extern "C" fn(Handle), data: Handle) {
+        let stream = machine.stream(stream)?;
+        std::mem::forget(stream.hold(HOST_FUNCTION)?);
+        let end = stream.record_event()?;
+        std::thread::spawn(move || {
+            while end.is_done() == Ok(false) {
+                std::thread::sleep(HOST_FUNCTION / 10);
+            }
+            function(data);
+        })
     }
     fn cuMemsetD8Async | cuMemsetD8Async_ptsz(ptr: u64, value: u8, len: usize, stream: Handle) {
         machine.stream(stream)?.fill(ptr, len, value)?

@@ -12,7 +12,7 @@ use crate::device::DeviceState;
 use crate::driver::{self, Handle, OUT_OF_MEMORY, SUCCESS, Status, fetch, real};
 use crate::pools::{Pool, RELEASE_THRESHOLD};
 use crate::process::{self, Process};
-use crate::{janitor, notices};
+use crate::{janitor, late_frees, notices};
 
 /// Runs `body` for the current context, if that is a primary one. Its caches are made at the first call.
 pub fn with_current<T>(body: impl FnOnce(&Process, &DeviceState) -> Option<T>) -> Option<T> {
@@ -23,6 +23,7 @@ pub fn with_current<T>(body: impl FnOnce(&Process, &DeviceState) -> Option<T>) -
         open(&mut *process::write()?, context);
         process = process::read()?;
     }
+    late_frees::collect(&process);
     body(&process, process.device_of(context)?)
 }
 
@@ -130,6 +131,7 @@ pub fn with_room(real: impl Fn() -> Status) -> Status {
 #[cold]
 fn give_up_cache() -> bool {
     let Some(process) = process::read_if_used() else { return false };
+    late_frees::collect(&process);
     let trim_pinned = |it: &PinnedCache| it.trim().is_ok_and(|bytes| bytes > 0);
     let trim = |it: &DeviceState| it.trim() | it.pinned.each_ref().map(trim_pinned).contains(&true);
     process.devices.iter().filter(|device| trim(device)).count() > 0
@@ -145,6 +147,7 @@ fn close(process: &mut Process, ordinal: c_int) {
     process.end_captures(|_| false);
     // After a failure the context is lost, and its work with it.
     let _ = device.synchronize();
+    late_frees::drop_all_of(ordinal);
     let (mut pointers, mut survivors) = (Vec::new(), Vec::new());
     BLOCKS.for_each(|block| pointers.extend((block.ordinal == ordinal).then_some(block.ptr)));
     for mut block in pointers.into_iter().filter_map(|ptr| BLOCKS.remove(ptr)) {

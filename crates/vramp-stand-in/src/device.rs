@@ -116,6 +116,20 @@ impl DeviceState {
         }
     }
 
+    /// Makes a request, and again without the retired memory if that may be what it lacks.
+    pub fn with_room<T>(
+        &self,
+        request: impl Fn() -> device_cache::Result<T>,
+    ) -> device_cache::Result<T> {
+        match request() {
+            Err(error) if error.is_out_of_memory() && self.has_retired() => {
+                self.trim_retired();
+                request()
+            }
+            outcome => outcome,
+        }
+    }
+
     pub fn has_retired(&self) -> bool {
         self.retired.lock().is_ok_and(|retired| !retired.is_empty())
     }

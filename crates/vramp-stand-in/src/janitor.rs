@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::device::DeviceState;
 use crate::process::{self, Process};
-use crate::threads;
+use crate::{late_frees, threads};
 
 const PERIOD: Duration = Duration::from_millis(500);
 /// Each cache may keep this much beyond its recent need, or an eighth of that need.
@@ -24,6 +24,7 @@ pub fn start() {
             let Some(process) = process::read().filter(|it| !it.has_captures()) else {
                 continue;
             };
+            late_frees::collect(&process);
             left_by_last_trim.resize(process.devices.len(), [(0, 0); 3]);
             for (device, left) in process.devices.iter().zip(&mut left_by_last_trim) {
                 tidy(&process, device, left);

@@ -3,7 +3,7 @@
 // 2. blocks, log
 // 3. device, notices
 // 4. process
-// 5. threads
+// 5. late_frees, threads
 // 6. janitor, shortcuts
 // 7. contexts
 // 8. captures, memory, pool_calls, queries
@@ -25,6 +25,7 @@ mod device;
 mod driver;
 mod exports;
 mod janitor;
+mod late_frees;
 mod log;
 mod memory;
 mod notices;

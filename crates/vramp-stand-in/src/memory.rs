@@ -39,7 +39,7 @@ fn alloc_in(process: &Process, device: &DeviceState, len: usize) -> Option<Resul
     if len == 0 || process.has_captures() {
         return None;
     }
-    Some(answer(device.alloc_plain(len))?.map(|buffer| {
+    Some(answer(device.with_room(|| device.alloc_plain(len)))?.map(|buffer| {
         device.plain_used.add(len as u64);
         Block::insert(
             buffer.ptr(),
@@ -62,10 +62,7 @@ pub fn answer<T>(outcome: device_cache::Result<T>) -> Option<Result<T, Status>> 
 }
 
 pub fn free(ptr: u64) -> Option<Status> {
-    free_in(&*process::read_if_used()?, ptr)
-}
-
-pub fn free_in(process: &Process, ptr: u64) -> Option<Status> {
+    let process = &*process::read_if_used()?;
     let Some(block) = BLOCKS.remove(ptr) else { return unknown(process, ptr) };
     let status = match (&block.memory, process.device(block.ordinal)) {
         (Memory::Plain { .. }, Some(device)) => wait_as_a_free_does(process, device.context),
@@ -77,7 +74,7 @@ pub fn free_in(process: &Process, ptr: u64) -> Option<Status> {
         block.put_back();
         return Some(status);
     }
-    uncount(process, &block);
+    process.uncount(&block);
     if let (Memory::Plain { buffer, is_exported }, Some(device)) =
         (block.memory, process.device(block.ordinal))
     {
@@ -95,16 +92,6 @@ pub fn free_in(process: &Process, ptr: u64) -> Option<Status> {
 /// The driver must not free memory that a cache holds, as it would for a second free of one pointer.
 pub fn unknown(process: &Process, ptr: u64) -> Option<Status> {
     process.has_cached(ptr).then_some(INVALID_VALUE)
-}
-
-#[inline(always)]
-pub fn uncount(process: &Process, block: &Block) {
-    let gauge = match &block.memory {
-        Memory::Ordered { pool, .. } => Some(&pool.used),
-        Memory::Plain { .. } => process.device(block.ordinal).map(|it| &it.plain_used),
-        Memory::Pinned { .. } => process.device(block.ordinal).map(|it| &it.pinned_used),
-    };
-    gauge.inspect(|gauge| gauge.sub(block.len as u64));
 }
 
 /// A real free also waits for other contexts that can use the memory, and has rules of its own during a

@@ -6,7 +6,7 @@ use crate::blocks::{BLOCKS, Block, Memory};
 use crate::device::aligned;
 use crate::driver::{self, Handle, SUCCESS, Status, real};
 use crate::streams::with_stream;
-use crate::{captures, log, memory, shortcuts};
+use crate::{captures, late_frees, log, memory, shortcuts};
 
 /// With no pool `named`, it is the current one of the stream's device.
 pub fn alloc(len: usize, named: Option<Handle>, handle: Handle) -> Option<Result<u64, Status>> {
@@ -20,7 +20,8 @@ pub fn alloc(len: usize, named: Option<Handle>, handle: Handle) -> Option<Result
         if !log::is_kept() {
             shortcuts::remember(handle, stream, named, pool);
         }
-        Some(memory::answer(stream.instance.alloc(aligned(len)))?.map(|buffer| {
+        let request = || stream.instance.alloc(aligned(len));
+        Some(memory::answer(process.device(stream.ordinal)?.with_room(request))?.map(|buffer| {
             pool.used.add(len as u64);
             let (ptr, buffer) = (buffer.ptr(), Some(buffer));
             Block::insert(ptr, len, stream.ordinal, Memory::Ordered { buffer, pool, hit_on: None })
@@ -41,14 +42,9 @@ pub fn free(ptr: u64, handle: Handle) -> Option<Status> {
         let is_exported = matches!(block.memory, Memory::Plain { is_exported: true, .. });
         // No cache can follow a stream of another device or context, or keep what another process has open.
         if stream.is_none() || is_exported {
-            block.put_back();
-            // SAFETY: the driver checks the handle.
-            return match driver::relaxed(|| unsafe { real!(cuStreamSynchronize(handle)) }) {
-                SUCCESS => driver::relaxed(|| memory::free_in(process, ptr)),
-                failure => Some(failure),
-            };
+            return Some(late_frees::free_behind(process, block, handle));
         }
-        memory::uncount(process, &block);
+        process.uncount(&block);
         let (buffer, instance) = match block.memory {
             Memory::Ordered { buffer, .. } => (buffer, &stream?.instance),
             Memory::Plain { buffer, .. } => {

@@ -42,7 +42,7 @@ pub fn free(ptr: u64) -> Option<Status> {
         None => INVALID_VALUE,
     };
     match status {
-        SUCCESS => memory::uncount(&process, &block),
+        SUCCESS => process.uncount(&block),
         _ => block.put_back(),
     }
     Some(status)

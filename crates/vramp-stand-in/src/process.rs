@@ -10,6 +10,7 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWrite
 use device_cache::Instance;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::blocks::{Block, Memory};
 use crate::device::DeviceState;
 use crate::driver::{Handle, real};
 use crate::pools::Pool;
@@ -144,6 +145,17 @@ impl Process {
     #[inline(always)]
     pub fn device_of(&self, context: Handle) -> Option<&DeviceState> {
         self.devices.iter().find(|device| device.context == context)
+    }
+
+    /// Takes a block that is being freed out of the figures.
+    #[inline(always)]
+    pub fn uncount(&self, block: &Block) {
+        let gauge = match &block.memory {
+            Memory::Ordered { pool, .. } => Some(&pool.used),
+            Memory::Plain { .. } => self.device(block.ordinal).map(|it| &it.plain_used),
+            Memory::Pinned { .. } => self.device(block.ordinal).map(|it| &it.pinned_used),
+        };
+        gauge.inspect(|gauge| gauge.sub(block.len as u64));
     }
 
     /// Whether `ptr`, which is in no live block, has been freed into a cache.

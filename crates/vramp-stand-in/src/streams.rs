@@ -8,7 +8,7 @@ use gpu_sys::RawStream;
 use crate::device::DeviceState;
 use crate::driver::{Handle, SUCCESS, Status, fetch, real};
 use crate::process::{self, Process, ServedStream, StreamKeeper, StreamKey};
-use crate::{captures, contexts, threads};
+use crate::{captures, contexts, late_frees, threads};
 
 /// Runs `body` with what serves the stream, if anything does.
 pub fn with_stream<T>(
@@ -22,6 +22,7 @@ pub fn with_stream<T>(
         add_stream(key, handle);
         process = process::read()?;
     }
+    late_frees::collect(&process);
     body(&process, process.streams.get(&key).and_then(Option::as_deref))
 }
 

@@ -75,7 +75,7 @@ pub struct Config {
     pub(crate) limit: Option<usize>,
     pub(crate) headroom: usize,
     pub(crate) spill: usize,
-    pub(crate) spill_idle: Option<Duration>,
+    pub(crate) spill_idle: Duration,
     pub(crate) max_wait: Duration,
     pub(crate) exact_peaks: bool,
     pub(crate) track: bool,
@@ -112,7 +112,7 @@ impl Config {
             limit: None,
             headroom: 0,
             spill: 0,
-            spill_idle: None,
+            spill_idle: Duration::from_secs(30),
             max_wait: DEFAULT_MAX_WAIT,
             exact_peaks: false,
             track: false,
@@ -220,11 +220,10 @@ impl Config {
     /// Idle host pages are kept for the next spike for this long at least, and then go at an allocation.
     /// With [`Duration::MAX`] they stay until a trim.
     ///
-    /// The default is 30 seconds, but no end where [`hidden_captures`](Self::hidden_captures) keeps freed
-    /// addresses mapped. With a bound there, that allocation waits for the whole device, and no graph may
-    /// use a spilled buffer after its free.
+    /// The default is 30 seconds. Where [`hidden_captures`](Self::hidden_captures) keeps freed addresses
+    /// mapped, they also stay until a trim once a graph is known to have been captured beside them.
     pub fn spill_idle(self, spill_idle: Duration) -> Self {
-        Self { spill_idle: Some(spill_idle), ..self }
+        Self { spill_idle, ..self }
     }
 
     /// How long a trim, or an allocation about to be refused, waits for queued work. The default

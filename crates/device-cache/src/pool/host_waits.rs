@@ -59,6 +59,7 @@ impl Pool {
             drop(timeline.poll(timeline.now()));
             timeline.note_capture();
         }
+        self.keep_host_pages_for_graph();
     }
 
     pub(super) fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {

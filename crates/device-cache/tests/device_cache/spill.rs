@@ -285,6 +285,25 @@ fn host_pages_that_a_hidden_graph_may_name_stay_until_a_trim() {
 }
 
 #[test]
+fn under_a_framework_idle_host_pages_go_without_a_wait_and_only_once_their_work_is_over() {
+    let rig = Rig::sim();
+    let config = as_under_a_framework(spilling(40 * MIB)).spill_idle(Duration::ZERO);
+    let (cache, [a, b]) = rig.cache(config);
+    let spike = filled(&a, 60 * MIB, 1);
+    let (busy, elsewhere) = (hold(&a), hold(&b));
+    drop(spike);
+    let spilled_after_reviews = || {
+        (0..3).for_each(|_| drop(a.alloc(10 * MIB).unwrap()));
+        cache.stats().spilled_bytes
+    };
+    assert_eq!(spilled_after_reviews(), 20 * MIB);
+    drop(busy);
+    a.stream().synchronize().unwrap();
+    assert_eq!(spilled_after_reviews(), 0);
+    assert!(elsewhere.is_holding());
+}
+
+#[test]
 fn a_spill_waits_for_no_stream_under_its_threads_free_guard() {
     let rig = Rig::sim();
     let (_cache, [a, b]) = rig.cache(spilling(20 * MIB));

@@ -449,8 +449,8 @@ impl Timeline {
         Ok(())
     }
 
-    /// Returns the stamp that was current.
-    fn advance(&self) -> u64 {
+    /// Gives later frees a higher stamp, and returns the one that was current.
+    pub fn advance(&self) -> u64 {
         self.clock.fetch_add(1, Ordering::AcqRel)
     }
 

@@ -151,5 +151,5 @@ fn spare_for_varied_sizes(size: usize, mut lengths: Vec<usize>, live: usize, idl
     if lengths.len() < MANY_BLOCKS || lengths.contains(&size) {
         return 0;
     }
-    (live / 4).saturating_sub(idle).min(size.saturating_mul(8)).min(MAX_SPARE)
+    (live / 5).saturating_sub(idle).saturating_mul(2).min(size.saturating_mul(16)).min(MAX_SPARE)
 }

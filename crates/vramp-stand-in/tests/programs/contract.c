@@ -397,6 +397,20 @@ static void another_context(void) {
   SHOW(cuMemFree(plain(MIB)));
 }
 
+static void free_of_exported_memory_does_not_wait(void) {
+  IpcHandle handle;
+  size_t most = free_bytes() / 4 * 3;
+  Ptr ptr = plain(most);
+  MUST(cuIpcGetMemHandle(&handle, ptr));
+  delay(one);
+  MUST(cuMemsetD8Async(ptr, 1, MIB, one));
+  SHOW(cuMemFreeAsync(ptr, one));
+  SHOW(cuStreamQuery(one));
+  MUST(cuCtxSynchronize());
+  usleep(300000);
+  SHOW(cuMemFree(plain(most)));
+}
+
 static void context_ends(void) {
   unsigned flags;
   int is_active;
@@ -427,7 +441,8 @@ static void forked(void) {
   MUST(cuMemsetD8Async(ptr, 7, MIB, one));
   if (!fork()) {
     SHOW(cuMemAlloc(&out, MIB));
-    // What cuMemAllocAsync gives here depends on whether the driver's pool happens to have room.
+    // A short request can succeed from the driver's pool, though the child can use no memory.
+    SHOW(cuMemAllocAsync(&out, 256 * MIB, one) != 0);
     SHOW(cuMemFree(ptr));
     exit(0);
   }
@@ -507,7 +522,7 @@ static const struct {
     CASE(free_on_another_stream), CASE(free_on_another_thread), CASE(repeated_calls), CASE(destroyed_streams), CASE(pools),
     CASE(captures), CASE(beside_a_capture), CASE(exit_during_a_free), CASE(frees_at_exit),
     CASE(another_context), CASE(context_ends), CASE(forked), CASE(idle_memory_is_free),
-    CASE(classic_ipc),
+    CASE(classic_ipc), CASE(free_of_exported_memory_does_not_wait),
 };
 
 int main(int count, char** names) {

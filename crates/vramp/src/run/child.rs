@@ -7,6 +7,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::witness::Witness;
+
 /// Those that stop or continue a job go to its whole process group, and are left alone.
 const FORWARDED: [c_int; 8] = {
     use libc::*;
@@ -56,14 +58,18 @@ pub fn run(mut command: Command) -> io::Result<ExitStatus> {
             Ok(())
         });
         let mut child = command.spawn()?;
+        let mut witness = Witness::start();
         let status = loop {
             if let Some(status) = child.try_wait()? {
                 break status;
             }
             let mut info = MaybeUninit::<libc::siginfo_t>::uninit();
             let signal = libc::sigwaitinfo(awaited.as_ptr(), info.as_mut_ptr());
-            // A terminal sends its signals to the program too.
-            if FORWARDED.contains(&signal) && info.assume_init().si_code != libc::SI_KERNEL {
+            // A terminal sends its signals to the whole group.
+            if FORWARDED.contains(&signal)
+                && !witness.has_seen(signal)
+                && info.assume_init().si_code != libc::SI_KERNEL
+            {
                 libc::kill(child.id() as libc::pid_t, signal);
             }
         };

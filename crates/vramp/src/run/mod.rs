@@ -6,6 +6,7 @@ mod page;
 mod stand_in;
 mod summary;
 mod symbols;
+mod witness;
 
 use std::ffi::OsString;
 use std::io::{self, Write};

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
+use device_cache::fill_in_file_name;
 use vramp_run_log::{Log, SiteId};
 
 use super::symbols::{Caller, Symbols};
@@ -26,7 +27,7 @@ pub fn check(page: &Path) -> Result<(), Failure> {
             "--report records a trace of its own: drop `record` from VRAMP_CONF",
         ));
     }
-    report::check_page(&filled_in(page, 0, "0")).map(drop)
+    report::check_page(&fill_in_file_name(page, 0, "0")).map(drop)
 }
 
 /// Of the traces that would have the same page, it takes one that was refused memory, or else the busiest.
@@ -66,7 +67,7 @@ fn name_sites(
     let path = file.with_file_name(format!("{}, process {}, GPU {name}", log.name, log.pid));
     let mut trace = Trace {
         path,
-        page: filled_in(page, log.pid, device),
+        page: fill_in_file_name(page, log.pid, device),
         was_refused: false,
         allocated_bytes: 0,
     };
@@ -95,10 +96,4 @@ fn name_sites(
     }
     writer.flush()?;
     Ok(trace)
-}
-
-fn filled_in(page: &Path, pid: u32, device: &str) -> PathBuf {
-    let fill =
-        |name: &str| name.replace("{pid}", &pid.to_string()).replace("{device}", device).into();
-    page.to_str().map_or_else(|| page.into(), fill)
 }

@@ -224,6 +224,29 @@ fn input_output_and_the_exit_status_are_the_programs_own_with_a_driver_or_none()
 }
 
 #[test]
+fn each_signal_arrives_once_whether_it_is_sent_to_the_process_or_its_group() {
+    let host = Host::simulated();
+    for options in BOTH_WAYS {
+        // The command is stopped at each signal to the group, so that a second would come after the first's trap.
+        let script = "trap 'echo USR1' USR1; trap 'echo end; exit' TERM; echo ready; \
+                      for _ in $(seq 600); do sleep 0.05 & wait; done";
+        let mut command = host.under_vramp(options, "sh");
+        command.args(["-c", script]).stdout(Stdio::piped());
+        let mut child =
+            std::os::unix::process::CommandExt::process_group(&mut command, 0).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "ready");
+        let (own, group) = (child.id().to_string(), format!("-{}", child.id()));
+        let to_group = format!("kill -STOP {own}; kill -USR1 {group}; sleep 0.2; kill -CONT {own}");
+        for kill in [&to_group, &format!("kill -USR1 {own}"), &to_group, &format!("kill {own}")] {
+            finish(host.command("sh").args(["-c", &format!("sleep 0.2; {kill}")]));
+        }
+        assert_eq!(Vec::from_iter(lines), ["USR1", "USR1", "USR1", "end"]);
+        child.wait().unwrap();
+    }
+}
+
+#[test]
 fn a_signal_reaches_the_program_and_its_death_by_one_shows() {
     let host = Host::simulated();
     for options in BOTH_WAYS {

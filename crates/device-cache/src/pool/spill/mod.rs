@@ -26,13 +26,11 @@ use crate::spill_scope::SpillScope;
 use crate::watcher::FirstSpill;
 pub(super) use review::Review;
 
-const DEFAULT_IDLE_TIME: Duration = Duration::from_secs(30);
-
 /// What the pools of a cache that spills share.
 #[derive(Debug)]
 pub(crate) struct Spill {
     pub budget: Arc<Budget>,
-    idle_time: Option<Duration>,
+    idle_time: Duration,
     pub forecast: Arc<Forecast>,
     has_warned: AtomicBool,
 }
@@ -181,7 +179,7 @@ impl Pool {
             let placement = Placement::spilled(placed, request.size);
             miss.shard.state.with(|it| miss.shard.admit(it, &placement, miss.asked));
             state.sample_usage();
-            state.note_spill(self.idle_time(spill), is_captured);
+            state.note_spill(spill.idle_time, is_captured);
             placement
         }))
     }
@@ -194,12 +192,6 @@ impl Pool {
         });
         let (live, held) = figures.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         live + self.group.budget.spent().saturating_sub(held)
-    }
-
-    /// How long its idle host pages are kept. Where a graph may name any freed address, that is until a trim.
-    fn idle_time(&self, spill: &Spill) -> Duration {
-        let default = if self.config.keeps_addresses() { Duration::MAX } else { DEFAULT_IDLE_TIME };
-        spill.idle_time.unwrap_or(default)
     }
 
     /// Whether a trim would free device pages that `shard` cannot use as they are.

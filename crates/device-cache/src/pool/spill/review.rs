@@ -2,18 +2,20 @@
 //!
 //! After a spike all requests may be hits, and no thread of ours runs. So while a pool has host pages,
 //! each shard knows when the next review is due, and sends its first request after that to the pool.
+//! A review never waits for the GPU.
 
 use std::time::{Duration, Instant};
 
-use gpu_sys::Result;
+use gpu_sys::sync::FINISHED;
+use gpu_sys::{Mark, Result};
 use vramp_placement::policy::Backing;
-use vramp_placement::{Class, Pick};
+use vramp_placement::{Class, Extent, Pick};
 
 use crate::pool::exchange::{give, take_safe};
 use crate::pool::miss::Miss;
 use crate::pool::trim::HostPages;
 use crate::pool::{Pool, State};
-use crate::request::MayBlock;
+use crate::shard::Shard;
 
 /// What a pool knows of the use of its host pages.
 #[derive(Debug, Default)]
@@ -21,6 +23,8 @@ pub(in crate::pool) struct Review {
     due: Option<Instant>,
     /// The most bytes that a spill has left live on the host since the last review.
     busiest: u64,
+    /// Whether the last review found that most host pages had not been needed, and none has been since.
+    has_surplus: bool,
     /// Set once a graph that the pool cannot see may name a host page, until a trim has released them all.
     pub is_barred: bool,
 }
@@ -29,66 +33,94 @@ impl Pool {
     /// Releases the idle host pages, if a review is due and finds that most of them have not been needed.
     pub(in crate::pool) fn review_host_pages(&self, miss: &Miss<'_>) -> Result<()> {
         let Some(spill) = &self.group.spill else { return Ok(()) };
-        let mut state = self.state();
-        if state.review.due.is_none_or(|due| Instant::now() < due) {
-            // The shard may be newer than the last spill.
-            miss.shard.state.with(|it| it.review_due = state.review.due);
+        let (mut state, now) = (self.state(), Instant::now());
+        if state.review.due.is_some_and(|due| due <= now) {
+            let busiest = std::mem::take(&mut state.review.busiest);
+            state.review.has_surplus = state.pages().spilled() > 2 * busiest;
+            state.schedule_review(spill.idle_time);
+        }
+        let due =
+            miss.shard.state.with(|it| std::mem::replace(&mut it.review_due, state.review.due));
+        if due.is_none_or(|due| now < due)
+            || state.review.is_barred
+            || self.device.has_open_capture()
+        {
             return Ok(());
         }
-        let busiest = std::mem::take(&mut state.review.busiest);
-        let is_surplus = state.pages().spilled() > 2 * busiest && state.has_idle_host_page();
-        state.schedule_review(self.idle_time(spill));
-        if !is_surplus || state.review.is_barred || self.device.has_open_capture() {
+        let keeps_addresses = self.config.keeps_addresses();
+        let finished = if keeps_addresses { finished_before_last_review(miss)? } else { FINISHED };
+        if !state.review.has_surplus || !state.has_idle_host_page() || state.table.is_being_copied()
+        {
             return Ok(());
         }
-        if self.config.keeps_addresses() {
-            // Only a wait for the whole device shows that nothing uses them any more.
-            drop(state);
-            if miss.asked.may_block == MayBlock::No
-                || self.device.frees_are_held_off()
-                || !self.wait_for_work(self.deadline())?
-            {
-                return Ok(());
-            }
-            state = self.state();
+        if keeps_addresses {
+            let take = |heap: &mut _| Pick::Movable.take(heap, finished);
+            let idle = miss.shard.state.with(|it| take(&mut it.heaps[Class::Spilled]));
+            state.release_host_pages_of(miss.shard, idle)
+        } else {
+            state.release_idle_host_pages()
         }
-        let released = state.release_idle_host_pages();
-        state.schedule_review(self.idle_time(spill));
-        released
     }
+
+    /// Comes before a capture, whose graph may use a spilled buffer even after that is freed.
+    pub(in crate::pool) fn keep_host_pages_for_graph(&self) {
+        if self.config.keeps_addresses() {
+            let mut state = self.state();
+            state.review.is_barred |= state.pages().spilled() > 0;
+        }
+    }
+}
+
+/// The last stamp of the requesting stream from before its last review, if that work has finished.
+///
+/// Beside unannounced captures a shard's timeline advances only by a wait for the whole device, which could
+/// hang a collective. So each review marks the stream that the request has named, for the next one to ask.
+fn finished_before_last_review(miss: &Miss<'_>) -> Result<u64> {
+    let this = (miss.shard.timeline.advance(), miss.asked.stream.mark()?);
+    if matches!(this.1, Mark::Unknown) {
+        return Ok(FINISHED);
+    }
+    Ok(match miss.shard.state.with(|it| it.reviewed_at.replace(this)) {
+        Some((stamp, Mark::Finished)) => stamp,
+        Some((stamp, Mark::Pending(event))) if event.is_done()? => stamp,
+        _ => FINISHED,
+    })
 }
 
 impl State {
     pub(super) fn note_spill(&mut self, idle_time: Duration, is_captured: bool) {
         self.review.busiest = self.review.busiest.max(self.spilled_live());
+        self.review.has_surplus = false;
         self.review.is_barred |= is_captured;
         if self.review.due.is_none() {
             self.schedule_review(idle_time);
+            let due = self.review.due;
+            self.shards.iter().for_each(|shard| shard.state.with(|state| state.review_due = due));
         }
     }
 
     fn schedule_review(&mut self, after: Duration) {
-        let due = Instant::now().checked_add(after).filter(|_| self.pages().spilled() > 0);
-        self.review.due = due;
-        self.shards.iter().for_each(|shard| shard.state.with(|state| state.review_due = due));
+        self.review.due = Instant::now().checked_add(after).filter(|_| self.pages().spilled() > 0);
     }
 
     fn release_idle_host_pages(&mut self) -> Result<()> {
-        if self.table.is_being_copied() {
-            return Ok(());
-        }
         for shard in self.shards.clone() {
             let idle = take_safe(&shard, Class::Spilled, Pick::Movable, None)?;
-            let release = |extent| {
-                let (rest, released) = self.release_pages_of(extent, HostPages::Release);
-                give(&shard, Class::Spilled, rest);
-                released
-            };
-            // Each range must go back to the heap, also after a failure.
-            idle.into_iter().map(release).fold(Ok(()), Result::and)?;
+            self.release_host_pages_of(&shard, idle)?;
         }
         let is_spilled =
             |state: &Self, start| state.table.map().around(start).class == Class::Spilled;
         self.release_unowned(HostPages::Release, &|state, range| is_spilled(state, range.start))
+    }
+
+    /// Releases the pages in finished ranges that were taken from a shard, which gets the rest back.
+    fn release_host_pages_of(&mut self, shard: &Shard, idle: Vec<Extent>) -> Result<()> {
+        let release = |extent| {
+            let (rest, released) = self.release_pages_of(extent, HostPages::Release);
+            give(shard, Class::Spilled, rest);
+            released
+        };
+        // Each range must go back to the heap, also after a failure.
+        idle.into_iter().map(release).fold(Ok(()), Result::and)
     }
 }
