@@ -106,3 +106,32 @@ fn use_a_buffer_across_a_sleep(mut region: gpu_sleep::Region<Buffer>) {
 fn put_a_shared_buffer_to_sleep(cache: &device_cache::DeviceCache, shared: std::sync::Arc<Buffer>) {
     gpu_sleep::Region::of_whole(cache, shared); //~ E0277
 }
+
+fn let_cudarc_in(cache: &device_cache::DeviceCache, pinned: &PinnedCache, stream: &std::sync::Arc<CudaStream>) {
+    cache.adopt(stream); //~ E0133
+    pinned.adopt(stream); //~ E0133
+}
+
+fn name_an_instances_stream_to_cudarc(instance: &Instance, stream: &CudaStream) {
+    instance.as_cudarc(stream.context()); //~ E0133
+}
+
+fn resize_under_a_view(buffer: &mut TypedBuffer<u8>) {
+    let view = buffer.as_view();
+    buffer.resize(0); //~ E0502
+    view.len();
+}
+
+fn read_the_whole_while_it_is_split(buffer: &mut TypedBuffer<u8>) {
+    let parts = buffer.split_at_mut(1).unwrap();
+    buffer.as_view(); //~ E0502
+    drop(parts);
+}
+
+fn cast_to_a_type_with_invalid_values(buffer: Buffer) {
+    buffer.into_typed::<bool>(); //~ E0277
+}
+
+fn write_an_imported_view(imported: &ipc_memory::Imported, source: &PinnedBuffer<u8>, on: &Instance) {
+    source.upload_to(on, &mut imported.view::<u8>().unwrap()); //~ E0277
+}

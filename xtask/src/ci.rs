@@ -15,6 +15,7 @@ const ALL: [&str; 3] = ["--locked", "--workspace", PORTABLE_FEATURES];
 
 // Ignored tests that need more than a GPU, or something else.
 const CUBLAS: &str = "work_in_cublas";
+const SERVER: &str = "with_compiled_kernels";
 const HOPPER: &str = "an_early_started_kernel";
 const ROOT: &str = "another_user_gets_in";
 const BROWSER: &str = "browser::";
@@ -67,10 +68,11 @@ fn gpu_tests(shell: &Shell) -> Result<Vec<Row>> {
     let mut traces = shell.read_dir("traces")?;
     traces.retain(|path| path.extension().is_some_and(|extension| extension == "gz"));
     let replay = |trace| cmd!(shell, "target/debug/vramp replay --backend cuda --verify {trace}");
-    let others = [CUBLAS, HOPPER, ROOT, BROWSER, PICKLE].map(|it| ["--skip", it]).concat();
+    let others = [CUBLAS, SERVER, HOPPER, ROOT, BROWSER, PICKLE].map(|it| ["--skip", it]).concat();
     Ok(vec![
         row("cuda: tests", ignored(shell, &others)).needs(&[Need::Gpu]),
         row("cuda: cuBLAS", ignored(shell, &[CUBLAS])).needs(&[Need::Cublas]),
+        row("cuda: the server", ignored(shell, &[SERVER])).needs(&[Need::Nvrtc]),
         row("cuda: dependent launch", ignored(shell, &[HOPPER])).needs(&[Need::Hopper]),
         row("cuda: verified replays", traces.iter().map(replay)).needs(&[Need::Gpu]),
         row("cuda: PyTorch and CuPy", python::test(shell, false)).needs(&[

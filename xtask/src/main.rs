@@ -35,7 +35,7 @@ use crate::matrix::Cost;
 const LIBRARIES: [&str; 6] =
     ["gpu-sys", "device-cache", "graph-pool", "numa-host", "ipc-memory", "gpu-sleep"];
 /// Every feature but `hwloc`, which links a library that a machine may lack.
-const PORTABLE_FEATURES: &str = "--features=cuda,sim,f16,serde";
+const PORTABLE_FEATURES: &str = "--features=cuda,sim,f16,serde,async";
 /// The programs that are run alone and under `vramp run`.
 const TEST_PROGRAMS: &str = "crates/vramp-stand-in/tests/programs";
 /// For builds whose tests are over sooner than optimising them would be.

@@ -19,6 +19,7 @@ print(found['__version__'], found['cuda'])";
 pub enum Need {
     Gpu,
     Cublas,
+    Nvrtc,
     Chromium,
     /// Compute capability 9.0 or later.
     Hopper,
@@ -38,7 +39,7 @@ impl Need {
 
     /// The error says what is missing.
     pub fn check(self, shell: &Shell) -> Result<()> {
-        if matches!(self, Self::Gpu | Self::Cublas | Self::Hopper) {
+        if matches!(self, Self::Gpu | Self::Cublas | Self::Nvrtc | Self::Hopper) {
             gpu_sys::Driver::cuda()?;
         }
         match self {
@@ -85,6 +86,11 @@ impl Need {
                 // SAFETY: loading the library runs only its own initialisers.
                 let is_present = unsafe { cudarc::cublas::sys::is_culib_present() };
                 ensure!(is_present, "cuBLAS is not on the library path");
+            }
+            Self::Nvrtc => {
+                // SAFETY: as above.
+                let is_present = unsafe { cudarc::nvrtc::sys::is_culib_present() };
+                ensure!(is_present, "NVRTC is not on the library path");
             }
             Self::Hopper => {
                 let (major, minor) = CudaContext::new(0)?.compute_capability()?;

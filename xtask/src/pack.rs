@@ -78,7 +78,9 @@ fn pack_python(shell: &Shell, folder: &Path) -> Result<()> {
 }
 
 fn has_gpu_tests(shell: &Shell, executable: &Path) -> Result<bool> {
-    // The script has its own way to run the contract of `vramp run`, whose test needs the repository.
-    let others = ["python_reads", "browser::", "run::"].map(|it| ["--skip", it]).concat();
+    // The script has its own ways to run the contract of `vramp run` and the server, whose tests need the repository.
+    let others = ["python_reads", "browser::", "run::", "compiled_kernels"]
+        .map(|it| ["--skip", it])
+        .concat();
     Ok(cmd!(shell, "{executable} --list --ignored {others...}").read()?.contains(": test"))
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines] [spill] [contract] [run]
+# Usage: run-gpu-checks.sh [tests] [examples] [replays] [leaks] [soak] [c] [c10] [python] [differential] [bench] [jobs] [engines] [spill] [contract] [run] [server]
 # The default is all that were packed.
 # It needs the first GPU to itself.
 set -u
@@ -40,7 +40,7 @@ has_status() {
 
 if [ $# = 0 ]; then
     if [ -d c10 ]; then set -- c10; fi
-    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines spill contract run; fi
+    if [ -d bin ] || [ $# = 0 ]; then set -- tests examples replays leaks soak c "$@" python differential bench jobs engines spill contract run server; fi
 fi
 for part; do
     case $part in
@@ -75,13 +75,14 @@ for part; do
         for mode in planted growing; do check has_status 23 bin/vramp run --leak-check -- programs/leaks $mode; done
         ;;
     run) check env PATH="$PWD/bin:$PATH" python3 python/benchmark/running.py programs ;;
+    server) check bin/llm-server check; check python3 python/benchmark/serving.py bin ;;
     bench)
-        for suite in cache shapes graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
+        for suite in cache shapes buffers graphs pinned ipc recording; do check bin/vramp-bench --suite "$suite"; done
         install_wheel
         check bin/vramp-bench --suite c-library --library "$PWD/site/vramp/lib/libvramp.so"
         ;;
     *)
-        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs, engines, spill, contract or run" >&2
+        echo "unknown part '$part': expected tests, examples, replays, leaks, soak, c, c10, python, differential, bench, jobs, engines, spill, contract, run or server" >&2
         exit 2
         ;;
     esac

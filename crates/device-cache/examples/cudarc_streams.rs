@@ -17,8 +17,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let context = CudaContext::new(0)?;
     let add = context.load_module(include_str!("add.ptx").into())?.load_function("add")?;
     let cache = DeviceCache::from_context(&context)?;
+    // SAFETY: cudarc only launches kernels on these streams, and nothing is captured.
     let (loader, compute) =
-        (cache.adopt(&context.new_stream()?)?, cache.adopt(&context.new_stream()?)?);
+        unsafe { (cache.adopt(&context.new_stream()?)?, cache.adopt(&context.new_stream()?)?) };
     let stream = compute.cuda_stream();
 
     let mut total = compute.alloc_zeros::<f32>(LEN as usize)?;

@@ -9,6 +9,9 @@ use gpu_sys::{Cause, DevicePtr};
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A failed call, with the value that it was to consume.
+pub type Refused<T> = gpu_sys::Refused<T, Error>;
+
 /// A failed call, after which the cache stays usable. See [`kind`](Self::kind).
 ///
 /// It is one pointer wide. A wider error would keep every allocation's result out of registers.
@@ -64,6 +67,22 @@ pub enum ErrorKind {
         /// The length of the buffer.
         buffer_len: usize,
     },
+    /// The bytes do not make whole, aligned elements of the type.
+    #[error("{len} bytes at {ptr:#x} are no array of {element}")]
+    #[non_exhaustive]
+    BadCast {
+        /// Their first address.
+        ptr: DevicePtr,
+        /// Their number.
+        len: usize,
+        /// The name of the type.
+        element: &'static str,
+    },
+    /// A graph has captured a growable buffer with this many bytes, so it cannot shrink below that.
+    #[error(
+        "a graph uses the first {0} bytes of the buffer: drop it before shrinking the buffer further"
+    )]
+    KeptByGraph(usize),
     /// A driver call failed.
     #[error(transparent)]
     Driver(gpu_sys::Error),
@@ -224,6 +243,12 @@ impl From<gpu_sys::Error> for Error {
     }
 }
 
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.into_error()
+    }
+}
+
 impl From<CaptureError> for Error {
     fn from(error: CaptureError) -> Self {
         ErrorKind::Capture(error).into()
@@ -294,6 +319,9 @@ pub enum NotSpilled {
     /// The pool holds segments, and not pages.
     #[error("only the strategy `paged` can, and no pool of plain memory or with its own allocator")]
     NoPages,
+    /// It is for a growable buffer.
+    #[error("it is for a growable buffer")]
+    Growable,
     /// It was made under [`no_spill`](crate::no_spill).
     #[error("it was asked for in a scope without spill")]
     Scope,

@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 
 use gpu_sys::lock::{CurrentThread, Mutex, rank};
 use gpu_sys::sync::{Scope, SyncPoint, Timeline};
-use gpu_sys::{Mark, OpenCapture, Origin, RawStream, Stream};
+use gpu_sys::{AnyStream, Mark, OpenCapture, Origin, RawStream, Stream};
 use vramp_placement::{Block, size_for};
 
-use crate::buffer::{Allocation, Buffer, Owner};
+use crate::buffer::{Allocation, Buffer, Fence, Owner};
 use crate::captures::{PoolBuffer, is_persistent};
 use crate::error::{CaptureError, ErrorKind, Result};
 use crate::events::Event;
@@ -36,6 +36,9 @@ pub(crate) struct Handle {
     origin: Origin,
     lease: Arc<Lease>,
     pub scratch: Mutex<rank::Scratch, Option<Buffer>>,
+    /// Enters it among the streams on which cudarc may touch typed buffers.
+    #[cfg(feature = "cuda")]
+    pub lent_to_cudarc: std::sync::Once,
 }
 
 impl Instance {
@@ -53,7 +56,15 @@ impl Instance {
         let is_plain = !pool.config.track && !pool.config.poison;
         let largest_hit = if is_plain { pool.largest_hit() } else { 0 };
         let (origin, scratch) = (lease.origin, Mutex::default());
-        let handle = Arc::new(Handle { shard: shard.clone(), largest_hit, origin, lease, scratch });
+        let handle = Arc::new(Handle {
+            shard: shard.clone(),
+            largest_hit,
+            origin,
+            lease,
+            scratch,
+            #[cfg(feature = "cuda")]
+            lent_to_cudarc: std::sync::Once::new(),
+        });
         shard.state.with(|state| {
             state.instance = Some(Arc::<Handle>::downgrade(&handle));
             state.lease = Some(handle.lease.clone());
@@ -151,6 +162,14 @@ impl Instance {
         Ok(())
     }
 
+    /// The work queued on this stream so far, such as a kernel that has just been launched. It is refused
+    /// during a capture.
+    pub fn fence(&self) -> Result<Fence> {
+        self.lease().check_not_forked()?;
+        self.stream().refuse_capture()?;
+        Ok(Fence::new([self.lease().now()].into_iter()))
+    }
+
     #[inline]
     pub(crate) fn lease(&self) -> &Arc<Lease> {
         &self.0.lease
@@ -186,7 +205,7 @@ impl Instance {
         }
     }
 
-    fn alloc_from_cache(&self, request: &BlockRequest<'_>) -> Result<Buffer> {
+    pub(crate) fn alloc_from_cache(&self, request: &BlockRequest<'_>) -> Result<Buffer> {
         let lease @ Lease { shard, pool, .. } = &**self.lease();
         let at_hand = shard.state.with(|state| {
             let placement = match request.len as u64 {
@@ -245,17 +264,19 @@ impl Instance {
 
     /// Makes its stream wait on the GPU for `point`, unless it follows that already.
     pub fn wait_until(&self, point: &SyncPoint) -> Result<()> {
-        let (timeline, SyncPoint { timeline: other, stamp }) = (self.timeline(), point);
-        if !point.precedes(timeline) && timeline.follow(self.stream(), other, *stamp)? < *stamp {
-            return Err(ErrorKind::Unordered.into());
-        }
-        Ok(())
+        self.lease().wait_until(point)
     }
 
     /// An error in a forked child.
     #[inline]
     pub fn check_not_forked(&self) -> Result<()> {
         self.lease().check_not_forked()
+    }
+}
+
+impl<'a> From<&'a Instance> for AnyStream<'a> {
+    fn from(instance: &'a Instance) -> Self {
+        Self::Own(instance.stream())
     }
 }
 

@@ -10,6 +10,7 @@ use crate::cache::DeviceCache;
 use crate::captures::PoolBlock;
 use crate::instance::Instance;
 use crate::pool::Pool;
+use crate::typed::TypedBuffer;
 
 /// Gives access to parts whose misuse frees memory that is in use. Safe code cannot make one.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +43,21 @@ impl Internals {
     /// The work of all streams that may have used a buffer so far.
     pub fn all_uses(self, buffer: &Buffer) -> impl Iterator<Item = SyncPoint> {
         buffer.all_uses()
+    }
+
+    /// The bytes of a typed buffer. Work on them is not ordered with its other streams.
+    pub fn untyped<T>(self, typed: &TypedBuffer<T>) -> &Buffer {
+        typed.tracked.buffer()
+    }
+
+    /// The same, to declare uses.
+    pub fn untyped_mut<T>(self, typed: &mut TypedBuffer<T>) -> &mut Buffer {
+        typed.tracked.buffer_mut()
+    }
+
+    /// Notes that nothing will ever write a buffer, so that the graphs which read it may run side by side.
+    pub fn freeze(self, buffer: &Buffer) {
+        buffer.keep_alive().freeze();
     }
 
     /// The way back to a buffer's graph pool, if it is of one.

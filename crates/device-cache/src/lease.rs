@@ -7,7 +7,7 @@ use gpu_sys::sync::{SyncPoint, Timeline};
 use gpu_sys::{Origin, Stream};
 
 use crate::captures::DeviceCaptures;
-use crate::error::{Result, check_not_forked};
+use crate::error::{ErrorKind, Result, check_not_forked};
 use crate::pool::Pool;
 use crate::shard::SharedShard;
 
@@ -19,7 +19,7 @@ pub(crate) struct Lease {
     pub stream: Stream,
     pub pool: Arc<Pool>,
     pub captures: Arc<DeviceCaptures>,
-    /// cudarc's name for the stream, once it is adopted.
+    /// cudarc's name for the stream, once it is adopted or lent to that crate.
     #[cfg(feature = "cuda")]
     pub adopted: std::sync::OnceLock<Arc<cudarc::driver::CudaStream>>,
 }
@@ -51,6 +51,15 @@ impl Lease {
     /// The work that its stream has been given so far.
     pub fn now(&self) -> SyncPoint {
         SyncPoint::now(self.timeline())
+    }
+
+    /// Makes its stream wait on the GPU for `point`, unless it follows that already.
+    pub fn wait_until(&self, point: &SyncPoint) -> Result<()> {
+        let (timeline, SyncPoint { timeline: other, stamp }) = (self.timeline(), point);
+        if !point.precedes(timeline) && timeline.follow(&self.stream, other, *stamp)? < *stamp {
+            return Err(ErrorKind::Unordered.into());
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. error, forecast, once_box, scoped, stats
-// 2. output, spill_scope, tracking, watcher
+// 2. output, spill_scope, tracking, verdict, watcher
 // 3. config, request
 // 4. placement
 // 5. record
@@ -11,9 +11,9 @@
 // 10. lease
 // 11. buffer
 // 12. instance
-// 13. cache, external, scratch, uses
-// 14. internals, metrics, raw, sleep, snapshot, spill, transfer
-// 15. cudarc, graphs
+// 13. cache, external, growable, typed, uses, waiting
+// 14. internals, metrics, raw, scratch, sleep, snapshot, spill, transfer
+// 15. copy_ends, cudarc, graphs
 
 //! A stream-aware caching allocator for CUDA device memory.
 //!
@@ -43,14 +43,15 @@
 //! ```
 //!
 //! The features `cuda` (default) and `sim` turn on those of [`gpu_sys`]. The first also adds the
-//! module `cudarc`, with typed buffers for programs that use that crate. `f16` lets those hold
-//! half types, and with `serde` the [`Metrics`] and statistics implement `Serialize`.
+//! module `cudarc`, with which [typed buffers](TypedBuffer) work in that crate's calls. `f16` lets those hold
+//! half types, `async` adds an allocation that waits for memory, and with `serde` the [`Metrics`] and statistics implement `Serialize`.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod buffer;
 mod cache;
 mod captures;
 mod config;
+mod copy_ends;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
 mod error;
@@ -58,6 +59,7 @@ mod events;
 mod external;
 mod forecast;
 pub mod graphs;
+mod growable;
 mod instance;
 mod internals;
 mod lease;
@@ -81,14 +83,20 @@ mod spill_scope;
 mod stats;
 mod tracking;
 mod transfer;
+mod typed;
 mod uses;
+mod verdict;
+#[cfg(feature = "async")]
+mod waiting;
 mod watcher;
 
 pub use buffer::{Buffer, Fence, POISON};
+pub use bytemuck::{self, Pod};
 pub use cache::DeviceCache;
 pub use config::{Config, Reuse, Strategy};
 pub use error::{
-    CaptureError, ConfigError, Error, ErrorKind, FileError, NotSpilled, OutOfMemory, Result,
+    CaptureError, ConfigError, Error, ErrorKind, FileError, NotSpilled, OutOfMemory, Refused,
+    Result,
 };
 pub use gpu_sys;
 pub use instance::Instance;
@@ -98,9 +106,10 @@ pub use metrics::{Metrics, PoolMetrics};
 pub use output::fill_in as fill_in_file_name;
 pub use raw::{CurrentGuard, RawBlock};
 pub use request::ALIGNMENT;
-pub use scratch::Scratch;
+pub use scratch::{Scratch, TypedScratch};
 pub use spill::Unspill;
 pub use spill_scope::{SpillGuard, cold, cold_beside, no_spill};
 pub use stats::Stats;
 pub use tracking::{Site, TagGuard, tag};
+pub use typed::{KernelArg, TypedBuffer, View, ViewMut};
 pub use watcher::{FirstSpill, NoSpillWarning, Reservation, Watcher};

@@ -36,6 +36,7 @@ pub(crate) struct ShardKey {
     pub stream: StreamId,
     is_in_reach: bool,
     may_be_kept: bool,
+    is_capturable: bool,
 }
 
 pub(crate) struct Shard {
@@ -101,7 +102,12 @@ pub(crate) struct Described {
 impl ShardKey {
     pub fn of(stream: &Stream) -> Self {
         let (is_in_reach, may_be_kept) = (stream.is_in_reach(), stream.may_be_kept());
-        Self { stream: stream.id(), is_in_reach, may_be_kept }
+        Self {
+            stream: stream.id(),
+            is_in_reach,
+            may_be_kept,
+            is_capturable: stream.check_capturable().is_ok(),
+        }
     }
 }
 
@@ -239,6 +245,21 @@ impl Shard {
         if let Some(events) = &self.events {
             events.emit(Event::allocated(request, key, size));
         }
+    }
+
+    /// Counts a buffer that has been resized in place as the free of its `old` length and size, and a new one.
+    pub fn readmit(
+        &self,
+        state: &mut ShardState,
+        (key, len, size): (Key, usize, u64),
+        (placement, request): (&Placement, &BlockRequest<'_>),
+    ) {
+        // Or the free might count as that of the lease's last user.
+        state.buffers += 1;
+        state.described.remove(&key);
+        self.count_free(state, key, len, size);
+        self.admit(state, placement, request);
+        state.buffers -= 1;
     }
 
     /// Counts a buffer in this shard alone: the pool's sums stay as they are.

@@ -23,14 +23,14 @@ impl Buffer {
     pub fn upload(&mut self, offset: usize, src: &[u8]) -> Result<()> {
         let dst = self.ptr_to(offset, src.len())?;
         // SAFETY: the buffer owns these bytes in the order of its own stream.
-        self.with_host(|| unsafe { self.stream().upload(dst, src) })
+        Ok(self.with_host(|| unsafe { self.stream().upload(dst, src) })??)
     }
 
     /// Fills `dst` from `offset` on, and waits for the stream. It is refused during a capture.
     pub fn download(&self, offset: usize, dst: &mut [u8]) -> Result<()> {
         let src = self.ptr_to(offset, dst.len())?;
         // SAFETY: the buffer owns these bytes in the order of its own stream.
-        self.with_host(|| unsafe { self.stream().download(src, dst) })
+        Ok(self.with_host(|| unsafe { self.stream().download(src, dst) })??)
     }
 
     /// Queues a copy of all of `src` to the start of this buffer.
@@ -72,15 +72,15 @@ impl Buffer {
     }
 
     /// Runs a copy from or to the host, with no launch across streams coming between.
-    pub(crate) fn with_host(&self, copy: impl FnOnce() -> gpu_sys::Result<()>) -> Result<()> {
+    pub(crate) fn with_host<R>(&self, copy: impl FnOnce() -> R) -> Result<R> {
         self.lease().check_not_forked()?;
-        let Some(keep_alive) = self.existing_keep_alive() else { return Ok(copy()?) };
+        let Some(keep_alive) = self.existing_keep_alive() else { return Ok(copy()) };
         self.catch_up()?;
-        Ok(keep_alive.with_host(copy)?)
+        Ok(keep_alive.with_host(copy))
     }
 
     /// Calls `work`, which queues these accesses on this buffer's stream and is told its capture.
-    fn queue(
+    pub(crate) fn queue(
         &self,
         accesses: &[(&Buffer, Access)],
         work: impl FnOnce(Option<&gpu_sys::OpenCapture>) -> Result<()>,
@@ -103,13 +103,7 @@ impl Buffer {
         }
         accesses.iter().try_for_each(|(buffer, _)| buffer.catch_up())?;
         work(None)?;
-        // Another thread may have begun a capture meanwhile, which the submit lock keeps from ending.
-        if stream.device().has_open_capture()
-            && let Ok(Some(capture)) = &stream.capture()
-        {
-            return accesses.iter().try_for_each(|(it, _)| it.use_in(capture, Some(stream)));
-        }
-        Ok(())
+        accesses.iter().try_for_each(|(buffer, _)| buffer.keep_if_just_captured(stream))
     }
 
     fn ptr_to(&self, offset: usize, len: usize) -> Result<DevicePtr> {

@@ -82,7 +82,9 @@ impl Buffer {
     fn pass_to(&mut self, instance: &Instance) {
         let (from, to) = (self.lease(), instance.lease());
         let is_own_stream = Arc::ptr_eq(&from.shard, &to.shard);
-        let can_move = self.extras().owner.is_none() && to.pool.can_move_from(&from.pool);
+        let can_move = self.extras().owner.is_none()
+            && self.growth().is_none()
+            && to.pool.can_move_from(&from.pool);
         if self.existing_keep_alive().is_none() && (is_own_stream || can_move) {
             let extras = self.extras_mut();
             (extras.users, extras.past_uses) = Default::default();
@@ -125,7 +127,7 @@ impl Buffer {
             return Err(ErrorKind::WrongDevice.into());
         }
         self.lease().check_not_forked()?;
-        let needs_record = !self.is_empty() && other.stream().id() != self.stream().id();
+        let needs_record = self.has_memory() && other.stream().id() != self.stream().id();
         Ok(needs_record.then(|| self.extras_mut()))
     }
 }

@@ -22,11 +22,10 @@ unsafe impl Contents for Buffer {
     }
 }
 
-#[cfg(feature = "cuda")]
 // SAFETY: it owns its buffer, and its views borrow it.
-unsafe impl<T> Contents for device_cache::cudarc::TypedBuffer<T> {
+unsafe impl<T> Contents for device_cache::TypedBuffer<T> {
     fn show<'a>(&'a self, buffers: &mut Vec<&'a Buffer>) {
-        buffers.push(self.untyped(crate::internals::INTERNALS));
+        buffers.push(crate::internals::INTERNALS.untyped(self));
     }
 }
 

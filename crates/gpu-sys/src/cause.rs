@@ -18,6 +18,11 @@ impl Cause {
     pub fn new(message: impl Into<Box<str>>, source: impl Error + Send + Sync + 'static) -> Self {
         Self { message: message.into(), source: Some(Arc::new(source)) }
     }
+
+    /// With the message of `source`.
+    pub fn of(source: impl Error + Send + Sync + 'static) -> Self {
+        Self::new(source.to_string(), source)
+    }
 }
 
 impl From<&str> for Cause {

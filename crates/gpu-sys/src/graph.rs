@@ -79,12 +79,19 @@ impl GraphExec {
         let device = self.owned.device();
         require(stream.device() == device, "the graph and the stream differ in device")?;
         device.check_ordered()?;
-        if device.has_open_capture() {
+        let _no_capture_begins = device.capture_gate().hold();
+        let is_beside_capture = device.has_open_capture();
+        if is_beside_capture {
             stream.refuse_capture()?;
         }
         let (backend, raw) = (device.strict_backend()?, stream.handle()?);
         // SAFETY: both handles are borrowed from their owners, and the rest is the caller's.
-        let launch = || unsafe { backend.launch(self.raw, raw) };
+        let launch = || unsafe {
+            match is_beside_capture {
+                true => backend.launch_beside_capture(self.raw, raw),
+                false => backend.launch(self.raw, raw),
+            }
+        };
         let Some(kept) = &self.kept else { return launch() };
         if kept.has_launch_hooks() { kept.around_launch(stream, launch) } else { launch() }?;
         if self.last_stream.as_ref().is_none_or(|last| last.id() != stream.id()) {

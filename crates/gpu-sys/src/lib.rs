@@ -1,10 +1,10 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. cause
+// 1. cause, refused, stand_in
 // 2. error, host_memory, kept_descriptor, lock
 // 3. pointer_table, process
 // 4. backend, process_mutex
 // 5. device
-// 6. driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, supplied, transfer
+// 6. copy_ends, driver, driver_pool, frontier, gate, leak_check, legacy, mapped, mark, pinned, plain, supplied, transfer
 // 7. cuda, graph
 // 8. capture
 // 9. sim, sync
@@ -50,6 +50,7 @@
 mod backend;
 mod capture;
 mod cause;
+mod copy_ends;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
@@ -75,8 +76,10 @@ mod plain;
 mod pointer_table;
 mod process;
 mod process_mutex;
+mod refused;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod stand_in;
 mod supplied;
 /// For the other vramp crates alone. It may change with any version.
 #[doc(hidden)]
@@ -88,8 +91,7 @@ pub use backend::{
 };
 pub use capture::{Capture, OpenCapture};
 pub use cause::Cause;
-#[cfg(feature = "cuda")]
-pub use cuda::TrustedSlice;
+pub use copy_ends::{AnyStream, CopyDestination, CopyKind, CopySource};
 pub use device::{
     Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
     HiddenCaptures, MappedPage, PageId, PageLender, Resources, Stream, StreamId, StreamTag,
@@ -113,6 +115,8 @@ pub use pointer_table::PointerTable;
 pub use process::Disturbance;
 pub use process::Origin;
 pub use process_mutex::ProcessMutex;
+pub use refused::Refused;
+pub use stand_in::{Operands, StandInKernel};
 pub use supplied::{SegmentSource, SuppliedMemory};
 
 /// An address on a device, as CUDA's `CUdeviceptr`.

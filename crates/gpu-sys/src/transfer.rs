@@ -2,7 +2,7 @@
 
 use crate::backend::Transfer;
 use crate::error::require;
-use crate::{DevicePtr, Result, Stream};
+use crate::{DevicePtr, Result, StandInKernel, Stream};
 
 impl Stream {
     /// Queues setting `len` bytes to `value`.
@@ -114,6 +114,15 @@ impl Stream {
         check_range::<u64>(counter, 1)?;
         // SAFETY: passed on to the caller.
         unsafe { self.queue(words, Transfer::CountUnequal { src, words, value, counter }) }
+    }
+
+    /// Queues a stand-in for a kernel. A real GPU refuses it.
+    ///
+    /// # Safety
+    /// See [`Stream`]. A race harms nothing on the simulator, but what it writes must be valid for its later readers.
+    pub unsafe fn launch_stand_in(&self, kernel: StandInKernel) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.queue(1, Transfer::StandIn(kernel)) }
     }
 
     /// # Safety

@@ -1,6 +1,6 @@
 //! A capture that other code begins and ends.
 
-use device_cache::{Buffer, Instance, Result};
+use device_cache::{Buffer, Instance, Result, View};
 
 use crate::memory::Launcher;
 use crate::pool::GraphPool;
@@ -27,6 +27,11 @@ impl Announcement {
     /// As [`Capture::keep`](crate::Capture::keep), once the capture has begun.
     pub fn keep(&self, buffer: &Buffer) -> Result<()> {
         self.0.keep(buffer)
+    }
+
+    /// As [`Capture::keep_typed`](crate::Capture::keep_typed), once the capture has begun.
+    pub fn keep_typed<'a, T>(&self, buffer: impl Into<View<'a, T>>) -> Result<()> {
+        self.0.keep_typed(buffer.into())
     }
 
     /// As [`Capture::retain`](crate::Capture::retain), once the capture has begun.

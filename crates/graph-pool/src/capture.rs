@@ -1,6 +1,6 @@
 //! A capture that this crate begins and ends.
 
-use device_cache::{Buffer, Instance, Result};
+use device_cache::{Buffer, Instance, Result, View};
 use gpu_sys::CaptureMode;
 
 use crate::graph::Graph;
@@ -44,6 +44,11 @@ impl Capture {
     /// Safe fills and copies, typed buffers and [`Buffer::record_use`] do this by themselves.
     pub fn keep(&self, buffer: &Buffer) -> Result<()> {
         self.open().1.keep(buffer)
+    }
+
+    /// The same for a typed buffer, or a view of one, whose address is in a table that a kernel reads.
+    pub fn keep_typed<'a, T>(&self, buffer: impl Into<View<'a, T>>) -> Result<()> {
+        self.open().1.keep_typed(buffer.into())
     }
 
     /// Keeps `value` until the graph is dropped and its last launch has finished. It orders nothing.

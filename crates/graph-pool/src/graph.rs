@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use device_cache::{Instance, Result};
+use device_cache::{Fence, Instance, Result};
 use gpu_sys::GraphExec;
 
 use crate::pool::GraphPool;
@@ -27,14 +27,16 @@ impl Graph {
     /// The launch follows the last one in its pool. For each buffer in the pool or kept by its
     /// graphs, it also follows the earlier work of the buffer's streams and precedes the later. The
     /// host does not wait. It is refused if one of those streams is being captured.
-    ///
-    /// One thing escapes that order: a cudarc call on a typed buffer, made by another thread while
-    /// this call runs, if the two streams differ.
     #[inline]
     pub fn launch(&mut self, instance: &Instance) -> Result<()> {
         // SAFETY: the graph keeps the buffers that our safe calls named, and the sequencer covers the
         // work on those. Any other call that can be captured vouches for its own memory.
         self.sequencer.launch(instance, || unsafe { self.exec.launch(instance.stream()) })
+    }
+
+    /// Launches it, and gives the end of that launch, to await or wait for. Dropping that changes nothing.
+    pub fn launch_fenced(&mut self, instance: &Instance) -> Result<Fence> {
+        self.launch(instance).and_then(|()| instance.fence())
     }
 
     /// The driver's `CUgraphExec`. Launches made with it are not ordered, and must have finished

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use device_cache::graphs::internal::{CaptureRouter, DeviceCaptures, Event};
-use device_cache::{Buffer, CaptureError, ErrorKind, Instance, Result};
+use device_cache::{Buffer, CaptureError, ErrorKind, Instance, Result, View};
 use gpu_sys::{CaptureNotice, OpenCapture, Stream};
 
 use crate::internals::INTERNALS;
@@ -33,6 +33,9 @@ impl Route {
         }
         stream.device().poll_deferred();
         stream.refuse_capture()?;
+        if matches!(launcher, Launcher::Pool) {
+            stream.check_capturable()?;
+        }
         arena.membership.parent.group.mark_freed_memory();
         let _ = INTERNALS.timeline(origin).mark_now();
         let notice = match launcher {
@@ -68,6 +71,11 @@ impl Route {
     /// launches with the buffer's streams.
     pub fn keep(&self, buffer: &Buffer) -> Result<()> {
         buffer.use_in(&self.capture()?, Some(self.origin.stream()))
+    }
+
+    /// The same for elements of a typed buffer.
+    pub fn keep_typed<T>(&self, view: View<'_, T>) -> Result<()> {
+        self.capture().and_then(|_| view.keep_in_capture_of(&self.origin))
     }
 
     /// Ends the capture at a time when no thread is queueing a buffer's work. The graph then keeps

@@ -1,6 +1,5 @@
 //! What can go wrong.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use gpu_sys::Device;
@@ -80,12 +79,7 @@ pub enum ErrorKind {
 }
 
 /// An error, with the value that the call would have consumed.
-#[derive(thiserror::Error)]
-#[error("{error}")]
-pub struct Refused<T> {
-    error: Error,
-    value: T,
-}
+pub type Refused<T> = gpu_sys::Refused<T, Error>;
 
 impl Error {
     /// What went wrong.
@@ -103,31 +97,13 @@ impl Error {
     }
 
     pub(crate) fn returning<T>(self, value: T) -> Refused<T> {
-        Refused { error: self, value }
-    }
-}
-
-impl<T> Refused<T> {
-    /// What went wrong.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// The value, unchanged.
-    pub fn into_inner(self) -> T {
-        self.value
-    }
-}
-
-impl<T> fmt::Debug for Refused<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Refused").field(&self.error).finish()
+        Refused::new(self, value)
     }
 }
 
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
-        refused.error
+        refused.into_error()
     }
 }
 

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::path::Path;
 
-use device_cache::{Buffer, Instance};
+use device_cache::{Buffer, Instance, Pod, TypedBuffer, View};
 use gpu_sys::Device;
 
 use crate::client::Client;
 use crate::error::{check_same_device, require};
+use crate::internals::INTERNALS;
 use crate::registry::{self, Name};
 use crate::segment::Segment;
 use crate::wire::{Message, Role};
@@ -27,7 +28,7 @@ pub struct Importer {
 /// Drop it as soon as the work on it is queued. The producer is told when that has finished. If the
 /// producer dies, a buffer of pages keeps its contents.
 #[derive(Debug)]
-pub struct Imported(Buffer);
+pub struct Imported(TypedBuffer<u8>);
 
 impl Importer {
     /// Connects to the pool at `path`, whose buffers it will map for `device`.
@@ -69,7 +70,9 @@ impl Importer {
             .ok_or(ErrorKind::Malformed("longer than its memory"))?;
         // SAFETY: the producer's work has finished, it writes no more until the release, and
         // `Imported` lends the buffer only for reading.
-        unsafe { grant.lend(instance, segment, (ptr, ticket.size())) }.map(Imported)
+        let buffer = unsafe { grant.lend(instance, segment, (ptr, ticket.size())) }?;
+        INTERNALS.freeze(&buffer);
+        Ok(Imported(buffer.into_typed().map_err(device_cache::Error::from)?))
     }
 
     /// Whether the producer is still there. Its end is noticed without any call.
@@ -99,9 +102,14 @@ impl Importer {
 }
 
 impl Imported {
+    /// Its bytes as plain data, for kernels, cuBLAS and copies on any stream. Graphs that read it may run side by side.
+    pub fn view<T: Pod>(&self) -> Result<View<'_, T>> {
+        Ok(self.0.as_view().cast()?)
+    }
+
     /// As [`Buffer::record_use`], for work on another stream.
     pub fn record_use(&mut self, other: &Instance) -> Result<()> {
-        Ok(self.0.record_use(other)?)
+        Ok(INTERNALS.untyped_mut(&mut self.0).record_use(other)?)
     }
 }
 
@@ -109,7 +117,7 @@ impl std::ops::Deref for Imported {
     type Target = Buffer;
 
     fn deref(&self) -> &Buffer {
-        &self.0
+        INTERNALS.untyped(&self.0)
     }
 }
 

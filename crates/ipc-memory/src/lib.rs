@@ -4,6 +4,7 @@
 // 3. segment, wire
 // 4. client, connection, registry, server
 // 5. allocation, importer, in_place, legacy, pool
+// 6. asynchronous
 
 //! Share GPU memory between processes, with no leak when a peer hangs up or is killed.
 //!
@@ -42,10 +43,13 @@
 //! ```
 //!
 //! No stream is ever made to wait for another process, so a dead peer cannot hang this one. The
-//! features `cuda` (default) and `sim` turn on those of [`device_cache`].
+//! features `cuda` (default) and `sim` turn on those of [`device_cache`]. With `async`, each call that waits has a
+//! form that is a future.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod allocation;
+#[cfg(feature = "async")]
+mod asynchronous;
 mod client;
 mod config;
 mod connection;
@@ -62,6 +66,8 @@ mod server;
 mod wire;
 
 pub use allocation::{AllocationClient, AllocationService, ServiceStats};
+#[cfg(feature = "async")]
+pub use asynchronous::{AsyncAllocationClient, AsyncConnection, AsyncImporter, AsyncListener};
 pub use config::{Backing, Config};
 pub use connection::{Connection, Listener, Region, Side, Stage};
 pub use device_cache;

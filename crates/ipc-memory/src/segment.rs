@@ -92,9 +92,11 @@ impl Segment {
         Ok(Self::new(device, ptr, len, Memory::Page { _mapping: Unmapping(mapping), page }))
     }
 
-    /// Whether a new one may be used and exported. Never waits.
+    /// Whether a new one may be used and exported. Never waits, but the simulator takes it for a wait.
     pub fn is_zeroed(&self) -> Result<bool> {
-        self.zeroed.as_ref().map_or(Ok(true), |zeroed| Ok(zeroed.is_done()?))
+        self.zeroed.as_ref().map_or(Ok(true), |zeroed| {
+            Ok(zeroed.is_done()? || zeroed.is_done_if_awaited() == Ok(true))
+        })
     }
 
     /// A descriptor keeps the memory from the driver, so none is kept: each peer gets a new one.

@@ -169,6 +169,9 @@ pub enum ErrorKind {
     /// The stream or device belongs to another driver than the cache.
     #[error("the stream or device belongs to another driver than the pinned memory")]
     WrongDriver,
+    /// The device's side of a copy cannot be used on that stream.
+    #[error(transparent)]
+    DeviceSide(Cause),
     /// A stream of cudarc cannot be used, or its context holds an error.
     #[error(transparent)]
     Cudarc(Cause),
@@ -190,34 +193,7 @@ pub enum ErrorKind {
 }
 
 /// An error, with the value that the failed call was given. `?` turns it into an [`Error`].
-#[derive(thiserror::Error)]
-#[error("{error}")]
-pub struct Refused<T> {
-    error: Error,
-    value: Box<T>,
-}
-
-impl<T> Refused<T> {
-    pub(crate) fn new(error: Error, value: T) -> Self {
-        Self { error, value: Box::new(value) }
-    }
-
-    /// What went wrong.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// The value, as it was.
-    pub fn into_inner(self) -> T {
-        *self.value
-    }
-}
-
-impl<T> std::fmt::Debug for Refused<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Refused").field(&self.error).finish()
-    }
-}
+pub type Refused<T> = gpu_sys::Refused<T, Error>;
 
 fn advice(cause: &gpu_sys::Error) -> &'static str {
     match cause.kind() {
@@ -259,6 +235,6 @@ impl From<gpu_sys::Error> for Error {
 
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {
-        refused.error
+        refused.into_error()
     }
 }

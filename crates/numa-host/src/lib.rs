@@ -10,7 +10,7 @@
 // 9. pool
 // 10. buffer
 // 11. cache
-// 12. cudarc, nodes, raw, staging
+// 12. copies, cudarc, nodes, raw, staging
 
 //! Pinned host memory for CUDA, on the right NUMA node and at its true size.
 //!
@@ -46,7 +46,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cuda` (default) | The CUDA driver, and the module `cudarc`: safe copies with that crate's slices |
+//! | `cuda` (default) | The CUDA driver, and the module `cudarc`, for that crate's own copies |
 //! | `sim` | The simulated GPU of [`gpu_sys`] |
 //! | `hwloc` | `Topology::from_hwloc`. It links libhwloc 2. |
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -54,6 +54,7 @@
 mod buffer;
 mod cache;
 mod config;
+mod copies;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
 mod error;
@@ -79,6 +80,7 @@ pub use buffer::{PinnedBuffer, ReadGuard, View, ViewMut, WriteGuard};
 pub use bytemuck::{self, Pod};
 pub use cache::PinnedCache;
 pub use config::{Backing, Config};
+pub use copies::Download;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use gpu_sys;
 pub use host::Host;

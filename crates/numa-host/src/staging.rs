@@ -72,11 +72,7 @@ impl PinnedCache {
             Ok(())
         })?;
         let end = (len > 0).then(|| self.pool().timelines.end_of(stream)).flatten();
-        Ok(Completion::new(
-            end.into_iter().map(Into::into).collect(),
-            self.pool().origin,
-            &self.pool().poller,
-        ))
+        Ok(Completion::new(end.into_iter().map(Into::into).collect(), self.pool().origin))
     }
 
     /// Copies from `src` to ordinary memory in the same way, and waits for that.

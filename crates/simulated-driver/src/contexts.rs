@@ -61,7 +61,8 @@ export! { machine;
     fn cuCtxSynchronize() {
         current_context()?;
         machine.check_no_capture(false)?;
-        machine.wait()?
+        machine.wait()?;
+        machine.gpu.device.synchronize()?
     }
     fn cuCtxRecordEvent(_: Handle, event: Handle) {
         machine.check_no_capture(false)?;

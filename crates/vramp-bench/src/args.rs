@@ -59,6 +59,8 @@ pub enum Suite {
     CLibrary,
     /// Many kinds of generated work, beside PyTorch's expandable segments
     Shapes,
+    /// Typed and growable buffers
+    Buffers,
     /// Graph pools
     Graphs,
     /// Pinned host memory

@@ -1,7 +1,7 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. allocator, output, sampling, subjects
 // 2. args, markdown, shims
-// 3. ipc, long_traces, process, recording
+// 3. buffers, ipc, long_traces, process, recording
 // 4. cache, graphs, pinned
 // 5. c_library, shapes
 
@@ -11,6 +11,7 @@
 
 mod allocator;
 mod args;
+mod buffers;
 mod c_library;
 mod cache;
 mod graphs;
@@ -38,6 +39,7 @@ fn main() -> Result<()> {
         Suite::Cache => cache::run(args),
         Suite::CLibrary => c_library::run(args),
         Suite::Shapes => shapes::run(&args),
+        Suite::Buffers => buffers::run(&args),
         Suite::Graphs => graphs::run(&args),
         Suite::Pinned => pinned::run(&args),
         Suite::Ipc => ipc::run(&args),

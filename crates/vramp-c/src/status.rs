@@ -122,15 +122,6 @@ fn of_cache(error: &device_cache::Error) -> Status {
     }
 }
 
-fn of_framework(error: &graph_pool::framework::Error) -> Status {
-    use graph_pool::framework::Error::*;
-    match error {
-        Cache(error) => of_cache(error),
-        Invalid(_) => Status::InvalidArgument,
-        InUse(_) => Status::InUse,
-    }
-}
-
 fn of_host(error: &numa_host::Error) -> Status {
     use numa_host::ErrorKind::*;
     match error.kind() {
@@ -180,11 +171,33 @@ macro_rules! failures {
 
 failures! {
     gpu_sys::Error => of_driver,
-    device_cache::Error => of_cache,
-    graph_pool::framework::Error => of_framework,
     numa_host::Error => of_host,
     ipc_memory::Error => of_sharing,
     gpu_sleep::Error => of_sleep,
+}
+
+impl From<device_cache::Error> for Failure {
+    #[cold]
+    fn from(error: device_cache::Error) -> Self {
+        match error.kind() {
+            device_cache::ErrorKind::OutOfMemory(report) => {
+                Status::OutOfMemory.because(format_args!("{report}. {}", report.verdict()))
+            }
+            _ => of_cache(&error).because(error),
+        }
+    }
+}
+
+impl From<graph_pool::framework::Error> for Failure {
+    #[cold]
+    fn from(error: graph_pool::framework::Error) -> Self {
+        use graph_pool::framework::Error::*;
+        match error {
+            Cache(error) => error.into(),
+            Invalid(_) => Status::InvalidArgument.because(error),
+            InUse(_) => Status::InUse.because(error),
+        }
+    }
 }
 
 #[cfg(test)]

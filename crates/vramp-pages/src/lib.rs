@@ -2,7 +2,7 @@
 // 1. addresses, alias_uses, budget
 // 2. host, page, supply
 // 3. table
-// 4. check, fixed, sleep, unspill
+// 4. check, fixed, growable, sleep, unspill
 
 //! A pool's device memory as the driver sees it.
 //!
@@ -17,6 +17,7 @@ mod alias_uses;
 mod budget;
 mod check;
 mod fixed;
+mod growable;
 mod host;
 mod page;
 mod sleep;

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -112,30 +113,48 @@ def medians(measure: Callable[[], tuple[float, float]]) -> tuple[float, float]:
     return median(first), median(second)
 
 
-def resident_bytes() -> int:
-    """Of this process, once a backup that is being returned has gone."""
+class HeapFigures(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keep".split()
+    )
+
+
+def host_mib() -> tuple[float, float]:
+    """What is resident, and what of the C heap is in use, once a backup that is being returned has gone.
+
+    The heap keeps freed memory in an arena for each thread that copies. That is no leak, so it is trimmed first.
+    """
     time.sleep(0.3)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = HeapFigures
+    heap, pages = libc.mallinfo2(), int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * 4096 / MIB, (heap.uordblks + heap.hblkhd) / MIB
 
 
 def count_leaks() -> list[Target]:
-    """Cycles 500 MiB, and compares the driver's free memory and the process's resident memory.
-
-    The C allocator's arenas grow at first, as the threads that copy come and go. A leak would go on.
-    """
+    """Cycles 500 MiB, and compares the driver's free memory and the process's host memory."""
     tensors = fill("cycled", [20 * MIB] * 25 + [1024] * 100, backup=True)
     cycle("cycled")
-    awake, resident = torch.cuda.mem_get_info()[0], [resident_bytes()]
-    for _ in range(2):
+    awake, host = torch.cuda.mem_get_info()[0], [host_mib()]
+    for _ in range(3):
         for _ in range(CYCLES):
             cycle("cycled")
-        resident.append(resident_bytes())
+        host.append(host_mib())
     lost = (awake - torch.cuda.mem_get_info()[0]) / MIB
-    at_first, grown = (resident[1] - resident[0]) / MIB, (resident[2] - resident[1]) / MIB
+    added = [[now - then for then, now in zip(*it, strict=True)] for it in pairwise(host)]
+    rows = (
+        [f"{CYCLES * (at + 1)}", *(f"{it:.2f}" for it in both)] for at, both in enumerate(added)
+    )
+    table(f"Host MiB added by each {CYCLES} cycles", ["Up to", "Resident", "Heap in use"], rows)
     held = vramp.regions()["cycled"].reserved_bytes
     vramp.sleep("cycled")
     share = (torch.cuda.mem_get_info()[0] - awake) / held
     del tensors
+    grown = max(added[-1])
     return [
         (
             "Asleep, what the driver has got back / what the region held",
@@ -143,13 +162,8 @@ def count_leaks() -> list[Target]:
             f"{share:.3f}",
             share >= 1,
         ),
-        (f"Device MiB lost in {2 * CYCLES} cycles", "0", f"{lost:.0f}", lost <= 0),
-        (
-            f"Host MiB added by the last {CYCLES}",
-            "under 8",
-            f"{grown:.1f} (by the first: {at_first:.1f})",
-            grown < 8,
-        ),
+        (f"Device MiB lost in {3 * CYCLES} cycles", "0", f"{lost:.0f}", lost <= 0),
+        (f"Host MiB added by the last {CYCLES}", "under 1", f"{grown:.2f}", grown < 1),
     ]
 
 

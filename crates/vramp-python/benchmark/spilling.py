@@ -139,8 +139,15 @@ def spike() -> list[Target]:
     limit = measure([long] * 2).peak_requested / 1.25
     run = measure([*usual, long, *usual, long], limit)
     before, (first, *after, second) = median(run.milliseconds[2:STEPS]), run.milliseconds[STEPS:]
-    header = ["Before", "The long batch", "One step later", "From two on", "The long batch again"]
-    times = before, first, after[0], median(after[1:]), second
+    header = [
+        "Before",
+        "The long batch",
+        "One step later",
+        "Two",
+        "From two on",
+        "The long batch again",
+    ]
+    times = before, first, after[0], after[1], median(after[1:]), second
     table("One batch that needs 1.25 x the limit, ms", header, [[f"{it:.1f}" for it in times]])
     slower = (median(after[1:]) / before - 1) * 100
     return [("From two steps after the spike, % slower", "at most 2", f"{slower:.1f}", slower <= 2)]

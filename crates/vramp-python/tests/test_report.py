@@ -149,6 +149,45 @@ def test_a_page_that_cannot_be_written_is_refused_before_the_job_starts(tmp_path
     assert cause in run(tmp_path, "raise SystemExit(7)", status=2, page=page)
 
 
+def test_without_the_flag_the_error_gives_the_cause_and_the_flag():
+    script = PRELUDE + "torch.empty(**mib(500))"
+    process = start(
+        "-c", "import vramp; vramp.torch.install()\n" + script, VRAMP_CONF="limit:400MiB"
+    )
+    errors = finish(process, 1)[1]
+    assert "The cause is a limit. Raise it to about 500" in errors and "--report oom.html" in errors
+
+
+def test_cupys_snapshot_gives_the_same_page_without_pytorchs_help(tmp_path):
+    script = """
+        import functools; from vramp import _cupy_refusals, _library, _report
+        watcher = _cupy_refusals.Watcher(functools.partial(_report._explain, os.environ["VRAMP_REPORT"]))
+        watcher.note_allocation(_library.load().vramp_malloc(330 << 20, 0, None))
+        _library.load().vramp_malloc(100 << 20, 0, None) or watcher.note_refusal(0, 100 << 20, 0, 1 << 30)
+    """
+    run(tmp_path, script, status=0)
+    moment = read(tmp_path / "oom.html")[1]
+    assert (line_of(moment["refusal"]["stack"]), moment["refusal"]["verdict"]["cause"]) == (
+        6,
+        "limit",
+    )
+    assert [(line_of(it), it["bytes"] // MIB) for it in moment["groups"]] == [(5, 330)]
+
+
+@pytest.mark.gpu
+def test_a_cupy_script_gets_its_page(tmp_path):
+    pytest.importorskip("cupy")
+    script = """
+        import cupy
+        kept = cupy.empty(330 << 20, "u1")
+        cupy.empty(100 << 20, "u1")
+    """
+    assert "says why" in run(tmp_path, script, status=1)
+    moment = read(tmp_path / "oom.html")[1]
+    assert line_of(moment["refusal"]["stack"]) == 5
+    assert [(line_of(it), it["bytes"] // MIB) for it in moment["groups"]] == [(4, 330)]
+
+
 @pytest.mark.gpu
 def test_a_compiled_training_job_is_told_its_own_line_and_not_generated_code(tmp_path):
     script = """

@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. constants, model, pickle
+// 1. advice, constants, model, pickle
 // 2. error, runs
 // 3. check, pytorch, text
 // 4. file
@@ -21,6 +21,7 @@
 
 #![forbid(unsafe_code)]
 
+mod advice;
 mod check;
 mod constants;
 mod error;
@@ -31,6 +32,7 @@ mod pytorch;
 mod runs;
 mod text;
 
+pub use advice::spill_gib;
 pub use constants::{FORMAT_NAME, MAX_FILE_BYTES, VERSION};
 pub use error::Error;
 pub use file::Format;

@@ -41,6 +41,7 @@ pub fn run(checkout: &Shell) -> Result<()> {
         run_examples(&shell)?;
         if name == "from-packages" {
             refusals::check(&shell)?;
+            run_server(&shell, &root)?;
         }
         let (install, trace) = (&source.install, root.join("samples/rmm_log.csv"));
         // A release build carries the library of `vramp run`. Among packages, its source is hardest to find.
@@ -57,7 +58,7 @@ fn cargo<'a>(shell: &'a Shell, subcommand: &str) -> Cmd<'a> {
 }
 
 fn pack(shell: &Shell, folder: &Path) -> Result<Source> {
-    let left_out = ["xtask", "simulated-driver", "vramp-bench", "vramp-soak"]
+    let left_out = ["xtask", "simulated-driver", "vramp-bench", "vramp-soak", "llm-server"]
         .map(|it| format!("--exclude={it}"));
     let flags = ["--quiet", "--workspace", "--no-verify", "--allow-dirty", "--exclude-lockfile"];
     cmd!(shell, "cargo package {flags...} {left_out...} --target-dir {folder}").run()?;
@@ -83,9 +84,12 @@ fn unpacked(folder: &Path, name: &str) -> PathBuf {
 /// A repository of the files as they are now, whether or not they are committed.
 fn commit(shell: &Shell, folder: &Path) -> Result<Source> {
     shell.create_dir(folder)?;
-    cmd!(shell, "cp -r Cargo.toml Cargo.lock LICENSE-APACHE LICENSE-MIT crates xtask {folder}")
-        .quiet()
-        .run()?;
+    cmd!(
+        shell,
+        "cp -r Cargo.toml Cargo.lock LICENSE-APACHE LICENSE-MIT crates examples xtask {folder}"
+    )
+    .quiet()
+    .run()?;
     let author = ["-c", "user.name=xtask", "-c", "user.email=", "-c", "commit.gpgsign=false"];
     for step in [&["init", "-q"][..], &["add", "."], &["commit", "-qm", "Copy the checkout"]] {
         cmd!(shell, "git -C {folder} {author...} {step...}").quiet().run()?;
@@ -126,6 +130,17 @@ fn create_project(shell: &Shell, source: &Source, name: &str, libraries: &[&str]
         manifest += &format!("{library} = {{ {}, default-features = false }}\n", source.key);
     }
     Ok(shell.write_file(format!("uses-{name}/Cargo.toml"), manifest)?)
+}
+
+/// Copies the example out as a user would, and takes its crates from the packages.
+fn run_server(shell: &Shell, root: &Path) -> Result<()> {
+    let example = root.join("examples/llm-server");
+    cmd!(shell, "cp -r {example} uses-server").run()?;
+    let manifest = shell.read_file("uses-server/Cargo.toml")?;
+    let without_paths =
+        |text: String, name: &&str| text.replace(&format!(", path = \"../../crates/{name}\""), "");
+    shell.write_file("uses-server/Cargo.toml", LIBRARIES.iter().fold(manifest, without_paths))?;
+    Ok(cargo(shell, "run").args(["-p", "llm-server", "--", "check", "--simulated"]).run()?)
 }
 
 fn run_examples(shell: &Shell) -> Result<()> {

@@ -10,6 +10,7 @@ use crate::captures::{KeepAlive, PoolBlock};
 use crate::forecast::ColdCount;
 use crate::lease::Lease;
 use crate::placement::Pieces;
+use crate::pool::Growth;
 use crate::tracking::SiteCount;
 
 /// The byte that [poisoning](crate::Config::poison) writes. As `f16`, `bf16`, `f32` or `f64` it is a NaN.
@@ -27,6 +28,8 @@ pub(crate) struct Extras {
     pub cold_count: Option<ColdCount>,
     /// Set if a graph or another device may use it after the drop.
     pub keep_alive: OnceLock<Arc<KeepAlive>>,
+    /// Set if it can be resized in place.
+    pub growth: Option<Arc<Growth>>,
 }
 
 pub(crate) enum Owner {
@@ -37,8 +40,8 @@ pub(crate) enum Owner {
 
 impl Extras {
     pub fn new(pieces: Pieces, owner: Option<Owner>) -> Self {
-        let (users, past_uses, site_count, cold_count, keep_alive) = Default::default();
-        Self { pieces, owner, users, past_uses, site_count, cold_count, keep_alive }
+        let (users, past_uses, site_count, cold_count, keep_alive, growth) = Default::default();
+        Self { pieces, owner, users, past_uses, site_count, cold_count, keep_alive, growth }
     }
 
     /// The work of other streams that may still use the buffer.

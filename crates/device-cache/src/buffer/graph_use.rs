@@ -1,6 +1,7 @@
 //! Using a buffer in a capture, and outside one after a graph has.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gpu_sys::sync::Access;
 use gpu_sys::{OpenCapture, Stream};
@@ -16,10 +17,14 @@ impl Buffer {
     #[doc(hidden)]
     pub fn use_in(&self, capture: &OpenCapture, stream: Option<&Stream>) -> Result<()> {
         match self.block_born_in(capture) {
-            _ if self.is_empty() => {}
+            _ if !self.has_memory() => {}
             Some(block) => block.open_use(stream),
             None => {
                 let (keep_alive, extras) = (self.keep_alive(), self.extras());
+                extras
+                    .growth
+                    .iter()
+                    .for_each(|it| _ = it.captured_len.fetch_max(self.len(), Relaxed));
                 extras.users.iter().for_each(|user| keep_alive.add_stream(&user.stream));
                 let mut earlier = extras.past_uses.clone();
                 earlier
@@ -28,6 +33,15 @@ impl Buffer {
             }
         }
         Ok(())
+    }
+
+    /// Follows work on `stream` that was meant to run at once. Another thread may have begun a capture just
+    /// before it, which the caller's hold of the submit lock keeps from ending.
+    pub(crate) fn keep_if_just_captured(&self, stream: &Stream) -> Result<()> {
+        match stream.device().has_open_capture().then(|| stream.capture()) {
+            Some(Ok(Some(capture))) => self.use_in(&capture, Some(stream)),
+            _ => Ok(()),
+        }
     }
 
     /// The way back to its graph pool, if it is of one.

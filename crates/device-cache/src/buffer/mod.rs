@@ -18,6 +18,8 @@ use vramp_placement::{Block, size_for};
 use crate::error::Result;
 use crate::lease::Lease;
 use crate::placement::Pieces;
+use crate::pool::Growth;
+use crate::request::BlockRequest;
 use crate::shard::AnyLease;
 use crate::tracking::{CallSite, SiteCount};
 pub(crate) use allocation::Allocation;
@@ -65,7 +67,7 @@ impl Buffer {
         unsafe { Self::new(lease, len, Box::new(Extras::new(pieces, Some(owner))).into()) }
     }
 
-    /// Its first address, or zero if it is empty.
+    /// Its first address, or zero if it is empty and cannot grow.
     #[inline]
     pub fn ptr(&self) -> DevicePtr {
         self.allocation.ptr
@@ -145,6 +147,32 @@ impl Buffer {
     #[inline]
     pub(crate) fn existing_extras(&self) -> Option<&Extras> {
         self.allocation.extras.get()
+    }
+
+    /// Whether it has bytes, or may get some.
+    pub(crate) fn has_memory(&self) -> bool {
+        !self.is_empty() || self.growth().is_some()
+    }
+
+    pub(crate) fn growth(&self) -> Option<&Arc<Growth>> {
+        self.existing_extras()?.growth.as_ref()
+    }
+
+    /// Has the pool resize its block.
+    ///
+    /// # Safety
+    /// Its stream must follow all work on the bytes that it gives up, and no graph may name them.
+    pub(crate) unsafe fn resize_block(
+        &mut self,
+        growth: &Growth,
+        request: &BlockRequest<'_>,
+    ) -> Result<()> {
+        // SAFETY: as in `lease`.
+        let (Lease { pool, shard, .. }, len) = (unsafe { self.lease.as_ref() }, self.len);
+        pool.resize((shard, growth), (&mut self.extras_mut().pieces, len), request)?;
+        (self.len, self.extras_mut().site_count) = (request.len, None);
+        self.track(request.site.as_ref());
+        Ok(())
     }
 
     /// Whether a graph or another stream may use it.

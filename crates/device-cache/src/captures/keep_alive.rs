@@ -23,6 +23,8 @@ struct State {
     watches: Vec<Weak<dyn LaunchWatch>>,
     captures: Vec<Captured>,
     is_asleep: bool,
+    /// Set if nothing ever writes the buffer, so that launches need no order with its streams.
+    is_frozen: bool,
 }
 
 struct Captured {
@@ -74,6 +76,10 @@ impl KeepAlive {
             accesses,
         }));
         Arc::new(Self(Mutex::new(state)))
+    }
+
+    pub(crate) fn freeze(&self) {
+        self.0.lock().is_frozen = true;
     }
 
     /// Takes over a buffer that its owner drops.
@@ -143,7 +149,8 @@ impl KeepAlive {
         if state.captures.iter().any(|known| known.capture == capture.id()) {
             return Ok(());
         }
-        let watch = session.as_ref().map(|session| session.new_watch());
+        let watch =
+            session.as_ref().filter(|_| !state.is_frozen).map(|session| session.new_watch());
         if let Some(watch) = &watch {
             state.add_watch(watch);
             watch.await_once(earlier_work);

@@ -1,323 +1,111 @@
-//! Ordering the streams that touch a typed buffer.
-//!
-//! Nothing is recorded after an access. A later one that conflicts makes its stream wait for the
-//! present end of the earlier stream, and the borrow rules see that the earlier work is queued by then.
-
-use std::mem::ManuallyDrop;
-use std::sync::{Arc, OnceLock};
+//! A typed buffer's accesses on cudarc's streams.
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, SyncOnDrop};
-use gpu_sys::lock::{Mutex, rank};
-use gpu_sys::sync::{Access, Accesses};
-use gpu_sys::{Deferred, Device, DevicePtr, Stream};
+use gpu_sys::sync::Access;
+use gpu_sys::{DevicePtr, RawStream};
 
-use super::adopt::{Current, cuda_stream_of, find_adopted};
+use super::adopt::{Current, device_of, find_adopted};
 use super::capture;
-use crate::captures::KeepAlive;
-use crate::{Buffer, Instance};
-
-/// A buffer, and who has touched it besides its own stream.
-pub(super) struct Tracked {
-    buffer: ManuallyDrop<Buffer>,
-    /// Unset while only its own stream has, outside any capture.
-    sharing: OnceLock<Box<Sharing>>,
-}
-
-type Sharing = Mutex<rank::TypedAccesses, Users>;
-
-/// An adopted stream, or `None` for the buffer's own.
-struct User(Option<Instance>);
-
-struct Users {
-    accesses: Accesses<User>,
-    /// Other devices, on which some stream has read since.
-    peers: Vec<Device>,
-    /// Whether the buffer has been told of all these users' last work.
-    are_declared: bool,
-}
-
-impl Users {
-    fn declare_to(&mut self, buffer: &mut Buffer) {
-        if !std::mem::replace(&mut self.are_declared, true) {
-            for user in self.accesses.streams().flat_map(|user| &user.0) {
-                // That fails only for another device or in a forked child, and neither gets here.
-                let _ = buffer.record_last_eager_use(user);
-            }
-        }
-    }
-}
-
-impl Default for Users {
-    /// The memory's last owner counts as a writer on the own stream.
-    fn default() -> Self {
-        Self { accesses: Accesses::written_by(User(None)), peers: Vec::new(), are_declared: false }
-    }
-}
-
-impl PartialEq for User {
-    fn eq(&self, other: &Self) -> bool {
-        let id = |user: &User| user.0.as_ref().map(|instance| instance.stream().id());
-        id(self) == id(other)
-    }
-}
-
-/// Orders `later`, which is `None` if it cannot wait on the GPU, after the present end of `earlier`.
-fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
-    match earlier.is_capturing() {
-        // The work that came before a capture cannot be named.
-        Ok(true) => is_captured,
-        Ok(false) => {
-            later.is_some_and(|later| later.wait_stream(earlier).is_ok())
-                || earlier.synchronize().is_ok()
-        }
-        Err(_) => false,
-    }
-}
-
-/// Keeps a buffer until all that a device has queued so far is known to have finished.
-struct Unfinished {
-    _keep_alive: Arc<KeepAlive>,
-}
-
-impl Deferred for Unfinished {
-    fn try_release(&mut self, after_synchronize: bool) -> bool {
-        after_synchronize
-    }
-}
+use crate::error::{ErrorKind, Result};
+use crate::typed::{Tracked, User};
 
 fn refuse(stream: &CudaStream) -> (DevicePtr, SyncOnDrop<'_>) {
     stream.context().record_err(CUresult::CUDA_ERROR_ILLEGAL_STATE.result());
     (0, SyncOnDrop::Sync(None))
 }
 
-/// Makes `later` wait on the GPU for all of a device's work, if the driver can.
-fn follow_device(later: &Stream, device: &Device) -> bool {
-    device.record_event().and_then(|event| later.wait_event(&event)).is_ok()
-}
-
-/// As `order`, after all of a device's work.
-fn order_after_device(device: &Device, later: Option<&Stream>) -> bool {
-    later.is_some_and(|later| follow_device(later, device)) || device.synchronize().is_ok()
-}
-
 impl Tracked {
-    #[inline]
-    pub fn new(buffer: Buffer) -> Self {
-        let sharing = match buffer.existing_keep_alive() {
-            Some(_) => OnceLock::from(Box::default()),
-            None => OnceLock::new(),
-        };
-        Self { buffer: ManuallyDrop::new(buffer), sharing }
-    }
-
-    #[inline]
-    pub fn buffer(&self) -> &Buffer {
-        &self.buffer
-    }
-
-    #[inline]
-    pub fn own_stream(&self) -> &Arc<CudaStream> {
-        cuda_stream_of(self.buffer.lease())
-    }
-
     /// Makes `stream` safe for one access at `ptr`, to be queued before the result is dropped.
     ///
     /// cudarc lets this report no error. If the access cannot be ordered, the error is left in the
     /// context and the pointer is null, so that the call fails instead of racing.
     #[inline(always)]
-    pub fn begin<'a>(
+    pub(super) fn begin_on<'a>(
         &self,
         ptr: DevicePtr,
         stream: &'a CudaStream,
         access: Access,
     ) -> (DevicePtr, SyncOnDrop<'a>) {
-        let is_plain = std::ptr::eq(stream, &**self.own_stream())
-            && self.sharing.get().is_none()
-            && self.buffer.lease().origin.is_usable();
-        if is_plain && capture::is_uncaptured(stream) {
+        let lease = self.buffer().lease();
+        let is_own = lease.adopted.get().is_some_and(|own| std::ptr::eq(stream, &**own));
+        if is_own
+            && self.is_unshared()
+            && lease.stream.is_in_reach()
+            && capture::is_uncaptured(stream)
+        {
             return (ptr, SyncOnDrop::Sync(None));
         }
-        match self.begin_shared(stream, access) {
-            Some(is_tracked) => (ptr, SyncOnDrop::Sync((!is_tracked).then_some(stream))),
-            None => refuse(stream),
+        match self.try_begin_on(stream, access) {
+            Ok(wait) => (ptr, wait),
+            Err(error) => {
+                tracing::warn!(%error, "cudarc's access to a typed buffer is refused");
+                refuse(stream)
+            }
         }
     }
 
-    /// As `begin` for a read by one of cudarc's own calls.
+    /// As `begin_on` for a read by one of cudarc's own calls.
     ///
     /// For a copy to another context, cudarc names this buffer's stream and then queues the read on
     /// the destination's. Only the current context gives that away.
-    pub fn begin_read<'a>(
+    pub(super) fn begin_read_on<'a>(
         &self,
         ptr: DevicePtr,
         stream: &'a CudaStream,
     ) -> (DevicePtr, SyncOnDrop<'a>) {
-        let begun = self.begin(ptr, stream, Access::Read);
+        let begun = self.begin_on(ptr, stream, Access::Read);
         if begun.0 == 0 {
             return begun;
         }
         match Current::beside(stream.context()) {
             Current::SameOrNone => {}
-            Current::Primary(device) => {
-                let peers = &mut self.sharing.get_or_init(Box::default).lock().peers;
-                peers.extend((!peers.contains(&device)).then_some(device));
-            }
+            Current::Primary(device) => self.note_peer(device),
             Current::Other => return refuse(stream),
         }
         begun
     }
 
-    /// Says whether later accesses and the free will be ordered after this one without a host wait.
-    /// `None` means that it could not be ordered after earlier ones.
+    /// The result waits for the access, if nothing else can order what follows.
     #[cold]
-    fn begin_shared(&self, stream: &CudaStream, access: Access) -> Option<bool> {
-        let lease = self.buffer.lease();
+    pub(crate) fn try_begin_on<'a>(
+        &self,
+        stream: &'a CudaStream,
+        access: Access,
+    ) -> Result<SyncOnDrop<'a>> {
+        let (buffer, lease) = (self.buffer(), self.buffer().lease());
         if !lease.origin.is_usable() {
-            return None;
+            return Err(ErrorKind::Forked.into());
         }
-        let sharing = self.sharing.get_or_init(Box::default);
-        stream.context().bind_to_thread().ok()?;
-        let same_context = stream.context().cu_ctx() == self.own_stream().context().cu_ctx();
-        let user: Option<User> =
-            match same_context && stream.cu_stream() == self.own_stream().cu_stream() {
-                true => Some(User(None)),
-                false => same_context
-                    .then(|| find_adopted(&lease.pool, stream))
-                    .flatten()
-                    .map(|it| User(Some(it))),
-            };
-        let adopted = user.as_ref().map(|user| self.stream_of(user));
-        let capture = match capture::is_uncaptured(stream) {
-            true => self.buffer.catch_up().map(|()| None),
-            false => capture::declare(&self.buffer, (stream, adopted), access),
+        stream.context().bind_to_thread().or(Err(ErrorKind::Unordered))?;
+        let is_same_device =
+            device_of(stream.context()).is_ok_and(|it| &it == lease.stream.device());
+        let is_own = RawStream::from(stream) == lease.stream.as_raw() && lease.stream.is_in_reach();
+        let is_adopted = lease.adopted.get().is_some();
+        let user = match is_same_device {
+            true if is_own && is_adopted => Some(User(None)),
+            true => find_adopted(&lease.pool, stream)
+                .map(|it| User((it.stream().id() != lease.stream.id()).then_some(it))),
+            false => None,
         };
-        let capture = capture.ok()?;
-        let later = adopted.filter(|_| capture.is_none());
-
-        let mut users = sharing.lock();
-        users.are_declared = false;
-        if let Some(keep_alive) = self.buffer.existing_keep_alive() {
-            let earlier = users.accesses.streams().map(|it| self.stream_of(it));
-            earlier.chain(later).for_each(|stream| keep_alive.add_stream(stream));
+        // Otherwise no `unsafe` call has answered for what cudarc does with it.
+        if user.is_none() && !is_adopted {
+            return Err(ErrorKind::Unsupported(
+                "neither that stream nor the buffer's own is adopted",
+            )
+            .into());
         }
-        if access == Access::Write {
-            users.peers.iter().all(|peer| order_after_device(peer, later)).then_some(())?;
-        }
-        // Our own launches wait for the streams that the keep-alive knows.
-        if capture.as_ref().is_some_and(|capture| !capture.is_foreign()) {
-            return Some(true);
-        }
-        for earlier in users.accesses.conflicts(user.as_ref(), access) {
-            order(self.stream_of(earlier), later, capture.is_some()).then_some(())?;
-        }
-        // A captured access happens only at a launch, and has ordered nothing that runs now.
-        if capture.is_some() {
-            return Some(true);
-        }
-        let Some(user) = user else { return Some(false) };
-        let id = self.stream_of(&user).id();
-        let superseded = users.accesses.note(user, access);
-        if access == Access::Write {
-            users.peers.clear();
-        }
-        // A launch that follows the new writer follows these too.
-        if let Some(keep_alive) = self.buffer.existing_keep_alive() {
-            let done = superseded.streams().flat_map(|it| &it.0).map(|it| it.stream().id());
-            done.filter(|&other| other != id)
-                .for_each(|other| keep_alive.remove_stream(other, &[]));
-        }
-        Some(true)
-    }
-
-    fn stream_of<'a>(&'a self, user: &'a User) -> &'a Stream {
-        user.0.as_ref().map_or(self.buffer.stream(), Instance::stream)
-    }
-
-    pub fn record_last_uses(&mut self) {
-        if let Some(sharing) =
-            self.sharing.get().filter(|_| !self.buffer.lease().origin.is_forked())
-        {
-            sharing.lock().declare_to(&mut self.buffer);
-            let own = self.buffer.stream().id();
-            if let Some(block) = self.buffer.pool_block() {
-                block.close_uses(&|user| user.id() != own);
-            }
-        }
-    }
-
-    /// Declares every user to the buffer.
-    #[cold]
-    fn declare_users(buffer: &mut Buffer, sharing: Box<Sharing>) {
-        if buffer.lease().origin.is_forked() {
-            return std::mem::forget(sharing);
-        }
-        let mut users = sharing.lock();
-        users.declare_to(buffer);
-        for peer in users.peers.iter().filter(|peer| !follow_device(buffer.stream(), peer)) {
-            // It may still be reading, and a drop must not wait.
-            peer.defer_untried(Unfinished { _keep_alive: buffer.keep_alive().clone() });
-        }
-    }
-
-    /// The buffer, with its users declared.
-    #[inline]
-    pub fn into_buffer(self) -> Buffer {
-        // SAFETY: `self` is not dropped, and its other field is emptied.
-        unsafe { ManuallyDrop::new(self).take() }
-    }
-
-    /// # Safety
-    /// `self` must not be used again.
-    unsafe fn take(&mut self) -> Buffer {
-        // SAFETY: passed on to the caller.
-        let mut buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
-        if let Some(sharing) = self.sharing.take() {
-            Self::declare_users(&mut buffer, sharing);
-        }
-        buffer
-    }
-}
-
-impl Drop for Tracked {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: either way this is the last use.
-        unsafe {
-            match self.sharing.get_mut() {
-                None => ManuallyDrop::drop(&mut self.buffer),
-                Some(_) => drop(self.take()),
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use gpu_sys::sim::{self, Simulator};
-
-    use super::*;
-    use crate::{Config, DeviceCache};
-
-    #[test]
-    fn a_drop_does_not_wait_for_a_peer_that_has_no_device_events() {
-        let config = sim::Config::new().devices(2).device_events(false);
-        let simulator = Simulator::with_config(config.progress(sim::Progress::Lag(100)));
-        let [own, peer] = [0, 1].map(|ordinal| simulator.driver().device(ordinal).unwrap());
-        let cache = DeviceCache::with_config(&own, Config::new()).unwrap();
-        let tracked = Tracked::new(cache.new_instance().unwrap().alloc(1024).unwrap());
-        tracked.sharing.get_or_init(Box::default).lock().peers.push(peer.clone());
-        let reader = peer.new_stream().unwrap();
-        reader.delay(Duration::from_millis(1)).unwrap();
-
-        drop(tracked);
-        peer.poll_deferred();
-        assert_eq!(reader.is_idle(), Ok(false));
-        assert_eq!(cache.stats().live_buffers, 1);
-
-        peer.synchronize().unwrap();
-        assert_eq!(cache.stats().live_buffers, 0);
+        self.share();
+        let capture = match capture::is_uncaptured(stream) {
+            true => buffer.catch_up().map(|()| None),
+            false => capture::declare(
+                buffer,
+                (stream, user.as_ref().map(|it| self.stream_of(it))),
+                access,
+            ),
+        }?;
+        let is_tracked =
+            self.order_access(user, capture.as_ref(), access).ok_or(ErrorKind::Unordered)?;
+        Ok(SyncOnDrop::Sync((!is_tracked).then_some(stream)))
     }
 }

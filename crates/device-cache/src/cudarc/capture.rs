@@ -4,7 +4,7 @@ use cudarc::driver::{CudaStream, sys};
 use gpu_sys::sync::Access;
 use gpu_sys::{OpenCapture, Stream};
 
-use super::adopt::{device_of, raw_of};
+use super::adopt::device_of;
 use crate::captures::Accessor;
 use crate::{Buffer, Result};
 
@@ -30,8 +30,8 @@ pub(super) fn declare(
         Some(adopted) => (adopted.clone(), adopted.into()),
         None => {
             // SAFETY: only the result keeps it, which the caller drops in time.
-            let lent = unsafe { device_of(stream.context())?.borrow_stream(raw_of(stream)) }?;
-            (lent, Accessor { handle: raw_of(stream), stream: None })
+            let lent = unsafe { device_of(stream.context())?.borrow_stream(stream.into()) }?;
+            (lent, Accessor { handle: stream.into(), stream: None })
         }
     };
     let Some(capture) = named.capture()? else { return Ok(None) };

@@ -1,4 +1,4 @@
-//! Typed buffers for programs that use [cudarc](https://crates.io/crates/cudarc).
+//! Typed buffers in programs that use [cudarc](https://crates.io/crates/cudarc).
 //!
 //! They work in its copies, launches and cuBLAS calls. Every access names its stream, so a buffer
 //! orders the streams that touch it and is not reused ahead of any of them.
@@ -10,7 +10,8 @@
 //! let context = CudaContext::new(0)?;
 //! let cache = DeviceCache::from_context(&context)?;
 //! let stream = context.new_stream()?;
-//! let instance = cache.adopt(&stream)?;
+//! // SAFETY: nothing is captured, and each copy has equal lengths.
+//! let instance = unsafe { cache.adopt(&stream) }?;
 //!
 //! let source = instance.upload(&[1.0_f32, 2.0, 3.0])?;
 //! let mut copy = instance.alloc_zeros::<f32>(4)?;
@@ -22,10 +23,8 @@
 mod access;
 mod adopt;
 mod capture;
-mod typed;
-mod view;
+mod elements;
+mod traits;
 
+pub use crate::typed::{KernelArg, TypedBuffer, View, ViewMut};
 pub use adopt::CudaInstance;
-
-pub use typed::TypedBuffer;
-pub use view::{KernelArg, View, ViewMut};

@@ -11,6 +11,7 @@ mod fixed;
 mod gather;
 mod gpu_waits;
 mod group;
+mod growable;
 mod host_waits;
 mod members;
 mod miss;
@@ -51,6 +52,7 @@ use crate::spill_scope::SpillScope;
 use crate::stats::Usage;
 use crate::tracking::Tracker;
 pub use group::{DeferredFree, PoolGroup};
+pub(crate) use growable::Growth;
 pub use members::{GroupMember, Membership};
 use phases::PhaseDetector;
 pub use sleep::TableRef;
@@ -98,6 +100,7 @@ struct State {
     phases: PhaseDetector,
     sweeps: Sweeps,
     review: Review,
+    growable: Vec<growable::Reserved>,
     reuse: Reuse,
     keeps_addresses: bool,
     /// Exact if events update it. Otherwise only its peaks count, as sampled on misses.
@@ -164,6 +167,7 @@ impl Pool {
             phases: PhaseDetector::default(),
             sweeps: Sweeps::default(),
             review: Review::default(),
+            growable: Vec::new(),
             reuse: config.reuse,
             keeps_addresses: config.keeps_addresses(),
             usage,

@@ -97,6 +97,12 @@ impl Pool {
         holes
     }
 
+    /// The most that it could ever hold.
+    #[cfg(feature = "async")]
+    pub(crate) fn capacity(&self) -> u64 {
+        self.state().table.capacity()
+    }
+
     /// How much more the limits and the device allow.
     pub fn room(&self) -> gpu_sys::Result<u64> {
         self.state().table.room()

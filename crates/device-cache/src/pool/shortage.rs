@@ -137,6 +137,7 @@ impl Pool {
         let is_usable_as_it_is = self.state().pages().has_pages()
             && self.config.reuse != Reuse::Never
             && !is_long_and_small;
+        let is_usable_as_it_is = is_usable_as_it_is && !self.state().has_idle_growable_pages();
         if self.config.keeps_addresses() {
             // All at once, or each request would make a shortage of its own, and each one a wait.
             self.trim_group(deadline, HostPages::Keep)?;

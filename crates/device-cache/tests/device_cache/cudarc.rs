@@ -21,7 +21,7 @@ fn adopted<const N: usize>(rig: &Rig) -> (Arc<CudaContext>, DeviceCache, [Adopte
     let context = CudaContext::new(rig.device.ordinal()).unwrap();
     let cache = DeviceCache::from_context_with_config(&context, Config::new()).unwrap();
     let streams = [(); N].map(|()| context.new_stream().unwrap());
-    let streams = streams.map(|stream| (stream.clone(), cache.adopt(&stream).unwrap()));
+    let streams = streams.map(|stream| (stream.clone(), unsafe { cache.adopt(&stream) }.unwrap()));
     (context, cache, streams)
 }
 
@@ -180,10 +180,6 @@ fn an_adopted_stream_lives_on_and_what_cannot_be_adopted_is_refused() {
     drop(buffer);
     escaped.synchronize().unwrap();
 
-    assert!(matches!(
-        cache.adopt(&context.per_thread_stream()).map_err(Error::into_kind),
-        Err(ErrorKind::Unsupported(_))
-    ));
     let other = CudaContext::new_non_primary(0, 0).unwrap();
     assert!(matches!(
         DeviceCache::from_context(&other).map_err(Error::into_kind),
@@ -191,7 +187,8 @@ fn an_adopted_stream_lives_on_and_what_cannot_be_adopted_is_refused() {
     ));
 
     // No later free could be ordered after a copy that runs in such a context.
-    let source = cache.adopt(&context.default_stream()).unwrap().upload(&[1_u8]).unwrap();
+    let source =
+        unsafe { cache.adopt(&context.default_stream()) }.unwrap().upload(&[1_u8]).unwrap();
     let elsewhere = other.new_stream().unwrap();
     assert!(elsewhere.clone_dtod(&source).is_err());
 }
@@ -222,7 +219,7 @@ fn a_drop_during_a_capture_adds_nothing_to_the_graph() {
     {
         let cache = DeviceCache::from_context_with_config(&context, config).unwrap();
         let stream = context.new_stream().unwrap();
-        let instance = cache.adopt(&stream).unwrap();
+        let instance = unsafe { cache.adopt(&stream) }.unwrap();
         let (older, mut captured) =
             (filled(&instance, 4096, 1), instance.alloc_zeros::<u8>(8).unwrap());
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
@@ -235,4 +232,41 @@ fn a_drop_during_a_capture_adds_nothing_to_the_graph() {
         drop((graph, captured, next_owner));
         assert_graphs_let_go(&cache);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_thread_adopts_its_own_default_stream() {
+    let rig = Rig::cuda();
+    let (context, cache, []) = adopted(&rig);
+    let stream = context.per_thread_stream();
+    let own = unsafe { cache.adopt(&stream) }.unwrap();
+    let (ones, mut source) = (own.upload(&[1_u8; 64]).unwrap(), own.alloc_zeros::<u8>(64).unwrap());
+    own.stream().delay(SLOW).unwrap();
+    stream.memcpy_dtod(&ones, &mut source).unwrap();
+    let elsewhere = || {
+        let theirs = unsafe { cache.adopt(&stream) }.unwrap();
+        assert_ne!(theirs.stream().id(), own.stream().id());
+        let mut copy = theirs.alloc_zeros::<u8>(64).unwrap();
+        theirs.stream().delay(SLOW).unwrap();
+        stream.memcpy_dtod(&source, &mut copy).unwrap();
+        copy
+    };
+    let copy = std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap());
+    stream.memset_zeros(&mut source).unwrap();
+    assert_eq!((copy.download().unwrap(), source.download().unwrap()), (vec![1; 64], vec![0; 64]));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn without_an_unsafe_call_cudarc_reaches_no_typed_buffer() {
+    let rig = Rig::cuda();
+    let (context, (_cache, [a])) = (CudaContext::new(0).unwrap(), rig.cache(Config::new()));
+    let (first, _neighbour) = (a.upload(&[1_u8; 256]).unwrap(), a.upload(&[9_u8; 256]).unwrap());
+    let (stream, mut host) = (context.new_stream().unwrap(), [0; 1024]);
+    assert!(stream.memcpy_dtoh(&first, &mut host).is_err());
+    assert_eq!((host, context.check_err().is_err()), ([0; 1024], true));
+
+    let lent = unsafe { a.as_cudarc(&context) }.unwrap();
+    assert_eq!(lent.clone_dtoh(&first).unwrap(), [1; 256]);
 }

@@ -10,6 +10,7 @@ mod config;
 mod cudarc;
 mod faults;
 mod frameworks;
+mod growable;
 mod hidden_captures;
 mod instances;
 mod limits;
@@ -32,3 +33,6 @@ mod streams;
 mod stress;
 mod teardown;
 mod trace;
+#[cfg(feature = "cuda")]
+mod typed;
+mod waiting;

@@ -189,8 +189,29 @@ fn typed_buffers_sleep() {
     let mut region = Region::new(&rig.cache, "weights", None).unwrap();
     let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
     region.set_contents(Some(
-        region.cache().adopt(&stream).unwrap().upload(&[1.5_f32, 2.5]).unwrap(),
+        // SAFETY: cudarc makes no call on it.
+        unsafe { region.cache().adopt(&stream) }.unwrap().upload(&[1.5_f32, 2.5]).unwrap(),
     ));
     region.sleep().and_then(|()| region.wake()).unwrap();
     assert_eq!(region.contents().unwrap().as_ref().unwrap().download().unwrap(), [1.5, 2.5]);
+}
+
+#[test]
+fn a_growable_buffer_sleeps_and_grows_on() {
+    let rig = Rig::sim();
+    let (mut region, instance) = rig.region("kv", &[]);
+    let mut buffer = instance.alloc_growable(1 << 30).unwrap();
+    buffer
+        .resize(50 * MIB)
+        .and_then(|()| buffer.fill(1))
+        .and_then(|()| buffer.resize(3 * MIB))
+        .unwrap();
+    region.set_contents(vec![buffer, instance.alloc_growable(MIB).unwrap()]);
+    region.sleep().unwrap();
+    assert_eq!((rig.cache.reserved_by_all_pools(), region.backup_bytes()), (0, 3 * MIB as u64));
+    region.wake().unwrap();
+    let (buffer, mut last) = (&mut region.contents_mut().unwrap()[0], [0]);
+    buffer.resize(80 * MIB).and_then(|()| buffer.download(3 * MIB - 1, &mut last)).unwrap();
+    assert_eq!(last, [1]);
+    buffer.fill(2).unwrap();
 }

@@ -9,7 +9,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{DevicePtr, Result};
+use crate::{DevicePtr, Result, StandInKernel};
 pub(crate) use handle::Handle;
 pub(crate) use latch::Latch;
 pub use types::{
@@ -88,6 +88,11 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn delay_stream(&self, stream: RawStream, time: Duration) -> Result<()>;
     /// The event may belong to any device of the same driver.
     unsafe fn wait_on_stream(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// The same for an event of a capture, which the stream may join thereby.
+    unsafe fn join_capture(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.wait_on_stream(stream, event) }
+    }
 
     fn create_event(&self) -> Result<RawEvent>;
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
@@ -121,6 +126,11 @@ pub(crate) trait Backend: Send + Sync {
     ) -> Result<()>;
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExec>;
     unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()>;
+    /// The same while another thread may end a capture that the stream has just become part of.
+    unsafe fn launch_beside_capture(&self, exec: RawExec, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.launch(exec, stream) }
+    }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr>;
     /// They begin at `wish` if that is possible, and not zero.
@@ -170,6 +180,7 @@ pub(crate) enum Transfer {
     UploadPinned { dst: DevicePtr, src: *const u8, len: usize },
     DownloadPinned { dst: *mut u8, src: DevicePtr, len: usize },
     CountUnequal { src: DevicePtr, words: usize, value: u32, counter: DevicePtr },
+    StandIn(StandInKernel),
 }
 
 /// Polls until `done` or the timeout, and says which. The driver has no bounded wait of its own.

@@ -262,6 +262,14 @@ impl Backend for CudaDevice {
         self.briefly(|| self.context_for(stream).call(Call::WaitOnStream, wait))
     }
 
+    unsafe fn join_capture(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        // The driver crashes if that meets a query of the stream, or a wait for it.
+        let join = || unsafe { (cu().cuStreamWaitEvent)(cu_stream(stream), cu_event(event), 0) };
+        let is_same = |other: RawStream| other == stream && !other.is_per_thread();
+        self.context_for(stream)
+            .call(Call::WaitOnStream, || self.in_progress.exclusively(is_same, join))
+    }
+
     fn create_event(&self) -> Result<RawEvent> {
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         let create = |event| unsafe { (cu().cuEventCreate)(event, flags) };
@@ -372,6 +380,10 @@ impl Backend for CudaDevice {
     unsafe fn launch(&self, exec: RawExec, stream: RawStream) -> Result<()> {
         let launch = || unsafe { (cu().cuGraphLaunch)(cu_exec(exec), cu_stream(stream)) };
         self.context_for(stream).call(Call::Launch, launch)
+    }
+
+    unsafe fn launch_beside_capture(&self, exec: RawExec, stream: RawStream) -> Result<()> {
+        self.on(stream, |_| unsafe { self.launch(exec, stream) })
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {

@@ -21,7 +21,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::{Driver, Origin, Result};
-pub use slices::TrustedSlice;
 
 impl Driver {
     /// Loads and starts the CUDA driver, once for the process. This creates no context.

@@ -1,27 +1,109 @@
-//! The device slices whose addresses safe code may rely on.
+//! cudarc's streams, and its device slices as the ends of safe copies.
 
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, UnifiedSlice, UnifiedView, UnifiedViewMut};
+use std::sync::Arc;
 
-/// A device slice whose implementations of cudarc's `DevicePtr` and `DevicePtrMut` tell the truth. Those are
-/// safe traits, so by themselves they could give any address.
-///
-/// cudarc's own slices and the typed buffers of `device-cache` implement it.
-///
-/// # Safety
-/// The address must be that of as many elements as the slice says it has. Work on them that is queued on the
-/// stream which was named, before the guard beside the address is dropped, must be ordered with all other
-/// accesses. The memory must not be freed or reused ahead of that work.
-#[diagnostic::on_unimplemented(
-    note = "a wrapper around a device slice needs `unsafe impl TrustedSlice`"
-)]
-pub unsafe trait TrustedSlice {}
+use cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
+    DeviceSlice, UnifiedSlice, UnifiedView, UnifiedViewMut,
+};
 
-macro_rules! trust {
+use crate::{
+    AnyStream, Cause, CopyDestination, CopyKind, CopySource, Device, Driver, Error, ErrorKind,
+    RawStream, Result, Stream,
+};
+
+impl Device {
+    /// The device of one of cudarc's contexts, which must be a primary one.
+    pub fn of_context(context: &CudaContext) -> Result<Self> {
+        if !context.is_primary() {
+            let message = "only a device's primary context can be used";
+            return Err(Error::new(ErrorKind::NotSupported, message));
+        }
+        Driver::cuda()?.device(context.ordinal())
+    }
+}
+
+impl From<&CudaStream> for RawStream {
+    fn from(stream: &CudaStream) -> Self {
+        Self::from_ptr(stream.cu_stream().cast())
+    }
+}
+
+impl<'a> From<&'a Arc<CudaStream>> for AnyStream<'a> {
+    fn from(stream: &'a Arc<CudaStream>) -> Self {
+        Self::Cudarc(stream)
+    }
+}
+
+impl<'a> From<&&'a Arc<CudaStream>> for AnyStream<'a> {
+    fn from(stream: &&'a Arc<CudaStream>) -> Self {
+        Self::Cudarc(stream)
+    }
+}
+
+impl<'a> AnyStream<'a> {
+    /// cudarc's stream and this crate's name for it, for one copy. Its context is made current, as cudarc does
+    /// before it asks a slice for its address. For the crate `device-cache` alone.
+    ///
+    /// # Safety
+    /// The second must not reach a graph pool or an instance.
+    #[doc(hidden)]
+    pub unsafe fn enter_cudarc(self) -> Result<(&'a CudaStream, Stream), Cause> {
+        let Self::Cudarc(stream) = self else {
+            return Err("a slice of cudarc must be copied on a stream of cudarc".into());
+        };
+        let bound = stream.context().bind_to_thread();
+        bound.map_err(|error| Cause::new(format!("cudarc failed: {:?}", error.0), error))?;
+        // SAFETY: cudarc destroys the stream only with its last owner.
+        let borrow =
+            |it: Device| unsafe { it.borrow_stream_from((&**stream).into(), stream.clone()) };
+        let own = Device::of_context(stream.context()).and_then(borrow);
+        Ok((stream, own.map_err(Cause::of)?))
+    }
+}
+
+macro_rules! sources {
     ($($slice:ty),*) => {$(
         // SAFETY: cudarc's own copies rely on the same.
-        unsafe impl<T> TrustedSlice for $slice {}
+        unsafe impl<T> CopySource<T> for $slice {
+            fn byte_len(&self) -> usize {
+                self.num_bytes()
+            }
+
+            unsafe fn lend<R>(
+                &self,
+                stream: AnyStream<'_>,
+                _: CopyKind,
+                copy: impl FnOnce(&Stream, crate::DevicePtr) -> R,
+            ) -> Result<R, Cause> {
+                // SAFETY: it serves one copy.
+                let (theirs, own) = unsafe { stream.enter_cudarc() }?;
+                let (ptr, _in_use) = self.device_ptr(theirs);
+                Ok(copy(&own, ptr))
+            }
+        }
     )*};
 }
 
-trust!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
-trust!(UnifiedSlice<T>, UnifiedView<'_, T>, UnifiedViewMut<'_, T>);
+macro_rules! destinations {
+    ($($slice:ty),*) => {$(
+        // SAFETY: as for a source.
+        unsafe impl<T> CopyDestination<T> for $slice {
+            unsafe fn lend_mut<R>(
+                &mut self,
+                stream: AnyStream<'_>,
+                _: CopyKind,
+                copy: impl FnOnce(&Stream, crate::DevicePtr) -> R,
+            ) -> Result<R, Cause> {
+                // SAFETY: it serves one copy.
+                let (theirs, own) = unsafe { stream.enter_cudarc() }?;
+                let (ptr, _in_use) = self.device_ptr_mut(theirs);
+                Ok(copy(&own, ptr))
+            }
+        }
+    )*};
+}
+
+sources!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+sources!(UnifiedSlice<T>, UnifiedView<'_, T>, UnifiedViewMut<'_, T>);
+destinations!(CudaSlice<T>, CudaViewMut<'_, T>, UnifiedSlice<T>, UnifiedViewMut<'_, T>);

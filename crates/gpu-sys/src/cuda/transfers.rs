@@ -6,7 +6,7 @@ use super::context::Context;
 use super::functions::cu;
 use super::kernels::Kernels;
 use crate::backend::Transfer;
-use crate::{Call, Result};
+use crate::{Call, Error, ErrorKind, Result};
 
 /// # Safety
 /// The stream must be live, and the memory too until the work has finished.
@@ -40,6 +40,10 @@ pub(super) unsafe fn queue(
             Transfer::DownloadPinned { dst, src, len } => download(dst, src, len),
             Transfer::Upload { dst, src, len } => upload(dst, src, len).and_then(wait),
             Transfer::Download { dst, src, len } => download(dst, src, len).and_then(wait),
+            Transfer::StandIn(_) => Err(Error::new(
+                ErrorKind::NotSupported,
+                "a stand-in kernel runs only on the simulator",
+            )),
             Transfer::CountUnequal { src, words, value, counter } => {
                 kernels.count_unequal(context, stream, (src, words, value, counter))
             }

@@ -1,5 +1,6 @@
 //! A point in a stream's work.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::backend::{Handle, RawEvent};
@@ -12,13 +13,19 @@ use crate::{Device, Error, ErrorKind, Result, Stream};
 pub struct Event {
     raw: RawEvent,
     owned: Owned,
+    /// Whether it was last recorded in an announced capture.
+    is_captured: AtomicBool,
 }
 
 impl Device {
     /// Creates an event, without timing.
     pub fn new_event(&self) -> Result<Event> {
         let raw = self.backend()?.create_event()?;
-        Ok(Event { raw, owned: Owned::new(self, Handle::Event(raw), None) })
+        Ok(Event {
+            raw,
+            owned: Owned::new(self, Handle::Event(raw), None),
+            is_captured: false.into(),
+        })
     }
 
     /// A new event that follows the work of all streams, dead ones too. It needs
@@ -38,10 +45,14 @@ impl Event {
     /// Moves the event to the present end of `stream`, which must be of the same device.
     pub fn record(&self, stream: &Stream) -> Result<()> {
         require(stream.device() == self.device(), "the event and the stream differ in device")?;
-        let Ok(stream) = stream.handle() else { return self.record_on_device() };
+        let Ok(raw) = stream.handle() else { return self.record_on_device() };
         self.device().check_ordered()?;
         // SAFETY: both handles are borrowed from their owners, and are of this device.
-        unsafe { self.device().strict_backend()?.record_event(self.raw, stream) }
+        unsafe { self.device().strict_backend()?.record_event(self.raw, raw) }?;
+        let may_be_captured =
+            self.device().has_open_capture() && stream.is_capturing() != Ok(false);
+        self.is_captured.store(may_be_captured, Relaxed);
+        Ok(())
     }
 
     /// Whether all work before the event has finished. Never waits.
@@ -64,6 +75,10 @@ impl Event {
         }
         // SAFETY: `self` owns the handle.
         unsafe { backend.record_device_event(self.raw) }
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        self.is_captured.load(Relaxed)
     }
 
     pub(crate) fn as_raw(&self) -> RawEvent {

@@ -55,7 +55,8 @@ enum Kind {
     Owned(#[allow(dead_code, reason = "it is there to be dropped")] Owned),
     /// With whatever keeps it alive.
     Borrowed(Option<Box<dyn Any + Send + Sync>>),
-    OfThread(ThreadId),
+    /// With whether an `unsafe` call has answered for the work that other code gives it.
+    OfThread(ThreadId, bool),
     Foreign,
 }
 
@@ -74,9 +75,13 @@ impl Device {
     }
 
     /// The calling thread's default stream. It is out of reach from other threads.
+    ///
+    /// Any code can queue work on it, whose memory no graph would keep. So it joins no capture, and a graph
+    /// pool does not capture it. For that, [borrow](Self::borrow_stream) its handle.
     pub fn per_thread_stream(&self) -> Result<Stream> {
+        let kind = Kind::OfThread(std::thread::current().id(), false);
         // SAFETY: this handle is valid on every thread.
-        unsafe { self.borrow_stream(RawStream::PER_THREAD_DEFAULT) }
+        unsafe { self.wrap_stream(RawStream::PER_THREAD_DEFAULT, kind) }
     }
 
     /// Uses a stream that other code owns, and never destroys it.
@@ -86,6 +91,9 @@ impl Device {
     ///
     /// # Safety
     /// `raw` must be a live stream of this driver until the result and all its clones are dropped.
+    ///
+    /// Other code must not begin or end a capture of it while another thread is in a call of this crate or of
+    /// those on top. Memory that other code's work names in a capture must outlive the graph's launches.
     pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Stream> {
         // SAFETY: the caller keeps the stream alive.
         unsafe { self.wrap_stream(raw, Kind::Borrowed(None)) }
@@ -94,7 +102,7 @@ impl Device {
     /// As [`borrow_stream`](Self::borrow_stream), and keeps `owner` for as long as it is needed.
     ///
     /// # Safety
-    /// `raw` must be a live stream of this driver until `owner` is dropped.
+    /// As for that, but `raw` need only be live until `owner` is dropped.
     pub unsafe fn borrow_stream_from(
         &self,
         raw: RawStream,
@@ -146,8 +154,11 @@ impl Device {
         kind: Kind,
     ) -> Result<Stream> {
         let raw = if raw.is_legacy_default() { RawStream::DEFAULT } else { raw };
-        let kind =
-            if raw.is_per_thread() { Kind::OfThread(std::thread::current().id()) } else { kind };
+        let kind = match kind {
+            Kind::OfThread(..) => kind,
+            _ if raw.is_per_thread() => Kind::OfThread(std::thread::current().id(), true),
+            _ => kind,
+        };
         // SAFETY: passed on to the caller.
         let id = match unsafe { self.backend()?.stream_id(raw, contexts) }? {
             Some(id) => StreamId(id),
@@ -206,12 +217,22 @@ impl Stream {
         !matches!(self.0.kind, Kind::Borrowed(None)) || self.0.raw.is_legacy_default()
     }
 
+    /// An error if safe code of other crates can queue work on it, so that no safe graph can be made of it.
+    pub fn check_capturable(&self) -> Result<()> {
+        let message = "a graph would not keep what other code queues on the per-thread default stream: \
+                       adopt or borrow that stream";
+        match self.0.kind {
+            Kind::OfThread(_, false) => Err(Error::new(ErrorKind::NotSupported, message)),
+            _ => Ok(()),
+        }
+    }
+
     /// Whether the calling thread can queue work on it.
     #[inline]
     pub fn is_in_reach(&self) -> bool {
         match self.0.kind {
             Kind::Owned(_) | Kind::Borrowed(_) => true,
-            Kind::OfThread(thread) => thread == std::thread::current().id(),
+            Kind::OfThread(thread, _) => thread == std::thread::current().id(),
             Kind::Foreign => false,
         }
     }
@@ -243,8 +264,14 @@ impl Stream {
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         let same_driver = self.device().shares_driver_with(event.device());
         require(same_driver, "the event and the stream differ in driver")?;
-        // SAFETY: both handles are borrowed from their owners, and are of one driver.
-        unsafe { self.device().strict_backend()?.wait_on_stream(self.handle()?, event.as_raw()) }
+        let (backend, raw) = (self.device().strict_backend()?, self.handle()?);
+        if event.is_captured() && !self.is_capturing()? {
+            self.check_capturable()?;
+            // SAFETY: both handles are borrowed from their owners, and are of one driver.
+            return unsafe { backend.join_capture(raw, event.as_raw()) };
+        }
+        // SAFETY: as above.
+        unsafe { backend.wait_on_stream(raw, event.as_raw()) }
     }
 
     /// Makes later work on this stream wait for what `other` has queued so far.

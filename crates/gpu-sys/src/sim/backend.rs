@@ -469,6 +469,9 @@ impl Backend for SimDevice {
                 let dst = dst.expose_provenance();
                 self.submit(Call::Copy, stream, Operation::Download { dst: dst..dst + len, src })
             }
+            Transfer::StandIn(kernel) => {
+                self.submit(Call::Launch, stream, Operation::StandIn(kernel))
+            }
             Transfer::CountUnequal { src, words, value, counter } => {
                 let count = Operation::CountUnequal { src, len: words * 4, word: value, counter };
                 self.submit(Call::Compare, stream, count)

@@ -43,6 +43,13 @@ pub enum Hazard {
         /// Where the registration begins.
         address: usize,
     },
+    /// The body of a [stand-in kernel](crate::StandInKernel) has panicked, or changed the length of what it writes.
+    #[error("a stand-in kernel on {stream:?} has failed")]
+    #[non_exhaustive]
+    KernelFailed {
+        /// The stream that it was launched on.
+        stream: StreamId,
+    },
     /// A call was given a handle that is destroyed or was never made.
     #[error("{call:?} was given a dead handle")]
     #[non_exhaustive]

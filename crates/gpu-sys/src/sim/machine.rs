@@ -202,6 +202,14 @@ impl Machine {
         }
     }
 
+    /// The hazards, with those of the work that has run since the last call.
+    pub fn all_hazards(&mut self) -> &Hazards {
+        for stream in self.queues.failed_kernels.drain(..) {
+            self.hazards.report(Hazard::KernelFailed { stream: StreamId(stream) });
+        }
+        &self.hazards
+    }
+
     /// Reports a handle that was not found.
     pub fn alive<T>(&mut self, found: Option<T>) -> Outcome<T> {
         found.ok_or_else(|| {

@@ -137,12 +137,12 @@ impl Simulator {
 
     /// The first thousand hazards.
     pub fn hazards(&self) -> Vec<Hazard> {
-        self.machine().hazards.first().to_vec()
+        self.machine().all_hazards().first().to_vec()
     }
 
     /// The number of all hazards.
     pub fn hazard_count(&self) -> u64 {
-        self.machine().hazards.count()
+        self.machine().all_hazards().count()
     }
 
     /// The live resources of all devices, as the driver counts them. A page is live until it is

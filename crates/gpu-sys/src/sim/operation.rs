@@ -7,8 +7,8 @@ use super::machine::Machine;
 use super::memory::Outcome;
 use super::order::Access::{Read, Write};
 use super::queues::Work;
-use crate::DevicePtr;
 use crate::backend::Latch;
+use crate::{DevicePtr, Operands, StandInKernel};
 
 #[derive(Clone)]
 pub(super) enum Operation {
@@ -40,6 +40,7 @@ pub(super) enum Operation {
         word: u32,
         counter: DevicePtr,
     },
+    StandIn(StandInKernel),
 }
 
 impl Machine {
@@ -66,6 +67,15 @@ impl Machine {
             Operation::CountUnequal { src, len, word, counter } => {
                 let src = self.access(by, src, len, Read)?;
                 Work::CountUnequal { src, word, counter: self.access(by, counter, 8, Write)? }
+            }
+            Operation::StandIn(ref kernel) => {
+                let Operands { reads, writes } = (kernel.operands)();
+                let mut resolve = |ranges: Vec<Range<u64>>, access| {
+                    let resolve = |it: Range<u64>| self.access(by, it.start, it.count(), access);
+                    ranges.into_iter().map(resolve).collect::<Outcome<_>>()
+                };
+                let (reads, writes) = (resolve(reads, Read)?, resolve(writes, Write)?);
+                Work::StandIn { kernel: kernel.clone(), reads, writes }
             }
         };
         self.queues.push(by.1, work);

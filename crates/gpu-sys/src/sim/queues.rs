@@ -12,6 +12,7 @@ use super::order::{Clock, Point};
 use super::pinned::HostSpan;
 use crate::backend::Latch;
 use crate::lock::{Mutex, rank};
+use crate::{StandInKernel, unless_it_panics};
 
 pub(super) enum Work {
     Wait(Point),
@@ -51,6 +52,11 @@ pub(super) enum Work {
         word: u32,
         counter: Pieces,
     },
+    StandIn {
+        kernel: StandInKernel,
+        reads: Vec<Pieces>,
+        writes: Vec<Pieces>,
+    },
 }
 
 #[derive(Default)]
@@ -69,6 +75,8 @@ pub(super) type Mark = Clock;
 
 pub(super) struct Queues {
     pub contents: Contents,
+    /// The streams whose stand-in kernels have gone wrong since the machine last looked.
+    pub failed_kernels: Vec<u64>,
     /// By stream id. Device `n`'s default stream has id `n`. An absent stream has finished.
     queues: BTreeMap<u64, Queue>,
     /// The clocks of each device's streams, joined.
@@ -91,6 +99,7 @@ impl Queues {
         let seed = if let Progress::Seeded(seed) = progress { seed } else { 0 };
         Self {
             contents: Contents::default(),
+            failed_kernels: Vec::new(),
             queues: (0..devices).map(default_stream).collect(),
             device_ends: vec![Clock::default(); devices],
             busy: BTreeSet::new(),
@@ -315,6 +324,10 @@ impl Queues {
                 let sum = sum.wrapping_add(contents.count_unequal(src, *word));
                 contents.write(counter, Arc::new(sum.to_le_bytes()));
             }
+            Some(Work::StandIn { kernel, reads, writes }) => {
+                let has_run = run_stand_in(kernel, contents, [reads, writes]).is_some();
+                self.failed_kernels.extend((!has_run).then_some(stream));
+            }
         }
         let queue = self.queue(stream);
         queue.work.pop_front();
@@ -332,4 +345,19 @@ impl Queues {
     fn queue(&mut self, stream: u64) -> &mut Queue {
         self.queues.get_mut(&stream).expect("a stream with a handle or work has a queue")
     }
+}
+
+/// `None` if it has panicked or changed a length, and so has written nothing.
+fn run_stand_in(
+    kernel: &StandInKernel,
+    contents: &mut Contents,
+    operands: [&[Pieces]; 2],
+) -> Option<()> {
+    let [reads, mut writes] =
+        operands.map(|all| Vec::from_iter(all.iter().map(|it| contents.read(it))));
+    let lengths = Vec::from_iter(writes.iter().map(Vec::len));
+    unless_it_panics(|| (kernel.body)(&reads, &mut writes))?;
+    writes.iter().map(Vec::len).eq(lengths).then_some(())?;
+    operands[1].iter().zip(writes).for_each(|(dst, bytes)| contents.write(dst, bytes.into()));
+    Some(())
 }

@@ -5,6 +5,8 @@
 pub enum Access {
     /// It only reads.
     Read,
+    /// It may write one of several parts, while accesses to the others are still being queued.
+    WritePart,
     /// It may write.
     Write,
 }
@@ -12,7 +14,7 @@ pub enum Access {
 impl Access {
     /// Whether the two race unless one is ordered after the other.
     pub fn conflicts_with(self, other: Self) -> bool {
-        self.max(other) == Self::Write
+        self.max(other) != Self::Read
     }
 }
 
@@ -22,23 +24,25 @@ pub struct Accesses<S> {
     writer: Option<S>,
     /// Other streams that have waited for the writer, and read since.
     readers: Vec<S>,
+    /// Those that have waited for it, and written a part since. None of them follows all the others.
+    part_writers: Vec<S>,
 }
 
 impl<S> Default for Accesses<S> {
     fn default() -> Self {
-        Self { writer: None, readers: Vec::new() }
+        Self { writer: None, readers: Vec::new(), part_writers: Vec::new() }
     }
 }
 
 impl<S: PartialEq> Accesses<S> {
     /// Memory that `writer` has just written.
     pub fn written_by(writer: S) -> Self {
-        Self { writer: Some(writer), readers: Vec::new() }
+        Self { writer: Some(writer), readers: Vec::new(), part_writers: Vec::new() }
     }
 
-    /// The readers and the writer.
+    /// The readers and the writers.
     pub fn streams(&self) -> impl Iterator<Item = &S> {
-        self.readers.iter().chain(&self.writer)
+        self.readers.iter().chain(&self.writer).chain(&self.part_writers)
     }
 
     /// The streams whose present end must come before an access `by` this one, or by an unknown one.
@@ -46,9 +50,9 @@ impl<S: PartialEq> Accesses<S> {
     /// A reader that goes on to write waits for the writer again, which may have read meanwhile.
     pub fn conflicts(&self, by: Option<&S>, access: Access) -> impl Iterator<Item = &S> {
         let follows_writer = self.streams().any(|it| Some(it) == by);
-        let readers = self.readers.iter().filter(move |_| access == Access::Write);
-        let writer = self.writer.iter().filter(move |_| access == Access::Write || !follows_writer);
-        readers.chain(writer).filter(move |&it| Some(it) != by)
+        let readers = self.readers.iter().filter(move |_| access != Access::Read);
+        let writer = self.writer.iter().filter(move |_| access != Access::Read || !follows_writer);
+        readers.chain(writer).chain(&self.part_writers).filter(move |&it| Some(it) != by)
     }
 
     /// Notes an access that has waited for its [conflicts](Self::conflicts). After a write it returns
@@ -57,7 +61,9 @@ impl<S: PartialEq> Accesses<S> {
         if access == Access::Write {
             return std::mem::replace(self, Self::written_by(by));
         }
-        if self.streams().all(|it| *it != by) {
+        if access == Access::WritePart && !self.part_writers.contains(&by) {
+            self.part_writers.push(by);
+        } else if self.streams().all(|it| *it != by) {
             self.readers.push(by);
         }
         Self::default()

@@ -1,6 +1,7 @@
 //! Knowing when the GPU has finished with memory. All vramp crates do that through these types.
 
 mod accesses;
+mod alarm;
 mod deadline;
 mod long_wait;
 mod pending;
@@ -10,6 +11,7 @@ mod sync_point;
 mod timeline;
 
 pub use accesses::{Access, Accesses};
+pub use alarm::Alarm;
 pub use deadline::Deadline;
 pub use long_wait::warn_if_long;
 pub use pending::{Pending, PendingList};

@@ -48,6 +48,11 @@ impl SyncPoint {
         self.timeline.poll(self.stamp)
     }
 
+    /// The same, as [`Timeline::poll_awaited`] asks.
+    pub fn is_done_if_awaited(&self) -> Result<bool> {
+        self.timeline.poll_awaited(self.stamp)
+    }
+
     /// Whether an earlier question has shown that. It calls nothing.
     pub fn is_known_done(&self) -> bool {
         self.timeline.finished() >= self.stamp

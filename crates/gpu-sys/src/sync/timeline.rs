@@ -165,6 +165,17 @@ impl Timeline {
         Ok(self.finished() >= stamp)
     }
 
+    /// As `poll`, for a caller that asks until the answer is yes. The simulator takes that for a wait, and
+    /// so runs the work.
+    pub fn poll_awaited(&self, stamp: u64) -> Result<bool> {
+        if let Some((marked, event)) = self.mark_covering(stamp, Occasion::Poll)?
+            && event.wait_timeout(Duration::ZERO)?
+        {
+            self.finish(marked);
+        }
+        Ok(self.finished() >= stamp)
+    }
+
     /// Marks the work queued so far, for a caller that has just been given the stream.
     pub fn mark_now(&self) -> Result<()> {
         self.mark_covering(self.now(), Occasion::Named).map(drop)

@@ -17,7 +17,8 @@ const FLAGS: CUgraphInstantiate_flags =
 fn adopted<const N: usize>() -> (DeviceCache, GraphPool, [CudaInstance; N]) {
     let context = CudaContext::new(0).unwrap();
     let cache = DeviceCache::from_context_with_config(&context, Config::new()).unwrap();
-    let instances = std::array::from_fn(|_| cache.adopt(&context.new_stream().unwrap()).unwrap());
+    let instances =
+        std::array::from_fn(|_| unsafe { cache.adopt(&context.new_stream().unwrap()) }.unwrap());
     let pool = GraphPool::new(&cache).unwrap();
     (cache, pool, instances)
 }
@@ -82,9 +83,9 @@ fn a_capture_by_cudarc_is_announced_and_may_adopt_a_forked_stream() {
     let (stream, weights) = (a.cuda_stream(), a.upload(&vec![1.0; WORDS]).unwrap());
     let announcement = pool.announce(&a).unwrap();
     stream.begin_capture(GLOBAL).unwrap();
-    let side = cache.adopt(&stream.fork().unwrap()).unwrap();
+    let side = unsafe { cache.adopt(&stream.fork().unwrap()) }.unwrap();
     let twice = add(&side, [&weights, &weights]);
-    let output = add(&cache.adopt(stream).unwrap(), [&twice, &weights]);
+    let output = add(&unsafe { cache.adopt(stream) }.unwrap(), [&twice, &weights]);
     assert_eq!(pool.stats().live_buffers, 2);
     drop((twice, side, weights));
     cache.trim().unwrap();

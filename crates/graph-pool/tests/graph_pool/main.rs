@@ -27,3 +27,4 @@ mod pinned;
 mod recording;
 mod routing;
 mod threads;
+mod typed;

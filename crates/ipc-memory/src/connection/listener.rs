@@ -17,7 +17,7 @@ use crate::{Config, Result};
 pub struct Listener {
     socket: Bound,
     file: SocketFile,
-    config: Config,
+    pub(crate) config: Config,
 }
 
 impl Listener {

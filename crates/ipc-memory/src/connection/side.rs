@@ -57,7 +57,7 @@ impl Region {
 
 pub(super) fn finish(buffer: &Buffer, deadline: Deadline) -> Result<()> {
     let work = buffer.fence()?;
-    poll_until(deadline, || Ok(work.is_done()?))
+    poll_until(deadline, || Ok(work.wait_timeout(std::time::Duration::ZERO)?))
 }
 
 pub(super) fn buffer_over(segment: Arc<Segment>, instance: &Instance) -> Result<Buffer> {

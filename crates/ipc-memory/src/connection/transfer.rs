@@ -21,7 +21,7 @@ impl Connection {
             message.len() <= room,
             ErrorKind::InvalidArgument("the message is longer than the peer's inbox"),
         )?;
-        self.listen_until(|it| !it.is_sent && !it.channel.has_ended())?;
+        self.listen_until(self.deadline(), |it| !it.is_sent && !it.channel.has_ended())?;
         self.check_usable(message)?;
         let (deadline, inbox) =
             (self.deadline(), self.send.remote.as_mut().expect("the connection is ready"));
@@ -40,7 +40,7 @@ impl Connection {
     pub fn receive(&mut self, buffer: &mut Buffer) -> Result<usize> {
         check_not_forked(self.instance.stream().device())?;
         self.check_usable(buffer)?;
-        self.listen_until(|it| it.inbound.is_some())?;
+        self.listen_until(self.deadline(), |it| it.inbound.is_some())?;
         // Another thread may have begun a capture during the wait.
         self.check_usable(buffer)?;
         let len = self.inbound.unwrap_or_default();
@@ -56,6 +56,15 @@ impl Connection {
         Ok(len)
     }
 
+    /// Receives into a new buffer of the connection's instance, if a message arrives by `deadline`.
+    #[cfg(feature = "async")]
+    pub(crate) fn receive_by(&mut self, deadline: Deadline) -> Result<Buffer> {
+        self.check_usable(&self.instance.alloc(0)?)?;
+        self.listen_until(deadline, |it| it.inbound.is_some())?;
+        let mut buffer = self.instance.alloc(self.inbound.unwrap_or_default())?;
+        self.receive(&mut buffer).map(|_| buffer)
+    }
+
     fn check_usable(&self, buffer: &Buffer) -> Result<()> {
         if self.stage != Stage::Ready {
             self.check()?;
@@ -69,8 +78,8 @@ impl Connection {
         Ok(own.refuse_capture().and_then(|()| theirs.refuse_capture())?)
     }
 
-    fn listen_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
-        let (deadline, room) = (self.deadline(), self.receive.local().map_or(0, |inbox| inbox.len));
+    fn listen_until(&mut self, deadline: Deadline, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        let room = self.receive.local().map_or(0, |inbox| inbox.len);
         while !is_done(self) {
             self.check()?;
             match self.channel.receive_by(deadline).map_err(|error| self.fail_unless_late(error))?.0

@@ -117,6 +117,14 @@ impl SharedPool {
         Ok(buffer.inspect_err(|_| self.core.table().release(ptr))?)
     }
 
+    /// As [`alloc`](Self::alloc), but it waits on another thread. If the future is dropped, the buffer is too.
+    #[cfg(feature = "async")]
+    pub async fn alloc_async(&self, instance: &Instance, len: usize) -> Result<Buffer> {
+        check_not_forked(&self.core.device)?;
+        let (pool, instance) = (self.clone(), instance.clone());
+        blocking::unblock(move || pool.alloc(&instance, len)).await
+    }
+
     /// Makes a buffer of this pool read-only, so that tickets can be issued for it.
     ///
     /// It refuses any other buffer, and one that a graph keeps and so might write.

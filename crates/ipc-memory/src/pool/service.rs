@@ -26,7 +26,7 @@ impl PoolService {
     fn answer_waiting(&mut self, table: &mut BlockTable, peers: &Peers) {
         let has_news = |(peer, _): &(PeerId, u64),
                         (issued, has_segment): &mut (IssuedTicket, bool)| {
-            issued.ready.is_done() != Ok(false)
+            issued.ready.wait_timeout(std::time::Duration::ZERO) != Ok(false)
                 && (*has_segment || peers[peer].channel.is_drained())
         };
         for ((peer, request), (issued, has_segment)) in self.waiting.extract_if(.., has_news) {

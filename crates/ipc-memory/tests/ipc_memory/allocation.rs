@@ -85,6 +85,9 @@ fn the_service_stops_with_peers_stalled_and_the_gpu_busy(rig: &Rig) {
 #[test]
 fn memory_that_is_given_up_during_its_zeroing_counts_until_it_returns() {
     let rig = Rig::with_manual_progress();
+    // With no wait for it, the zeroing does not run.
+    let no_waits = gpu_sys::sim::Fault::after(0).of(gpu_sys::Call::SynchronizeEvent).lasting();
+    rig.simulator.as_ref().unwrap().inject(no_waits);
     let (service, own) = (service(&rig, Config::new().limit(2 * GIB)), rig.instance());
     let mut client = AllocationClient::connect(rig.path("service"), &rig.device, hasty()).unwrap();
     let refusals = [(); 3].map(|()| refusal(client.alloc(&own, GIB)));

@@ -6,6 +6,8 @@ mod rig;
 
 mod access;
 mod allocation;
+#[cfg(feature = "async")]
+mod asynchronous;
 mod bad_input;
 mod connections;
 mod faults;
@@ -15,3 +17,4 @@ mod legacy;
 mod peer;
 mod processes;
 mod sharing;
+mod typed;

@@ -16,7 +16,6 @@ use gpu_sys::{DevicePtr, Stream};
 
 use crate::order::BorrowKind;
 use crate::{Completion, Location, Refused, Result};
-#[cfg(feature = "cuda")]
 pub(crate) use guard::check_same_len;
 pub use guard::{ReadGuard, WriteGuard};
 pub(crate) use owned::{OwnedBlock, Owner};
@@ -73,11 +72,7 @@ impl<T> PinnedBuffer<T> {
         let (Some(pool), Some(usage)) = (self.owned.usable_pool()?, self.owned.usage()) else {
             return Ok(Completion::DONE);
         };
-        Ok(Completion::new(
-            usage.conflicts(Access::Write, BorrowKind::Shared),
-            pool.origin,
-            &pool.poller,
-        ))
+        Ok(Completion::new(usage.conflicts(Access::Write, BorrowKind::Shared), pool.origin))
     }
 
     /// Treats the work that `queue` puts on `stream` as a copy into the buffer. This is for kernels

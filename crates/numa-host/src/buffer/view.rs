@@ -75,7 +75,7 @@ impl<'a, T: Pod> View<'a, T> {
         };
         let point = usage
             .queue(stream, access, || copy(self.as_raw().cast(), self.len * size_of::<T>()))?;
-        Ok(Completion::new(point.into_iter().collect(), pool.origin, &pool.poller))
+        Ok(Completion::new(point.into_iter().collect(), pool.origin))
     }
 }
 

@@ -9,29 +9,26 @@ use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
 use gpu_sys::RawStream;
 use gpu_sys::sync::Access;
 
-use super::{device_of, raw_of, share};
+use super::{device_of, share};
 use crate::buffer::OwnedBlock;
 use crate::{ErrorKind, PinnedBuffer, Result, View, ViewMut};
 
-/// Orders one copy that is about to be queued. It is false if the host must wait for that.
-fn track(owned: &OwnedBlock, cuda_stream: &CudaStream, access: Access) -> Result<bool> {
-    let Some(pool) = owned.usable_pool()? else { return Ok(true) };
-    let (raw, adopted) = (raw_of(cuda_stream), pool.adopted.find(cuda_stream));
-    let can_keep = adopted.is_some() || raw == RawStream::DEFAULT;
-    let stream = match adopted {
+/// Orders one copy that is about to be queued.
+fn track(owned: &OwnedBlock, cuda_stream: &CudaStream, access: Access) -> Result<()> {
+    let Some(pool) = owned.usable_pool()? else { return Ok(()) };
+    let stream = match pool.adopted.find(cuda_stream) {
         Some(adopted) => share(&adopted)?,
-        // SAFETY: no clone outlives this call, but of the default stream, which is never destroyed.
-        None => unsafe { device_of(cuda_stream)?.borrow_stream(raw) }?,
+        None if RawStream::from(cuda_stream) == RawStream::DEFAULT => {
+            device_of(cuda_stream)?.default_stream()?
+        }
+        // Only a wait on the host could protect the buffer, and cudarc skips that after any error.
+        None => {
+            return Err(
+                ErrorKind::Cudarc("the pinned cache has not adopted the stream".into()).into()
+            );
+        }
     };
-    let Some(usage) = owned.usage_on(&stream)? else { return Ok(true) };
-    let is_tracked = usage.expect(&stream, access, can_keep)?;
-    if !is_tracked && stream.device().has_open_capture() {
-        return Err(ErrorKind::Cudarc(
-            "waiting for a stream that is not adopted would break a capture".into(),
-        )
-        .into());
-    }
-    Ok(is_tracked)
+    owned.usage_on(&stream)?.map_or(Ok(()), |usage| usage.expect(&stream, access))
 }
 
 fn refuse<T>(stream: &CudaStream) -> (*mut [T], SyncOnDrop<'_>) {
@@ -45,7 +42,7 @@ fn begin<'a, T: Pod>(
     access: Access,
 ) -> (*mut [T], SyncOnDrop<'a>) {
     match track(view.owned, stream, access) {
-        Ok(is_tracked) => (view.as_raw(), SyncOnDrop::Sync((!is_tracked).then_some(stream))),
+        Ok(()) => (view.as_raw(), SyncOnDrop::Sync(None)),
         Err(error) => {
             tracing::warn!(%error, "a copy by cudarc is refused");
             refuse(stream)

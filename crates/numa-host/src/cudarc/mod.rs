@@ -1,10 +1,9 @@
 //! Pinned buffers in programs that use [cudarc](https://crates.io/crates/cudarc).
 //!
-//! There are two safe ways to copy between a buffer and any of cudarc's device slices, among them
-//! the typed buffers of `device-cache`:
+//! There are two ways to copy between a buffer and any of cudarc's device slices:
 //!
 //! - [`upload_to`](crate::PinnedBuffer::upload_to) and
-//!   [`download_from`](crate::PinnedBuffer::download_from) track exactly that copy.
+//!   [`download_from`](crate::PinnedBuffer::download_from) are safe, and track exactly that copy.
 //! - Buffers and views are `HostSlice`s, for cudarc's own `memcpy_htod` and `memcpy_dtoh`. cudarc
 //!   tells of those only beforehand, so all that the stream has been given by the buffer's next use
 //!   counts. That needs the stream to be [adopted](PinnedCache::adopt).
@@ -15,7 +14,8 @@
 //!
 //! let stream = CudaContext::new(0)?.new_stream()?;
 //! let cache = PinnedCache::new(&Driver::cuda()?.device(0)?)?;
-//! cache.adopt(&stream)?;
+//! // SAFETY: nothing is captured.
+//! unsafe { cache.adopt(&stream) }?;
 //!
 //! let mut host = cache.alloc_copy(&[1.0_f32, 2.0, 3.0])?;
 //! let on_device = stream.clone_htod(&host)?;
@@ -25,13 +25,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod copies;
 mod host_slice;
 
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use gpu_sys::{Device, Driver, RawStream, Stream};
+use gpu_sys::{Device, Stream};
 
 use crate::error::check_not_forked;
 use crate::{ErrorKind, PinnedCache, Result};
@@ -40,37 +39,26 @@ impl PinnedCache {
     /// Lets cudarc's copies on `stream` run in the background with this cache's buffers. The stream
     /// may be of any device, and is kept alive only while a buffer needs it.
     ///
-    /// On a stream that is neither adopted nor the default one, the host waits for such a copy. As
-    /// any wait, that breaks another thread's capture in global mode. cudarc skips the wait if an
-    /// error is left in its context meanwhile, and the copy is then unprotected.
-    pub fn adopt(&self, stream: &Arc<CudaStream>) -> Result<()> {
+    /// On a stream that is neither adopted nor the legacy default one, such a copy is refused.
+    ///
+    /// # Safety
+    /// A capture of the stream that cudarc makes must not begin or end during another thread's call on this
+    /// cache or its buffers. And `memcpy_dtoh` must have a source of the buffer's length, since it fills all of that.
+    pub unsafe fn adopt(&self, stream: &Arc<CudaStream>) -> Result<()> {
         check_not_forked(self.pool().origin)?;
         if !device_of(stream)?.shares_driver_with(self.device()) {
             return Err(ErrorKind::WrongDriver.into());
-        }
-        if raw_of(stream) == RawStream::PER_THREAD_DEFAULT {
-            return Err(ErrorKind::Cudarc(
-                "the per-thread default stream cannot be adopted".into(),
-            )
-            .into());
         }
         self.pool().adopted.add(stream);
         Ok(())
     }
 }
 
-fn raw_of(stream: &CudaStream) -> RawStream {
-    RawStream::from_ptr(stream.cu_stream().cast())
-}
-
 fn device_of(stream: &CudaStream) -> Result<Device> {
-    if !stream.context().is_primary() {
-        return Err(ErrorKind::Cudarc("only a device's primary context can be used".into()).into());
-    }
-    Ok(Driver::cuda()?.device(stream.context().ordinal())?)
+    Ok(Device::of_context(stream.context())?)
 }
 
 fn share(stream: &Arc<CudaStream>) -> Result<Stream> {
     // SAFETY: cudarc destroys the stream only with its last owner.
-    Ok(unsafe { device_of(stream)?.borrow_stream_from(raw_of(stream), stream.clone()) }?)
+    Ok(unsafe { device_of(stream)?.borrow_stream_from((&**stream).into(), stream.clone()) }?)
 }

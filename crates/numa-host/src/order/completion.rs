@@ -3,14 +3,12 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use gpu_sys::Origin;
-use gpu_sys::lock::{Mutex, rank};
-use gpu_sys::sync::{Deadline, SyncPoint};
+use gpu_sys::sync::{Alarm, Deadline, SyncPoint};
 
-use super::Poller;
 use crate::error::check_not_forked;
 use crate::{ErrorKind, Result};
 
@@ -18,18 +16,15 @@ use crate::{ErrorKind, Result};
 ///
 /// It only informs: the buffers are protected whether it is awaited, dropped or forgotten. That of
 /// a captured copy is done at once, since the copy runs only when the graph is launched.
-pub struct Completion(Option<Arc<Awaited>>);
+pub struct Completion(Option<Arc<Awaited>>, Alarm);
 
-pub(super) struct Awaited {
+struct Awaited {
     points: Vec<Arc<SyncPoint>>,
     origin: Origin,
-    poller: Arc<Poller>,
-    /// It is set while the poller knows of this.
-    pub waker: Mutex<rank::Leaf, Option<Waker>>,
 }
 
 impl Awaited {
-    pub fn is_done(&self) -> Result<bool> {
+    fn is_done(&self) -> Result<bool> {
         self.all(|point| Ok(point.is_done()?))
     }
 
@@ -44,12 +39,10 @@ impl Awaited {
 }
 
 impl Completion {
-    pub(crate) const DONE: Self = Self(None);
+    pub(crate) const DONE: Self = Self(None, Alarm::UNSET);
 
-    pub(crate) fn new(points: Vec<Arc<SyncPoint>>, origin: Origin, poller: &Arc<Poller>) -> Self {
-        let awaited =
-            |points| Awaited { points, origin, poller: poller.clone(), waker: Mutex::default() };
-        Self((!points.is_empty()).then(|| Arc::new(awaited(points))))
+    pub(crate) fn new(points: Vec<Arc<SyncPoint>>, origin: Origin) -> Self {
+        Self((!points.is_empty()).then(|| Arc::new(Awaited { points, origin })), Alarm::UNSET)
     }
 
     /// Whether the copies have finished. Never waits.
@@ -79,13 +72,12 @@ pub(crate) fn wait_by_event(point: &SyncPoint, timeout: Duration) -> Result<bool
 impl Future for Completion {
     type Output = Result<()>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let (Some(awaited), false) = (&self.0, self.is_done()?) else { return Poll::Ready(Ok(())) };
-        let waker = context.waker().clone();
-        let earlier = awaited.waker.lock().replace(waker);
-        if earlier.is_none() {
-            awaited.poller.watch(awaited);
-        }
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let (Some(awaited), false) = (self.0.clone(), self.is_done()?) else {
+            return Poll::Ready(Ok(()));
+        };
+        let is_due = move || awaited.all(|point| Ok(point.is_done_if_awaited()?)) != Ok(false);
+        self.1.set(context.waker(), is_due);
         Poll::Pending
     }
 }

@@ -3,10 +3,8 @@
 mod completion;
 mod graph;
 mod host;
-mod poller;
 mod usage;
 
 pub use completion::Completion;
 pub(crate) use completion::wait_by_event;
-pub(crate) use poller::Poller;
 pub(crate) use usage::{BorrowKind, Usage};

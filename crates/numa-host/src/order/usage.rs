@@ -225,27 +225,17 @@ impl Usage {
         Ok(work())
     }
 
-    /// As `queue`, for an access that other code queues before the caller's borrow ends. Unless
-    /// the stream `can_be_kept` or is captured it returns false, and the caller must wait for it.
+    /// As `queue`, for an access that other code queues before the caller's borrow ends.
     #[cfg(feature = "cuda")]
-    pub fn expect(
-        self: &Arc<Self>,
-        stream: &Stream,
-        access: Access,
-        can_be_kept: bool,
-    ) -> Result<bool> {
+    pub fn expect(self: &Arc<Self>, stream: &Stream, access: Access) -> Result<()> {
         if let Some(capture) = self.join_capture(stream, access)? {
-            if can_be_kept {
-                graph::note(self, capture, stream, access, Tail::Open(stream.clone()));
-            }
-            return Ok(true);
+            graph::note(self, capture, stream, access, Tail::Open(stream.clone()));
+            return Ok(());
         }
         let mut state = self.between_launches(access);
         state.order(stream, access, BorrowKind::of(access))?;
-        if can_be_kept {
-            state.add(access, End::Open(stream.clone()));
-        }
-        Ok(can_be_kept)
+        state.add(access, End::Open(stream.clone()));
+        Ok(())
     }
 
     /// Notes a write by the work that is queued on `stream` until the buffer is next used or dropped.

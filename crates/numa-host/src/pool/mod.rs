@@ -15,7 +15,7 @@ use gpu_sys::lock::{Mutex, MutexGuard, rank};
 use gpu_sys::sync::{PendingList, StreamTimelines};
 use gpu_sys::{Origin, PinnedMemory};
 
-use crate::order::{Poller, Usage};
+use crate::order::Usage;
 use crate::source::Source;
 use crate::{Config, Stats};
 use shelf::{SLOTS, Shelf, Slot};
@@ -29,7 +29,6 @@ pub(crate) struct Pool {
     pub origin: Origin,
     pub config: Config,
     pub source: Source,
-    pub poller: Arc<Poller>,
     #[cfg(feature = "cuda")]
     pub adopted: adopted::Adopted,
     pub timelines: Arc<StreamTimelines>,
@@ -159,7 +158,6 @@ impl Pool {
             origin: source.device.origin(),
             config,
             source,
-            poller: Arc::default(),
             #[cfg(feature = "cuda")]
             adopted: Default::default(),
             timelines: Arc::default(),

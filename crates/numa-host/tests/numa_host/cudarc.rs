@@ -37,7 +37,7 @@ fn captured(stream: &Arc<CudaStream>, work: impl FnOnce()) -> CudaGraph {
 fn cudarcs_copies_are_tracked_on_adopted_and_default_streams() {
     for is_tracking in [true, false] {
         let (rig, cache, adopted) = start(is_tracking);
-        cache.adopt(&adopted).unwrap();
+        unsafe { cache.adopt(&adopted) }.unwrap();
         for stream in [adopted.context().default_stream(), adopted] {
             let mut on_device = stream.alloc_zeros::<u8>(MIB).unwrap();
             let (mut first, mut second) = (filled(&cache, MIB, 1), filled(&cache, MIB, 0));
@@ -63,17 +63,23 @@ fn cudarcs_copies_are_tracked_on_adopted_and_default_streams() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn on_any_other_stream_the_host_waits_for_the_copy() {
-    let (rig, cache, stream) = start(false);
-    let (on_device, mut buffer) = (stream.clone_htod(&[7_u8; 4]).unwrap(), filled(&cache, 4, 0));
-    opening(hold(&rig, &stream), || {
+fn on_any_other_stream_the_copy_is_refused_until_that_is_adopted() {
+    let (_rig, cache, stream) = start(false);
+    for stream in [stream.context().per_thread_stream(), stream] {
+        let (on_device, mut buffer) =
+            (stream.clone_htod(&[7_u8; 4]).unwrap(), filled(&cache, 4, 0));
+        assert!(
+            stream
+                .memcpy_dtoh(&on_device, &mut buffer)
+                .and_then(|()| stream.synchronize())
+                .is_err()
+        );
+        let _ = stream.context().check_err();
+        assert_eq!(buffer.read().unwrap().to_vec(), [0; 4]);
+        unsafe { cache.adopt(&stream) }.unwrap();
         stream.memcpy_dtoh(&on_device, &mut buffer).unwrap();
         assert_eq!(buffer.read().unwrap().to_vec(), [7; 4]);
-    });
-    assert!(matches!(
-        kind(cache.adopt(&stream.context().per_thread_stream())),
-        ErrorKind::Cudarc(_)
-    ));
+    }
 }
 
 #[test]
@@ -90,8 +96,9 @@ fn a_shared_view_is_never_written() {
 #[ignore = "needs a GPU"]
 fn typed_buffers_of_the_device_cache_are_copied_safely() {
     let (rig, cache, stream) = start(false);
+    unsafe { cache.adopt(&stream) }.unwrap();
     let device_cache = DeviceCache::from_context(stream.context()).unwrap();
-    let instance = device_cache.adopt(&stream).unwrap();
+    let instance = unsafe { device_cache.adopt(&stream) }.unwrap();
     let (len, mut on_device) = (5 * MIB, instance.alloc_zeros::<u32>(5 * MIB).unwrap());
     let data: Vec<u32> = (0..len as u32).collect();
     let (source, mut copy) = (cache.alloc_copy(&data).unwrap(), cache.alloc::<u32>(len).unwrap());
@@ -117,6 +124,7 @@ fn typed_buffers_of_the_device_cache_are_copied_safely() {
 #[ignore = "needs a GPU"]
 fn a_graph_of_cudarc_keeps_its_blocks_and_keeps_the_host_off_them() {
     let (_rig, cache, stream) = start(false);
+    unsafe { cache.adopt(&stream) }.unwrap();
     let (mut on_device, mut output) =
         (stream.alloc_zeros::<u8>(128).unwrap(), filled(&cache, 128, 0));
     let graph = captured(&stream, || {

@@ -9,6 +9,7 @@ mod completion;
 mod copies;
 #[cfg(feature = "cuda")]
 mod cudarc;
+mod device_buffers;
 mod faults;
 mod graphs;
 #[cfg(feature = "hwloc")]

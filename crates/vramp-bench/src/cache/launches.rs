@@ -31,7 +31,8 @@ const ROUNDS: usize = 1001;
 pub fn measure(context: &Arc<CudaContext>) -> Result<Launches> {
     let cache = DeviceCache::from_context_with_config(context, Config::new())?;
     let touch = context.load_module(TOUCH.into())?.load_function("touch")?;
-    let instance = cache.adopt(&context.new_stream()?)?;
+    // SAFETY: cudarc only launches on it, and nothing is captured.
+    let instance = unsafe { cache.adopt(&context.new_stream()?) }?;
     let stream = instance.cuda_stream();
     // SAFETY: the kernel takes one pointer, and writes the word there.
     let launch =

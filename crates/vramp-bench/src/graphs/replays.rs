@@ -18,8 +18,9 @@ type Tensor = TypedBuffer<f32>;
 pub fn count_differing(cache: &DeviceCache) -> Result<usize> {
     let context = CudaContext::new(0)?;
     let mix = context.load_module(include_str!("mix.ptx").into())?.load_function("mix")?;
-    let streams =
-        (0..4).map(|_| Ok(cache.adopt(&context.new_stream()?)?)).collect::<Result<Vec<_>>>()?;
+    // SAFETY: one thread makes all calls, and cudarc only launches on typed buffers.
+    let adopt = |_| Ok(unsafe { cache.adopt(&context.new_stream()?) }?);
+    let streams = (0..4).map(adopt).collect::<Result<Vec<_>>>()?;
     let step = |on: &CudaInstance, batch, input: &Tensor| {
         Step::Decode.run(batch, input, &|bytes, from| mixed(&mix, on, bytes, from))
     };

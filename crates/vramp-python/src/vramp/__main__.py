@@ -14,7 +14,7 @@ _USAGE = """usage: python -m vramp [--report PAGE] script.py [arguments]
        python -m vramp [--report PAGE] -m module [arguments]
        torchrun [options] -m vramp [--report PAGE] script.py [arguments]
 
---report PAGE  when PyTorch runs out of memory, write an HTML page that says why;
+--report PAGE  when PyTorch or CuPy runs out of memory, write an HTML page that says why;
                {pid} and {device} in its name are filled in"""
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "torchrun")
 

@@ -12,6 +12,7 @@ from cupy.cuda import get_current_stream
 from cupy.cuda.memory_hook import get_memory_hooks
 
 from vramp import _cupy_figures, _cupy_hooks, _library
+from vramp._cupy_refusals import Watcher
 
 _LIMIT_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
 
@@ -46,12 +47,14 @@ def _report_ends_of_streams(end_stream: Callable[[int, int], int]) -> None:
     cupy.cuda.Stream.__del__ = report_and_destroy
 
 
-def _make_free(delete: Callable[[int], int]) -> Callable[[int, int], None]:
+def _make_free(delete: Callable[[int], int], stacks: dict[int, Any]) -> Callable[[int, int], None]:
     """What CuPy calls when the last reference to a block has gone."""
     # Bound here, because arrays are still freed after the modules' globals have gone.
     is_finalizing, memory_ids = sys.is_finalizing, _cupy_hooks.memory_ids
 
     def free(ptr: int, device: int) -> None:
+        if stacks:
+            stacks.pop(ptr, None)
         if not is_finalizing() and (hooks := get_memory_hooks()):
             _cupy_hooks.free(list(hooks.values()), delete, device, ptr)
             return
@@ -74,7 +77,9 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         self._previous, self._library = previous, _library.load()
         self._devices: set[int] = set()
         self._devices_with_limit_set: set[int] = set()
-        free = _make_free(self._library.vramp_delete)
+        self._watcher: Watcher | None = None
+        self._stacks: dict[int, Any] = {}
+        free = _make_free(self._library.vramp_delete, self._stacks)
         self._allocate = cupy.cuda.PythonFunctionAllocator(self._malloc, free).malloc
         self._library.vramp_end_stream.argtypes = [ctypes.c_int, ctypes.c_void_p]
         _report_ends_of_streams(self._library.vramp_end_stream)
@@ -132,6 +137,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         """The idle blocks of every stream and pool."""
         return _cupy_figures.count_idle_blocks(cupy.cuda.get_device_id())
 
+    def watch(self, watcher: Watcher) -> None:
+        """Tells it of all later allocations and refusals. This is vramp's own, for `--report`."""
+        self._watcher, watcher.stacks = watcher, self._stacks
+
     def _apply_limit(self, device: int) -> None:
         limit = ctypes.c_size_t(self.get_limit() or -1)
         _library.check(self._library.vramp_set_limit(device, limit))
@@ -147,10 +156,15 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             gc.collect()
             ptr = library.vramp_malloc(size, device, stream)
         if ptr:
+            if self._watcher:
+                self._watcher.note_allocation(ptr)
             return ptr
-        if library.vramp_last_status() == _library.OUT_OF_MEMORY:
-            raise OutOfMemoryError(size, f"vramp: {_library.last_error()}")
-        raise RuntimeError(f"vramp: {_library.last_error()}")
+        message = f"vramp: {_library.last_error()}"
+        if library.vramp_last_status() != _library.OUT_OF_MEMORY:
+            raise RuntimeError(message)
+        if self._watcher:
+            self._watcher.note_refusal(device, size, stream, cupy.cuda.runtime.memGetInfo()[0])
+        raise OutOfMemoryError(size, message)
 
     def _open(self, device: int) -> None:
         """Prepares the current device for its first allocation."""

@@ -1,4 +1,4 @@
-"""Noting the state of a device's memory each time that PyTorch is refused a request."""
+"""Noting the state of a device's memory each time that PyTorch or CuPy is refused a request."""
 
 import gc
 import sys
@@ -21,37 +21,43 @@ class Refusal:
     message: str
     # The innermost Python frame of the code that asked.
     caller: FrameType | None
+    stream: int
+    # Gives the memory's segments in PyTorch's format.
+    list_segments: Callable[[], list[dict[str, Any]]]
 
     def take_snapshot(self) -> dict[str, Any]:
         """The device's memory in PyTorch's format, with a history of this refusal alone."""
-        import torch
-
-        frames = [
-            {"filename": frame.f_code.co_filename, "line": line, "name": frame.f_code.co_name}
-            for frame, line in (traceback.walk_stack(self.caller) if self.caller else [])
-        ]
         entry = {
             "action": "oom",
             "size": self.size,
-            "stream": torch.cuda.current_stream(self.device).cuda_stream,
+            "stream": self.stream,
             "device_free": self.device_free,
-            "frames": frames,
+            "frames": frames_of(self.caller),
         }
         return {
-            "segments": [it for it in _segments() if it["device"] == self.device],
+            "segments": [it for it in self.list_segments() if it["device"] == self.device],
             # The other devices' histories are empty.
             "device_traces": [[] for _ in range(self.device)] + [[entry]],
             "vramp_message": self.message,
         }
 
 
-def watch(on_refusal: Callable[[Refusal], None]) -> None:
+def frames_of(innermost: FrameType | None) -> list[dict[str, Any]]:
+    """A stack in PyTorch's format."""
+    return [
+        {"filename": frame.f_code.co_filename, "line": line, "name": frame.f_code.co_name}
+        for frame, line in (traceback.walk_stack(innermost) if innermost else [])
+    ]
+
+
+def watch_torch(on_refusal: Callable[[Refusal], None]) -> None:
     """Calls `on_refusal` before each `OutOfMemoryError` is raised. It starts no CUDA context."""
     import torch
 
     def observe(device: int, size: int, _limit: int, device_free: int) -> None:
         caller = _frames.allocating_frame(sys._getframe())
-        on_refusal(Refusal(device, size, device_free, _library.last_error(), caller))
+        message, stream = _library.last_error(), torch.cuda.current_stream(device).cuda_stream
+        on_refusal(Refusal(device, size, device_free, message, caller, stream, _segments))
 
     def start() -> None:
         # The script may have turned on a history of its own by now, which must stay as it is.

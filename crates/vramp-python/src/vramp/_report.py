@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from vramp import _command, _refusals
+from vramp._cupy_refusals import Watcher
 from vramp._library import InstallError
 
 # It names the page for this process and for its children.
@@ -20,7 +21,7 @@ _VARIABLE = "VRAMP_REPORT"
 
 
 def ask_for(page: str) -> None:
-    """Makes this process and its children write `page` when PyTorch is refused memory.
+    """Makes this process and its children write `page` when PyTorch or CuPy is refused memory.
 
     Raises:
         InstallError: the page could not be written. The user learns that now, not hours later.
@@ -37,9 +38,11 @@ def watch(framework: str) -> None:
     """Starts to watch a framework that has just got vramp, if a page was asked for."""
     page = os.environ.get(_VARIABLE)
     if page and framework == "torch":
-        _refusals.watch(functools.partial(_explain, page))
+        _refusals.watch_torch(functools.partial(_explain, page))
     elif page:
-        _say_once("--report covers PyTorch only; for CuPy, set VRAMP_CONF=oom_snapshot:oom.json")
+        import cupy
+
+        cupy.get_default_memory_pool().watch(Watcher(functools.partial(_explain, page)))
 
 
 def _explain(page: str, refusal: _refusals.Refusal) -> None:

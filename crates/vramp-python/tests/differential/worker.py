@@ -3,6 +3,7 @@
 Leaves those features out. Prints a line for each seed, and ends at the first difference.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ if allocator == "vramp":
     vramp.torch.install()
 assert torch.cuda.get_allocator_backend() == allocator
 machine = Machine()
+# Or each collection would walk all of PyTorch's objects.
+gc.freeze()
 for seed in seeds:
     signal.alarm(SECONDS_FOR_A_PROGRAM)
     try:

@@ -1,5 +1,7 @@
 //! A verdict in plain words, the same on the page and in the terminal.
 
+use vramp_snapshot::spill_gib;
+
 use super::cause::{Cause, Facts, Memory};
 use super::retry::Retry;
 use crate::output::size;
@@ -125,11 +127,6 @@ pub fn advice_without_history(facts: &Facts, is_under_vramp: bool) -> String {
         _ => "",
     };
     format!("{} {replay}", remedy(facts)).trim().into()
-}
-
-/// The setting `spill` for a job that lacks `missing` bytes. Holes on both sides take a quarter more at most.
-fn spill_gib(missing: u64) -> u64 {
-    missing.saturating_add(missing / 4).div_ceil(1 << 30)
 }
 
 /// What would help under the allocator that refused.

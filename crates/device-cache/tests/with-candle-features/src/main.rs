@@ -8,7 +8,8 @@ use half::f16;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let context = CudaContext::new(0)?;
-    let instance = DeviceCache::from_context(&context)?.adopt(&context.default_stream())?;
+    // SAFETY: nothing is captured, or copied to the host by cudarc.
+    let instance = unsafe { DeviceCache::from_context(&context)?.adopt(&context.default_stream()) }?;
     let matrix = instance.upload(&[1.0, 2.0, 3.0, 4.0].map(f16::from_f32))?;
     let mut square = instance.alloc_zeros::<f16>(4)?;
     let (transa, transb, alpha, beta) = (CUBLAS_OP_N, CUBLAS_OP_N, f16::ONE, f16::ZERO);

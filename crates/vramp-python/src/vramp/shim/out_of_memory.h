@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdlib>
 
 #include "history.h"
 
@@ -55,10 +56,13 @@ class OutOfMemory {
         observer(device, size, limit, free);
       }
     }
+    const char* hint = std::getenv("VRAMP_REPORT")
+                           ? ""
+                           : " To see which lines hold the memory, run python -m vramp --report oom.html SCRIPT";
     // Libraries that retry with a smaller batch look for the first words.
     C10_THROW_ERROR(OutOfMemoryError,
                     c10::str("CUDA out of memory. Tried to allocate ",
-                             c10::CachingAllocator::format_size(size), ". vramp: ", reason));
+                             c10::CachingAllocator::format_size(size), ". vramp: ", reason, hint));
   }
 
  private:

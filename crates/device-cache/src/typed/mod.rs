@@ -1,0 +1,12 @@
+//! Arrays on the device, whose every access names its stream.
+
+mod arg;
+mod buffer;
+mod copies;
+mod tracked;
+mod view;
+
+pub use arg::KernelArg;
+pub use buffer::TypedBuffer;
+pub(crate) use tracked::{Tracked, User};
+pub use view::{View, ViewMut};
