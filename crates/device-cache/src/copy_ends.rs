@@ -46,8 +46,15 @@ impl<T> View<'_, T> {
         (stream, kind, access): (AnyStream<'_>, CopyKind, Access),
         copy: impl FnOnce(&Stream, DevicePtr) -> R,
     ) -> Result<R, Cause> {
+        #[cfg(feature = "cuda")]
+        if let AnyStream::Cudarc(theirs) = stream
+            && !self.tracked.buffer().lease().origin.is_forked()
+            && let Some(user) = self.tracked.user_of(theirs)
+        {
+            return self.lend_for((self.tracked.stream_of(&user).into(), kind, access), copy);
+        }
         let outcome = match (stream, kind) {
-            (AnyStream::Own(stream), CopyKind::Queued) => {
+            (AnyStream::Own(stream), CopyKind::Queued | CopyKind::QueuedOnAdopted) => {
                 Tracked::queue(stream, &[(self.tracked, access)], || copy(stream, self.ptr))
             }
             (AnyStream::Own(stream), CopyKind::Blocking) => {

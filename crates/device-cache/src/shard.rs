@@ -70,8 +70,10 @@ pub(crate) struct ShardState {
     pub is_asleep: bool,
     /// From then on a request goes to the pool, which looks for host pages that it can return.
     pub review_due: Option<Instant>,
-    /// The end of its stream at the last of those reviews, with the last stamp that was given before it.
-    pub reviewed_at: Option<(u64, Mark)>,
+    /// The last stamp that was given before the latest of those reviews.
+    pub reviewed_stamp: u64,
+    /// The end of its stream at that review, with the same stamp of the review before.
+    pub review_mark: Option<(u64, Mark)>,
     pub buffers: usize,
     /// Instances whose drop has not got here yet, and the latest of them.
     pub instances: usize,

@@ -16,7 +16,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 impl Instance {
     /// As [`alloc`](Self::alloc), but where that would refuse or spill, it waits until others have freed enough.
-    /// Only a request that is longer than the limit or the device is refused.
+    /// Only a request that is longer than the limit or the device is refused. The driver and other programs hold part of
+    /// the device, so a somewhat shorter one may wait for ever.
     ///
     /// It works under any runtime. What may block runs on another thread, and so does the
     /// [callback](crate::Config::on_pressure). Waiters are served in no order, and there is no timeout but the

@@ -19,11 +19,13 @@ pub enum AnyStream<'a> {
     Cudarc(&'a Arc<CudaStream>),
 }
 
-/// How long a copy keeps its caller.
+/// How long a copy keeps its caller, and whether a graph may replay it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyKind {
-    /// It is queued in a few driver calls, and a capture can record it.
+    /// It is queued in a few driver calls, and a capture can record it if the graph then keeps this memory.
     Queued,
+    /// The same, on a stream for whose captures an `unsafe` call has answered. So the graph need not keep it.
+    QueuedOnAdopted,
     /// It waits for the stream on the way, and is refused during a capture.
     Blocking,
 }

@@ -79,8 +79,10 @@ impl GraphExec {
         let device = self.owned.device();
         require(stream.device() == device, "the graph and the stream differ in device")?;
         device.check_ordered()?;
-        let _no_capture_begins = device.capture_gate().hold();
-        let is_beside_capture = device.has_open_capture();
+        // No hold is kept once a capture is announced, or busy launchers would keep it from beginning.
+        let no_capture_begins =
+            Some(device.capture_gate().hold()).filter(|_| !device.has_open_capture());
+        let is_beside_capture = no_capture_begins.is_none();
         if is_beside_capture {
             stream.refuse_capture()?;
         }

@@ -14,6 +14,7 @@ type Body = dyn Fn(&[Vec<u8>], &mut [Vec<u8>]) + Send + Sync;
 #[derive(Clone)]
 pub struct StandInKernel {
     pub(crate) operands: Arc<dyn Fn() -> Operands + Send + Sync>,
+    #[cfg_attr(not(feature = "sim"), allow(dead_code))]
     pub(crate) body: Arc<Body>,
 }
 

@@ -4,15 +4,31 @@
 
 use bytemuck::Pod;
 use gpu_sys::CopyKind::{Blocking, Queued};
-use gpu_sys::{AnyStream, Cause, CopyDestination, CopySource};
+use gpu_sys::{AnyStream, Cause, CopyDestination, CopyKind, CopySource};
 
-use crate::buffer::check_same_len;
+use crate::buffer::{OwnedBlock, check_same_len};
 use crate::{Completion, ErrorKind, PinnedBuffer, PinnedCache, Result, View, ViewMut};
 
 /// The elements of `T` that it holds. A rest of bytes counts as one more than any buffer has.
 fn len_of<T>(memory: &impl CopySource<T>) -> usize {
     let (bytes, size) = (memory.byte_len(), size_of::<T>().max(1));
     if bytes.is_multiple_of(size) { bytes / size } else { usize::MAX }
+}
+
+/// For a copy of this buffer that does not block.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn kind_on(stream: AnyStream<'_>, owned: &OwnedBlock) -> CopyKind {
+    match stream {
+        #[cfg(feature = "cuda")]
+        AnyStream::Cudarc(stream)
+            if owned
+                .usable_pool()
+                .is_ok_and(|pool| pool.is_none_or(|it| it.adopted.find(stream).is_some())) =>
+        {
+            CopyKind::QueuedOnAdopted
+        }
+        _ => Queued,
+    }
 }
 
 fn flatten<R>(outcome: Result<Result<R>, Cause>) -> Result<R> {
@@ -27,10 +43,10 @@ impl<T: Pod> View<'_, T> {
         dst: &mut impl CopyDestination<T>,
     ) -> Result<Completion> {
         check_same_len(self.len(), len_of(dst))?;
+        let stream = stream.into();
+        let kind = kind_on(stream, self.owned);
         // SAFETY: it is as long, and orders and outlives the work on this stream.
-        flatten(unsafe {
-            dst.lend_mut(stream.into(), Queued, |stream, dst| self.upload(stream, dst))
-        })
+        flatten(unsafe { dst.lend_mut(stream, kind, |stream, dst| self.upload(stream, dst)) })
     }
 }
 
@@ -42,10 +58,10 @@ impl<T: Pod> ViewMut<'_, T> {
         src: &impl CopySource<T>,
     ) -> Result<Completion> {
         check_same_len(len_of(src), self.len())?;
+        let stream = stream.into();
+        let kind = kind_on(stream, self.0.owned);
         // SAFETY: as for `upload_to`.
-        flatten(unsafe {
-            src.lend(stream.into(), Queued, |stream, src| self.download(stream, src))
-        })
+        flatten(unsafe { src.lend(stream, kind, |stream, src| self.download(stream, src)) })
     }
 }
 

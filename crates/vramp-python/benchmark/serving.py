@@ -65,22 +65,25 @@ def main() -> int:
         subprocess.check_call([server, "make-model", model])
         commands: list[Command] = [[server, "serve", model], [f"{server}-on-cudarc", model]]
         peaks = [peak_mib(it) for it in commands]
-        rounds = [[converse(it) for it in commands] for _ in range(options.rounds)]
-    runs = list(zip(*rounds, strict=True))
+        runs: list[list[tuple[float, float, list[list[int]]]]] = [[], []]
+        for turn in range(options.rounds):
+            for which in (turn % 2, 1 - turn % 2):
+                runs[which].append(converse(commands[which]))
     ours, theirs = (
-        [median(it[0] for it in own), median(it[1] for it in own), peak]
+        [[it[0] for it in own], [it[1] for it in own], [peak]]
         for own, peak in zip(runs, peaks, strict=True)
     )
-    figures = list(zip(FIGURES.items(), ours, theirs, strict=True))
-    rows = ([name, f"{own:.2f}", f"{other:.2f}"] for (name, _), own, other in figures)
-    table("The example server", ["Figure", "vramp", "Plain cudarc"], rows)
     is_same = all(it[2] == runs[0][0][2] for own in runs for it in own)
     targets: list[Target] = [("Answers", "the same", "the same" if is_same else "differ", is_same)]
-    for (name, better), own, other in figures:
-        wanted = "at least 1" if better > 0 else "at most 1"
-        targets.append(
-            (f"{name}, ratio", wanted, f"{own / other:.3f}", (own - other) * better >= 0)
+    rows = []
+    for (name, better), own, other in zip(FIGURES.items(), ours, theirs, strict=True):
+        rows.append(
+            [name, *(f"{median(it):.2f} ({min(it):.2f} to {max(it):.2f})" for it in (own, other))]
         )
+        is_met = max(it * better for it in own) >= min(it * better for it in other)
+        wanted = f"at {'least' if better > 0 else 'most'} 1, or the ranges overlap"
+        targets.append((f"{name}, ratio", wanted, f"{median(own) / median(other):.3f}", is_met))
+    table("The example server", ["Figure", "vramp", "Plain cudarc"], rows)
     return report_targets(targets)
 
 

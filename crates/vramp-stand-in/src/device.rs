@@ -150,7 +150,8 @@ impl DeviceState {
 
     /// The device memory that is held, and the part of that which a trim would release.
     pub fn reserved_and_idle(&self) -> (usize, usize) {
-        let idle = self.ordered.releasable_bytes() + self.plain.releasable_bytes();
+        let retired = self.retired.lock().map_or(0, |all| all.iter().map(Buffer::capacity).sum());
+        let idle = self.ordered.releasable_bytes() + self.plain.releasable_bytes() + retired;
         (self.ordered.reserved_by_all_pools(), idle)
     }
 

@@ -66,6 +66,21 @@ impl Tracked {
         begun
     }
 
+    /// Who `stream` is to this buffer, if it is adopted.
+    pub(crate) fn user_of(&self, stream: &CudaStream) -> Option<User> {
+        let lease = self.buffer().lease();
+        let is_same_device =
+            device_of(stream.context()).is_ok_and(|it| &it == lease.stream.device());
+        let is_own = RawStream::from(stream) == lease.stream.as_raw() && lease.stream.is_in_reach();
+        let is_adopted = lease.adopted.get().is_some();
+        match is_same_device {
+            true if is_own && is_adopted => Some(User(None)),
+            true => find_adopted(&lease.pool, stream)
+                .map(|it| User((it.stream().id() != lease.stream.id()).then_some(it))),
+            false => None,
+        }
+    }
+
     /// The result waits for the access, if nothing else can order what follows.
     #[cold]
     pub(crate) fn try_begin_on<'a>(
@@ -78,16 +93,7 @@ impl Tracked {
             return Err(ErrorKind::Forked.into());
         }
         stream.context().bind_to_thread().or(Err(ErrorKind::Unordered))?;
-        let is_same_device =
-            device_of(stream.context()).is_ok_and(|it| &it == lease.stream.device());
-        let is_own = RawStream::from(stream) == lease.stream.as_raw() && lease.stream.is_in_reach();
-        let is_adopted = lease.adopted.get().is_some();
-        let user = match is_same_device {
-            true if is_own && is_adopted => Some(User(None)),
-            true => find_adopted(&lease.pool, stream)
-                .map(|it| User((it.stream().id() != lease.stream.id()).then_some(it))),
-            false => None,
-        };
+        let (user, is_adopted) = (self.user_of(stream), lease.adopted.get().is_some());
         // Otherwise no `unsafe` call has answered for what cudarc does with it.
         if user.is_none() && !is_adopted {
             return Err(ErrorKind::Unsupported(

@@ -116,7 +116,8 @@ impl DeviceCache {
     ///   graph's launches. `Capture::retain` of `graph-pool` sees to that.
     /// - No capture of the stream may begin or end during another thread's cudarc call on it. One that cudarc makes
     ///   may not do so during another thread's call on the cache or its buffers either.
-    /// - A graph must not be launched during another thread's cudarc call on one of its buffers.
+    /// - A graph must not be launched during another thread's cudarc call on one of its buffers, or a pinned copy of
+    ///   one on a stream that is not adopted.
     /// - While a stream that is not adopted touches a typed buffer, no error may be left in its context, since
     ///   cudarc then skips the wait.
     ///

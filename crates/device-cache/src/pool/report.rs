@@ -100,7 +100,8 @@ impl Pool {
     /// The most that it could ever hold.
     #[cfg(feature = "async")]
     pub(crate) fn capacity(&self) -> u64 {
-        self.state().table.capacity()
+        let table = &self.state().table;
+        table.capacity().min((self.device.total_memory() as u64).saturating_sub(table.headroom()))
     }
 
     /// How much more the limits and the device allow.

@@ -8,5 +8,7 @@ mod view;
 
 pub use arg::KernelArg;
 pub use buffer::TypedBuffer;
-pub(crate) use tracked::{Tracked, User};
+pub(crate) use tracked::Tracked;
+#[cfg(feature = "cuda")]
+pub(crate) use tracked::User;
 pub use view::{View, ViewMut};

@@ -5,10 +5,11 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{Access, Accesses, SyncPoint};
-use gpu_sys::{Deferred, Device, OpenCapture, Stream};
+use gpu_sys::{Deferred, Device, Mark, OpenCapture, Stream};
 
 use crate::buffer::{Buffer, Fence};
 use crate::captures::KeepAlive;
@@ -62,14 +63,19 @@ impl PartialEq for User {
 
 /// Orders `later`, which is `None` if it cannot wait on the GPU, after the present end of `earlier`.
 fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
-    match earlier.is_capturing() {
-        // The work that came before a capture cannot be named.
-        Ok(true) => is_captured,
-        Ok(false) => {
-            later.is_some_and(|later| later.wait_stream(earlier).is_ok())
-                || earlier.synchronize().is_ok()
+    // An event that a capture takes in would pull `later` into that, so the stream is marked.
+    match earlier.mark() {
+        Ok(Mark::Finished) => true,
+        Ok(Mark::Pending(end)) => {
+            later.is_some_and(|later| later.wait_event(&end).is_ok())
+                || end.wait_timeout(Duration::MAX) == Ok(true)
         }
-        Err(_) => false,
+        _ => match earlier.is_capturing() {
+            // The work that came before a capture cannot be named.
+            Ok(true) => is_captured,
+            Ok(false) => earlier.synchronize().is_ok(),
+            Err(_) => false,
+        },
     }
 }
 

@@ -167,13 +167,13 @@ fn a_spilled_block_waits_for_the_streams_that_used_it(rig: &Rig) {
 
 fn long_idle_host_pages_are_returned(rig: &Rig) {
     let config = spilling(40 * MIB).spill_idle(Duration::from_millis(10));
-    for config in [config.clone(), as_under_a_framework(config)] {
+    for (config, reviews) in [(config.clone(), 2), (as_under_a_framework(config), 3)] {
         let (cache, [a]) = rig.cache(config);
         let (resident, kept) = (filled(&a, 40 * MIB, 1), filled(&a, 2 * MIB, 2));
         drop((filled(&a, 60 * MIB, 3), resident));
         assert_eq!(cache.stats().spilled_bytes, 62 * MIB);
         rig.device.synchronize().unwrap();
-        for _ in 0..2 {
+        for _ in 0..reviews {
             std::thread::sleep(Duration::from_millis(11));
             drop(a.alloc(10 * MIB).unwrap());
         }
@@ -301,6 +301,21 @@ fn under_a_framework_idle_host_pages_go_without_a_wait_and_only_once_their_work_
     a.stream().synchronize().unwrap();
     assert_eq!(spilled_after_reviews(), 0);
     assert!(elsewhere.is_holding());
+}
+
+#[test]
+fn host_pages_stay_for_a_user_that_their_stream_waits_for_only_after_a_review() {
+    let rig = Rig::sim();
+    let config = as_under_a_framework(spilling(40 * MIB)).spill_idle(Duration::ZERO);
+    let (cache, [a, b]) = rig.cache(config);
+    let (spike, gate) = (filled(&a, 60 * MIB, 1), hold(&b));
+    b.stream().wait_stream(a.stream()).unwrap();
+    unsafe { b.stream().fill(spike.ptr(), spike.len(), 2) }.unwrap();
+    drop((spike, a.stream().synchronize()));
+    drop(a.alloc(10 * MIB).unwrap());
+    a.stream().wait_stream(b.stream()).unwrap();
+    (0..5).for_each(|_| drop(a.alloc(10 * MIB).unwrap()));
+    assert!(cache.stats().spilled_bytes == 20 * MIB && gate.is_holding());
 }
 
 #[test]

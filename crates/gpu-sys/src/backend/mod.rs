@@ -172,14 +172,48 @@ pub(crate) trait Backend: Send + Sync {
 /// Work on memory. `Upload` and `Download` have finished when the call returns.
 #[derive(Debug)]
 pub(crate) enum Transfer {
-    FillBytes { dst: DevicePtr, len: usize, value: u8 },
-    FillWords { dst: DevicePtr, words: usize, value: u32 },
-    Copy { dst: DevicePtr, src: DevicePtr, len: usize },
-    Upload { dst: DevicePtr, src: *const u8, len: usize },
-    Download { dst: *mut u8, src: DevicePtr, len: usize },
-    UploadPinned { dst: DevicePtr, src: *const u8, len: usize },
-    DownloadPinned { dst: *mut u8, src: DevicePtr, len: usize },
-    CountUnequal { src: DevicePtr, words: usize, value: u32, counter: DevicePtr },
+    FillBytes {
+        dst: DevicePtr,
+        len: usize,
+        value: u8,
+    },
+    FillWords {
+        dst: DevicePtr,
+        words: usize,
+        value: u32,
+    },
+    Copy {
+        dst: DevicePtr,
+        src: DevicePtr,
+        len: usize,
+    },
+    Upload {
+        dst: DevicePtr,
+        src: *const u8,
+        len: usize,
+    },
+    Download {
+        dst: *mut u8,
+        src: DevicePtr,
+        len: usize,
+    },
+    UploadPinned {
+        dst: DevicePtr,
+        src: *const u8,
+        len: usize,
+    },
+    DownloadPinned {
+        dst: *mut u8,
+        src: DevicePtr,
+        len: usize,
+    },
+    CountUnequal {
+        src: DevicePtr,
+        words: usize,
+        value: u32,
+        counter: DevicePtr,
+    },
+    #[cfg_attr(not(feature = "sim"), allow(dead_code))]
     StandIn(StandInKernel),
 }
 

@@ -62,6 +62,17 @@ impl<'a> AnyStream<'a> {
     }
 }
 
+/// A graph cannot keep a slice of cudarc alive.
+fn refuse_unkept(stream: &Stream, kind: CopyKind) -> Result<(), Cause> {
+    match kind != CopyKind::QueuedOnAdopted && stream.is_capturing().map_err(Cause::of)? {
+        true => {
+            Err("a graph would not keep a slice of cudarc: adopt the stream to capture this copy"
+                .into())
+        }
+        false => Ok(()),
+    }
+}
+
 macro_rules! sources {
     ($($slice:ty),*) => {$(
         // SAFETY: cudarc's own copies rely on the same.
@@ -73,11 +84,12 @@ macro_rules! sources {
             unsafe fn lend<R>(
                 &self,
                 stream: AnyStream<'_>,
-                _: CopyKind,
+                kind: CopyKind,
                 copy: impl FnOnce(&Stream, crate::DevicePtr) -> R,
             ) -> Result<R, Cause> {
                 // SAFETY: it serves one copy.
                 let (theirs, own) = unsafe { stream.enter_cudarc() }?;
+                refuse_unkept(&own, kind)?;
                 let (ptr, _in_use) = self.device_ptr(theirs);
                 Ok(copy(&own, ptr))
             }
@@ -92,11 +104,12 @@ macro_rules! destinations {
             unsafe fn lend_mut<R>(
                 &mut self,
                 stream: AnyStream<'_>,
-                _: CopyKind,
+                kind: CopyKind,
                 copy: impl FnOnce(&Stream, crate::DevicePtr) -> R,
             ) -> Result<R, Cause> {
                 // SAFETY: it serves one copy.
                 let (theirs, own) = unsafe { stream.enter_cudarc() }?;
+                refuse_unkept(&own, kind)?;
                 let (ptr, _in_use) = self.device_ptr_mut(theirs);
                 Ok(copy(&own, ptr))
             }

@@ -43,7 +43,7 @@ impl PinnedCache {
     ///
     /// # Safety
     /// A capture of the stream that cudarc makes must not begin or end during another thread's call on this
-    /// cache or its buffers. And `memcpy_dtoh` must have a source of the buffer's length, since it fills all of that.
+    /// cache or its buffers. A slice of cudarc that a captured copy names must outlive the graph's launches. And `memcpy_dtoh` must have a source of the buffer's length, since it fills all of that.
     pub unsafe fn adopt(&self, stream: &Arc<CudaStream>) -> Result<()> {
         check_not_forked(self.pool().origin)?;
         if !device_of(stream)?.shares_driver_with(self.device()) {

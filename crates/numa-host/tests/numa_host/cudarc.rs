@@ -147,3 +147,20 @@ fn a_graph_of_cudarc_keeps_its_blocks_and_keeps_the_host_off_them() {
     drop(output);
     eventually(|| cache.trim().is_ok() && cache.stats().pinned_bytes == 0);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_safe_copy_puts_no_slice_of_cudarc_into_a_graph() {
+    let (_rig, cache, stream) = start(false);
+    let (mut on_device, mut buffer) = (stream.alloc_zeros::<u8>(4).unwrap(), filled(&cache, 4, 1));
+    captured(&stream, || {
+        assert!(matches!(
+            kind(buffer.upload_to(&stream, &mut on_device)),
+            ErrorKind::DeviceSide(_)
+        ));
+        assert!(matches!(
+            kind(buffer.download_from(&stream, &on_device)),
+            ErrorKind::DeviceSide(_)
+        ));
+    });
+}

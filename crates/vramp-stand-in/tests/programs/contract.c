@@ -408,6 +408,7 @@ static void free_of_exported_memory_does_not_wait(void) {
   SHOW(cuStreamQuery(one));
   MUST(cuCtxSynchronize());
   usleep(300000);
+  SHOW(free_bytes() > most);
   SHOW(cuMemFree(plain(most)));
 }
 

@@ -65,11 +65,13 @@ pub fn run(mut command: Command) -> io::Result<ExitStatus> {
             }
             let mut info = MaybeUninit::<libc::siginfo_t>::uninit();
             let signal = libc::sigwaitinfo(awaited.as_ptr(), info.as_mut_ptr());
+            if !FORWARDED.contains(&signal) {
+                continue;
+            }
             // A terminal sends its signals to the whole group.
-            if FORWARDED.contains(&signal)
-                && !witness.has_seen(signal)
-                && info.assume_init().si_code != libc::SI_KERNEL
-            {
+            let is_for_group =
+                witness.has_seen(signal) || info.assume_init().si_code == libc::SI_KERNEL;
+            if !is_for_group || libc::getpgid(child.id() as libc::pid_t) != libc::getpgrp() {
                 libc::kill(child.id() as libc::pid_t, signal);
             }
         };

@@ -247,6 +247,18 @@ fn each_signal_arrives_once_whether_it_is_sent_to_the_process_or_its_group() {
 }
 
 #[test]
+fn a_signal_to_the_group_reaches_a_program_that_has_made_a_group_of_its_own() {
+    let host = Host::simulated();
+    let mut command = host.under_vramp("--summary", "timeout");
+    command.args(["20", "sh", "-c", "echo ready; exec sleep 30"]).stdout(Stdio::piped());
+    let mut child =
+        std::os::unix::process::CommandExt::process_group(&mut command, 0).spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    finish(host.command("sh").args(["-c", &format!("sleep 0.2; kill -TERM -{}", child.id())]));
+    assert_ne!(child.wait().unwrap().code(), Some(124), "it has run until its timeout");
+}
+
+#[test]
 fn a_signal_reaches_the_program_and_its_death_by_one_shows() {
     let host = Host::simulated();
     for options in BOTH_WAYS {

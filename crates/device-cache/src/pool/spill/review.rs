@@ -39,16 +39,17 @@ impl Pool {
             state.review.has_surplus = state.pages().spilled() > 2 * busiest;
             state.schedule_review(spill.idle_time);
         }
-        let due =
-            miss.shard.state.with(|it| std::mem::replace(&mut it.review_due, state.review.due));
-        if due.is_none_or(|due| now < due)
-            || state.review.is_barred
-            || self.device.has_open_capture()
-        {
+        let is_due = miss.shard.state.with(|it| {
+            let is_due = it.review_due.take_if(|due| *due <= now).is_some();
+            let next = || now.checked_add(spill.idle_time);
+            it.review_due = state.review.due.and_then(|_| it.review_due.or_else(next));
+            is_due
+        });
+        if !is_due || state.review.is_barred || self.device.has_open_capture() {
             return Ok(());
         }
         let keeps_addresses = self.config.keeps_addresses();
-        let finished = if keeps_addresses { finished_before_last_review(miss)? } else { FINISHED };
+        let finished = if keeps_addresses { finished_stamp(miss)? } else { FINISHED };
         if !state.review.has_surplus || !state.has_idle_host_page() || state.table.is_being_copied()
         {
             return Ok(());
@@ -71,16 +72,18 @@ impl Pool {
     }
 }
 
-/// The last stamp of the requesting stream from before its last review, if that work has finished.
+/// The last stamp of the requesting stream up to which all work is over.
 ///
-/// Beside unannounced captures a shard's timeline advances only by a wait for the whole device, which could
-/// hang a collective. So each review marks the stream that the request has named, for the next one to ask.
-fn finished_before_last_review(miss: &Miss<'_>) -> Result<u64> {
-    let this = (miss.shard.timeline.advance(), miss.asked.stream.mark()?);
-    if matches!(this.1, Mark::Unknown) {
-        return Ok(FINISHED);
-    }
-    Ok(match miss.shard.state.with(|it| it.reviewed_at.replace(this)) {
+/// Beside unannounced captures a shard's timeline advances only by a wait for the whole device, which could hang a
+/// collective. So a review marks the stream that the request has named, for the next one to ask. A program may make that
+/// stream wait for a block's other users only after the free, so the mark stands for the frees of a whole period before.
+fn finished_stamp(miss: &Miss<'_>) -> Result<u64> {
+    let (stamp, mark) = (miss.shard.timeline.advance(), miss.asked.stream.mark()?);
+    let earlier = miss.shard.state.with(|it| {
+        let covered = std::mem::replace(&mut it.reviewed_stamp, stamp);
+        it.review_mark.replace((covered, mark))
+    });
+    Ok(match earlier {
         Some((stamp, Mark::Finished)) => stamp,
         Some((stamp, Mark::Pending(event))) if event.is_done()? => stamp,
         _ => FINISHED,
