@@ -1,18 +1,14 @@
 //! Giving requests their slots, evicting idle ones' KV caches, and sleeping.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::{JoinSet, block_in_place};
 
 use crate::protocol::{Counts, Reply, Request, Settings};
-
-/// How long a request waits for memory while no other is decoding, and so none will free any.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// One request, as a decoder sees it.
 pub struct Job {
@@ -49,15 +45,16 @@ pub struct Server<D> {
     slots: Vec<tokio::sync::Mutex<Slot<D>>>,
     settings: Settings,
     vocabulary: usize,
-    decoding: AtomicUsize,
+    /// Requests share it. One that has found no memory takes it alone, when the others have finished.
+    turn: tokio::sync::RwLock<()>,
     counts: Mutex<Counts>,
 }
 
 impl<D: Decode> Server<D> {
     pub fn new(decoders: Vec<D>, settings: Settings, vocabulary: usize) -> Arc<Self> {
         let slots = decoders.into_iter().map(|decoder| Slot { decoder, cached: Vec::new() }.into());
-        let (decoding, counts) = Default::default();
-        Arc::new(Self { slots: slots.collect(), settings, vocabulary, decoding, counts })
+        let (turn, counts) = Default::default();
+        Arc::new(Self { slots: slots.collect(), settings, vocabulary, turn, counts })
     }
 
     /// Answers the lines of the standard input until it ends. `memory` gives that part of the metrics.
@@ -95,19 +92,15 @@ impl<D: Decode> Server<D> {
 
     /// Evicts the KV cache of a slot that has no request, and says whether there was one. Any thread may call it.
     pub fn evict_one(&self) -> bool {
-        self.slots
-            .iter()
-            .filter_map(|slot| slot.try_lock().ok())
-            .any(|mut slot| self.evict(&mut slot))
-    }
-
-    fn evict(&self, slot: &mut Slot<D>) -> bool {
-        let has_freed = slot.decoder.evict();
-        if has_freed {
-            slot.cached.clear();
-            self.count(|it| it.evictions += 1);
-        }
-        has_freed
+        let mut idle = self.slots.iter().filter_map(|slot| slot.try_lock().ok());
+        idle.any(|mut slot| {
+            let has_freed = slot.decoder.evict();
+            if has_freed {
+                slot.cached.clear();
+                self.count(|it| it.evictions += 1);
+            }
+            has_freed
+        })
     }
 
     async fn answer(self: Arc<Self>, line: String) -> Result<()> {
@@ -135,30 +128,35 @@ impl<D: Decode> Server<D> {
             "a token is not in the vocabulary"
         );
 
-        let mut slot = self.slots[session % self.slots.len()].lock().await;
-        let (mut job, mut last_hope) = (Job { prompt, cached: 0, total }, Instant::now());
-        let tokens = loop {
-            let asked = &job.prompt[..job.prompt.len() - 1];
-            job.cached = asked.iter().zip(&slot.cached).take_while(|(new, old)| new == old).count();
-            slot.cached.truncate(job.cached);
-            match block_in_place(|| slot.decoder.start(&job)) {
-                Err(error) if D::is_out_of_memory(&error) && last_hope.elapsed() < PATIENCE => {}
-                outcome => break outcome?,
+        let slot = &self.slots[session % self.slots.len()];
+        let mut job = Job { prompt, cached: 0, total };
+        let lacks_memory = |outcome: &Result<_>| outcome.as_ref().is_err_and(D::is_out_of_memory);
+        let beside_others = self.turn.read().await;
+        let outcome = self.decode(slot, &mut job).await;
+        drop(beside_others);
+        if !lacks_memory(&outcome) {
+            return outcome;
+        }
+        // Now every KV cache can be evicted, so a refusal with none left is final.
+        let _alone = self.turn.write().await;
+        loop {
+            let outcome = self.decode(slot, &mut job).await;
+            if !(lacks_memory(&outcome) && self.evict_one()) {
+                return outcome;
             }
-            // Two requests that kept their memory meanwhile could wait for each other.
-            if self.evict(&mut slot) | self.evict_one() || self.decoding.load(SeqCst) > 0 {
-                last_hope = Instant::now();
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        };
-        self.decoding.fetch_add(1, SeqCst);
-        let tokens = tokens.await;
-        self.decoding.fetch_sub(1, SeqCst);
-        let tokens = tokens?;
-        slot.cached = tokens[..total - 1].to_vec();
+        }
+    }
+
+    async fn decode(&self, slot: &tokio::sync::Mutex<Slot<D>>, job: &mut Job) -> Result<Vec<u32>> {
+        let mut slot = slot.lock().await;
+        let asked = &job.prompt[..job.prompt.len() - 1];
+        job.cached = asked.iter().zip(&slot.cached).take_while(|(new, old)| new == old).count();
+        slot.cached.truncate(job.cached);
+        let tokens = block_in_place(|| slot.decoder.start(job))?.await?;
+        slot.cached = tokens[..job.total - 1].to_vec();
         self.count(|it| {
-            (it.generated_tokens, it.cached_tokens) =
-                (it.generated_tokens + count, it.cached_tokens + job.cached)
+            it.generated_tokens += job.total - job.prompt.len();
+            it.cached_tokens += job.cached;
         });
         Ok(tokens)
     }
