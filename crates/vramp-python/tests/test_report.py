@@ -160,7 +160,7 @@ def test_without_the_flag_the_error_gives_the_cause_and_the_flag():
 
 def test_cupys_snapshot_gives_the_same_page_without_pytorchs_help(tmp_path):
     script = """
-        import functools; from vramp import _cupy_refusals, _library, _report
+        import functools; from vramp import _cupy_refusals, _library, _report; torch.cuda.synchronize()
         watcher = _cupy_refusals.Watcher(functools.partial(_report._explain, os.environ["VRAMP_REPORT"]))
         watcher.note_allocation(_library.load().vramp_malloc(330 << 20, 0, None))
         _library.load().vramp_malloc(100 << 20, 0, None) or watcher.note_refusal(0, 100 << 20, 0, 1 << 30)
