@@ -30,14 +30,19 @@ pub fn run(args: &Args) -> Result<()> {
         })?);
         times[1].push(each_ns(PAIRS, |index| typed_pair(&instance, bytes_of(index)))?);
         let mut buffer = instance.alloc_growable(STEPS * PAGE)?;
-        times[2].push(each_ns(STEPS, |step| Ok(buffer.resize((step + 1) * PAGE)?))?);
+        let mut grow = |step: usize| Ok(buffer.resize((step + 1) * PAGE)?);
+        let [grown, bare] = match &context {
+            Some(_) => beside_bare_growth(grow)?,
+            None => [each_ns(STEPS, &mut grow)?, f64::NAN],
+        };
+        times[2].push(grown);
+        times[4].push(bare);
         buffer.resize(0)?;
         let before = cache.stats().driver_calls;
         times[3].push(each_ns(STEPS, |step| Ok(buffer.resize((step + 1) * PAGE)?))?);
         calls_to_regrow += cache.stats().driver_calls - before;
         drop(buffer);
         ensure!(cache.trim()? >= STEPS * PAGE, "the pages have not gone back");
-        times[4].push(context.as_ref().map_or(Ok(f64::NAN), |_| bare_growth_ns())?);
     }
     let [raw, typed, grown, regrown, bare] = times.map(median);
     print_line(format!("Device: {}", device.name()));
@@ -81,8 +86,9 @@ fn each_ns(count: usize, step: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     Ok(start.elapsed().as_nanos() as f64 / count as f64)
 }
 
-/// Of `cuMemCreate`, `cuMemMap` and `cuMemSetAccess` for one page, on the first device.
-fn bare_growth_ns() -> Result<f64> {
+/// The mean ns of a step of `grow`, and of `cuMemCreate`, `cuMemMap` and `cuMemSetAccess` for one page of the
+/// first device. The two take turns at each step, since the driver's speed depends on what it has just done.
+fn beside_bare_growth(mut grow: impl FnMut(usize) -> Result<()>) -> Result<[f64; 2]> {
     // SAFETY: all zeros are valid in both structs, and each page is mapped once and then given back.
     unsafe {
         let (mut properties, mut access): (sys::CUmemAllocationProp, sys::CUmemAccessDesc) =
@@ -94,11 +100,18 @@ fn bare_growth_ns() -> Result<f64> {
         let (mut start, mut pages) = (0, [0; STEPS]);
         sys::cuMemAddressReserve(&mut start, STEPS * PAGE, 0, 0, 0).result()?;
         let address = |step: usize| start + (step * PAGE) as u64;
-        let ns = each_ns(STEPS, |step| {
+        let mut bare = |step: usize| {
             sys::cuMemCreate(&mut pages[step], PAGE, &properties, 0).result()?;
             sys::cuMemMap(address(step), PAGE, 0, pages[step], 0).result()?;
             Ok(sys::cuMemSetAccess(address(step), PAGE, &access, 1).result()?)
-        })?;
+        };
+        let (ways, mut ns): ([&mut dyn FnMut(usize) -> Result<()>; 2], _) =
+            ([&mut grow, &mut bare], [0.0; 2]);
+        for step in 0..STEPS {
+            for way in [step % 2, 1 - step % 2] {
+                ns[way] += each_ns(1, |_| ways[way](step))? / STEPS as f64;
+            }
+        }
         for (step, page) in pages.into_iter().enumerate() {
             sys::cuMemUnmap(address(step), PAGE).result()?;
             sys::cuMemRelease(page).result()?;

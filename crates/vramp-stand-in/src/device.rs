@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use device_cache::graphs::internal::put_off_spill;
 use device_cache::{
-    Buffer, Config, DeviceCache, ErrorKind, FirstSpill, Instance, Reservation, Strategy, Watcher,
+    Buffer, Config, DeviceCache, ErrorKind, FirstSpill, Instance, Reservation, Stats, Strategy,
+    Watcher,
 };
 use gpu_sys::{Device, Driver, HiddenCaptures};
 use numa_host::{Backing, PinnedCache};
@@ -158,9 +159,10 @@ impl DeviceState {
     /// Follows a free that has waited for the device. Releasing plain memory waits for it too, which a
     /// later request must not have to do, as it would not alone. So no large share of the device is kept.
     pub fn limit_idle_plain(&self) {
-        let held = self.plain.stats();
-        let capacity = self.device().total_memory().min(self.limit.unwrap_or(usize::MAX));
-        if held.reserved_bytes.saturating_sub(held.allocated_bytes) > capacity / 16 {
+        let most = self.device().total_memory().min(self.limit.unwrap_or(usize::MAX)) / 16;
+        let idle = |held: Stats| held.reserved_bytes.saturating_sub(held.allocated_bytes);
+        // The first question takes no lock.
+        if self.plain.reserved_by_all_pools() > most && idle(self.plain.stats()) > most {
             let _ = self.plain.trim();
         }
     }

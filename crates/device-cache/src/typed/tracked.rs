@@ -17,10 +17,12 @@ use crate::error::{CaptureError, ErrorKind, Result};
 use crate::instance::Instance;
 
 /// A buffer, and who has touched it besides its own stream.
+///
+/// Its drop moves both fields out. Dropping them in place would keep a short-lived buffer out of registers.
 pub(crate) struct Tracked {
     buffer: ManuallyDrop<Buffer>,
     /// Unset while only its own stream has, outside any capture.
-    sharing: OnceLock<Box<Sharing>>,
+    sharing: ManuallyDrop<OnceLock<Box<Sharing>>>,
 }
 
 type Sharing = Mutex<rank::TypedAccesses, Users>;
@@ -101,13 +103,13 @@ fn order_after_device(device: &Device, later: Option<&Stream>) -> bool {
 }
 
 impl Tracked {
-    #[inline]
+    #[inline(always)]
     pub fn new(buffer: Buffer) -> Self {
         let sharing = match buffer.existing_keep_alive() {
             Some(_) => OnceLock::from(Box::default()),
             None => OnceLock::new(),
         };
-        Self { buffer: ManuallyDrop::new(buffer), sharing }
+        Self { buffer: ManuallyDrop::new(buffer), sharing: ManuallyDrop::new(sharing) }
     }
 
     #[inline]
@@ -264,47 +266,47 @@ impl Tracked {
 
     /// Declares every user to the buffer.
     #[cold]
-    fn declare_users(buffer: &mut Buffer, sharing: Box<Sharing>) {
+    fn declare_users(mut buffer: Buffer, sharing: Box<Sharing>) -> Buffer {
         if buffer.lease().origin.is_forked() {
-            return std::mem::forget(sharing);
+            std::mem::forget(sharing);
+            return buffer;
         }
         let mut users = sharing.lock();
-        users.declare_to(buffer);
+        users.declare_to(&mut buffer);
         for peer in users.peers.iter().filter(|peer| !follow_device(buffer.stream(), peer)) {
             // It may still be reading, and a drop must not wait.
             peer.defer_untried(Unfinished { _keep_alive: buffer.keep_alive().clone() });
         }
+        buffer
     }
 
     /// The buffer, with its users declared.
     #[inline]
     pub fn into_buffer(self) -> Buffer {
-        // SAFETY: `self` is not dropped, and its other field is emptied.
+        // SAFETY: `self` is not dropped.
         unsafe { ManuallyDrop::new(self).take() }
     }
 
     /// # Safety
     /// `self` must not be used again.
+    #[inline(always)]
     unsafe fn take(&mut self) -> Buffer {
         // SAFETY: passed on to the caller.
-        let mut buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
-        if let Some(sharing) = self.sharing.take() {
-            Self::declare_users(&mut buffer, sharing);
+        let (buffer, sharing) = unsafe {
+            (ManuallyDrop::take(&mut self.buffer), ManuallyDrop::take(&mut self.sharing))
+        };
+        match sharing.into_inner() {
+            Some(sharing) => Self::declare_users(buffer, sharing),
+            None => buffer,
         }
-        buffer
     }
 }
 
 impl Drop for Tracked {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: either way this is the last use.
-        unsafe {
-            match self.sharing.get_mut() {
-                None => ManuallyDrop::drop(&mut self.buffer),
-                Some(_) => drop(self.take()),
-            }
-        }
+        // SAFETY: this is the last use.
+        drop(unsafe { self.take() });
     }
 }
 
