@@ -32,7 +32,7 @@ pub fn run(args: &Args) -> Result<()> {
         let mut buffer = instance.alloc_growable(STEPS * PAGE)?;
         let mut grow = |step: usize| Ok(buffer.resize((step + 1) * PAGE)?);
         let [grown, bare] = match &context {
-            Some(_) => beside_bare_growth(grow)?,
+            Some(_) => beside_bare_growth(grow, device.page_features().rdma)?,
             None => [each_ns(STEPS, &mut grow)?, f64::NAN],
         };
         times[2].push(grown);
@@ -88,13 +88,16 @@ fn each_ns(count: usize, step: impl FnMut(usize) -> Result<()>) -> Result<f64> {
 
 /// The mean ns of a step of `grow`, and of `cuMemCreate`, `cuMemMap` and `cuMemSetAccess` for one page of the
 /// first device. The two take turns at each step, since the driver's speed depends on what it has just done.
-fn beside_bare_growth(mut grow: impl FnMut(usize) -> Result<()>) -> Result<[f64; 2]> {
+///
+/// With `rdma` the bare pages are open to network cards, as the cache's are.
+fn beside_bare_growth(mut grow: impl FnMut(usize) -> Result<()>, rdma: bool) -> Result<[f64; 2]> {
     // SAFETY: all zeros are valid in both structs, and each page is mapped once and then given back.
     unsafe {
         let (mut properties, mut access): (sys::CUmemAllocationProp, sys::CUmemAccessDesc) =
             std::mem::zeroed();
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        properties.allocFlags.gpuDirectRDMACapable = rdma.into();
         access.location = properties.location;
         access.flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let (mut start, mut pages) = (0, [0; STEPS]);

@@ -58,7 +58,7 @@ def main() -> int:
     """Returns the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder with the example's two programs")
-    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each")
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model, server = Path(folder, "model"), options.programs / "llm-server"

@@ -110,6 +110,8 @@ async fn work(
     };
     let model = Model { shape: Shape::open(&settings.model)?.0, weights: weights.view()?, kernels };
     let (pinned, context) = (PinnedCache::new(device)?, settings.context as usize);
+    // Pinning takes a millisecond, which the first request should not pay.
+    drop(pinned.alloc::<u32>(context)?);
     let decoders = (0..settings.slots)
         .map(|it| Decoder::new(&format!("slot {it}"), &model, context, &cache, &pinned));
     let server = Server::new(decoders.collect::<Result<_>>()?, settings, model.shape.vocabulary);

@@ -383,7 +383,15 @@ impl Backend for CudaDevice {
     }
 
     unsafe fn launch_beside_capture(&self, exec: RawExec, stream: RawStream) -> Result<()> {
-        self.on(stream, |_| unsafe { self.launch(exec, stream) })
+        // It may have joined one since the caller asked, and the launch would break that.
+        self.on(stream, |_| match unsafe { self.is_capturing(stream) }? {
+            true => Err(Error::in_call(
+                Call::Launch,
+                ErrorKind::Capturing,
+                "the stream is being captured",
+            )),
+            false => unsafe { self.launch(exec, stream) },
+        })
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {

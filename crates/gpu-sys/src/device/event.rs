@@ -48,11 +48,14 @@ impl Event {
         let Ok(raw) = stream.handle() else { return self.record_on_device() };
         self.device().check_ordered()?;
         // SAFETY: both handles are borrowed from their owners, and are of this device.
-        unsafe { self.device().strict_backend()?.record_event(self.raw, raw) }?;
+        let outcome = unsafe { self.device().strict_backend()?.record_event(self.raw, raw) };
         let may_be_captured =
             self.device().has_open_capture() && stream.is_capturing() != Ok(false);
-        self.is_captured.store(may_be_captured, Relaxed);
-        Ok(())
+        // After a failure it may still be in the capture of its last record.
+        if outcome.is_ok() || may_be_captured {
+            self.is_captured.store(may_be_captured, Relaxed);
+        }
+        outcome
     }
 
     /// Whether all work before the event has finished. Never waits.
@@ -83,5 +86,19 @@ impl Event {
 
     pub(crate) fn as_raw(&self) -> RawEvent {
         self.raw
+    }
+}
+
+impl Drop for Event {
+    /// Driver 580 can crash if an event is destroyed just as another thread breaks its capture. So one that a
+    /// capture has recorded stays until no capture is open.
+    fn drop(&mut self) {
+        if self.is_captured()
+            && self.device().origin().is_usable()
+            && self.device().has_open_capture()
+        {
+            let owned = self.owned.take();
+            self.device().0.unretained.push(Box::new(owned));
+        }
     }
 }

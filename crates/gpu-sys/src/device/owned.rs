@@ -93,6 +93,11 @@ impl Owned {
         self.handle.is_some()
     }
 
+    /// Moves the resource to a new owner.
+    pub fn take(&mut self) -> Self {
+        Self { device: self.device.clone(), handle: self.handle.take(), parent: self.parent.take() }
+    }
+
     /// Does nothing the second time. After a failure the resource is still owned.
     pub fn release(&mut self) -> Result<()> {
         let device = self.device.clone();
@@ -151,9 +156,9 @@ impl Deferred for Unused {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        if let Some(handle) = self.handle.take() {
-            let (device, parent) = (self.device.clone(), self.parent.take());
-            self.device.defer(Self { device, handle: Some(handle), parent });
+        if self.is_live() {
+            let resource = self.take();
+            self.device.defer(resource);
         }
     }
 }
