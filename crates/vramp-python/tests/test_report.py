@@ -162,16 +162,18 @@ def test_cupys_snapshot_gives_the_same_page_without_pytorchs_help(tmp_path):
     script = """
         import functools; from vramp import _cupy_refusals, _library, _report; torch.cuda.synchronize()
         watcher = _cupy_refusals.Watcher(functools.partial(_report._explain, os.environ["VRAMP_REPORT"]))
-        watcher.note_allocation(_library.load().vramp_malloc(330 << 20, 0, None))
-        _library.load().vramp_malloc(100 << 20, 0, None) or watcher.note_refusal(0, 100 << 20, 0, 1 << 30)
+        # The pool's frame is not the user's, wherever the package is installed.
+        in_pool = eval(compile("lambda call, *args: call(*args)", "/any/pool.py", "eval"), {"__name__": "vramp._cupy_pool"})
+        in_pool(watcher.note_allocation, _library.load().vramp_malloc(330 << 20, 0, None))
+        _library.load().vramp_malloc(100 << 20, 0, None) or in_pool(watcher.note_refusal, 0, 100 << 20, 0, 1 << 30)
     """
     run(tmp_path, script, status=0)
     moment = read(tmp_path / "oom.html")[1]
     assert (line_of(moment["refusal"]["stack"]), moment["refusal"]["verdict"]["cause"]) == (
-        6,
+        8,
         "limit",
     )
-    assert [(line_of(it), it["bytes"] // MIB) for it in moment["groups"]] == [(5, 330)]
+    assert [(line_of(it), it["bytes"] // MIB) for it in moment["groups"]] == [(7, 330)]
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from vramp import _library, _segments
+from vramp._frames import outside_vramp
 from vramp._refusals import Refusal, frames_of
 
 # PyTorch's names for the values of `vramp_block_state`.
@@ -22,12 +23,12 @@ class Watcher:
 
     def note_allocation(self, ptr: int) -> None:
         """Keeps the caller's stack."""
-        self.stacks[ptr] = frames_of(sys._getframe(1))
+        self.stacks[ptr] = frames_of(outside_vramp(sys._getframe()))
 
     def note_refusal(self, device: int, size: int, stream: int, device_free: int) -> None:
         """Passes on the caller's latest failure."""
         segments = partial(_segments.describe, device, self._describe)
-        message, caller = _library.last_error(), sys._getframe(1)
+        message, caller = _library.last_error(), outside_vramp(sys._getframe())
         self._on_refusal(Refusal(device, size, device_free, message, caller, stream, segments))
 
     def _describe(self, segment: _segments.Segment) -> dict[str, Any]:

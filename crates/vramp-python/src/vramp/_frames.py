@@ -21,13 +21,24 @@ def allocating_frame(callback: FrameType) -> FrameType | None:
     return waiting[0] if len(waiting) == 1 else None
 
 
+def outside_vramp(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame, from this one outwards, that is not of this package."""
+    while frame and _package_of(frame) == "vramp":
+        frame = frame.f_back
+    return frame
+
+
 def users_line(innermost: FrameType | None) -> str:
     """The innermost line outside installed packages, or else outside the frameworks. It may be empty."""
     stack = traceback.walk_stack(innermost) if innermost else []
     lines = [
         f"{frame.f_code.co_filename}:{line}"
         for frame, line in stack
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS
+        if _package_of(frame) not in _FRAMEWORKS
     ]
     own = (it for it in lines if not {"site-packages", "dist-packages"} & set(Path(it).parts))
     return next(own, next(iter(lines), ""))
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
