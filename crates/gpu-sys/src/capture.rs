@@ -270,6 +270,18 @@ mod tests {
     }
 
     #[test]
+    #[cfg(feature = "sim")]
+    fn a_captured_event_is_destroyed_only_after_its_capture() {
+        let device = crate::sim::Simulator::new().driver().device(0).unwrap();
+        let [captured, other] = [(); 2].map(|()| device.new_stream().unwrap());
+        let capture = captured.begin_capture(CaptureMode::Relaxed).unwrap();
+        drop((captured.record_event().unwrap(), other.record_event().unwrap()));
+        assert_eq!(device.resources().events, 1);
+        capture.end().unwrap();
+        assert_eq!(device.resources().events, 0);
+    }
+
+    #[test]
     #[cfg(feature = "cuda")]
     #[ignore = "needs a GPU"]
     fn real_modes_restrict_the_right_threads() {
