@@ -11,15 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 from run import Target, report_targets, table
 
 MIB = 1 << 20
 Command = list[str | Path]
+T = TypeVar("T")
 
 
 @dataclass
@@ -48,23 +52,28 @@ class Nvml:
             raise OSError(f"NVML has given the error {status}")
         return int(total_free_used[2])
 
+    def watch(self, work: Callable[[], T]) -> tuple[T, int]:
+        """What `work` returns, and the most bytes that were in use meanwhile beyond those before."""
+        peak = before = self.used_bytes()
+        with ThreadPoolExecutor() as threads:
+            running = threads.submit(work)
+            while not running.done():
+                peak = max(peak, self.used_bytes())
+                time.sleep(0.002)
+        return running.result(), peak - before
+
 
 def run(command: Command, nvml: Nvml | None = None) -> Run:
     """Asking NVML can hold up the driver, so a run is either timed or has its memory read."""
-    peak = before = nvml.used_bytes() if nvml else 0
-    with ThreadPoolExecutor() as threads:
-        running = threads.submit(subprocess.run, command, capture_output=True, text=True)
-        while nvml and not running.done():
-            peak = max(peak, nvml.used_bytes())
-            time.sleep(0.002)
-    ended = running.result()
+    work = partial(subprocess.run, command, capture_output=True, text=True)
+    ended, peak_bytes = nvml.watch(work) if nvml else (work(), 0)
     if ended.returncode:
         raise RuntimeError(f"{command} has failed:\n{ended.stderr}")
     seconds = re.findall(r"^seconds(.*): (\S+)$", ended.stderr, re.MULTILINE)
     calls = re.findall(r"^  [a-z-]+ +(\d+) +(\d+)$", ended.stderr, re.MULTILINE)
     served, passed = (sum(int(row[column]) for row in calls) for column in (0, 1))
     parts = {part: float(it) for part, it in seconds}
-    return Run(ended.stdout, parts, peak - before, served, passed)
+    return Run(ended.stdout, parts, peak_bytes, served, passed)
 
 
 def build(sources: Path, folder: Path) -> dict[str, Command]:

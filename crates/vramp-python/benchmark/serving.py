@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -43,15 +42,8 @@ def converse(command: Command) -> tuple[float, float, list[list[int]]]:
 
 def peak_mib(command: Command) -> float:
     """Of the whole device, in a run that is not timed and is the warm-up too."""
-    nvml = Nvml()
-    peak = before = nvml.used_bytes()
-    with ThreadPoolExecutor() as threads:
-        running = threads.submit(converse, command)
-        while not running.done():
-            peak = max(peak, nvml.used_bytes())
-            time.sleep(0.002)
-    running.result()
-    return (peak - before) / MIB
+    _, peak_bytes = Nvml().watch(lambda: converse(command))
+    return peak_bytes / MIB
 
 
 def main() -> int:
