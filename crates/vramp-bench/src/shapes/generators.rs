@@ -286,24 +286,33 @@ fn comb(program: &mut Program) {
     program.keep([40 * GIB]);
 }
 
-/// A training loop that calls `empty_cache` after each step.
+/// A training loop that calls `empty_cache` after each step, while its gradients are live.
 fn trim_each_step(program: &mut Program) {
-    program.keep(repeat_n(8 * MIB, 32));
+    program.keep(repeat_n(8 * MIB, 32).chain([32 * MIB]));
+    let mut gradients = Vec::new();
     for _ in 0..10 {
         let mut saved = Vec::new();
         for _ in 0..16 {
-            let [input, normed, wide, activated, output] =
-                [32, 32, 128, 128, 32].map(|it| program.alloc(it * MIB));
+            program.free(gradients.pop().into_iter().flatten());
+            let [normed, wide, activated, output, sum] =
+                [32, 128, 128, 32, 32].map(|it| program.alloc(it * MIB));
             program.free([output]);
-            saved.push([input, normed, wide, activated]);
+            saved.push([sum, activated, wide, normed]);
         }
-        let mut gradients = Vec::new();
-        for layer in saved.into_iter().rev() {
-            gradients.extend(program.alloc_each([8 * MIB; 2]));
-            program.scratch([128 * MIB, 128 * MIB, 32 * MIB]);
-            program.free(layer);
+        program.scratch([64 * MIB]);
+        let mut flowing = program.alloc(32 * MIB);
+        for [sum, activated, wide, normed] in saved.into_iter().rev() {
+            let [of_activated, of_second] = [128, 8].map(|it| program.alloc(it * MIB));
+            program.free([sum, activated]);
+            let of_wide = program.alloc(128 * MIB);
+            program.free([of_activated, wide]);
+            let [of_normed, of_first] = [32, 8].map(|it| program.alloc(it * MIB));
+            program.free([of_wide, normed]);
+            let next = program.alloc(32 * MIB);
+            program.free([of_normed, std::mem::replace(&mut flowing, next)]);
+            gradients.push([of_first, of_second]);
         }
-        program.free(gradients);
+        program.free([flowing]);
         program.trim();
     }
 }
