@@ -14,7 +14,9 @@ pub(super) const PAGE_ALIGNMENT: usize = 4096;
 
 /// From this many live blocks on, and as many sizes, a program counts as one of varied sizes.
 const MANY_BLOCKS: usize = 4;
+/// The spare room of a segment is at most this long, and holds at most this many blocks like its first.
 const MAX_SPARE: usize = 512 << 20;
+const MAX_SPARE_BLOCKS: usize = 8;
 
 /// Small blocks have segments of their own, so that none keeps a long segment pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +58,8 @@ pub(super) struct Segment {
 pub(super) struct Store {
     heaps: [Heap; 2],
     segments: BTreeMap<usize, Segment>,
+    /// Whether a large block has ever come back.
+    reuses_large: bool,
 }
 
 impl Segment {
@@ -78,6 +82,7 @@ impl Store {
     }
 
     pub fn put(&mut self, block: Block) {
+        self.reuses_large |= block.class == Class::Large;
         self.heaps[block.class as usize].free(block.id, 0);
     }
 
@@ -116,10 +121,10 @@ impl Store {
         let lengths = Vec::from_iter(large.map(|it| it.memory.size()));
         let idle = self.heaps[class as usize].free_len() as usize;
         let live = lengths.iter().sum::<usize>() - idle;
-        size.saturating_add(match live / MANY_BLOCKS < size {
-            true => self.spare_for_creeping_size(size),
-            false => spare_for_varied_sizes(size, lengths, live, idle),
-        })
+        let for_varied = spare_for_varied_sizes(size, lengths, (live, idle), self.reuses_large);
+        let for_creeping =
+            if live / MANY_BLOCKS < size { self.spare_for_creeping_size(size) } else { 0 };
+        size.saturating_add(for_varied.max(for_creeping))
     }
 
     /// A request that creeps up would leave a segment behind at every step. So a new segment gets the
@@ -143,13 +148,28 @@ impl Store {
     }
 }
 
-/// Many live blocks of varied sizes, such as a queue of batches, share segments, where their holes can
-/// merge. The more is idle already, the less is added, so the cache stops growing.
-fn spare_for_varied_sizes(size: usize, mut lengths: Vec<usize>, live: usize, idle: usize) -> usize {
+/// Blocks of varied sizes, such as a queue of batches, share segments, where their holes can merge. The
+/// more is idle already, the less is added, so the cache stops growing.
+fn spare_for_varied_sizes(
+    size: usize,
+    mut lengths: Vec<usize>,
+    (live, idle): (usize, usize),
+    reuses_memory: bool,
+) -> usize {
     lengths.sort_unstable();
     lengths.dedup();
     if lengths.len() < MANY_BLOCKS || lengths.contains(&size) {
         return 0;
     }
-    (live / 5).saturating_sub(idle).saturating_mul(2).min(size.saturating_mul(16)).min(MAX_SPARE)
+    // Blocks that come and go leave holes, however few they are.
+    let wanted_idle = match reuses_memory {
+        true if live >= size => (live / 20).saturating_add(size.saturating_mul(3)),
+        false if live / MANY_BLOCKS >= size => live / 5,
+        _ => 0,
+    };
+    wanted_idle
+        .saturating_sub(idle)
+        .saturating_mul(2)
+        .min(size.saturating_mul(MAX_SPARE_BLOCKS))
+        .min(MAX_SPARE)
 }

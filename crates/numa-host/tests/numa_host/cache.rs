@@ -166,7 +166,10 @@ fn a_creeping_request_leaves_few_segments_behind() {
 
 #[test]
 fn a_queue_of_batches_of_varied_sizes_pins_little_more_than_it_holds() {
-    for seed in 0..4 {
+    let bounds = [(8, 2.0), (16, 1.55), (32, 1.35), (64, 1.25), (128, 1.25)];
+    for (seed, (depth, bound)) in
+        bounds.into_iter().flat_map(|it| (0..4).map(move |seed| (seed, it)))
+    {
         let (rig, mut random) = (Rig::sim(), fastrand::Rng::with_seed(seed));
         let cache = rig.cache(Config::new());
         let (mut queue, mut peak) = (std::collections::VecDeque::new(), 0);
@@ -176,12 +179,12 @@ fn a_queue_of_batches_of_varied_sizes_pins_little_more_than_it_holds() {
             let len = (exponent.exp() * 6.0 * MIB as f64) as usize;
             queue.push_back(cache.alloc::<u8>(len).unwrap());
             peak = cache.stats().live_bytes.max(peak);
-            if queue.len() == 64 {
+            if queue.len() == depth {
                 queue.pop_front();
             }
         }
         let ratio = cache.stats().pinned_bytes as f64 / peak as f64;
-        assert!(ratio <= 1.25, "seed {seed}: {ratio}");
+        assert!(ratio <= bound, "a queue of {depth}, seed {seed}: {ratio}");
     }
 }
 
