@@ -1,6 +1,6 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. addresses, alias_uses, budget
-// 2. host, page, supply
+// 2. free_memory, host, page, supply
 // 3. table
 // 4. check, fixed, growable, sleep, unspill
 
@@ -17,6 +17,7 @@ mod alias_uses;
 mod budget;
 mod check;
 mod fixed;
+mod free_memory;
 mod growable;
 mod host;
 mod page;

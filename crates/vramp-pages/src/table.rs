@@ -13,6 +13,7 @@ use vramp_placement::{
 use crate::addresses::Addresses;
 use crate::alias_uses::AliasUses;
 use crate::budget::{Budget, Charge};
+use crate::free_memory::FreeMemory;
 use crate::host::{self, HostObstacle};
 use crate::page::{AliasMapping, Memory, Source};
 use crate::supply::{Delivery, Order, Supply};
@@ -86,6 +87,7 @@ pub struct PageTable {
     order: Option<Order>,
     returns: Vec<SuppliedMemory>,
     host_obstacle: Option<HostObstacle>,
+    free_memory: FreeMemory,
 }
 
 /// Turns the driver's out-of-memory into a shortage.
@@ -123,6 +125,7 @@ impl PageTable {
             order: None,
             returns: Vec::new(),
             host_obstacle: None,
+            free_memory: FreeMemory::default(),
         }
     }
 
@@ -386,6 +389,11 @@ impl PageTable {
         }
     }
 
+    /// The room, if the device has `free` bytes.
+    fn room_if_free(&self, free: u64) -> u64 {
+        self.room_within_limits().min(free.saturating_sub(self.headroom()))
+    }
+
     /// What to assume that the user of a first reservation will have.
     fn expected_bytes(&self) -> u64 {
         if self.settings.may_fill_device { self.capacity() } else { self.map.reserved() }
@@ -422,8 +430,16 @@ impl Backing for PageTable {
 
     fn room_for(&self, bytes: u64) -> Result<u64> {
         let must_ask = !self.has_source() && (bytes >= ASK_FIRST || self.headroom() > 0);
-        let free = if must_ask { self.device.memory_info()?.free as u64 } else { u64::MAX };
-        Ok(self.room_within_limits().min(free.saturating_sub(self.headroom())))
+        let free =
+            if must_ask { self.free_memory.ask(&self.device, &self.budget)? } else { u64::MAX };
+        Ok(self.room_if_free(free))
+    }
+
+    fn likely_room(&self, bytes: u64) -> Result<u64> {
+        match self.free_memory.estimate(&self.budget).filter(|_| bytes < ASK_FIRST) {
+            Some(free) => Ok(self.room_if_free(free)),
+            None => self.room(),
+        }
     }
 
     fn may_spill(&mut self, bytes: u64) -> bool {

@@ -18,10 +18,6 @@ const GREAT_SAVING: u64 = 16;
 /// After so many sizes in a row that were each a little longer, something grows by concatenation.
 /// It outgrows every alias.
 const CREEPING: u32 = 4;
-/// A trim comes early if there were fewer allocations since the last, for each page that that released.
-const ALLOCATIONS_PER_RELEASE: u64 = 20;
-/// After more trims than this, each early for the one before, the program is taken to trim in a loop.
-const TRIMS_OF_A_LOOP: u32 = 2;
 
 /// What a pool may still spend on aliases, and what it has seen of the program's misses.
 #[derive(Debug, Default)]
@@ -34,12 +30,8 @@ pub(crate) struct AliasBudget {
     /// The pool's count of allocations at the last miss, and at the last alias.
     allocations: u64,
     last_alias_at: u64,
-    /// Until this count of allocations, another trim counts as early.
-    early_until: u64,
-    pages_before_trim: u64,
-    /// Its pages after it last grew.
+    /// How many pages it has.
     pages: u64,
-    trims_in_a_row: u32,
     last_size: u64,
     rising_sizes: u32,
 }
@@ -80,10 +72,7 @@ impl AliasBudget {
         self.balance += earned.cast_signed();
         self.for_unpromising += earned;
         self.allocations = self.allocations.max(allocations);
-        if pages < self.pages - self.pages / 4 {
-            self.note_trim(self.pages - pages);
-            self.pages = pages;
-        }
+        self.pages = pages;
         let last = std::mem::replace(&mut self.last_size, size);
         if size != last {
             let has_risen = (last..last + last / 4).contains(&size);
@@ -100,14 +89,6 @@ impl AliasBudget {
         self.pages = all;
     }
 
-    /// Whether pages go back to the driver so soon that only their number matters.
-    pub fn is_trimmed_in_a_loop(&self) -> bool {
-        // A program that runs on, or grows beyond what it had, has left that loop.
-        self.trims_in_a_row > TRIMS_OF_A_LOOP
-            && self.allocations < self.early_until
-            && self.pages <= self.pages_before_trim + self.pages_before_trim / 16
-    }
-
     pub fn allows(&self, alias: Candidate) -> bool {
         // Frequent misses make the pool grow, which saves the budget for the rare ones that set the peak.
         let is_rare = self.allocations - self.last_alias_at >= alias.pages;
@@ -116,7 +97,6 @@ impl AliasBudget {
         (alias.is_promising() || is_affordable)
             && alias.saved >= alias.len / LEAST_SAVING
             && self.rising_sizes < CREEPING
-            && !self.is_trimmed_in_a_loop()
             && self.balance - alias.price() >= least_balance
     }
 
@@ -132,13 +112,6 @@ impl AliasBudget {
     /// Growth lasts, so rare aliases with a great saving may borrow enough to map each page once more.
     fn overdraft(&self) -> i64 {
         (PRICE * self.pages).cast_signed()
-    }
-
-    fn note_trim(&mut self, released: u64) {
-        let allowance = ALLOCATIONS_PER_RELEASE * released;
-        let is_early = self.allocations < self.early_until;
-        self.trims_in_a_row = if is_early { self.trims_in_a_row.saturating_add(1) } else { 1 };
-        (self.early_until, self.pages_before_trim) = (self.allocations + allowance, self.pages);
     }
 }
 
@@ -188,19 +161,5 @@ mod tests {
         assert!(!budget.allows(ALIAS));
         budget.note_miss(900, 0, 100);
         assert!(budget.allows(ALIAS));
-    }
-
-    #[test]
-    fn only_trims_in_quick_succession_count_as_a_loop() {
-        for (allocations_between, is_loop) in [(100, true), (10_000, false)] {
-            let mut budget = after_growing(true);
-            for trims in 1..=3 {
-                budget.note_miss(1000, trims * allocations_between, 10);
-                budget.note_growth(90, 100, true);
-            }
-            assert_eq!(budget.is_trimmed_in_a_loop(), is_loop);
-            budget.note_miss(1000, 100_000, 100);
-            assert!(!budget.is_trimmed_in_a_loop());
-        }
     }
 }

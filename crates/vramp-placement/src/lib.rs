@@ -1,7 +1,7 @@
 // Layers, lowest first. A module imports only from the lines above its own.
 // 1. heap
 // 2. request
-// 3. alias_budget, holes, recent, sizing
+// 3. alias_budget, holes, recent, sizing, trim_loop
 // 4. aliases, heaps, pick
 // 5. page_map
 // 6. idle
@@ -46,6 +46,7 @@ pub mod policy;
 mod recent;
 mod request;
 mod sizing;
+mod trim_loop;
 
 pub use aliases::{Alias, Aliases, Run};
 pub use heap::{Block, BlockId, Corruption, Extent, FreeRange, Heap, Search};

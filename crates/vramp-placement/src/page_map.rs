@@ -15,6 +15,7 @@ use crate::holes::Hole;
 use crate::pick::Pick;
 use crate::request::{ByClass, Class};
 use crate::sizing;
+use crate::trim_loop::TrimLoop;
 
 /// What a pool's memory is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +98,9 @@ pub struct PageMap<P, A> {
     /// Whether small blocks have taken memory from large ones.
     pub(crate) has_lent_to_small: bool,
     pub(crate) alias_budget: AliasBudget,
+    pub(crate) trim_loop: TrimLoop,
+    /// No page that it has had was longer.
+    pub(crate) longest_page: u64,
     pages: BTreeMap<u64, Page<P>>,
     bytes_by_class: ByClass<u64>,
     spilled: u64,
@@ -116,6 +120,8 @@ impl<P, A> PageMap<P, A> {
             peak_spilled: 0,
             has_lent_to_small: false,
             alias_budget: AliasBudget::default(),
+            trim_loop: TrimLoop::default(),
+            longest_page: 0,
             pages: BTreeMap::new(),
             bytes_by_class: ByClass::default(),
             spilled: 0,
@@ -215,6 +221,8 @@ impl<P, A> PageMap<P, A> {
         self.spilled += if location == Location::Host { range.size() } else { 0 };
         self.peak_reserved = self.peak_reserved.max(self.reserved());
         self.peak_spilled = self.peak_spilled.max(self.spilled);
+        self.longest_page = self.longest_page.max(range.size());
+        self.trim_loop.note_growth(self.reserved());
         self.pages.insert(range.start, Page { range, class, data, state, location });
     }
 
@@ -265,7 +273,10 @@ impl<P, A> PageMap<P, A> {
     pub fn remove(&mut self, start: u64) -> Option<Page<P>> {
         let page = self.pages.remove(&start)?;
         self.bytes_by_class[page.class] -= page.range.size();
-        self.spilled -= if page.location == Location::Host { page.range.size() } else { 0 };
+        match page.location {
+            Location::Device => self.trim_loop.note_release(page.range.size()),
+            Location::Host => self.spilled -= page.range.size(),
+        }
         self.stranded -= usize::from(page.state == PageState::Stranded);
         if self.has_pages() {
             self.vacant[page.class].insert(page.range.clone());
@@ -284,11 +295,6 @@ impl<P, A> PageMap<P, A> {
 
     pub(crate) fn reserved_for(&self, class: Class) -> u64 {
         self.bytes_by_class[class]
-    }
-
-    /// No page of it is longer.
-    pub(crate) fn max_page(&self) -> u64 {
-        if self.purpose == Purpose::General { sizing::MAX_PAGE } else { sizing::MAX_LONG_PAGE }
     }
 
     /// What growth is a multiple of.

@@ -1,6 +1,6 @@
 //! Kinds of work other than a training loop cost no more memory or driver calls than they must.
 
-use device_cache::{Buffer, Config, Instance, Reuse};
+use device_cache::{Buffer, Config, DeviceCache, Instance, Reuse};
 use gpu_sys::sim::{self, Progress};
 
 use crate::rig::*;
@@ -71,6 +71,7 @@ fn a_layout_that_never_repeats_costs_few_calls_while_there_is_room() {
         evicting_cache(&a, 8 * GIB, 256 * MIB);
         let stats = cache.stats();
         assert!(stats.driver_calls < 2000 && stats.reserved_bytes < 12 * GIB, "{stats:?}");
+        assert!(rig.simulator().calls(gpu_sys::Call::MemoryInfo) < 30);
     }
 }
 
@@ -207,5 +208,76 @@ fn a_long_request_under_a_small_limit_is_not_cut_into_the_shortest_pages() {
         let (cache, [a]) = rig.cache(config.limit(400 * MIB));
         let _buffer = a.alloc(320 * MIB).unwrap();
         assert_eq!(cache.stats().driver_allocations, 32);
+    }
+}
+
+/// One step of training, and a trim while its gradients are live. Returns the pages that it made.
+fn step_and_trim(cache: &DeviceCache, instance: &Instance, gradients: &mut Vec<Buffer>) -> usize {
+    let (before, mut saved) = (cache.stats().driver_allocations, Vec::new());
+    gradients.clear();
+    for _ in 0..16 {
+        saved.push([32, 128, 128].map(|mib| instance.alloc(mib * MIB).unwrap()));
+    }
+    while let Some(layer) = saved.pop() {
+        let _flowing = instance.alloc(128 * MIB).unwrap();
+        gradients.push(instance.alloc(8 * MIB).unwrap());
+        drop(layer);
+    }
+    let made = cache.stats().driver_allocations - before;
+    cache.trim().unwrap();
+    cache.check_invariants().unwrap();
+    made
+}
+
+#[test]
+fn a_loop_that_trims_makes_few_pages_and_keeps_little() {
+    // With the larger weights, a trim releases only a small share of the pool.
+    for (config, weights) in both_settings().into_iter().zip([30 * GIB, 256 * MIB]) {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        let (_weights, mut gradients) =
+            (alloc_each(&a, weights / (256 * MIB), 256 * MIB), Vec::new());
+        let pages = [(); 8].map(|()| step_and_trim(&cache, &a, &mut gradients));
+        assert!(pages[0] > 230 && pages[3..].iter().all(|&it| it < 110), "{pages:?}");
+        let stats = cache.stats();
+        assert!(stats.reserved_bytes <= stats.allocated_bytes + 160 * MIB, "{stats:?}");
+        assert!(stats.peak_reserved_bytes <= weights + (4744 + 192) * MIB, "{stats:?}");
+    }
+}
+
+#[test]
+fn a_loop_that_trims_near_its_limit_keeps_short_pages() {
+    let rig = Rig::sim();
+    let (cache, [a]) = rig.cache(limited(4800 * MIB));
+    let mut gradients = Vec::new();
+    let pages = [(); 8].map(|()| step_and_trim(&cache, &a, &mut gradients));
+    assert!(pages.iter().all(|&it| it > 200), "{pages:?}");
+}
+
+#[test]
+fn long_pages_are_joined_and_cut_once_the_loop_has_ended() {
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config.limit(8 * GIB));
+        let mut gradients = Vec::new();
+        for _ in 0..5 {
+            step_and_trim(&cache, &a, &mut gradients);
+        }
+        drop((gradients, alloc_each(&a, 32, 128 * MIB)));
+        drop(a.alloc(8 * GIB).unwrap());
+        evicting_cache(&a, 8 * GIB / 100 * 90, 256 * MIB);
+        cache.check_invariants().unwrap();
+    }
+}
+
+#[test]
+fn a_model_loaded_into_one_warm_up_block_goes_back_in_short_pages() {
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        drop(a.alloc(6 * GIB).unwrap());
+        let _kept = every_second(&a, 128, 48 * MIB);
+        cache.trim().unwrap();
+        assert_eq!(cache.stats().reserved_bytes, 3 * GIB);
     }
 }

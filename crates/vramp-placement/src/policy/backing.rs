@@ -34,6 +34,8 @@ pub struct Growth {
     pub class: Class,
     /// Where new pages should begin, to lengthen a hole.
     pub at: Option<u64>,
+    /// Whether they leave vacant addresses on both sides, so that their hole merges with no other.
+    pub is_apart: bool,
     /// The fewest bytes that help.
     pub least: u64,
     /// The size of the request behind it.
@@ -52,6 +54,7 @@ impl Growth {
         Self {
             class,
             at: None,
+            is_apart: false,
             least: len,
             request: len,
             own_bytes: None,
@@ -84,6 +87,12 @@ pub trait Backing: Sized {
 
     /// How much more can be reserved, for a caller that wants `bytes`. It may be too high.
     fn room_for(&self, bytes: u64) -> Result<u64, Self::Error>;
+
+    /// What [`room_for`](Self::room_for) would give for a caller that wants all. It only steers the policy, and so may
+    /// be a little out of date, unless the request behind the question is for many `bytes`.
+    fn likely_room(&self, _bytes: u64) -> Result<u64, Self::Error> {
+        self.room_for(u64::MAX)
+    }
 
     /// Whether `bytes` more of host pages are allowed. It may be too hopeful.
     fn may_spill(&mut self, _bytes: u64) -> bool {
@@ -121,9 +130,7 @@ pub trait Backing: Sized {
             Class::Large if !map.has_pages() => {
                 sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
-            Class::Large if map.alias_budget.is_trimmed_in_a_loop() => {
-                growth.least.next_multiple_of(page_len)
-            }
+            Class::Large if map.trim_loop.is_running() => growth.least.next_multiple_of(page_len),
             Class::Large => sizing::growth_step(
                 (growth.own_bytes.unwrap_or(map.reserved()), map.reserved()),
                 page_len,
@@ -203,17 +210,20 @@ pub(super) fn acquire<B: Backing>(
         return Ok(backing.add_segment(class, most)?.map(extent));
     };
     let map = backing.map();
+    let gap = if growth.is_apart { granule } else { 0 };
+    let addresses = gap + least + gap;
     // An attempt that could not be rolled back may have left pages at `growth.at`.
-    let at = growth.at.filter(|&at| map.vacant_from(class, at) >= least);
+    let at = growth.at.filter(|&at| map.vacant_from(class, at) >= addresses);
     let lowest =
-        || map.vacant[class].iter().find(|it| it.end - it.start >= least).map(|it| it.start);
+        || map.vacant[class].iter().find(|it| it.end - it.start >= addresses).map(|it| it.start);
     let held = map.reserved();
     let Some(start) = at
         .or_else(lowest)
-        .map_or_else(|| backing.reserve_addresses(class, least, held), |it| Ok(Some(it)))?
+        .map_or_else(|| backing.reserve_addresses(class, addresses, held), |it| Ok(Some(it)))?
     else {
         return Ok(None);
     };
+    let start = start + gap;
     let end = start + most.min(backing.map().vacant_from(class, start));
     let (mut pages, mut at) = (Vec::new(), start);
     while at < end {
@@ -246,8 +256,9 @@ fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
         }
         _ => {
             // Other processes, libraries and pools may hold part of the capacity.
-            let room = backing.room_for(u64::MAX)?;
-            sizing::page_for_odd_size(request, room, map.reserved() + room)
+            let room = backing.likely_room(request)?;
+            let len = sizing::page_for_odd_size(request, room, map.reserved() + room);
+            len.min(sizing::page_for_growth(growth.least, map.reserved()))
         }
     };
     Ok((len / map.unit()).max(1) * map.unit())

@@ -1,0 +1,108 @@
+//! Noticing a program that trims in a loop, as one that calls `empty_cache` after every step does.
+//!
+//! Its pages go back to the driver so soon that the time for making and releasing them matters most.
+
+use crate::request::MIB;
+
+/// A release of this much, or of a quarter of the pool, counts as a trim.
+const LEAST_TRIM: u64 = 256 * MIB;
+/// A trim comes early if there was less than one allocation since the last, for so many bytes that that released.
+const BYTES_PER_ALLOCATION: u64 = MIB;
+/// After more trims than this, each early for the one before, the program is taken to trim in a loop.
+const TRIMS_OF_A_LOOP: u32 = 2;
+/// Two peaks are about the same if they differ by at most this share of what a trim releases.
+const STEADY_WITHIN: u64 = 24;
+
+/// What a pool has seen of its trims. A *round* is the time between two.
+#[derive(Debug, Default)]
+pub(crate) struct TrimLoop {
+    /// The pool's count of allocations at the last miss.
+    allocations: u64,
+    /// Until this count, another trim is early.
+    early_until: u64,
+    trims_in_a_row: u32,
+    released_since_miss: u64,
+    /// The most bytes that the pool has had in this round, and in the one before.
+    peak: u64,
+    last_peak: u64,
+    /// Whether the last two rounds had about the same peak.
+    is_steady: bool,
+}
+
+impl TrimLoop {
+    /// Notes that the pool has grown to `reserved` bytes.
+    pub fn note_growth(&mut self, reserved: u64) {
+        self.peak = self.peak.max(reserved);
+    }
+
+    pub fn note_release(&mut self, bytes: u64) {
+        self.released_since_miss += bytes;
+    }
+
+    /// Notes a large request that no hole holds, in a pool that has placed so many blocks.
+    pub fn note_miss(&mut self, allocations: u64) {
+        self.allocations = self.allocations.max(allocations);
+        let released = std::mem::take(&mut self.released_since_miss);
+        if released > LEAST_TRIM.min(self.peak / 4) {
+            let is_early = self.allocations < self.early_until;
+            self.trims_in_a_row = if is_early { self.trims_in_a_row.saturating_add(1) } else { 1 };
+            self.early_until = self.allocations + released / BYTES_PER_ALLOCATION;
+            self.is_steady = self.peak.abs_diff(self.last_peak) <= released / STEADY_WITHIN;
+            self.last_peak = std::mem::take(&mut self.peak);
+        }
+    }
+
+    /// Whether the program is in such a loop. One that runs on, or grows beyond what it had, has left it.
+    pub fn is_running(&self) -> bool {
+        self.trims_in_a_row > TRIMS_OF_A_LOOP
+            && self.allocations < self.early_until
+            && self.peak <= self.last_peak + self.last_peak / 16
+    }
+
+    /// The peak that this round will have, if the loop's rounds are alike.
+    pub fn expected_peak(&self) -> Option<u64> {
+        (self.is_running() && self.is_steady).then_some(self.last_peak)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PEAK: u64 = 40_000 * MIB;
+
+    fn after_three_trims(allocations_between: u64) -> TrimLoop {
+        let mut trims = TrimLoop::default();
+        for round in 1..=3 {
+            trims.note_growth(PEAK);
+            trims.note_release(2000 * MIB);
+            // A small block may need a page before any large one misses.
+            trims.note_growth(PEAK - 1998 * MIB);
+            trims.note_miss(round * allocations_between);
+        }
+        trims
+    }
+
+    #[test]
+    fn only_trims_in_quick_succession_count_as_a_loop() {
+        assert_eq!(after_three_trims(100).expected_peak(), Some(PEAK));
+        assert!(!after_three_trims(10_000).is_running());
+    }
+
+    #[test]
+    fn a_program_leaves_the_loop_by_running_on_or_by_growing() {
+        let [mut runs_on, mut grows] = [100; 2].map(after_three_trims);
+        runs_on.note_miss(100_000);
+        grows.note_growth(PEAK + PEAK / 10);
+        assert!(!runs_on.is_running() && !grows.is_running());
+    }
+
+    #[test]
+    fn no_peak_is_expected_after_a_round_unlike_the_one_before() {
+        let mut trims = after_three_trims(100);
+        trims.note_growth(PEAK - 1000 * MIB);
+        trims.note_release(1000 * MIB);
+        trims.note_miss(400);
+        assert_eq!((trims.is_running(), trims.expected_peak()), (true, None));
+    }
+}
