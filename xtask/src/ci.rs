@@ -22,6 +22,18 @@ const BROWSER: &str = "browser::";
 const MILLION: &str = "browser::a_million";
 const PICKLE: &str = "python_reads_the_pickle";
 
+/// Tests of ten seconds or more, which a quick run leaves out.
+const LONG_TESTS: [&str; 8] = [
+    "eight_gpus_have_every_pair_checked",
+    "one_wrong_bit_fails_the_check",
+    "a_program_sees_the_same_by_every_route",
+    "a_reader_that_has_gone_is_no_failure_and_a_full_disk",
+    "random_worlds_never_race_hang_or_leak",
+    "the_survivor_of_a_kill_never_hangs",
+    "whichever_call_fails",
+    "whichever_driver_call_fails",
+];
+
 /// The loom model that takes longer than all others together.
 const THREE_THREADS: &str = "loom_model::a_third_thread";
 
@@ -42,8 +54,14 @@ fn tests(shell: &Shell) -> Vec<Row> {
     let library = ["--library", "target/debug/examples/libsimulated_runtime.so"];
     let c_suite = ["--suite", "c-library", "--simulated", "traces/gnn_sampled.csv.gz"];
     let c_suite = cmd!(shell, "target/debug/vramp-bench {c_suite...} {library...}");
+    let short_ones = LONG_TESTS.map(|name| ["--skip", name]).concat();
     vec![
-        row("tests", [cmd!(shell, "cargo test {ALL...} --no-fail-fast")]),
+        row("tests", [cmd!(shell, "cargo test {ALL...} --no-fail-fast -- {short_ones...}")]),
+        row(
+            "long tests",
+            [cmd!(shell, "cargo test {ALL...} --no-fail-fast --tests -- {LONG_TESTS...}")],
+        )
+        .slow(),
         row("producer and consumer", [example]),
         row("the C library's benchmark, on the simulator", [c_suite]),
         row("the wheel, in a clean environment", python::check_wheel(shell)).needs(&[Need::WHEEL]),
