@@ -16,7 +16,7 @@ impl Buffer {
     ) -> Result<R> {
         let own = self.stream();
         let is_own = match stream {
-            AnyStream::Own(it) => it.id() == own.id() && it.device() == own.device(),
+            AnyStream::Own(it) => it.is_same_as(own),
             #[cfg(feature = "cuda")]
             AnyStream::Cudarc(it) => {
                 gpu_sys::RawStream::from(&**it) == own.as_raw()

@@ -11,6 +11,7 @@ use crate::cache::DeviceCache;
 use crate::error::Result;
 use crate::events::Event;
 use crate::instance::Instance;
+use crate::pool::stats_of_undeleted;
 use crate::request::{ALIGNMENT, BlockRequest, MayBlock};
 
 /// For the crates `graph-pool`, `gpu-sleep`, `ipc-memory` and `vramp-c` alone. It may change with any version.
@@ -39,8 +40,7 @@ impl DeviceCache {
             return Vec::new();
         }
         self.device().poll_deferred();
-        let all = self.pool().members().into_iter().map(|member| member.stats());
-        all.filter(|stats| !stats.is_deleted()).collect()
+        stats_of_undeleted(&self.pool().members())
     }
 }
 

@@ -1,7 +1,7 @@
 //! The figures of a cache and all its pools together, as a server exports them.
 
 use crate::cache::DeviceCache;
-use crate::pool::Pool;
+use crate::pool::{Pool, stats_of_undeleted};
 use crate::stats::{PoolStats, Stats};
 
 /// The figures of a cache and all its pools. They are read one pool after another, while other threads go on.
@@ -55,8 +55,7 @@ impl DeviceCache {
         let group = &self.pool().group;
         self.device().poll_deferred();
         let pools = Vec::from_iter(group.pools().iter().map(|pool| PoolMetrics::of(pool)));
-        let mut graph_pools = Vec::from_iter(group.members().iter().map(|pool| pool.stats()));
-        graph_pools.retain(|stats| !stats.is_deleted());
+        let graph_pools = stats_of_undeleted(&group.members());
         let sum = |of_pool: fn(&Stats) -> usize, of_graphs: fn(&PoolStats) -> usize| {
             pools.iter().map(|it| of_pool(&it.stats)).chain(graph_pools.iter().map(of_graphs)).sum()
         };

@@ -246,6 +246,11 @@ impl Error {
         Self(Box::new(Failure { kind, call: Some(call), message: message.into() }))
     }
 
+    /// For work that must not become part of a capture.
+    pub(crate) fn capturing() -> Self {
+        Self::new(ErrorKind::Capturing, "the stream is being captured into a graph")
+    }
+
     pub(crate) fn broken_capture() -> Self {
         Self::new(ErrorKind::CaptureBroken, BROKEN_CAPTURE)
     }

@@ -39,13 +39,11 @@ pub fn open(process: &mut Process, context: Handle) {
     });
     match opened {
         Some(Ok(mut device)) => {
-            // SAFETY: both write a pool's handle.
-            let (default, current) = unsafe {
-                let default = fetch(|out| real!(cuDeviceGetDefaultMemPool(out, device.ordinal)));
-                (default, fetch::<Handle>(|out| real!(cuDeviceGetMemPool(out, device.ordinal))))
-            };
+            // SAFETY: it writes a pool's handle.
+            let default =
+                fetch(|out| unsafe { real!(cuDeviceGetDefaultMemPool(out, device.ordinal)) });
             default.into_iter().for_each(|handle| add_pool(process, handle, device.ordinal));
-            device.current_pool = current.and_then(|handle| process.pools.get(&handle).copied());
+            device.find_current_pool(&process.pools);
             process.shares_pinned_memory |= !process.devices.is_empty();
             process.devices.push(device);
             return;

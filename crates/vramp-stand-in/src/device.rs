@@ -12,8 +12,9 @@ use device_cache::{
 use gpu_sys::{Device, Driver, HiddenCaptures};
 use numa_host::{Backing, PinnedCache};
 use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
 
-use crate::driver::{self, Handle};
+use crate::driver::{self, Handle, fetch, real};
 use crate::log;
 use crate::pools::{Gauge, Pool};
 
@@ -86,6 +87,14 @@ impl DeviceState {
 
     pub fn device(&self) -> &Device {
         self.ordered.device()
+    }
+
+    /// Asks the driver which of these pools, if any, serves `cuMemAllocAsync` on this device.
+    pub fn find_current_pool(&mut self, pools: &FxHashMap<Handle, &'static Pool>) {
+        // SAFETY: it writes a pool's handle.
+        let current =
+            fetch::<Handle>(|out| unsafe { real!(cuDeviceGetMemPool(out, self.ordinal)) });
+        self.current_pool = current.and_then(|handle| pools.get(&handle).copied());
     }
 
     /// Memory that any stream may use from now on.

@@ -61,10 +61,7 @@ pub fn change_pools(real: impl FnOnce() -> Status, change: impl FnOnce(&mut Proc
     if status == SUCCESS {
         change(process);
         for device in &mut process.devices {
-            // SAFETY: it writes a pool's handle.
-            let current =
-                fetch::<Handle>(|out| unsafe { real!(cuDeviceGetMemPool(out, device.ordinal)) });
-            device.current_pool = current.and_then(|handle| process.pools.get(&handle).copied());
+            device.find_current_pool(&process.pools);
         }
     }
     status

@@ -157,3 +157,8 @@ impl std::fmt::Debug for Membership {
         self.id.fmt(f)
     }
 }
+
+/// The figures of those of `members` that are not yet deleted.
+pub(crate) fn stats_of_undeleted(members: &[Arc<dyn GroupMember>]) -> Vec<PoolStats> {
+    members.iter().map(|member| member.stats()).filter(|stats| !stats.is_deleted()).collect()
+}

@@ -53,6 +53,7 @@ use crate::stats::Usage;
 use crate::tracking::Tracker;
 pub use group::{DeferredFree, PoolGroup};
 pub(crate) use growable::Growth;
+pub(crate) use members::stats_of_undeleted;
 pub use members::{GroupMember, Membership};
 use phases::PhaseDetector;
 pub use sleep::TableRef;

@@ -142,8 +142,7 @@ impl Tracked {
     /// Makes `stream` safe for one access, which is to be queued while the buffer is still borrowed.
     #[inline]
     pub fn begin(&self, stream: &Stream, access: Access) -> Result<()> {
-        let own = self.buffer.stream();
-        let is_own = stream.id() == own.id() && stream.device() == own.device();
+        let is_own = stream.is_same_as(self.buffer.stream());
         if is_own && self.is_unshared() && stream.is_in_reach() && !stream.is_capturing()? {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
 
 #[macro_use]
+mod both_backends;
 mod rig;
 
 mod buffers;

@@ -21,27 +21,6 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
 
-/// Makes a test on the simulator, and an ignored one on a GPU, of each `fn(&Rig)`.
-macro_rules! on_both_backends {
-    ($($case:ident),* $(,)?) => {
-        mod on_sim {
-            $(#[test]
-            fn $case() {
-                super::$case(&crate::rig::Rig::sim());
-            })*
-        }
-
-        #[cfg(feature = "cuda")]
-        mod on_cuda {
-            $(#[test]
-            #[ignore = "needs a GPU"]
-            fn $case() {
-                super::$case(&crate::rig::Rig::cuda());
-            })*
-        }
-    };
-}
-
 pub struct Rig {
     pub device: Device,
     simulator: Option<Simulator>,

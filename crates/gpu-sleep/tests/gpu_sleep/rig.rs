@@ -7,27 +7,6 @@ use gpu_sys::{Device, Resources};
 
 pub const MIB: usize = 1 << 20;
 
-/// Makes a test on the simulator, and an ignored one on a GPU, of each `fn(&Rig)`.
-macro_rules! on_both_backends {
-    ($($case:ident),* $(,)?) => {
-        mod on_sim {
-            $(#[test]
-            fn $case() {
-                super::$case(&crate::rig::Rig::sim());
-            })*
-        }
-
-        #[cfg(feature = "cuda")]
-        mod on_cuda {
-            $(#[test]
-            #[ignore = "needs a GPU"]
-            fn $case() {
-                super::$case(&crate::rig::Rig::cuda());
-            })*
-        }
-    };
-}
-
 pub struct Rig {
     pub cache: DeviceCache,
     /// Last, so that the cache has gone by the time of its check.

@@ -385,11 +385,7 @@ impl Backend for CudaDevice {
     unsafe fn launch_beside_capture(&self, exec: RawExec, stream: RawStream) -> Result<()> {
         // It may have joined one since the caller asked, and the launch would break that.
         self.on(stream, |_| match unsafe { self.is_capturing(stream) }? {
-            true => Err(Error::in_call(
-                Call::Launch,
-                ErrorKind::Capturing,
-                "the stream is being captured",
-            )),
+            true => Err(Error::capturing()),
             false => unsafe { self.launch(exec, stream) },
         })
     }

@@ -62,14 +62,19 @@ impl<'a> AnyStream<'a> {
     }
 }
 
-/// A graph cannot keep a slice of cudarc alive.
-fn refuse_unkept(stream: &Stream, kind: CopyKind) -> Result<(), Cause> {
-    match kind != CopyKind::QueuedOnAdopted && stream.is_capturing().map_err(Cause::of)? {
+/// As [`AnyStream::enter_cudarc`], with the same duty. It refuses a capture, whose graph cannot keep a slice of cudarc alive.
+unsafe fn enter_for_slice(
+    stream: AnyStream<'_>,
+    kind: CopyKind,
+) -> Result<(&CudaStream, Stream), Cause> {
+    // SAFETY: passed on to the caller.
+    let (theirs, own) = unsafe { stream.enter_cudarc() }?;
+    match kind != CopyKind::QueuedOnAdopted && own.is_capturing().map_err(Cause::of)? {
         true => {
             Err("a graph would not keep a slice of cudarc: adopt the stream to capture this copy"
                 .into())
         }
-        false => Ok(()),
+        false => Ok((theirs, own)),
     }
 }
 
@@ -88,8 +93,7 @@ macro_rules! sources {
                 copy: impl FnOnce(&Stream, crate::DevicePtr) -> R,
             ) -> Result<R, Cause> {
                 // SAFETY: it serves one copy.
-                let (theirs, own) = unsafe { stream.enter_cudarc() }?;
-                refuse_unkept(&own, kind)?;
+                let (theirs, own) = unsafe { enter_for_slice(stream, kind) }?;
                 let (ptr, _in_use) = self.device_ptr(theirs);
                 Ok(copy(&own, ptr))
             }
@@ -108,8 +112,7 @@ macro_rules! destinations {
                 copy: impl FnOnce(&Stream, crate::DevicePtr) -> R,
             ) -> Result<R, Cause> {
                 // SAFETY: it serves one copy.
-                let (theirs, own) = unsafe { stream.enter_cudarc() }?;
-                refuse_unkept(&own, kind)?;
+                let (theirs, own) = unsafe { enter_for_slice(stream, kind) }?;
                 let (ptr, _in_use) = self.device_ptr_mut(theirs);
                 Ok(copy(&own, ptr))
             }

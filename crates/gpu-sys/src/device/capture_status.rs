@@ -2,7 +2,7 @@
 
 use super::Stream;
 use crate::backend::CaptureStatus;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Tells a process's captures apart. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,9 +31,7 @@ impl Stream {
     /// An error if it [is being captured](Self::is_capturing).
     pub fn refuse_capture(&self) -> Result<()> {
         match self.is_capturing()? {
-            true => {
-                Err(Error::new(ErrorKind::Capturing, "the stream is being captured into a graph"))
-            }
+            true => Err(Error::capturing()),
             false => Ok(()),
         }
     }

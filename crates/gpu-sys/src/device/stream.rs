@@ -274,9 +274,15 @@ impl Stream {
         unsafe { backend.wait_on_stream(raw, event.as_raw()) }
     }
 
+    /// Whether both name one stream of one device.
+    #[inline]
+    pub fn is_same_as(&self, other: &Stream) -> bool {
+        self.id() == other.id() && self.device() == other.device()
+    }
+
     /// Makes later work on this stream wait for what `other` has queued so far.
     pub fn wait_stream(&self, other: &Stream) -> Result<()> {
-        if self.device() == other.device() && self.id() == other.id() {
+        if self.is_same_as(other) {
             return Ok(());
         }
         self.wait_event(&other.record_event()?)

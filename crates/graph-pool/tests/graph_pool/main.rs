@@ -2,6 +2,8 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
 
 #[macro_use]
+#[path = "../../../device-cache/tests/device_cache/both_backends.rs"]
+mod both_backends;
 #[allow(dead_code, reason = "the cache's tests use the rest")]
 #[path = "../../../device-cache/tests/device_cache/rig.rs"]
 mod rig;

@@ -10,25 +10,6 @@ use numa_host::{
     Allocation, Completion, Config, Error, ErrorKind, Observer, PinnedBuffer, PinnedCache,
 };
 
-/// Makes a test on the simulator, and an ignored one on a GPU, of each `fn(&Rig)`.
-macro_rules! on_both_backends {
-    ($($case:ident),* $(,)?) => {
-        $(mod $case {
-            #[test]
-            fn sim() {
-                super::$case(&crate::rig::Rig::sim());
-            }
-
-            #[cfg(feature = "cuda")]
-            #[test]
-            #[ignore = "needs a GPU"]
-            fn cuda() {
-                super::$case(&crate::rig::Rig::cuda());
-            }
-        })*
-    };
-}
-
 pub struct Rig {
     pub device: Device,
     pub simulator: Option<Simulator>,
