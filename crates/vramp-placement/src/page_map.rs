@@ -99,8 +99,6 @@ pub struct PageMap<P, A> {
     pub(crate) has_lent_to_small: bool,
     pub(crate) alias_budget: AliasBudget,
     pub(crate) trim_loop: TrimLoop,
-    /// No page that it has had was longer.
-    pub(crate) longest_page: u64,
     pages: BTreeMap<u64, Page<P>>,
     bytes_by_class: ByClass<u64>,
     spilled: u64,
@@ -121,7 +119,6 @@ impl<P, A> PageMap<P, A> {
             has_lent_to_small: false,
             alias_budget: AliasBudget::default(),
             trim_loop: TrimLoop::default(),
-            longest_page: 0,
             pages: BTreeMap::new(),
             bytes_by_class: ByClass::default(),
             spilled: 0,
@@ -221,7 +218,6 @@ impl<P, A> PageMap<P, A> {
         self.spilled += if location == Location::Host { range.size() } else { 0 };
         self.peak_reserved = self.peak_reserved.max(self.reserved());
         self.peak_spilled = self.peak_spilled.max(self.spilled);
-        self.longest_page = self.longest_page.max(range.size());
         self.trim_loop.note_growth(self.reserved());
         self.pages.insert(range.start, Page { range, class, data, state, location });
     }
@@ -295,6 +291,11 @@ impl<P, A> PageMap<P, A> {
 
     pub(crate) fn reserved_for(&self, class: Class) -> u64 {
         self.bytes_by_class[class]
+    }
+
+    /// No page of it is longer.
+    pub(crate) fn max_page(&self) -> u64 {
+        if self.purpose == Purpose::General { sizing::MAX_PAGE } else { sizing::MAX_LONG_PAGE }
     }
 
     /// What growth is a multiple of.

@@ -9,7 +9,7 @@ pub(crate) const SMALL_ALLOWANCE: u64 = 128 * MIB;
 /// An unsplit segment serves a request that is at most this much shorter.
 pub const UNSPLIT_SLACK: u64 = 20 * MIB;
 
-/// The usual page of a general pool, which is that of PyTorch's expandable segments. Longer ones
+/// The longest page of a general pool, which is that of PyTorch's expandable segments. Longer ones
 /// would save driver calls, but any page may come to hold a single short block, which keeps all of it.
 pub const MAX_PAGE: u64 = 20 * MIB;
 /// A hole of this length holds a whole page, wherever it begins.
@@ -28,28 +28,14 @@ const MAX_SMALL_STEP: u64 = 12 * MIB;
 
 /// Beyond this, the driver's time for a page is mostly for its bytes, and longer ones save little.
 pub(crate) const MAX_LONG_PAGE: u64 = 128 * MIB;
-/// In a region or a loop that trims, a request of up to this length gets one page.
-pub(crate) const OWN_LONG_PAGE: u64 = 64 * MIB;
-/// A region's longer pages are this share of their request.
+/// In a region, a request of up to this length gets one page, and longer pages are an eighth of their request.
+const OWN_REGION_PAGE: u64 = 64 * MIB;
 const PAGES_PER_REGION_REQUEST: u64 = 8;
 const PAGES_PER_GRAPH_POOL: u64 = 256;
 
 /// Whether so little `room` is left of `capacity` that memory matters more than driver calls.
 pub(crate) fn is_short(room: u64, capacity: u64) -> bool {
     room < capacity / 16
-}
-
-/// Whether a pool whose `peak` is known may have long pages, which pack less tightly in a shortage.
-pub(crate) fn has_room_for_long_pages(peak: u64, capacity: u64) -> bool {
-    peak <= capacity / 4 * 3
-}
-
-/// The longest page with which a pool of `reserved` bytes grows by `bytes` at once.
-///
-/// A block that dwarfs the pool mostly warms it up, as before a model is loaded, and is then cut into many
-/// shorter ones. Shorter pages let a trim return more from between those.
-pub(crate) fn page_for_growth(bytes: u64, reserved: u64) -> u64 {
-    if bytes >= (1024 * MIB).max(4 * reserved) { WARM_UP_PAGE } else { MAX_PAGE }
 }
 
 /// The longest page for a large request on a device, or under a limit, of `capacity`.
@@ -66,10 +52,18 @@ pub(crate) fn page_for_odd_size(request: u64, room: u64, capacity: u64) -> u64 {
     by_room.max(request / PAGES_PER_REQUEST).max(2 * GRANULE).min(longest_page(request, capacity))
 }
 
+/// The longest page with which a pool of `reserved` bytes grows by `bytes` at once.
+///
+/// A block that dwarfs the pool mostly warms it up, as before a model is loaded, and is then cut into many
+/// shorter ones. Shorter pages let a trim return more from between those.
+pub(crate) fn page_for_growth(bytes: u64, reserved: u64) -> u64 {
+    if bytes >= (1024 * MIB).max(4 * reserved) { WARM_UP_PAGE } else { MAX_PAGE }
+}
+
 /// The page for a request to a region that is too long for a usual page. Each sleep and wake costs driver
 /// calls for every page, and such blocks, as those of a KV cache, are seldom freed.
 pub(crate) fn region_page(request: u64) -> Option<u64> {
-    let own = request.next_multiple_of(GRANULE).min(OWN_LONG_PAGE);
+    let own = request.next_multiple_of(GRANULE).min(OWN_REGION_PAGE);
     (request > MAX_PAGE).then(|| (request / PAGES_PER_REGION_REQUEST).clamp(own, MAX_LONG_PAGE))
 }
 

@@ -4,14 +4,12 @@
 
 use crate::request::MIB;
 
-/// A release of this much, or of a quarter of the pool, counts as a trim.
+/// Releasing more than this, or than a quarter of the pool, between two misses counts as a trim, also in a shortage.
 const LEAST_TRIM: u64 = 256 * MIB;
 /// A trim comes early if there was less than one allocation since the last, for so many bytes that that released.
 const BYTES_PER_ALLOCATION: u64 = MIB;
 /// After more trims than this, each early for the one before, the program is taken to trim in a loop.
 const TRIMS_OF_A_LOOP: u32 = 2;
-/// Two peaks are about the same if they differ by at most this share of what a trim releases.
-const STEADY_WITHIN: u64 = 24;
 
 /// What a pool has seen of its trims. A *round* is the time between two.
 #[derive(Debug, Default)]
@@ -25,8 +23,6 @@ pub(crate) struct TrimLoop {
     /// The most bytes that the pool has had in this round, and in the one before.
     peak: u64,
     last_peak: u64,
-    /// Whether the last two rounds had about the same peak.
-    is_steady: bool,
 }
 
 impl TrimLoop {
@@ -47,7 +43,6 @@ impl TrimLoop {
             let is_early = self.allocations < self.early_until;
             self.trims_in_a_row = if is_early { self.trims_in_a_row.saturating_add(1) } else { 1 };
             self.early_until = self.allocations + released / BYTES_PER_ALLOCATION;
-            self.is_steady = self.peak.abs_diff(self.last_peak) <= released / STEADY_WITHIN;
             self.last_peak = std::mem::take(&mut self.peak);
         }
     }
@@ -57,11 +52,6 @@ impl TrimLoop {
         self.trims_in_a_row > TRIMS_OF_A_LOOP
             && self.allocations < self.early_until
             && self.peak <= self.last_peak + self.last_peak / 16
-    }
-
-    /// The peak that this round will have, if the loop's rounds are alike.
-    pub fn expected_peak(&self) -> Option<u64> {
-        (self.is_running() && self.is_steady).then_some(self.last_peak)
     }
 }
 
@@ -85,7 +75,7 @@ mod tests {
 
     #[test]
     fn only_trims_in_quick_succession_count_as_a_loop() {
-        assert_eq!(after_three_trims(100).expected_peak(), Some(PEAK));
+        assert!(after_three_trims(100).is_running());
         assert!(!after_three_trims(10_000).is_running());
     }
 
@@ -95,14 +85,5 @@ mod tests {
         runs_on.note_miss(100_000);
         grows.note_growth(PEAK + PEAK / 10);
         assert!(!runs_on.is_running() && !grows.is_running());
-    }
-
-    #[test]
-    fn no_peak_is_expected_after_a_round_unlike_the_one_before() {
-        let mut trims = after_three_trims(100);
-        trims.note_growth(PEAK - 1000 * MIB);
-        trims.note_release(1000 * MIB);
-        trims.note_miss(400);
-        assert_eq!((trims.is_running(), trims.expected_peak()), (true, None));
     }
 }

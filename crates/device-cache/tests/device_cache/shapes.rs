@@ -1,6 +1,7 @@
 //! Kinds of work other than a training loop cost no more memory or driver calls than they must.
 
-use device_cache::{Buffer, Config, DeviceCache, Instance, Reuse};
+use device_cache::{Buffer, Config, Instance, Reuse};
+use gpu_sys::Call;
 use gpu_sys::sim::{self, Progress};
 
 use crate::rig::*;
@@ -71,7 +72,7 @@ fn a_layout_that_never_repeats_costs_few_calls_while_there_is_room() {
         evicting_cache(&a, 8 * GIB, 256 * MIB);
         let stats = cache.stats();
         assert!(stats.driver_calls < 2000 && stats.reserved_bytes < 12 * GIB, "{stats:?}");
-        assert!(rig.simulator().calls(gpu_sys::Call::MemoryInfo) < 30);
+        assert!(rig.simulator().calls(Call::MemoryInfo) < 30);
     }
 }
 
@@ -211,62 +212,47 @@ fn a_long_request_under_a_small_limit_is_not_cut_into_the_shortest_pages() {
     }
 }
 
-/// One step of training, and a trim while its gradients are live. Returns the pages that it made.
-fn step_and_trim(cache: &DeviceCache, instance: &Instance, gradients: &mut Vec<Buffer>) -> usize {
-    let (before, mut saved) = (cache.stats().driver_allocations, Vec::new());
-    gradients.clear();
-    for _ in 0..16 {
-        saved.push([32, 128, 128].map(|mib| instance.alloc(mib * MIB).unwrap()));
-    }
-    while let Some(layer) = saved.pop() {
-        let _flowing = instance.alloc(128 * MIB).unwrap();
-        gradients.push(instance.alloc(8 * MIB).unwrap());
-        drop(layer);
-    }
-    let made = cache.stats().driver_allocations - before;
-    cache.trim().unwrap();
-    cache.check_invariants().unwrap();
-    made
-}
-
 #[test]
-fn a_loop_that_trims_makes_few_pages_and_keeps_little() {
+fn a_loop_that_trims_stitches_nothing_and_seldom_asks_what_is_free() {
     // With the larger weights, a trim releases only a small share of the pool.
-    for (config, weights) in both_settings().into_iter().zip([30 * GIB, 256 * MIB]) {
+    for (config, weights) in both_settings().into_iter().flat_map(|it| [(it.clone(), 1), (it, 120)])
+    {
         let rig = Rig::sim();
         let (cache, [a]) = rig.cache(config);
-        let (_weights, mut gradients) =
-            (alloc_each(&a, weights / (256 * MIB), 256 * MIB), Vec::new());
-        let pages = [(); 8].map(|()| step_and_trim(&cache, &a, &mut gradients));
-        assert!(pages[0] > 230 && pages[3..].iter().all(|&it| it < 110), "{pages:?}");
-        let stats = cache.stats();
-        assert!(stats.reserved_bytes <= stats.allocated_bytes + 160 * MIB, "{stats:?}");
-        assert!(stats.peak_reserved_bytes <= weights + (4744 + 192) * MIB, "{stats:?}");
+        let (_weights, mut gradients) = (alloc_each(&a, weights, 256 * MIB), Vec::new());
+        let asked = || rig.simulator().calls(Call::MemoryInfo);
+        let steps = [(); 8].map(|()| {
+            let before = (cache.stats().pages_moved, asked());
+            drop(a.alloc(100).unwrap());
+            let mut saved =
+                Vec::from_iter((0..16).map(|_| [32, 128].map(|it| a.alloc(it * MIB).unwrap())));
+            gradients.clear();
+            while let Some([_input, wide]) = saved.pop() {
+                drop(wide);
+                let _flowing = a.alloc(300 * MIB).unwrap();
+                gradients.push(a.alloc(8 * MIB).unwrap());
+            }
+            cache.trim().unwrap();
+            (cache.stats().pages_moved - before.0, asked() - before.1)
+        });
+        assert!(steps[1].0 > 0, "{steps:?}");
+        assert!(steps[3..].iter().all(|&(moved, asked)| moved == 0 && asked <= 4), "{steps:?}");
     }
 }
 
 #[test]
-fn a_loop_that_trims_near_its_limit_keeps_short_pages() {
-    let rig = Rig::sim();
-    let (cache, [a]) = rig.cache(limited(4800 * MIB));
-    let mut gradients = Vec::new();
-    let pages = [(); 8].map(|()| step_and_trim(&cache, &a, &mut gradients));
-    assert!(pages.iter().all(|&it| it > 200), "{pages:?}");
-}
-
-#[test]
-fn long_pages_are_joined_and_cut_once_the_loop_has_ended() {
+fn what_outlives_each_trim_of_a_loop_keeps_no_more_as_the_loop_goes_on() {
     for config in both_settings() {
         let rig = Rig::sim();
         let (cache, [a]) = rig.cache(config.limit(8 * GIB));
-        let mut gradients = Vec::new();
-        for _ in 0..5 {
-            step_and_trim(&cache, &a, &mut gradients);
+        let mut kept = Vec::new();
+        for _ in 0..10 {
+            kept.clear();
+            drop(alloc_each(&a, 64, 64 * MIB));
+            kept = alloc_each(&a, 64, 33 * MIB);
+            cache.trim().unwrap();
         }
-        drop((gradients, alloc_each(&a, 32, 128 * MIB)));
-        drop(a.alloc(8 * GIB).unwrap());
-        evicting_cache(&a, 8 * GIB / 100 * 90, 256 * MIB);
-        cache.check_invariants().unwrap();
+        assert!(cache.stats().reserved_bytes <= 64 * 33 * MIB + 40 * MIB, "{:?}", cache.stats());
     }
 }
 

@@ -12,7 +12,7 @@ const MAX_SMALL: usize = 256 << 10;
 /// Blocks of at least this size start at a multiple of it, which `O_DIRECT` may need.
 pub(super) const PAGE_ALIGNMENT: usize = 4096;
 
-/// From this many live blocks on, and as many sizes, a program counts as one of varied sizes.
+/// A program of varied sizes has segments of this many lengths. It also has as many live blocks, or keeps replacing them.
 const MANY_BLOCKS: usize = 4;
 /// The spare room of a segment is at most this long, and holds at most this many blocks like its first.
 const MAX_SPARE: usize = 512 << 20;
@@ -58,8 +58,8 @@ pub(super) struct Segment {
 pub(super) struct Store {
     heaps: [Heap; 2],
     segments: BTreeMap<usize, Segment>,
-    /// Whether a large block has ever come back.
-    reuses_large: bool,
+    /// The bytes of all large blocks that have ever come back.
+    returned_bytes: usize,
 }
 
 impl Segment {
@@ -82,7 +82,9 @@ impl Store {
     }
 
     pub fn put(&mut self, block: Block) {
-        self.reuses_large |= block.class == Class::Large;
+        if block.class == Class::Large {
+            self.returned_bytes = self.returned_bytes.saturating_add(block.size);
+        }
         self.heaps[block.class as usize].free(block.id, 0);
     }
 
@@ -121,7 +123,8 @@ impl Store {
         let lengths = Vec::from_iter(large.map(|it| it.memory.size()));
         let idle = self.heaps[class as usize].free_len() as usize;
         let live = lengths.iter().sum::<usize>() - idle;
-        let for_varied = spare_for_varied_sizes(size, lengths, (live, idle), self.reuses_large);
+        let for_varied =
+            spare_for_varied_sizes(size, lengths, (live, idle), self.returned_bytes >= live);
         let for_creeping =
             if live / MANY_BLOCKS < size { self.spare_for_creeping_size(size) } else { 0 };
         size.saturating_add(for_varied.max(for_creeping))
@@ -154,7 +157,7 @@ fn spare_for_varied_sizes(
     size: usize,
     mut lengths: Vec<usize>,
     (live, idle): (usize, usize),
-    reuses_memory: bool,
+    replaces_blocks: bool,
 ) -> usize {
     lengths.sort_unstable();
     lengths.dedup();
@@ -162,7 +165,7 @@ fn spare_for_varied_sizes(
         return 0;
     }
     // Blocks that come and go leave holes, however few they are.
-    let wanted_idle = match reuses_memory {
+    let wanted_idle = match replaces_blocks {
         true if live >= size => (live / 20).saturating_add(size.saturating_mul(3)),
         false if live / MANY_BLOCKS >= size => live / 5,
         _ => 0,

@@ -189,6 +189,15 @@ fn a_queue_of_batches_of_varied_sizes_pins_little_more_than_it_holds() {
 }
 
 #[test]
+fn a_few_lasting_blocks_get_no_spare_room_for_one_that_was_freed() {
+    let rig = Rig::sim();
+    let cache = rig.cache(Config::new());
+    drop(cache.alloc::<u8>(2 * MIB).unwrap());
+    let _lasting = [4, 8, 16, 70, 64].map(|mib| cache.alloc::<u8>(mib * MIB).unwrap());
+    assert!(cache.stats().pinned_bytes <= 166 * MIB, "{:?}", cache.stats());
+}
+
+#[test]
 fn the_driver_allocates_when_numa_is_off_or_it_cannot_register() {
     let rig = Rig::sim();
     let by_driver = |config| {

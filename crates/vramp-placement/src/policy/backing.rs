@@ -34,8 +34,6 @@ pub struct Growth {
     pub class: Class,
     /// Where new pages should begin, to lengthen a hole.
     pub at: Option<u64>,
-    /// Whether they leave vacant addresses on both sides, so that their hole merges with no other.
-    pub is_apart: bool,
     /// The fewest bytes that help.
     pub least: u64,
     /// The size of the request behind it.
@@ -54,7 +52,6 @@ impl Growth {
         Self {
             class,
             at: None,
-            is_apart: false,
             least: len,
             request: len,
             own_bytes: None,
@@ -88,8 +85,7 @@ pub trait Backing: Sized {
     /// How much more can be reserved, for a caller that wants `bytes`. It may be too high.
     fn room_for(&self, bytes: u64) -> Result<u64, Self::Error>;
 
-    /// What [`room_for`](Self::room_for) would give for a caller that wants all. It only steers the policy, and so may
-    /// be a little out of date, unless the request behind the question is for many `bytes`.
+    /// An estimate of all the room, to steer the policy by. It is fresh if `bytes`, the size of the request, is large.
     fn likely_room(&self, _bytes: u64) -> Result<u64, Self::Error> {
         self.room_for(u64::MAX)
     }
@@ -210,20 +206,17 @@ pub(super) fn acquire<B: Backing>(
         return Ok(backing.add_segment(class, most)?.map(extent));
     };
     let map = backing.map();
-    let gap = if growth.is_apart { granule } else { 0 };
-    let addresses = gap + least + gap;
     // An attempt that could not be rolled back may have left pages at `growth.at`.
-    let at = growth.at.filter(|&at| map.vacant_from(class, at) >= addresses);
+    let at = growth.at.filter(|&at| map.vacant_from(class, at) >= least);
     let lowest =
-        || map.vacant[class].iter().find(|it| it.end - it.start >= addresses).map(|it| it.start);
+        || map.vacant[class].iter().find(|it| it.end - it.start >= least).map(|it| it.start);
     let held = map.reserved();
     let Some(start) = at
         .or_else(lowest)
-        .map_or_else(|| backing.reserve_addresses(class, addresses, held), |it| Ok(Some(it)))?
+        .map_or_else(|| backing.reserve_addresses(class, least, held), |it| Ok(Some(it)))?
     else {
         return Ok(None);
     };
-    let start = start + gap;
     let end = start + most.min(backing.map().vacant_from(class, start));
     let (mut pages, mut at) = (Vec::new(), start);
     while at < end {

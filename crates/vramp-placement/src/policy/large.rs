@@ -87,7 +87,7 @@ pub(super) fn reclaim_from_small<S: StreamMemory>(
 fn is_hopeless(stream: &impl StreamMemory, len: u64) -> bool {
     let map = stream.backing().map();
     let mut missing =
-        len.saturating_sub(stream.backing().room_within_limits() + 2 * map.longest_page);
+        len.saturating_sub(stream.backing().room_within_limits() + 2 * map.max_page());
     if missing == 0 || !map.has_pages() {
         return false;
     }

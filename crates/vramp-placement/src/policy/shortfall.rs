@@ -7,9 +7,8 @@ use crate::alias_budget::Candidate;
 use crate::aliases::Run;
 use crate::heap::{Extent, Heap};
 use crate::holes::Hole;
-use crate::page_map::Purpose;
 use crate::request::{Class, Request};
-use crate::sizing::{self, MAX_PAGE, OWN_LONG_PAGE};
+use crate::sizing;
 
 pub(super) enum Outcome<A> {
     /// New memory, after which the request is tried again.
@@ -88,13 +87,6 @@ impl<H: Hole> Shortfall<'_, H> {
         if !self.may_stitch || !backing::may_add_alias(backing) {
             return Ok(backing.grow(in_one_piece)?.map(Outcome::Grown));
         }
-        if self.gets_own_pages(backing)? {
-            let at = self.own_run.and_then(|it| it.next);
-            let growth = Growth { at, is_apart: true, least: len, ..in_one_piece };
-            if let Some(extent) = backing::grow_up_to(backing, growth, (len, OWN_LONG_PAGE))? {
-                return Ok(Some(Outcome::Grown(extent)));
-            }
-        }
         if backing.map().reserved() + in_one_piece.least <= self.ceiling
             && let Some(extent) = backing.grow(in_one_piece)?
         {
@@ -109,7 +101,7 @@ impl<H: Hole> Shortfall<'_, H> {
         }
         let alias = Candidate {
             len,
-            pages: pages + missing.div_ceil(MAX_PAGE),
+            pages: pages + missing.div_ceil(sizing::MAX_PAGE),
             saved: in_one_piece.least - missing,
             reserved: self.own_run.map_or(backing.map().reserved(), |it| it.bytes),
             size_recurs: self.recurrence != Recurrence::OddSize,
@@ -126,21 +118,6 @@ impl<H: Hole> Shortfall<'_, H> {
         let Some(run) = backing::join(backing, pieces)? else { return Ok(None) };
         backing.map_mut().alias_budget.pay_for(alias);
         Ok(Some(Outcome::Stitched(narrowed(run, request))))
-    }
-
-    /// Whether the block gets long pages of its own, apart from all others. In a loop that trims, those save most
-    /// of the driver's time. Their holes never merge, so shorter blocks that outlive a trim fill one such page after
-    /// another, and do not keep a little of each.
-    fn gets_own_pages<B: Backing>(&self, backing: &B) -> Result<bool, B::Error> {
-        let (map, len) = (backing.map(), self.need.request.span());
-        let Some(peak) = map.trim_loop.expected_peak() else { return Ok(false) };
-        // Close to the peak, idle memory must be used first.
-        let may_grow_to = self.ceiling.max(peak.saturating_sub(2 * OWN_LONG_PAGE));
-        Ok(map.purpose == Purpose::General
-            && self.recurrence == Recurrence::RecurringSize
-            && len > MAX_PAGE
-            && map.reserved() + len <= may_grow_to
-            && sizing::has_room_for_long_pages(peak, map.reserved() + backing.likely_room(len)?))
     }
 
     /// Growth right behind the longest hole that has room for what is `needed` given its length.
@@ -164,12 +141,8 @@ fn is_worth_making<B: Backing>(
     alias: Candidate,
     bytes: u64,
 ) -> Result<bool, B::Error> {
-    let map = backing.map();
-    let is_worth_its_calls = match map.trim_loop.is_running() {
-        // It will go with the next trim, so it must cost about as little as the pages that it saves.
-        true => map.longest_page > MAX_PAGE && alias.pages * MAX_PAGE < 2 * alias.saved,
-        false => map.alias_budget.allows(alias),
-    };
-    Ok(is_worth_its_calls
-        || sizing::is_short(backing.likely_room(bytes)?.saturating_sub(bytes), backing.capacity()))
+    if backing.map().alias_budget.allows(alias) && !backing.map().trim_loop.is_running() {
+        return Ok(true);
+    }
+    Ok(sizing::is_short(backing.likely_room(bytes)?.saturating_sub(bytes), backing.capacity()))
 }
