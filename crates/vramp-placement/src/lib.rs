@@ -56,4 +56,4 @@ pub use model::{Model, ModelBlock};
 pub use page_map::{Location, Page, PageMap, PageState, Purpose};
 pub use pick::Pick;
 pub use request::{ALIGNMENT, ByClass, Class, MAX_LEN, MIB, ReclaimLevel, Request, size_for};
-pub use sizing::{GRANULE, HOLDS_A_PAGE, MAX_PAGE, UNSPLIT_SLACK};
+pub use sizing::{GRANULE, MAX_PAGE, UNSPLIT_SLACK};

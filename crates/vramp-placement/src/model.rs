@@ -13,7 +13,7 @@ use crate::page_map::{PageMap, Purpose};
 use crate::pick::Pick;
 use crate::policy::{Attempt, Backing, Need, Placed, StreamMemory, place_large, place_small};
 use crate::request::{Class, MAX_LEN, ReclaimLevel, Request, size_for};
-use crate::sizing::{GRANULE, HOLDS_A_PAGE};
+use crate::sizing::GRANULE;
 
 /// Places blocks as a cache with the default settings does on one stream, with no device.
 ///
@@ -218,7 +218,7 @@ impl StreamMemory for Model {
 
     fn release_idle_large(&mut self, bytes: u64) -> Result<(), Infallible> {
         let heap = &mut self.heaps.get_mut()[Class::Large];
-        let Some(hole) = heap.free_ranges(HOLDS_A_PAGE).min_by_key(|it| it.len) else {
+        let Some(hole) = heap.free_ranges(self.map.holds_a_page()).min_by_key(|it| it.len) else {
             return Ok(());
         };
         let pages = self.map.last_within(hole.range(), bytes);

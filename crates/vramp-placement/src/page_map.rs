@@ -103,6 +103,8 @@ pub struct PageMap<P, A> {
     bytes_by_class: ByClass<u64>,
     spilled: u64,
     stranded: usize,
+    /// No page that it has had was longer.
+    longest_page: u64,
 }
 
 impl<P, A> PageMap<P, A> {
@@ -123,6 +125,7 @@ impl<P, A> PageMap<P, A> {
             bytes_by_class: ByClass::default(),
             spilled: 0,
             stranded: 0,
+            longest_page: sizing::MAX_PAGE,
         }
     }
 
@@ -218,6 +221,7 @@ impl<P, A> PageMap<P, A> {
         self.spilled += if location == Location::Host { range.size() } else { 0 };
         self.peak_reserved = self.peak_reserved.max(self.reserved());
         self.peak_spilled = self.peak_spilled.max(self.spilled);
+        self.longest_page = self.longest_page.max(range.size());
         self.trim_loop.note_growth(self.reserved());
         self.pages.insert(range.start, Page { range, class, data, state, location });
     }
@@ -285,17 +289,17 @@ impl<P, A> PageMap<P, A> {
         self.vacant[class].get(&start).map_or(0, |range| range.end - start)
     }
 
+    /// A hole of this length holds a whole page, wherever it begins.
+    pub fn holds_a_page(&self) -> u64 {
+        2 * self.longest_page
+    }
+
     pub(crate) fn has_page_ending_at(&self, end: u64) -> bool {
         self.pages.range(..end).next_back().is_some_and(|(_, page)| page.range.end == end)
     }
 
     pub(crate) fn reserved_for(&self, class: Class) -> u64 {
         self.bytes_by_class[class]
-    }
-
-    /// No page of it is longer.
-    pub(crate) fn max_page(&self) -> u64 {
-        if self.purpose == Purpose::General { sizing::MAX_PAGE } else { sizing::MAX_LONG_PAGE }
     }
 
     /// What growth is a multiple of.

@@ -3,7 +3,7 @@
 use gpu_sys::Result;
 use vramp_pages::{Attempt, PageTable};
 use vramp_placement::policy::{Need, StreamMemory};
-use vramp_placement::{Block, Class, HOLDS_A_PAGE, Heaps, Pick};
+use vramp_placement::{Block, Class, Heaps, Pick};
 
 use super::State;
 use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
@@ -119,7 +119,7 @@ impl StreamMemory for Gatherer<'_> {
         self.take_unowned(Class::Large, Class::Large);
         let mut pages = Vec::new();
         for holder in self.own_and_donors() {
-            let pick = Pick::BestFit(HOLDS_A_PAGE, u64::MAX);
+            let pick = Pick::BestFit(self.state.pages().holds_a_page(), u64::MAX);
             let Some(hole) = take_safe(holder, Class::Large, pick, None)?.pop() else { continue };
             pages = self.state.pages().last_within(hole.start..hole.start + hole.len, bytes);
             give(holder, Class::Large, hole.without(&pages));

@@ -245,7 +245,15 @@ fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
         _ if !map.has_pages() || growth.class != Class::Large => sizing::GRANULE,
         Purpose::Region if let Some(len) = sizing::region_page(request) => len,
         _ if recurrence == Recurrence::RecurringSize => {
-            sizing::longest_page(request, backing.capacity())
+            let longer = match map.trim_loop.peak_if_thorough() {
+                Some(peak) => sizing::page_in_trim_loop(
+                    request,
+                    peak,
+                    map.reserved() + backing.likely_room(request)?,
+                ),
+                None => None,
+            };
+            longer.unwrap_or(sizing::longest_page(request, backing.capacity()))
         }
         _ => {
             // Other processes, libraries and pools may hold part of the capacity.

@@ -87,7 +87,7 @@ pub(super) fn reclaim_from_small<S: StreamMemory>(
 fn is_hopeless(stream: &impl StreamMemory, len: u64) -> bool {
     let map = stream.backing().map();
     let mut missing =
-        len.saturating_sub(stream.backing().room_within_limits() + 2 * map.max_page());
+        len.saturating_sub(stream.backing().room_within_limits() + map.holds_a_page());
     if missing == 0 || !map.has_pages() {
         return false;
     }
@@ -128,7 +128,7 @@ fn stitch_or_grow<S: StreamMemory>(
         let recurrence = *recurrence.get_or_insert_with(|| {
             let is_live = stream.with_heaps(|it, _| has_block_of(&it[Class::Large], request.size));
             let miss = (request.size, stream.allocations());
-            note_miss(stream.backing_mut(), miss, is_live)
+            note_miss(stream.backing_mut(), miss, holes.as_slice(), is_live)
         });
         let own_run = match own_run_of(stream, request.span()) {
             Ok(run) => run,

@@ -51,10 +51,11 @@ pub(super) fn find_alias<B: Backing>(
 pub(super) fn note_miss(
     backing: &mut impl Backing,
     (size, allocations): (u64, u64),
+    holes: &[impl Hole],
     is_live: bool,
 ) -> Recurrence {
     let map = backing.map_mut();
-    map.trim_loop.note_miss(allocations);
+    map.trim_loop.note_miss(allocations, holes.iter().map(Hole::size).sum());
     let is_same_as_last = map.alias_budget.note_miss(size, allocations, map.count() as u64);
     if is_same_as_last || is_live { Recurrence::RecurringSize } else { Recurrence::OddSize }
 }
@@ -107,7 +108,7 @@ impl<H: Hole> Shortfall<'_, H> {
             size_recurs: self.recurrence != Recurrence::OddSize,
         };
         if self.recurrence != Recurrence::Captured
-            && !is_worth_making(backing, alias, in_one_piece.least)?
+            && !is_worth_making(backing, alias, in_one_piece.least, self.ceiling)?
             && let Some(extent) = backing.grow(in_one_piece)?
         {
             return Ok(Some(Outcome::Grown(extent)));
@@ -140,8 +141,12 @@ fn is_worth_making<B: Backing>(
     backing: &B,
     alias: Candidate,
     bytes: u64,
+    ceiling: u64,
 ) -> Result<bool, B::Error> {
-    if backing.map().alias_budget.allows(alias) && !backing.map().trim_loop.is_running() {
+    let map = backing.map();
+    if map.alias_budget.allows(alias)
+        && !map.trim_loop.prefers_growth_to(map.reserved() + bytes, ceiling)
+    {
         return Ok(true);
     }
     Ok(sizing::is_short(backing.likely_room(bytes)?.saturating_sub(bytes), backing.capacity()))
