@@ -86,6 +86,17 @@ pub(crate) fn growth_step((own, reserved): (u64, u64), page_len: u64, request: u
     page_len.min(if request >= OWN_PAGE { request } else { for_short_request })
 }
 
+/// Whether a request whose size does not recur gets [fuller pages](in_fuller_pages), on a stream that can use `own` bytes.
+/// Pages that end with such blocks are short and many, which pays only while a few MiB matter.
+pub(crate) fn fills_pages(own: u64, request: u64) -> bool {
+    own >= 4096 * MIB && request >= OWN_PAGE
+}
+
+/// As many pages as `bytes` need, each with nine tenths of `page_len`.
+pub(crate) fn in_fuller_pages(bytes: u64, page_len: u64) -> u64 {
+    bytes.div_ceil(page_len) * (page_len * 9 / 10)
+}
+
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their
 /// layout drifts a little in a loop, and should not need a page many steps in.
 pub(crate) fn small_step(reserved: u64) -> u64 {

@@ -222,7 +222,7 @@ fn a_loop_that_trims_stitches_nothing_and_seldom_asks_what_is_free() {
         let (_weights, mut gradients) = (alloc_each(&a, weights, 256 * MIB), Vec::new());
         let asked = || rig.simulator().calls(Call::MemoryInfo);
         let steps = [(); 8].map(|()| {
-            let before = (cache.stats().pages_moved, asked());
+            let before = (cache.stats(), asked());
             drop(a.alloc(100).unwrap());
             let mut saved =
                 Vec::from_iter((0..16).map(|_| [32, 128].map(|it| a.alloc(it * MIB).unwrap())));
@@ -232,11 +232,14 @@ fn a_loop_that_trims_stitches_nothing_and_seldom_asks_what_is_free() {
                 let _flowing = a.alloc(300 * MIB).unwrap();
                 gradients.push(a.alloc(8 * MIB).unwrap());
             }
+            let pages = cache.stats().driver_allocations - before.0.driver_allocations;
             cache.trim().unwrap();
-            (cache.stats().pages_moved - before.0, asked() - before.1)
+            (cache.stats().pages_moved - before.0.pages_moved, asked() - before.1, pages)
         });
         assert!(steps[1].0 > 0, "{steps:?}");
-        assert!(steps[3..].iter().all(|&(moved, asked)| moved == 0 && asked <= 4), "{steps:?}");
+        assert!(steps[3..].iter().all(|&(moved, asked, _)| moved == 0 && asked <= 4), "{steps:?}");
+        // Pages of 20 MiB would be over 135.
+        assert!(steps[3..].iter().any(|&(.., pages)| pages < 100), "{steps:?}");
     }
 }
 
@@ -244,7 +247,7 @@ fn a_loop_that_trims_stitches_nothing_and_seldom_asks_what_is_free() {
 fn what_outlives_each_trim_of_a_loop_keeps_no_more_as_the_loop_goes_on() {
     for config in both_settings() {
         let rig = Rig::sim();
-        let (cache, [a]) = rig.cache(config.limit(8 * GIB));
+        let (cache, [a]) = rig.cache(config);
         let mut kept = Vec::new();
         for _ in 0..10 {
             kept.clear();
@@ -253,6 +256,23 @@ fn what_outlives_each_trim_of_a_loop_keeps_no_more_as_the_loop_goes_on() {
             cache.trim().unwrap();
         }
         assert!(cache.stats().reserved_bytes <= 64 * 33 * MIB + 40 * MIB, "{:?}", cache.stats());
+    }
+}
+
+#[test]
+fn a_loop_whose_trims_leave_many_holes_keeps_the_usual_pages() {
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        let mut kept = Vec::new();
+        for _ in 0..12 {
+            kept.clear();
+            drop(alloc_each(&a, 64, 64 * MIB));
+            kept = Vec::from_iter(alloc_each(&a, 512, 8 * MIB).into_iter().step_by(8));
+            cache.trim().unwrap();
+        }
+        // A survivor keeps 28 MiB of such pages on average.
+        assert!(cache.stats().reserved_bytes <= 64 * 28 * MIB, "{:?}", cache.stats());
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Growth {
     pub own_bytes: Option<u64>,
     /// What is known of that request.
     pub recurrence: Recurrence,
+    /// Whether to make its pages nearly full, rather than end them with the request.
+    pub fills_pages: bool,
     /// The pool must not reserve more than this in all.
     pub limit: u64,
 }
@@ -56,6 +58,7 @@ impl Growth {
             request: len,
             own_bytes: None,
             recurrence: Recurrence::OddSize,
+            fills_pages: false,
             limit,
         }
     }
@@ -127,6 +130,7 @@ pub trait Backing: Sized {
                 sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
             Class::Large if map.trim_loop.is_running() => growth.least.next_multiple_of(page_len),
+            Class::Large if growth.fills_pages => sizing::in_fuller_pages(growth.least, page_len),
             Class::Large => sizing::growth_step(
                 (growth.own_bytes.unwrap_or(map.reserved()), map.reserved()),
                 page_len,

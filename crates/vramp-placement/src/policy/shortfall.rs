@@ -88,8 +88,11 @@ impl<H: Hole> Shortfall<'_, H> {
         if !self.may_stitch || !backing::may_add_alias(backing) {
             return Ok(backing.grow(in_one_piece)?.map(Outcome::Grown));
         }
+        // Below the ceiling live blocks fill the pool, so the next ones will use what this one leaves.
+        let own = in_one_piece.own_bytes.unwrap_or(backing.map().reserved());
+        let fills_pages = self.recurrence == Recurrence::OddSize && sizing::fills_pages(own, len);
         if backing.map().reserved() + in_one_piece.least <= self.ceiling
-            && let Some(extent) = backing.grow(in_one_piece)?
+            && let Some(extent) = backing.grow(Growth { fills_pages, ..in_one_piece })?
         {
             return Ok(Some(Outcome::Grown(extent)));
         }
