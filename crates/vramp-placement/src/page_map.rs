@@ -289,6 +289,11 @@ impl<P, A> PageMap<P, A> {
         self.vacant[class].get(&start).map_or(0, |range| range.end - start)
     }
 
+    /// Tells the policy that a trim has just ended, with `live` bytes in use on the device.
+    pub fn note_trim(&mut self, live: u64) {
+        self.trim_loop.note_idle_after_trim(self.reserved().saturating_sub(live));
+    }
+
     /// A hole of this length holds a whole page, wherever it begins.
     pub fn holds_a_page(&self) -> u64 {
         2 * self.longest_page

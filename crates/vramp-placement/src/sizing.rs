@@ -22,8 +22,6 @@ const PAGES_PER_LONG_REQUEST: u64 = 32;
 const PAGES_PER_REQUEST: u64 = 64;
 /// From this size on, a request gets a page that ends with it, which its free leaves wholly idle.
 const OWN_PAGE: u64 = 8 * MIB;
-/// The page for a block that dwarfs its pool.
-const WARM_UP_PAGE: u64 = 16 * MIB;
 const MAX_SMALL_STEP: u64 = 12 * MIB;
 
 /// Beyond this, the driver's time for a page is mostly for its bytes, and longer ones save little.
@@ -43,7 +41,8 @@ pub(crate) fn longest_page(request: u64, capacity: u64) -> u64 {
     (capacity / PAGES_PER_CAPACITY).max(request / PAGES_PER_LONG_REQUEST).min(MAX_PAGE)
 }
 
-/// The same in a loop that trims and has this `peak`, if it may be longer. Near the capacity, pages must pack tightly.
+/// The longer page for a request in a loop that trims and has this `peak`. There is none near the `capacity`,
+/// where pages must pack tightly.
 pub(crate) fn page_in_trim_loop(request: u64, peak: u64, capacity: u64) -> Option<u64> {
     let has_room = peak <= capacity / 4 * 3 && capacity / PAGES_PER_CAPACITY >= TRIM_LOOP_PAGE;
     (has_room && request >= TRIM_LOOP_PAGE).then_some(TRIM_LOOP_PAGE)
@@ -56,14 +55,6 @@ pub(crate) fn page_in_trim_loop(request: u64, peak: u64, capacity: u64) -> Optio
 pub(crate) fn page_for_odd_size(request: u64, room: u64, capacity: u64) -> u64 {
     let by_room = room / (capacity / 3 * 2 / MAX_PAGE).max(1);
     by_room.max(request / PAGES_PER_REQUEST).max(2 * GRANULE).min(longest_page(request, capacity))
-}
-
-/// The longest page with which a pool of `reserved` bytes grows by `bytes` at once.
-///
-/// A block that dwarfs the pool mostly warms it up, as before a model is loaded, and is then cut into many
-/// shorter ones. Shorter pages let a trim return more from between those.
-pub(crate) fn page_for_growth(bytes: u64, reserved: u64) -> u64 {
-    if bytes >= (1024 * MIB).max(4 * reserved) { WARM_UP_PAGE } else { MAX_PAGE }
 }
 
 /// The page for a request to a region that is too long for a usual page. Each sleep and wake costs driver
@@ -92,7 +83,8 @@ pub(crate) fn fills_pages(own: u64, request: u64) -> bool {
     own >= 4096 * MIB && request >= OWN_PAGE
 }
 
-/// As many pages as `bytes` need, each with nine tenths of `page_len`.
+/// Nine tenths of the pages that `bytes` need, which may be less than `bytes`. That saves about half of the extra pages,
+/// and a trim still leaves less than with full ones.
 pub(crate) fn in_fuller_pages(bytes: u64, page_len: u64) -> u64 {
     bytes.div_ceil(page_len) * (page_len * 9 / 10)
 }

@@ -10,9 +10,9 @@ const LEAST_TRIM: u64 = 256 * MIB;
 const BYTES_PER_ALLOCATION: u64 = MIB;
 /// After more trims than this, each early for the one before, the program is taken to trim in a loop.
 const TRIMS_OF_A_LOOP: u32 = 2;
-/// A trim is thorough if the holes that it leaves add up to at most this share of what it releases.
-const THOROUGH_WITHIN: u64 = 24;
-/// How far is far, for [`TrimLoop::prefers_growth_to`].
+/// A trim is *thorough* if it releases at least this many times the idle bytes that it has to leave.
+const RELEASED_PER_BYTE_LEFT: u64 = 16;
+/// A loop stitches once it is within this of its last peak, and more than this above what its demand justifies.
 const TOLERANCE: u64 = 160 * MIB;
 
 /// What a pool has seen of its trims. A *round* is the time between two.
@@ -27,7 +27,8 @@ pub(crate) struct TrimLoop {
     /// The most bytes that the pool has had in this round, and in the one before.
     peak: u64,
     last_peak: u64,
-    was_thorough: bool,
+    idle_after_trim: u64,
+    thorough_in_a_row: u32,
 }
 
 impl TrimLoop {
@@ -40,21 +41,27 @@ impl TrimLoop {
         self.released_since_miss += bytes;
     }
 
-    /// Notes a large request that no hole holds, in a pool that has placed so many blocks, and whose holes have `idle` bytes.
-    pub fn note_miss(&mut self, allocations: u64, idle: u64) {
+    pub fn note_idle_after_trim(&mut self, bytes: u64) {
+        self.idle_after_trim = bytes;
+    }
+
+    /// Notes a large request that no hole holds, in a pool that has placed so many blocks.
+    pub fn note_miss(&mut self, allocations: u64) {
         self.allocations = self.allocations.max(allocations);
         let released = std::mem::take(&mut self.released_since_miss);
         if released > LEAST_TRIM.min(self.peak / 4) {
             let is_early = self.allocations < self.early_until;
             self.trims_in_a_row = if is_early { self.trims_in_a_row.saturating_add(1) } else { 1 };
             self.early_until = self.allocations + released / BYTES_PER_ALLOCATION;
-            self.was_thorough = idle <= released / THOROUGH_WITHIN;
+            let is_thorough = self.idle_after_trim <= released / RELEASED_PER_BYTE_LEFT;
+            self.thorough_in_a_row =
+                if is_thorough { self.thorough_in_a_row.saturating_add(1) } else { 0 };
             self.last_peak = std::mem::take(&mut self.peak);
         }
     }
 
     /// Whether the program is in such a loop. One that runs on, or grows beyond what it had, has left it.
-    pub fn is_running(&self) -> bool {
+    fn is_running(&self) -> bool {
         self.trims_in_a_row > TRIMS_OF_A_LOOP
             && self.allocations < self.early_until
             && self.peak <= self.last_peak + self.last_peak / 16
@@ -67,10 +74,10 @@ impl TrimLoop {
         self.is_running() && reserved <= tolerated
     }
 
-    /// The last round's peak, if the loop is running and its last trim was thorough. Few of its blocks outlive
-    /// a trim in the middle of a page then, so longer pages would keep only a little more.
+    /// The last round's peak, if the loop is running and its last trims were thorough. Few of its blocks outlive
+    /// a trim in the middle of a page then, so full or longer pages would keep only a little more.
     pub fn peak_if_thorough(&self) -> Option<u64> {
-        (self.is_running() && self.was_thorough).then_some(self.last_peak)
+        (self.is_running() && self.thorough_in_a_row > TRIMS_OF_A_LOOP).then_some(self.last_peak)
     }
 }
 
@@ -87,7 +94,7 @@ mod tests {
             trims.note_release(2000 * MIB);
             // A small block may need a page before any large one misses.
             trims.note_growth(PEAK - 1998 * MIB);
-            trims.note_miss(round * allocations_between, 0);
+            trims.note_miss(round * allocations_between);
         }
         trims
     }
@@ -101,7 +108,7 @@ mod tests {
     #[test]
     fn a_program_leaves_the_loop_by_running_on_or_by_growing() {
         let [mut runs_on, mut grows] = [100; 2].map(after_three_trims);
-        runs_on.note_miss(100_000, 0);
+        runs_on.note_miss(100_000);
         grows.note_growth(PEAK + PEAK / 10);
         assert!(!runs_on.is_running() && !grows.is_running());
     }

@@ -70,6 +70,8 @@ impl Pool {
             state.review.is_barred &= state.pages().spilled() > 0;
         }
         state.reset_demand();
+        let live = state.demand;
+        state.table.map_mut().note_trim(live);
         tracing::debug!(before, after = state.table.held_bytes(), "trimmed");
         Ok(before - state.table.held_bytes())
     }

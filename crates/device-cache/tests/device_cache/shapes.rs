@@ -263,9 +263,11 @@ fn what_outlives_each_trim_of_a_loop_keeps_no_more_as_the_loop_goes_on() {
 fn a_loop_whose_trims_leave_many_holes_keeps_the_usual_pages() {
     for config in both_settings() {
         let rig = Rig::sim();
-        let (cache, [a]) = rig.cache(config);
+        let (cache, [a, other]) = rig.cache(config);
         let mut kept = Vec::new();
         for _ in 0..12 {
+            // The first miss after each trim is of a stream that has no hole.
+            drop(other.alloc(100 * MIB).unwrap());
             kept.clear();
             drop(alloc_each(&a, 64, 64 * MIB));
             kept = Vec::from_iter(alloc_each(&a, 512, 8 * MIB).into_iter().step_by(8));
@@ -277,13 +279,18 @@ fn a_loop_whose_trims_leave_many_holes_keeps_the_usual_pages() {
 }
 
 #[test]
-fn a_model_loaded_into_one_warm_up_block_goes_back_in_short_pages() {
+fn results_that_a_loop_keeps_from_each_step_waste_no_more_as_it_goes_on() {
     for config in both_settings() {
         let rig = Rig::sim();
         let (cache, [a]) = rig.cache(config);
-        drop(a.alloc(6 * GIB).unwrap());
-        let _kept = every_second(&a, 128, 48 * MIB);
-        cache.trim().unwrap();
-        assert_eq!(cache.stats().reserved_bytes, 3 * GIB);
+        let (_weights, mut results) = (alloc_each(&a, 32, 256 * MIB), Vec::new());
+        for _ in 0..60 {
+            let before = alloc_each(&a, 8, 64 * MIB);
+            results.push(a.alloc(48 * MIB).unwrap());
+            drop((alloc_each(&a, 8, 64 * MIB), before));
+            cache.trim().unwrap();
+        }
+        let stats = cache.stats();
+        assert!(stats.reserved_bytes <= stats.allocated_bytes + 128 * MIB, "{stats:?}");
     }
 }

@@ -58,7 +58,7 @@ pub(super) struct Segment {
 pub(super) struct Store {
     heaps: [Heap; 2],
     segments: BTreeMap<usize, Segment>,
-    /// The bytes of all large blocks that have ever come back.
+    /// The bytes of the large blocks that have come back lately. Each new segment halves it, and unpinning clears it.
     returned_bytes: usize,
 }
 
@@ -95,6 +95,7 @@ impl Store {
             Extent { start: start as u64, len: len as u64, stamp: 0, region: start as u64 };
         self.heaps[segment.class as usize].attach(extent);
         self.segments.insert(start, segment);
+        self.returned_bytes /= 2;
     }
 
     fn is_whole_segment(&self, address: usize, size: usize) -> bool {
@@ -108,6 +109,7 @@ impl Store {
             both.filter_map(|class| Some((class, self.idle(class, 0).next()?))).next()?;
         let heap = &mut self.heaps[class as usize];
         heap.claim(range.id);
+        self.returned_bytes = 0;
         self.segments.remove(&(heap.detach(range.id).start as usize))
     }
 

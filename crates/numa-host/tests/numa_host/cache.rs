@@ -190,11 +190,16 @@ fn a_queue_of_batches_of_varied_sizes_pins_little_more_than_it_holds() {
 
 #[test]
 fn a_few_lasting_blocks_get_no_spare_room_for_one_that_was_freed() {
-    let rig = Rig::sim();
-    let cache = rig.cache(Config::new());
-    drop(cache.alloc::<u8>(2 * MIB).unwrap());
-    let _lasting = [4, 8, 16, 70, 64].map(|mib| cache.alloc::<u8>(mib * MIB).unwrap());
-    assert!(cache.stats().pinned_bytes <= 166 * MIB, "{:?}", cache.stats());
+    for (freed, is_trimmed) in [(2 * MIB, false), (200 * MIB, true)] {
+        let rig = Rig::sim();
+        let cache = rig.cache(Config::new());
+        drop(cache.alloc::<u8>(freed).unwrap());
+        if is_trimmed {
+            cache.trim().unwrap();
+        }
+        let _lasting = [4, 8, 16, 70, 64].map(|mib| cache.alloc::<u8>(mib * MIB).unwrap());
+        assert!(cache.stats().pinned_bytes <= 166 * MIB, "{:?}", cache.stats());
+    }
 }
 
 #[test]

@@ -129,7 +129,9 @@ pub trait Backing: Sized {
             Class::Large if !map.has_pages() => {
                 sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
-            Class::Large if map.trim_loop.is_running() => growth.least.next_multiple_of(page_len),
+            Class::Large if map.trim_loop.peak_if_thorough().is_some() => {
+                growth.least.next_multiple_of(page_len)
+            }
             Class::Large if growth.fills_pages => sizing::in_fuller_pages(growth.least, page_len),
             Class::Large => sizing::growth_step(
                 (growth.own_bytes.unwrap_or(map.reserved()), map.reserved()),
@@ -262,8 +264,7 @@ fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
         _ => {
             // Other processes, libraries and pools may hold part of the capacity.
             let room = backing.likely_room(request)?;
-            let len = sizing::page_for_odd_size(request, room, map.reserved() + room);
-            len.min(sizing::page_for_growth(growth.least, map.reserved()))
+            sizing::page_for_odd_size(request, room, map.reserved() + room)
         }
     };
     Ok((len / map.unit()).max(1) * map.unit())

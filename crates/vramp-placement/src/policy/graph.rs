@@ -219,7 +219,7 @@ impl GraphSpace {
             None => {
                 let recurrence = *recurrence.get_or_insert_with(|| {
                     let is_live = has_block_of(&self.heaps[Class::Large], request.size);
-                    note_miss(backing, (request.size, self.requests), &holes, is_live)
+                    note_miss(backing, (request.size, self.requests), is_live)
                 });
                 Shortfall { holes: &holes, need, may_stitch, ceiling, recurrence, own_run: None }
                     .stitch_or_grow(backing)?

@@ -128,7 +128,7 @@ fn stitch_or_grow<S: StreamMemory>(
         let recurrence = *recurrence.get_or_insert_with(|| {
             let is_live = stream.with_heaps(|it, _| has_block_of(&it[Class::Large], request.size));
             let miss = (request.size, stream.allocations());
-            note_miss(stream.backing_mut(), miss, holes.as_slice(), is_live)
+            note_miss(stream.backing_mut(), miss, is_live)
         });
         let own_run = match own_run_of(stream, request.span()) {
             Ok(run) => run,

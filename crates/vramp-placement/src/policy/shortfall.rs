@@ -51,11 +51,10 @@ pub(super) fn find_alias<B: Backing>(
 pub(super) fn note_miss(
     backing: &mut impl Backing,
     (size, allocations): (u64, u64),
-    holes: &[impl Hole],
     is_live: bool,
 ) -> Recurrence {
     let map = backing.map_mut();
-    map.trim_loop.note_miss(allocations, holes.iter().map(Hole::size).sum());
+    map.trim_loop.note_miss(allocations);
     let is_same_as_last = map.alias_budget.note_miss(size, allocations, map.count() as u64);
     if is_same_as_last || is_live { Recurrence::RecurringSize } else { Recurrence::OddSize }
 }
