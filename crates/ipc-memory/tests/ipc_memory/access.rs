@@ -9,7 +9,7 @@ use crate::rig::*;
 
 #[test]
 fn a_socket_is_private_and_replaces_only_a_dead_one() {
-    let rig = Rig::sim("::access::a_socket_is_private_and_replaces_only_a_dead_one");
+    let rig = Rig::sim();
     let mut producer = Peer::start(&rig);
     producer.run("pool");
     assert_eq!(rig.path("pool").metadata().unwrap().permissions().mode() & 0o777, 0o600);
@@ -28,7 +28,7 @@ fn a_socket_is_private_and_replaces_only_a_dead_one() {
 #[test]
 #[ignore = "needs root"]
 fn another_user_gets_in_only_if_both_sides_allow_it() {
-    let rig = Rig::sim("::access::another_user_gets_in_only_if_both_sides_allow_it");
+    let rig = Rig::sim();
     assert_eq!(unsafe { libc::geteuid() }, 0, "only root can start another user's process");
     let (own, mut stranger) = (rig.instance(), Peer::start_confined(&rig));
     let pool = rig.pool(Config::new().allow_user(NOBODY));

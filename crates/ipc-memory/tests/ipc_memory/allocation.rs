@@ -100,7 +100,7 @@ fn memory_that_is_given_up_during_its_zeroing_counts_until_it_returns() {
 
 #[test]
 fn what_has_been_dropped_and_has_finished_counts_against_no_quota() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let (_service, own) = (service(&rig, Config::new().quota(2 * MIB)), rig.instance());
     let mut client = client(&rig);
     (0..100).for_each(|_| drop(client.alloc(&own, MIB).unwrap()));

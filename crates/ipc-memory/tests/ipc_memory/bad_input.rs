@@ -86,7 +86,7 @@ fn assert_serves(rig: &Rig, pool: &SharedPool) {
 
 #[test]
 fn a_cut_altered_or_newer_ticket_is_refused_and_the_true_one_still_opens() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let (pool, own) = (rig.pool(Config::new()), rig.instance());
     let (ticket, mut importer) = (ticket_for(&pool, &own, KIB, 1), rig.importer(Config::new()));
     let (bytes, text) = (ticket.to_bytes(), ticket.to_string());
@@ -117,7 +117,7 @@ fn a_cut_altered_or_newer_ticket_is_refused_and_the_true_one_still_opens() {
 
 #[test]
 fn a_bad_message_ends_only_its_own_connection() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let (pool, _service) =
         (rig.pool(Config::new()), crate::allocation::service(&rig, Config::new()));
     let mut altered = hello(VERSION, POOL);
@@ -147,7 +147,7 @@ fn a_bad_message_ends_only_its_own_connection() {
 
 #[test]
 fn a_peer_of_version_1_is_answered_with_this_version() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let _pool = rig.pool(Config::new());
     let (socket, mut answer) = (raw_socket(&rig.path("pool")), [0; 6]);
     net::send(&socket, &hello_of_version_1(), SendFlags::empty()).unwrap();
@@ -157,7 +157,7 @@ fn a_peer_of_version_1_is_answered_with_this_version() {
 
 #[test]
 fn random_conversations_leave_the_services_whole() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let (pool, own) = (rig.pool(Config::new()), rig.instance());
     let (service, mut random) =
         (crate::allocation::service(&rig, Config::new().quota(GIB)), fastrand::Rng::with_seed(1));
@@ -187,7 +187,7 @@ fn random_conversations_leave_the_services_whole() {
 
 #[test]
 fn silent_and_deaf_peers_stall_nobody_and_their_number_is_bounded() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let (pool, path) = (rig.pool(Config::new().max_peers(3)), rig.path("pool"));
     let deaf = greeted(&path, POOL);
     let stale = |request: u64| frame(OPEN, &[&number(request)[..], &[0; 57]].concat());
@@ -213,14 +213,14 @@ fn silent_and_deaf_peers_stall_nobody_and_their_number_is_bounded() {
 
 #[test]
 fn a_peer_that_never_greets_is_dropped() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let _pool = rig.pool(hasty());
     assert_eq!(next_kind(&raw_socket(&rig.path("pool"))), None);
 }
 
 #[test]
 fn a_wrong_silent_or_newer_service_gives_a_typed_error() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let connect =
         |name: &str| refusal(AllocationClient::connect(rig.path(name), &rig.device, hasty()));
     let (_pool, _idle) =
@@ -261,7 +261,7 @@ fn a_wrong_silent_or_newer_service_gives_a_typed_error() {
 
 #[test]
 fn a_deaf_peer_pins_one_allocation_at_most() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let service = crate::allocation::service(&rig, Config::new().quota(16 * MIB));
     let deaf = greeted(&rig.path("service"), SERVICE);
     for request in (1..20).map(number) {
@@ -276,7 +276,7 @@ fn a_deaf_peer_pins_one_allocation_at_most() {
 
 #[test]
 fn one_process_cannot_take_every_place() {
-    let rig = Rig::sim("::bad_input::one_process_cannot_take_every_place");
+    let rig = Rig::sim();
     let _pool = rig.pool(Config::new().max_peers(8));
     let connect = || Importer::connect(rig.path("pool"), &rig.device, Config::new()).ok();
     let ours: Vec<_> = std::iter::from_fn(connect).collect();
@@ -286,7 +286,7 @@ fn one_process_cannot_take_every_place() {
 
 #[test]
 fn one_process_cannot_take_every_place_by_greeting_late() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let _pool = rig.pool(Config::new().max_peers(8));
     let sockets = [(); 8].map(|()| raw_socket(&rig.path("pool")));
     pause();
@@ -296,7 +296,7 @@ fn one_process_cannot_take_every_place_by_greeting_late() {
 
 #[test]
 fn a_second_connection_that_is_refused_leaves_the_first() {
-    let rig = Rig::sim("::bad_input::a_second_connection_that_is_refused_leaves_the_first");
+    let rig = Rig::sim();
     let _pool = rig.pool(Config::new().max_peers(4));
     let mut others = [(); 3].map(|()| crate::peer::Peer::start(&rig));
     others.iter_mut().for_each(|it| it.run("importer"));

@@ -154,7 +154,7 @@ fn a_send_to_a_peer_that_has_gone_fails(rig: &Rig) {
 
 #[test]
 fn a_capture_that_begins_during_a_receive_does_not_get_the_inbox() {
-    let rig = Rig::alone();
+    let rig = Rig::sim();
     let [mut sender, mut receiver] = pair_at(&rig, [Stage::Ready; 2], Config::new()).unwrap();
     let (own, mut message) = (rig.instance(), rig.instance().alloc(KIB).unwrap());
     let mut received = own.alloc(KIB).unwrap();
@@ -180,7 +180,7 @@ fn a_send_whose_copy_is_late_ends_the_connection(rig: &Rig) {
 
 #[test]
 fn a_refused_bind_leaves_the_listener_no_connection() {
-    let (rig, config) = (Rig::alone(), Config::new());
+    let (rig, config) = (Rig::sim(), Config::new());
     let (path, own) = (rig.path("listener"), rig.instance());
     let listener = Listener::bind(&path, config.clone()).unwrap();
     assert!(matches!(refusal(Listener::bind(&path, config.clone())), ErrorKind::PathInUse(_)));

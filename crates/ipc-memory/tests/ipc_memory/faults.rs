@@ -12,7 +12,7 @@ use crate::rig::*;
 /// Fails each call of `flow` in turn. The rig then checks that nothing is left.
 pub fn fail_each_call(flow: impl Fn(&Rig, &device_cache::Instance) -> Result<()>) {
     for calls in 0.. {
-        let rig = Rig::alone();
+        let rig = Rig::sim();
         let (simulator, own) = (rig.simulator.as_ref().unwrap(), rig.instance());
         simulator.inject(Fault::after(calls));
         let outcome = flow(&rig, &own);
@@ -68,7 +68,7 @@ fn a_failing_call_of_a_service_or_a_connection_loses_nothing() {
 #[test]
 fn a_ticket_that_could_not_be_mapped_opens_at_the_next_try() {
     use gpu_sys::Call::*;
-    let rig = Rig::sim("::faults::a_ticket_that_could_not_be_mapped_opens_at_the_next_try");
+    let rig = Rig::sim();
     let (mut producer, own) = (Peer::start(&rig), rig.instance());
     producer.run("pool");
     let (mut importer, ticket) =

@@ -80,7 +80,7 @@ fn a_failing_call_of_an_importer_loses_nothing() {
 
 #[test]
 fn a_bad_stale_or_orphaned_handle_is_refused() {
-    let (rig, config) = (Rig::alone(), Config::new());
+    let (rig, config) = (Rig::sim(), Config::new());
     let ((cache, own), open) = (exportable(&rig).unwrap(), |it: &[u8]| {
         refusal(MappedPages::open(&rig.device, it, config.clone()))
     });
@@ -115,7 +115,7 @@ fn a_failing_call_loses_nothing() {
 
 #[test]
 fn an_old_driver_unmaps_them_at_the_next_synchronisation() {
-    let rig = Rig::without_device_events("::");
+    let rig = Rig::without_device_events();
     let ((_cache, own), config) = (exportable(&rig).unwrap(), Config::new());
     let (server, buffer) =
         (PageServer::start(&rig.device, config.clone()), own.alloc(MIB).unwrap());

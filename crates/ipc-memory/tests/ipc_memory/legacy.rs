@@ -95,8 +95,7 @@ fn legacy_memory_is_freed_only_after_its_consumers_have_closed_it(rig: &Rig) {
 
 #[test]
 fn an_old_driver_closes_and_frees_legacy_memory_too() {
-    let rig =
-        Rig::without_device_events("::legacy::an_old_driver_closes_and_frees_legacy_memory_too");
+    let rig = Rig::without_device_events();
     let (pool, own) = (rig.pool(Config::new().backing(Backing::Legacy)), rig.instance());
     let mut consumer = Peer::start(&rig);
     ["legacy", "importer"].into_iter().for_each(|command| consumer.run(command));

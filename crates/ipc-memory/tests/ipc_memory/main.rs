@@ -2,6 +2,8 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "each test owns the memory that it uses")]
 
 #[macro_use]
+#[path = "../../../device-cache/tests/device_cache/both_backends.rs"]
+mod both_backends;
 mod rig;
 
 mod access;

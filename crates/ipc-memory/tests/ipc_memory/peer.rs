@@ -36,7 +36,7 @@ impl Peer {
 
     fn start_as(rig: &Rig, role: &str) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", rig.test, "--include-ignored", "--nocapture"]).env(ROLE, role);
+        command.args(["--exact", &rig.test, "--include-ignored", "--nocapture"]).env(ROLE, role);
         let mut child = command
             .current_dir(rig.path(""))
             .stdin(Stdio::piped())

@@ -16,78 +16,53 @@ pub const LONG: Duration = Duration::from_secs(20);
 /// A GPU's driver keeps this much for itself at most, such as for kernels that it has loaded.
 const DRIVERS_OWN: usize = 48 * MIB;
 
-/// Makes a test on the simulator, and an ignored one on a GPU, of each `fn(&Rig)`.
-macro_rules! on_both_backends {
-    ($($case:ident),* $(,)?) => {
-        mod on_sim {
-            $(#[test]
-            fn $case() {
-                super::$case(&crate::rig::Rig::sim(concat!(module_path!(), "::", stringify!($case))));
-            })*
-        }
-
-        #[cfg(feature = "cuda")]
-        mod on_cuda {
-            $(#[test]
-            #[ignore = "needs a GPU"]
-            fn $case() {
-                super::$case(&crate::rig::Rig::cuda(concat!(module_path!(), "::", stringify!($case))));
-            })*
-        }
-    };
-}
-
 pub struct Rig {
     pub device: Device,
     pub simulator: Option<Simulator>,
     /// The test that a peer process runs, in order to get here.
-    pub test: &'static str,
+    pub test: String,
     folder: tempfile::TempDir,
     baseline: (Resources, usize),
 }
 
 impl Rig {
-    pub fn sim(test: &'static str) -> Self {
-        Self::new(test, || {
+    pub fn sim() -> Self {
+        Self::new(|| {
             let simulator =
                 Simulator::with_config(sim::Config::new().progress(Progress::Seeded(1)));
             (simulator.driver().device(0).unwrap(), Some(simulator))
         })
     }
 
-    /// A simulator for a test that starts no peer.
-    pub fn alone() -> Self {
-        Self::sim("::")
-    }
-
     /// As `sim`, like a driver before CUDA 12.5.
-    pub fn without_device_events(test: &'static str) -> Self {
-        Self::new(test, || {
+    pub fn without_device_events() -> Self {
+        Self::new(|| {
             let config = sim::Config::new().progress(Progress::Seeded(1)).device_events(false);
             let simulator = Simulator::with_config(config);
             (simulator.driver().device(0).unwrap(), Some(simulator))
         })
     }
 
-    /// As `alone`, with work that finishes only when told to or waited for.
+    /// As `sim`, with work that finishes only when told to or waited for.
     pub fn with_manual_progress() -> Self {
-        Self::new("::", || {
+        Self::new(|| {
             let simulator = Simulator::new();
             (simulator.driver().device(0).unwrap(), Some(simulator))
         })
     }
 
     #[cfg(feature = "cuda")]
-    pub fn cuda(test: &'static str) -> Self {
-        Self::new(test, || (gpu_sys::Driver::cuda().unwrap().device(0).unwrap(), None))
+    pub fn cuda() -> Self {
+        Self::new(|| (gpu_sys::Driver::cuda().unwrap().device(0).unwrap(), None))
     }
 
-    fn new(test: &'static str, open: fn() -> (Device, Option<Simulator>)) -> Self {
+    fn new(open: fn() -> (Device, Option<Simulator>)) -> Self {
         crate::peer::serve_if_peer(|| open().0);
         let (device, simulator) = open();
         device.synchronize().unwrap();
         let baseline = (device.resources(), device.memory_info().unwrap().free);
-        let test = test.split_once("::").unwrap().1;
+        // The test harness names each test's thread after the test.
+        let test = std::thread::current().name().unwrap().to_owned();
         Self { device, simulator, test, folder: tempfile::tempdir().unwrap(), baseline }
     }
 

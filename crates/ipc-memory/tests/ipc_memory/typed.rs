@@ -33,7 +33,7 @@ fn both_sides_read_it_on_any_stream_and_a_reclaim_follows_that(rig: &Rig) {
 fn imported_weights_work_in_cublas() {
     use cudarc::cublas::{Asum, AsumConfig, CudaBlas};
 
-    let rig = Rig::cuda("::");
+    let rig = Rig::cuda();
     let (pool, a) = (rig.pool(Config::new()), rig.instance());
     let mut weights = pool.alloc(&a, 8).unwrap().into_typed().unwrap();
     weights.copy_from(&a.upload(&[1.5_f32, 2.0]).unwrap(), &a).unwrap();
