@@ -26,5 +26,5 @@ pub fn run(shell: &Shell) -> Result<()> {
     let test = test.env("CFLAGS", "-fsanitize=address");
     // Many tests forget things, or exit with them, on purpose. The simulator's ledger finds leaks.
     let test = test.env("ASAN_OPTIONS", "detect_leaks=0").arg("--exact");
-    Ok(test.args(SKIPPED.into_iter().flat_map(|name| ["--skip", name])).run()?)
+    Ok(test.args(crate::skipping(&SKIPPED)).run()?)
 }

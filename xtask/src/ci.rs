@@ -5,7 +5,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::matrix::{self, Cost, Row, row};
 use crate::needs::Need;
-use crate::{LIBRARIES, PORTABLE_FEATURES, UNOPTIMISED, python};
+use crate::{LIBRARIES, PORTABLE_FEATURES, UNOPTIMISED, python, skipping};
 
 /// The oldest bindings of cudarc that we support, a common one, and the newest, in which
 /// `CUmemLocation` has other fields. `.cargo/config.toml` pins one more.
@@ -54,7 +54,7 @@ fn tests(shell: &Shell) -> Vec<Row> {
     let library = ["--library", "target/debug/examples/libsimulated_runtime.so"];
     let c_suite = ["--suite", "c-library", "--simulated", "traces/gnn_sampled.csv.gz"];
     let c_suite = cmd!(shell, "target/debug/vramp-bench {c_suite...} {library...}");
-    let short_ones = LONG_TESTS.map(|name| ["--skip", name]).concat();
+    let short_ones = skipping(&LONG_TESTS);
     vec![
         row("tests", [cmd!(shell, "cargo test {ALL...} --no-fail-fast -- {short_ones...}")]),
         row(
@@ -86,7 +86,7 @@ fn gpu_tests(shell: &Shell) -> Result<Vec<Row>> {
     let mut traces = shell.read_dir("traces")?;
     traces.retain(|path| path.extension().is_some_and(|extension| extension == "gz"));
     let replay = |trace| cmd!(shell, "target/debug/vramp replay --backend cuda --verify {trace}");
-    let others = [CUBLAS, SERVER, HOPPER, ROOT, BROWSER, PICKLE].map(|it| ["--skip", it]).concat();
+    let others = skipping(&[CUBLAS, SERVER, HOPPER, ROOT, BROWSER, PICKLE]);
     Ok(vec![
         row("cuda: tests", ignored(shell, &others)).needs(&[Need::Gpu]),
         row("cuda: cuBLAS", ignored(shell, &[CUBLAS])).needs(&[Need::Cublas]),

@@ -41,6 +41,11 @@ const TEST_PROGRAMS: &str = "crates/vramp-stand-in/tests/programs";
 /// For builds whose tests are over sooner than optimising them would be.
 const UNOPTIMISED: [&str; 2] = ["--config", "profile.dev.opt-level=0"];
 
+/// The arguments that make a test program leave out the tests with these names.
+fn skipping<'a>(names: &[&'a str]) -> Vec<&'a str> {
+    names.iter().flat_map(|name| ["--skip", name]).collect()
+}
+
 /// The workspace's chores
 #[derive(Parser)]
 enum Task {

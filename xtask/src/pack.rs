@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 use crate::needs::Need;
 use crate::programs::{self, Kind, Program, RELEASE, release_build};
-use crate::{PORTABLE_FEATURES, TEST_PROGRAMS, python, torch};
+use crate::{PORTABLE_FEATURES, TEST_PROGRAMS, python, skipping, torch};
 
 const SCRIPT: &str = "run-gpu-checks.sh";
 
@@ -79,8 +79,6 @@ fn pack_python(shell: &Shell, folder: &Path) -> Result<()> {
 
 fn has_gpu_tests(shell: &Shell, executable: &Path) -> Result<bool> {
     // The script has its own ways to run the contract of `vramp run` and the server, whose tests need the repository.
-    let others = ["python_reads", "browser::", "run::", "compiled_kernels"]
-        .map(|it| ["--skip", it])
-        .concat();
+    let others = skipping(&["python_reads", "browser::", "run::", "compiled_kernels"]);
     Ok(cmd!(shell, "{executable} --list --ignored {others...}").read()?.contains(": test"))
 }
