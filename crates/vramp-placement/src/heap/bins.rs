@@ -21,22 +21,19 @@ pub(super) struct Bins {
     latest: BlockId,
     filled_rows: u64,
     filled_columns: [u32; ROWS],
-    heads: [BlockId; ROWS * COLUMNS],
+    /// The first range of each bin. Most heaps of most streams never list one, so the table's 8 KiB are
+    /// allocated when the first is listed.
+    heads: Box<[BlockId]>,
 }
 
 impl Bins {
     pub fn new() -> Self {
-        Self {
-            latest: NIL,
-            filled_rows: 0,
-            filled_columns: [0; ROWS],
-            heads: [NIL; ROWS * COLUMNS],
-        }
+        Self { latest: NIL, filled_rows: 0, filled_columns: [0; ROWS], heads: Box::default() }
     }
 
     #[inline(always)]
     pub fn head(&self, bin: usize) -> BlockId {
-        self.heads[bin]
+        self.heads.get(bin).copied().unwrap_or(NIL)
     }
 
     #[inline(always)]
@@ -64,12 +61,22 @@ impl Bins {
         }
         let node = &mut nodes[id];
         let bin = bin_of(node.len);
-        let next = std::mem::replace(&mut self.heads[bin], id);
+        let head = match self.heads.get_mut(bin) {
+            Some(head) => head,
+            None => &mut self.allocate_heads()[bin],
+        };
+        let next = std::mem::replace(head, id);
         node.prev_in_bin = NIL;
         node.next_in_bin = next;
         nodes[next].prev_in_bin = id;
         self.filled_columns[bin / COLUMNS] |= 1 << (bin % COLUMNS);
         self.filled_rows |= 1 << (bin / COLUMNS);
+    }
+
+    #[cold]
+    fn allocate_heads(&mut self) -> &mut [BlockId] {
+        self.heads = vec![NIL; ROWS * COLUMNS].into();
+        &mut self.heads
     }
 
     #[inline(always)]
