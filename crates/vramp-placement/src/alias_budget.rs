@@ -27,9 +27,8 @@ pub(crate) struct AliasBudget {
     /// A second balance, which aliases that are not [promising](Candidate::is_promising) must pay from
     /// too. Every page adds to it at the lower rate, so a loop's earnings do not go to such aliases.
     for_unpromising: u64,
-    /// The pool's count of allocations at the last miss, and at the last alias.
-    allocations: u64,
-    last_alias_at: u64,
+    /// How many blocks the pool has placed from its last alias to its last miss.
+    placed_since_alias: u64,
     /// How many pages it has.
     pages: u64,
     last_size: u64,
@@ -65,13 +64,13 @@ impl Candidate {
 }
 
 impl AliasBudget {
-    /// Notes a request that no hole and no alias holds, in a pool that has placed so many blocks and
-    /// has so many pages. Says whether the one before had the same size.
-    pub fn note_miss(&mut self, size: u64, allocations: u64, pages: u64) -> bool {
-        let earned = EARNED_FOR_ALLOCATION * allocations.saturating_sub(self.allocations);
+    /// Notes a request that no hole and no alias holds, in a pool that has `placed` so many blocks since
+    /// the last miss, and has so many pages. Says whether the one before had the same size.
+    pub fn note_miss(&mut self, size: u64, placed: u64, pages: u64) -> bool {
+        let earned = EARNED_FOR_ALLOCATION * placed;
         self.balance += earned.cast_signed();
         self.for_unpromising += earned;
-        self.allocations = self.allocations.max(allocations);
+        self.placed_since_alias += placed;
         self.pages = pages;
         let last = std::mem::replace(&mut self.last_size, size);
         if size != last {
@@ -91,7 +90,7 @@ impl AliasBudget {
 
     pub fn allows(&self, alias: Candidate) -> bool {
         // Frequent misses make the pool grow, which saves the budget for the rare ones that set the peak.
-        let is_rare = self.allocations - self.last_alias_at >= alias.pages;
+        let is_rare = self.placed_since_alias >= alias.pages;
         let is_affordable = is_rare && PRICE * alias.pages <= self.for_unpromising;
         let least_balance = if is_rare && alias.saves_greatly() { -self.overdraft() } else { 0 };
         (alias.is_promising() || is_affordable)
@@ -106,7 +105,7 @@ impl AliasBudget {
         if !alias.is_promising() {
             self.for_unpromising = self.for_unpromising.saturating_sub(PRICE * alias.pages);
         }
-        self.last_alias_at = self.allocations;
+        self.placed_since_alias = 0;
     }
 
     /// Growth lasts, so rare aliases with a great saving may borrow enough to map each page once more.
@@ -140,8 +139,8 @@ mod tests {
     #[test]
     fn a_rare_and_great_saving_may_overdraw_by_the_pools_pages() {
         let (mut budget, great) = (after_growing(true), Candidate { reserved: 1000, ..ALIAS });
-        let afforded = (1..).take_while(|miss| {
-            budget.note_miss(1000, 10 * miss, 100);
+        let afforded = (1..).take_while(|_| {
+            budget.note_miss(1000, 10, 100);
             budget.allows(great).then(|| budget.pay_for(great)).is_some()
         });
         assert_eq!(afforded.count(), 40 + 10);

@@ -97,6 +97,8 @@ pub struct PageMap<P, A> {
     pub peak_spilled: u64,
     /// Whether small blocks have taken memory from large ones.
     pub(crate) has_lent_to_small: bool,
+    /// The pool's count of allocations at the last miss.
+    pub(crate) allocations_at_miss: u64,
     pub(crate) alias_budget: AliasBudget,
     pub(crate) trim_loop: TrimLoop,
     pages: BTreeMap<u64, Page<P>>,
@@ -119,6 +121,7 @@ impl<P, A> PageMap<P, A> {
             peak_reserved: 0,
             peak_spilled: 0,
             has_lent_to_small: false,
+            allocations_at_miss: 0,
             alias_budget: AliasBudget::default(),
             trim_loop: TrimLoop::default(),
             pages: BTreeMap::new(),

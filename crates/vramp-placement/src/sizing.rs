@@ -12,8 +12,6 @@ pub const UNSPLIT_SLACK: u64 = 20 * MIB;
 /// The longest usual page of a general pool, which is that of PyTorch's expandable segments. Longer ones
 /// would save driver calls, but any page may come to hold a single short block, which keeps all of it.
 pub const MAX_PAGE: u64 = 20 * MIB;
-/// The page for a long request in a loop that trims.
-const TRIM_LOOP_PAGE: u64 = 32 * MIB;
 /// A device or a limit holds at least this many pages, unless requests are long for it.
 const PAGES_PER_CAPACITY: u64 = 512;
 /// A small device or limit does not give a request more pages than this.
@@ -39,13 +37,6 @@ pub(crate) fn is_short(room: u64, capacity: u64) -> bool {
 /// The longest page for a large request on a device, or under a limit, of `capacity`.
 pub(crate) fn longest_page(request: u64, capacity: u64) -> u64 {
     (capacity / PAGES_PER_CAPACITY).max(request / PAGES_PER_LONG_REQUEST).min(MAX_PAGE)
-}
-
-/// The longer page for a request in a loop that trims and has this `peak`. There is none near the `capacity`,
-/// where pages must pack tightly.
-pub(crate) fn page_in_trim_loop(request: u64, peak: u64, capacity: u64) -> Option<u64> {
-    let has_room = peak <= capacity / 4 * 3 && capacity / PAGES_PER_CAPACITY >= TRIM_LOOP_PAGE;
-    (has_room && request >= TRIM_LOOP_PAGE).then_some(TRIM_LOOP_PAGE)
 }
 
 /// The longest page for a request of a size that does not recur, when `room` is left.

@@ -18,10 +18,8 @@ const TOLERANCE: u64 = 160 * MIB;
 /// What a pool has seen of its trims. A *round* is the time between two.
 #[derive(Debug, Default)]
 pub(crate) struct TrimLoop {
-    /// The pool's count of allocations at the last miss.
-    allocations: u64,
-    /// Until this count, another trim is early.
-    early_until: u64,
+    /// For so many more allocations, another trim is early.
+    early_for: u64,
     trims_in_a_row: u32,
     released_since_miss: u64,
     /// The most bytes that the pool has had in this round, and in the one before.
@@ -45,14 +43,14 @@ impl TrimLoop {
         self.idle_after_trim = bytes;
     }
 
-    /// Notes a large request that no hole holds, in a pool that has placed so many blocks.
-    pub fn note_miss(&mut self, allocations: u64) {
-        self.allocations = self.allocations.max(allocations);
+    /// Notes a large request that no hole holds, in a pool that has `placed` so many blocks since the last such.
+    pub fn note_miss(&mut self, placed: u64) {
+        self.early_for = self.early_for.saturating_sub(placed);
         let released = std::mem::take(&mut self.released_since_miss);
         if released > LEAST_TRIM.min(self.peak / 4) {
-            let is_early = self.allocations < self.early_until;
+            let is_early = self.early_for > 0;
             self.trims_in_a_row = if is_early { self.trims_in_a_row.saturating_add(1) } else { 1 };
-            self.early_until = self.allocations + released / BYTES_PER_ALLOCATION;
+            self.early_for = released / BYTES_PER_ALLOCATION;
             let is_thorough = self.idle_after_trim <= released / RELEASED_PER_BYTE_LEFT;
             self.thorough_in_a_row =
                 if is_thorough { self.thorough_in_a_row.saturating_add(1) } else { 0 };
@@ -63,7 +61,7 @@ impl TrimLoop {
     /// Whether the program is in such a loop. One that runs on, or grows beyond what it had, has left it.
     fn is_running(&self) -> bool {
         self.trims_in_a_row > TRIMS_OF_A_LOOP
-            && self.allocations < self.early_until
+            && self.early_for > 0
             && self.peak <= self.last_peak + self.last_peak / 16
     }
 
@@ -74,10 +72,10 @@ impl TrimLoop {
         self.is_running() && reserved <= tolerated
     }
 
-    /// The last round's peak, if the loop is running and its last trims were thorough. Few of its blocks outlive
-    /// a trim in the middle of a page then, so full or longer pages would keep only a little more.
-    pub fn peak_if_thorough(&self) -> Option<u64> {
-        (self.is_running() && self.thorough_in_a_row > TRIMS_OF_A_LOOP).then_some(self.last_peak)
+    /// Whether the loop is running and its last trims were thorough. Few of its blocks outlive a trim
+    /// in the middle of a page then, so full pages would keep only a little more.
+    pub fn is_thorough(&self) -> bool {
+        self.is_running() && self.thorough_in_a_row > TRIMS_OF_A_LOOP
     }
 }
 
@@ -89,12 +87,12 @@ mod tests {
 
     fn after_three_trims(allocations_between: u64) -> TrimLoop {
         let mut trims = TrimLoop::default();
-        for round in 1..=3 {
+        for _ in 0..3 {
             trims.note_growth(PEAK);
             trims.note_release(2000 * MIB);
             // A small block may need a page before any large one misses.
             trims.note_growth(PEAK - 1998 * MIB);
-            trims.note_miss(round * allocations_between);
+            trims.note_miss(allocations_between);
         }
         trims
     }

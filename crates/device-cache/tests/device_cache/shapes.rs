@@ -232,14 +232,11 @@ fn a_loop_that_trims_stitches_nothing_and_seldom_asks_what_is_free() {
                 let _flowing = a.alloc(300 * MIB).unwrap();
                 gradients.push(a.alloc(8 * MIB).unwrap());
             }
-            let pages = cache.stats().driver_allocations - before.0.driver_allocations;
             cache.trim().unwrap();
-            (cache.stats().pages_moved - before.0.pages_moved, asked() - before.1, pages)
+            (cache.stats().pages_moved - before.0.pages_moved, asked() - before.1)
         });
         assert!(steps[1].0 > 0, "{steps:?}");
-        assert!(steps[3..].iter().all(|&(moved, asked, _)| moved == 0 && asked <= 4), "{steps:?}");
-        // Pages of 20 MiB would be over 135.
-        assert!(steps[3..].iter().any(|&(.., pages)| pages < 100), "{steps:?}");
+        assert!(steps[3..].iter().all(|&(moved, asked)| moved == 0 && asked <= 4), "{steps:?}");
     }
 }
 
@@ -275,6 +272,23 @@ fn a_loop_whose_trims_leave_many_holes_keeps_the_usual_pages() {
         }
         // A survivor keeps 28 MiB of such pages on average.
         assert!(cache.stats().reserved_bytes <= 64 * 28 * MIB, "{:?}", cache.stats());
+    }
+}
+
+#[test]
+fn the_pages_of_a_loop_that_trimmed_go_back_as_finely_as_any() {
+    for config in both_settings() {
+        let rig = Rig::sim();
+        let (cache, [a]) = rig.cache(config);
+        for _ in 0..4 {
+            drop(alloc_each(&a, 192, 64 * MIB));
+            cache.trim().unwrap();
+        }
+        drop(alloc_each(&a, 192, 64 * MIB));
+        let kept = Vec::from_iter(alloc_each(&a, 1536, 8 * MIB).into_iter().step_by(8));
+        cache.trim().unwrap();
+        // A survivor keeps 28 MiB on average in pages of 20 MiB.
+        assert!(cache.stats().reserved_bytes <= kept.len() * 28 * MIB, "{:?}", cache.stats());
     }
 }
 

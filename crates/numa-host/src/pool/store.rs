@@ -125,10 +125,16 @@ impl Store {
         let lengths = Vec::from_iter(large.map(|it| it.memory.size()));
         let idle = self.heaps[class as usize].free_len() as usize;
         let live = lengths.iter().sum::<usize>() - idle;
-        let for_varied =
-            spare_for_varied_sizes(size, lengths, (live, idle), self.returned_bytes >= live);
-        let for_creeping =
-            if live / MANY_BLOCKS < size { self.spare_for_creeping_size(size) } else { 0 };
+        let (is_one_of_many, replaces_blocks) =
+            (live / MANY_BLOCKS >= size, self.returned_bytes >= live);
+        // Blocks that come and go leave holes, however few they are.
+        let wanted_idle = match replaces_blocks {
+            true if live >= size => (live / 20).saturating_add(size.saturating_mul(3)),
+            false if is_one_of_many => live / 5,
+            _ => 0,
+        };
+        let for_varied = spare_for_varied_sizes(size, lengths, wanted_idle.saturating_sub(idle));
+        let for_creeping = if is_one_of_many { 0 } else { self.spare_for_creeping_size(size) };
         size.saturating_add(for_varied.max(for_creeping))
     }
 
@@ -155,26 +161,11 @@ impl Store {
 
 /// Blocks of varied sizes, such as a queue of batches, share segments, where their holes can merge. The
 /// more is idle already, the less is added, so the cache stops growing.
-fn spare_for_varied_sizes(
-    size: usize,
-    mut lengths: Vec<usize>,
-    (live, idle): (usize, usize),
-    replaces_blocks: bool,
-) -> usize {
+fn spare_for_varied_sizes(size: usize, mut lengths: Vec<usize>, missing_idle: usize) -> usize {
     lengths.sort_unstable();
     lengths.dedup();
     if lengths.len() < MANY_BLOCKS || lengths.contains(&size) {
         return 0;
     }
-    // Blocks that come and go leave holes, however few they are.
-    let wanted_idle = match replaces_blocks {
-        true if live >= size => (live / 20).saturating_add(size.saturating_mul(3)),
-        false if live / MANY_BLOCKS >= size => live / 5,
-        _ => 0,
-    };
-    wanted_idle
-        .saturating_sub(idle)
-        .saturating_mul(2)
-        .min(size.saturating_mul(MAX_SPARE_BLOCKS))
-        .min(MAX_SPARE)
+    missing_idle.saturating_mul(2).min(size.saturating_mul(MAX_SPARE_BLOCKS)).min(MAX_SPARE)
 }

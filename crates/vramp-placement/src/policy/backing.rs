@@ -62,6 +62,11 @@ impl Growth {
             limit,
         }
     }
+
+    /// What the pool has, or the stream if it keeps its memory.
+    pub(super) fn usable_bytes(&self, backing: &impl Backing) -> u64 {
+        self.own_bytes.unwrap_or(backing.map().reserved())
+    }
 }
 
 /// What makes a pool's pages and aliases.
@@ -129,12 +134,10 @@ pub trait Backing: Sized {
             Class::Large if !map.has_pages() => {
                 sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
-            Class::Large if map.trim_loop.peak_if_thorough().is_some() => {
-                growth.least.next_multiple_of(page_len)
-            }
+            Class::Large if map.trim_loop.is_thorough() => growth.least.next_multiple_of(page_len),
             Class::Large if growth.fills_pages => sizing::in_fuller_pages(growth.least, page_len),
             Class::Large => sizing::growth_step(
-                (growth.own_bytes.unwrap_or(map.reserved()), map.reserved()),
+                (growth.usable_bytes(self), map.reserved()),
                 page_len,
                 growth.request,
             ),
@@ -251,15 +254,7 @@ fn page_len<B: Backing>(backing: &B, growth: Growth) -> Result<u64, B::Error> {
         _ if !map.has_pages() || growth.class != Class::Large => sizing::GRANULE,
         Purpose::Region if let Some(len) = sizing::region_page(request) => len,
         _ if recurrence == Recurrence::RecurringSize => {
-            let longer = match map.trim_loop.peak_if_thorough() {
-                Some(peak) => sizing::page_in_trim_loop(
-                    request,
-                    peak,
-                    map.reserved() + backing.likely_room(request)?,
-                ),
-                None => None,
-            };
-            longer.unwrap_or(sizing::longest_page(request, backing.capacity()))
+            sizing::longest_page(request, backing.capacity())
         }
         _ => {
             // Other processes, libraries and pools may hold part of the capacity.

@@ -54,8 +54,10 @@ pub(super) fn note_miss(
     is_live: bool,
 ) -> Recurrence {
     let map = backing.map_mut();
-    map.trim_loop.note_miss(allocations);
-    let is_same_as_last = map.alias_budget.note_miss(size, allocations, map.count() as u64);
+    let placed = allocations.saturating_sub(map.allocations_at_miss);
+    map.allocations_at_miss += placed;
+    map.trim_loop.note_miss(placed);
+    let is_same_as_last = map.alias_budget.note_miss(size, placed, map.count() as u64);
     if is_same_as_last || is_live { Recurrence::RecurringSize } else { Recurrence::OddSize }
 }
 
@@ -88,7 +90,7 @@ impl<H: Hole> Shortfall<'_, H> {
             return Ok(backing.grow(in_one_piece)?.map(Outcome::Grown));
         }
         // Below the ceiling live blocks fill the pool, so the next ones will use what this one leaves.
-        let own = in_one_piece.own_bytes.unwrap_or(backing.map().reserved());
+        let own = in_one_piece.usable_bytes(backing);
         let fills_pages = self.recurrence == Recurrence::OddSize && sizing::fills_pages(own, len);
         if backing.map().reserved() + in_one_piece.least <= self.ceiling
             && let Some(extent) = backing.grow(Growth { fills_pages, ..in_one_piece })?
@@ -106,7 +108,7 @@ impl<H: Hole> Shortfall<'_, H> {
             len,
             pages: pages + missing.div_ceil(sizing::MAX_PAGE),
             saved: in_one_piece.least - missing,
-            reserved: self.own_run.map_or(backing.map().reserved(), |it| it.bytes),
+            reserved: own,
             size_recurs: self.recurrence != Recurrence::OddSize,
         };
         if self.recurrence != Recurrence::Captured
