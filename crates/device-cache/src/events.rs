@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gpu_sys::StreamId;
 use vramp_pages::{Change, Memory};
 use vramp_placement::{Class, Location, Page};
+use vramp_snapshot::shortage::Shortage;
 
 use crate::placement::Key;
 use crate::record::{Row, Tap};
@@ -40,7 +41,7 @@ pub enum Event<'a> {
     /// A request has found no room in its stream's heaps. No lock is held.
     Missed,
     /// A request has been refused.
-    Refused(&'a BlockRequest<'a>),
+    Refused(&'a BlockRequest<'a>, &'a Shortage),
     /// A trim has been asked for.
     Trimmed,
     /// The pool and its graph pools have gone to sleep.
@@ -104,10 +105,11 @@ impl Events {
                 self.count(|usage| usage.sub_locked(len, size));
                 entry.push(Row::Free { key });
             }
-            Event::Refused(BlockRequest { len, stream, site, .. }) => {
+            Event::Refused(BlockRequest { len, stream, site, .. }, shortage) => {
+                let shortage = Box::new(*shortage);
                 let mut entry = tap.entry();
                 entry.push_site(site.as_ref());
-                entry.push(Row::Refuse { len: *len as u64, stream: stream.id(), pool });
+                entry.push(Row::Refuse { len: *len as u64, stream: stream.id(), pool, shortage });
             }
             Event::Shared { key, stream } => tap.note(Row::Share { key, stream }),
             Event::LastUsed { key, stream } => tap.note(Row::Use { key, stream }),

@@ -1,47 +1,28 @@
-//! A refusal's cause in plain words. The report has the same names for the causes, but must infer a limit.
+//! A refusal's cause in plain words.
 
-use bytesize::ByteSize;
+use vramp_snapshot::shortage::Shortage;
 
 use crate::error::OutOfMemory;
 
 impl OutOfMemory {
     /// One sentence on why the request was refused, and one on what would help.
     pub fn verdict(&self) -> String {
-        let size = |bytes: usize| ByteSize(bytes as u64);
-        let held = self.live + self.cached + self.pending + self.other_pools;
-        let on_device = held + self.device_free.unwrap_or(0).saturating_sub(self.headroom);
-        let needed = self.live.saturating_add(self.requested);
-        let (title, advice) = if self.device_free.is_some() && self.requested > on_device {
-            (
-                "too large a request",
-                format!("It exceeds all {} that there is, so check its shape", size(on_device)),
-            )
-        } else if self.device_free.is_some() && needed > on_device {
-            let missing = needed - on_device;
-            let spill = vramp_snapshot::spill_gib((missing + self.spilled) as u64);
-            let advice = format!(
-                "Keep {} less live, or let it spill with VRAMP_CONF=spill:{spill}GiB",
-                size(missing)
-            );
-            ("too much live memory", advice)
-        } else if let Some(limit) = self.limit.filter(|&limit| limit < on_device) {
-            let wanted =
-                held.saturating_add(self.requested).max(limit) - (self.cached - self.unjoinable);
-            ("a limit", format!("Raise it to about {}, or keep less live", size(wanted)))
-        } else if needed + self.other_pools > on_device {
-            (
-                "memory kept by other pools",
-                "Delete the graphs or pools that are no longer needed".into(),
-            )
-        } else if needed + self.other_pools + self.pending > on_device {
-            ("pending frees", "Synchronize the streams that used the freed blocks first".into())
-        } else {
-            (
-                "fragmentation",
-                "Allocate the blocks that live long together, before the others".into(),
-            )
-        };
-        format!("The cause is {title}. {advice}.")
+        let (cause, advice) = self.shortage().verdict(self.requested as u64);
+        format!("The cause is {}. {advice}", cause.title())
+    }
+
+    pub(crate) fn shortage(&self) -> Shortage {
+        Shortage {
+            live: self.live as u64,
+            cached: self.cached as u64,
+            unjoinable: self.unjoinable as u64,
+            pending: self.pending as u64,
+            other_pools: self.other_pools as u64,
+            device_free: self.device_free.map(|it| it as u64),
+            headroom: self.headroom as u64,
+            limit: self.limit.map(|it| it as u64),
+            spilled: self.spilled as u64,
+        }
     }
 }
 

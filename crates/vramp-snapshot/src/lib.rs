@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. advice, constants, model, pickle
+// 1. constants, model, pickle, shortage
 // 2. error, runs
 // 3. check, pytorch, text
 // 4. file
@@ -21,7 +21,6 @@
 
 #![forbid(unsafe_code)]
 
-mod advice;
 mod check;
 mod constants;
 mod error;
@@ -30,9 +29,10 @@ mod model;
 mod pickle;
 mod pytorch;
 mod runs;
+#[doc(hidden)]
+pub mod shortage;
 mod text;
 
-pub use advice::spill_gib;
 pub use constants::{FORMAT_NAME, MAX_FILE_BYTES, VERSION};
 pub use error::Error;
 pub use file::Format;

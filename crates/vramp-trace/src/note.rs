@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use bytesize::ByteSize;
+
 /// Something to know when judging figures that come from a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -71,13 +73,15 @@ impl fmt::Display for Note {
             ),
             Self::Asleep { bytes } => write!(
                 f,
-                "{bytes} bytes were asleep at the end, and count as awake here, since PyTorch's history \
-                 has no entry for a sleep: record a trace with VRAMP_CONF=record:PATH"
+                "{:.2} was asleep at the end, and counts as awake here, since PyTorch's history \
+                 has no entry for a sleep: record a trace with VRAMP_CONF=record:PATH",
+ByteSize(bytes)
             ),
             Self::Spilled { bytes } => write!(
                 f,
-                "{bytes} bytes had spilled to the host at the end, and count as reserved here, since \
-                 PyTorch's history cannot tell host pages from the device's"
+                "{:.2} had spilled to the host at the end, and counts as reserved here, since \
+                 PyTorch's history cannot tell host pages from the device's",
+ByteSize(bytes)
             ),
             Self::OtherPeak { recorded } => write!(
                 f,
@@ -86,8 +90,9 @@ impl fmt::Display for Note {
             ),
             Self::LateStart { blocks, bytes } => write!(
                 f,
-                "the history starts late, with {bytes} bytes live in {}; PyTorch's memory \
+                "the history starts late, with {:.2} live in {}; PyTorch's memory \
                  includes what it had cached by then, and its driver calls do not",
+ByteSize(bytes),
                 counted(blocks)
             ),
             Self::HeldForOtherStreams { blocks } => write!(
@@ -115,7 +120,8 @@ impl fmt::Display for Note {
                 f,
                 "the history's segment entries do not lead to the final segments, as with \
                  `skip_actions` or a block that vramp stitched; so the recorded allocator's peak and \
-                 driver calls are unknown, and it held {reserved_at_end} bytes at the end"
+                 driver calls are unknown, and it held {:.2} at the end",
+ByteSize(reserved_at_end)
             ),
         }
     }

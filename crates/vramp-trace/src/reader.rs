@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use vramp_snapshot::shortage::Shortage;
+
 use crate::live::Live;
 use crate::table::Table;
 use crate::torch::{self, Cursor};
@@ -65,6 +67,12 @@ impl<'a> Reader<'a> {
     /// The call site of the allocation or refusal last returned.
     pub fn site(&self) -> Option<Site> {
         self.table().map_or_else(|| self.cursor()?.site(), Table::site)
+    }
+
+    /// Where vramp's memory was at the refusal last returned, if a recorded trace says so.
+    #[doc(hidden)]
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.table()?.shortage()
     }
 
     /// The file's own numbers for the streams so far, by index.

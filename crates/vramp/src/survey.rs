@@ -1,5 +1,6 @@
 //! A first pass through a file, which finds its faults before anything is replayed.
 
+use vramp_snapshot::shortage::Shortage;
 use vramp_trace::{Format, Note, Op, Original};
 
 use crate::failure::Failure;
@@ -50,6 +51,8 @@ pub struct Refusal {
     pub stream: usize,
     pub bytes: u64,
     pub live: u64,
+    /// Only a trace that vramp recorded has this.
+    pub shortage: Option<Shortage>,
 }
 
 impl Refusals {
@@ -86,7 +89,8 @@ impl Survey {
                 Op::Refused { bytes, stream, .. } => {
                     refusals.count += 1;
                     let (number, call, live) = (refusals.count, calls, requested - asleep());
-                    refusals.kept.push(Refusal { number, call, stream, bytes, live });
+                    let shortage = pass.reader.shortage();
+                    refusals.kept.push(Refusal { number, call, stream, bytes, live, shortage });
                     refusals.thin_to(MOST_KEPT_REFUSALS);
                 }
                 Op::OpenPool { pool, .. } => most_pools = most_pools.max(pool),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use gpu_sys::StreamId;
+use vramp_snapshot::shortage::Shortage;
 
 use crate::placement::Key;
 use crate::tracking::CallSite;
@@ -22,6 +23,7 @@ pub(crate) enum Row {
         len: u64,
         stream: StreamId,
         pool: PoolNumber,
+        shortage: Box<Shortage>,
     },
     /// Where the `Alloc` or `Refuse` right after it was called.
     Site(Arc<CallSite>),

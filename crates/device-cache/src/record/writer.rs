@@ -83,9 +83,9 @@ impl Writer {
                 self.requested -= len;
                 self.row("free", [Some(id), Some(len), Some(stream), None]);
             }
-            Row::Refuse { len, stream, pool } => {
-                let stream = self.number_of(stream);
-                self.row_with_site("refuse", [None, Some(len), Some(stream), column(pool)]);
+            Row::Refuse { len, stream, pool, shortage } => {
+                let numbers = [None, Some(len), Some(self.number_of(stream)), column(pool)];
+                self.row_with_site_and_name("refuse", numbers, &shortage.to_json());
             }
             Row::Use { key, stream } => self.use_row("use", key, stream),
             Row::Share { key, stream } => self.use_row("share", key, stream),
@@ -145,9 +145,18 @@ impl Writer {
 
     #[inline(always)]
     fn row_with_site(&mut self, op: &str, numbers: Numbers) {
-        let Some(site) = self.site.take() else { return self.row(op, numbers) };
+        match self.site {
+            None => self.row(op, numbers),
+            Some(_) => self.row_with_site_and_name(op, numbers, ""),
+        }
+    }
+
+    fn row_with_site_and_name(&mut self, op: &str, numbers: Numbers, name: &str) {
+        let Some(site) = self.site.take() else {
+            return self.row_with_text(op, numbers, ["", "", name]);
+        };
         let tag = site.tag.as_deref().unwrap_or_default();
-        self.row_with_text(op, numbers, [tag, &site.location.to_string(), ""]);
+        self.row_with_text(op, numbers, [tag, &site.location.to_string(), name]);
     }
 
     /// `texts` are the columns `tag`, `site` and `name`.

@@ -8,6 +8,8 @@ mod trace;
 
 use std::io::{BufRead, Read, Take};
 
+use vramp_snapshot::shortage::Shortage;
+
 use crate::limits::{LAST_HEADER_LINE, MAX_BLANK_RUN, MAX_ROW_BYTES, MAX_ROW_LINES};
 use crate::live::Live;
 use crate::{Cause, Error, Format, Limit, Op, Place, Site};
@@ -61,6 +63,12 @@ impl<'a> Table<'a> {
     pub fn site(&self) -> Option<Site> {
         self.recording.as_ref()?;
         Site::from_location(self.row.text(Column::Tag), self.row.text(Column::Site))
+    }
+
+    /// The figures are only an aid, so a field that does not hold them is no fault.
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.recording.as_ref()?;
+        serde_json::from_str(&self.row.field(Column::Name).to_ascii_lowercase()).ok()
     }
 
     pub fn next(&mut self, live: &mut Live) -> Result<Option<Op>, Cause> {

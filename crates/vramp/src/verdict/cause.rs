@@ -93,6 +93,11 @@ impl Facts {
         self.total().map_or(0, |total| self.missing_in(total))
     }
 
+    /// Whether the request would not fit even with nothing live.
+    pub fn is_too_large(&self) -> bool {
+        self.total().is_some_and(|total| self.bytes > total)
+    }
+
     pub fn cause(&self) -> Cause {
         if self.missing_on_device() > 0 {
             return Cause::TooMuchLive;

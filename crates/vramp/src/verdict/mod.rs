@@ -1,9 +1,11 @@
 //! Why the recorded program was refused a request, and what would help.
 
 mod cause;
+mod own;
 mod retry;
 mod words;
 
+use vramp_snapshot::shortage::Shortage;
 use vramp_trace::{Reader, Region, Still};
 
 use crate::failure::Failure;
@@ -44,12 +46,19 @@ impl Verdict {
         let mut retrier = Retrier::new(input, survey, settings);
         let mut verdicts = Vec::new();
         for (refusal, facts) in refusals.iter().zip(&facts).rev() {
-            let room = known_room(facts).or(limit);
+            // Where vramp itself refused, a retry tells something only under another limit.
+            let room = match refusal.shortage {
+                Some(shortage) => limit.filter(|_| limit != shortage.limit),
+                None => known_room(facts).or(limit),
+            };
             let retry = match room {
                 Some(room) => retrier.retry(refusal, facts, room)?,
                 None => Retry::Impossible,
             };
-            verdicts.push(Self::new(facts, room, retry));
+            verdicts.push(match refusal.shortage {
+                Some(shortage) => Self::of_own(shortage, facts, room.map(|room| (room, retry))),
+                None => Self::new(facts, room, retry),
+            });
         }
         verdicts.reverse();
         Ok(verdicts)
@@ -62,6 +71,28 @@ impl Verdict {
         let facts = Facts { bytes, live, memory, ..Facts::default() };
         let advice = words::advice_without_history(&facts, still.is_of_vramp());
         Self { advice, ..Self::new(&facts, known_room(&facts), Retry::Impossible) }
+    }
+
+    /// For a refusal by vramp, and how it went if it was `retried` under another limit.
+    fn of_own(shortage: Shortage, facts: &Facts, retried: Option<(u64, Retry)>) -> Self {
+        let shortage = own::with_all_live(shortage, facts.live);
+        let (cause, mut advice) = shortage.verdict(facts.bytes);
+        let figures = match retried {
+            Some((limit, retry)) => {
+                let figures =
+                    Self::new(&Facts { device_total: None, ..*facts }, Some(limit), retry);
+                advice = format!("{advice} {}", figures.advice);
+                figures
+            }
+            None => {
+                let on_device =
+                    Facts { live: facts.live.saturating_sub(shortage.spilled), ..*facts };
+                let figures = Self::new(&on_device, Some(own::room(&shortage)), Retry::Refused);
+                Self { live_bytes: facts.live, ..figures }
+            }
+        };
+        let reason = own::reason(&shortage, facts.device_total);
+        Self { cause: own::cause(cause), title: cause.title(), reason, advice, ..figures }
     }
 
     fn new(facts: &Facts, room: Option<u64>, retry: Retry) -> Self {

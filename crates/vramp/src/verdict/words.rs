@@ -1,6 +1,6 @@
 //! A verdict in plain words, the same on the page and in the terminal.
 
-use vramp_snapshot::spill_gib;
+use vramp_snapshot::shortage::spill_gib;
 
 use super::cause::{Cause, Facts, Memory};
 use super::retry::Retry;
@@ -8,9 +8,7 @@ use crate::output::size;
 
 pub fn title(facts: &Facts) -> &'static str {
     match facts.cause() {
-        Cause::TooMuchLive if facts.total().is_some_and(|total| facts.bytes > total) => {
-            "too large a request"
-        }
+        Cause::TooMuchLive if facts.is_too_large() => "too large a request",
         Cause::TooMuchLive => "too much live memory",
         Cause::Fragmentation => "fragmentation",
         Cause::PendingFrees => "pending frees",
@@ -134,6 +132,12 @@ fn remedy(facts: &Facts) -> String {
     let Memory { reserved, device_free, kept_by_pools, .. } = facts.memory.unwrap_or_default();
     let missing = facts.missing_on_device();
     match facts.cause() {
+        Cause::TooMuchLive if facts.is_too_large() => format!(
+            "At least {} was missing, and the request would not fit even alone, so check its shape. If \
+             that is right, let vramp put what is missing in host memory, with VRAMP_CONF=spill:{}GiB or more.",
+            size(missing),
+            spill_gib(missing)
+        ),
         Cause::TooMuchLive if missing > 0 => format!(
             "At least {} was missing, so it cannot fit on the device. Keep less live, ask for less, \
              or let vramp put what is missing in host memory, with VRAMP_CONF=spill:{}GiB or more.",

@@ -118,15 +118,40 @@ fn a_log_has_no_cause_and_is_retried_within_the_limit_that_is_given() {
 }
 
 #[test]
-fn a_recorded_trace_knows_only_the_size_of_its_gpu() {
-    let texts = [(2 << 30, "too_much_live", Some(false)), (200 << 20, "unknown", None)].map(
+fn a_recorded_trace_has_the_cause_that_the_cache_saw() {
+    // Of 1 GiB, another program holds 400 MiB, and a second pool has 200 MiB live.
+    let of = |config: Config, mib: usize, args, cause, would_fit| {
+        let folder = Folder::new();
+        let simulator = Simulator::with_config(sim::Config::new().capacity(1 << 30));
+        let device = simulator.driver().device(0).unwrap();
+        let alloc =
+            |cache: &DeviceCache, mib: usize| cache.new_instance().unwrap().alloc(mib << 20);
+        let _other = alloc(&DeviceCache::new(&device).unwrap(), 400).unwrap();
+        let cache =
+            DeviceCache::with_config(&device, config.record(folder.path("trace.csv"))).unwrap();
+        let _live = alloc(&cache.create_pool("weights", Config::new()).unwrap(), 200).unwrap();
+        assert!(alloc(&cache, mib).is_err());
+        verdict(&folder.path("trace.csv"), args, cause, would_fit)
+    };
+    let limited = || Config::new().limit(300 << 20);
+    let texts = [
+        of(Config::new(), 2048, "", "too_much_live", Some(false)),
+        of(Config::new(), 500, "", "too_much_live", Some(false)),
+        of(limited(), 200, "", "limit", Some(false)),
+        of(limited(), 200, "--limit 300MiB", "limit", Some(false)),
+        of(limited(), 200, "--limit 500MiB", "limit", Some(true)),
+    ];
+    insta::assert_snapshot!(texts.concat());
+}
+
+#[test]
+fn a_trace_without_the_caches_figures_knows_only_the_size_of_its_gpu() {
+    let texts = [(2_u64 << 30, "too_much_live", Some(false)), (200 << 20, "unknown", None)].map(
         |(bytes, cause, would_fit)| {
             let folder = Folder::new();
-            let simulator = Simulator::with_config(sim::Config::new().capacity(1 << 30));
-            let config = Config::new().limit(100 << 20).record(folder.path("trace.csv"));
-            let cache = DeviceCache::with_config(&simulator.driver().device(0).unwrap(), config);
-            assert!(cache.unwrap().new_instance().unwrap().alloc(bytes).is_err());
-            verdict(&folder.path("trace.csv"), "", cause, would_fit)
+            let head = "op,id,bytes,stream,pool,tag,site,name\nversion,2,,,,,,\ndevice,0,1073741824,,,,,GPU";
+            let file = folder.file("trace.csv", &format!("{head}\nrefuse,,{bytes},0,,,,\n"));
+            verdict(&file, "", cause, would_fit)
         },
     );
     insta::assert_snapshot!(texts.concat());

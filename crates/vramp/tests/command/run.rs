@@ -150,6 +150,19 @@ fn the_page_names_the_programs_own_line() {
 }
 
 #[test]
+fn the_page_gives_the_cause_of_a_refusal() {
+    let host = Host::simulated();
+    let program = host.build("fill", &[]);
+    for (settings, title) in [("", "too much live memory"), ("limit:100MiB", "a limit")] {
+        let mut command = host.under_vramp("--report page.html", &program);
+        let ran = finish(command.arg("200000").env("VRAMP_CONF", settings));
+        let page = std::fs::read_to_string(host.0.path("page.html")).unwrap();
+        assert!(page.contains(&format!(r#""title":"{title}""#)), "{settings}: {}", ran.stderr);
+        assert!(!page.contains("The file does not show"), "{settings}");
+    }
+}
+
+#[test]
 fn children_are_served_and_so_is_a_program_under_two_commands() {
     let host = Host::simulated();
     host.build("fill", &[]);

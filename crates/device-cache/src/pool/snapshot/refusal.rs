@@ -30,7 +30,7 @@ impl Pool {
         mut report: OutOfMemory,
     ) -> Error {
         let events = member.map_or(&self.events, |member| &member.events);
-        events.emit(Event::Refused(request));
+        events.emit(Event::Refused(request, &report.shortage()));
         if request.may_block == MayBlock::No {
             return ErrorKind::OutOfMemory(report).into();
         }
