@@ -57,7 +57,7 @@ mod tests {
             (verdict(usize::MAX, [90, 0, 0, 0], None), "too large a request"),
             (
                 verdict(30, [90, 0, 0, 0], Some(95)),
-                "live memory. Keep 20 B less live, or let it spill with VRAMP_CONF=spill:1GiB",
+                "live memory. Keep 25 B less live, or let it spill with VRAMP_CONF=spill:1GiB",
             ),
             (verdict(8, [90, 0, 0, 0], Some(95)), "a limit. Raise it to about 98 B"),
             (verdict(30, [50, 0, 0, 40], None), "other pools"),

@@ -73,26 +73,36 @@ impl Shortage {
         sum([self.held(), self.device_free.unwrap_or(0).saturating_sub(self.headroom)])
     }
 
+    /// The most that the cache could have had.
+    pub fn room(&self) -> u64 {
+        self.on_device().min(self.limit.unwrap_or(u64::MAX))
+    }
+
     /// Why `requested` bytes were refused, and a sentence on what would help.
     pub fn verdict(&self, requested: u64) -> (Cause, String) {
         let (on_device, needed) = (self.on_device(), sum([self.live, requested]));
-        if self.device_free.is_some() && requested > on_device {
-            let all = ByteSize(on_device);
+        // Where the driver would not say what is free, a limit is the likelier cause.
+        let device_is_short =
+            needed > on_device && (self.device_free.is_some() || self.limit.is_none());
+        if device_is_short && self.device_free.is_some() && requested > self.room() {
+            let all = ByteSize(self.room());
             (Cause::TooLarge, format!("It exceeds all {all} that there is, so check its shape."))
-        } else if self.device_free.is_some() && needed > on_device {
-            let missing = ByteSize(needed - on_device);
+        } else if device_is_short {
+            let missing = ByteSize(needed - self.room());
             let spill = spill_gib(sum([missing.0, self.spilled]));
             let advice = format!(
                 "Keep {missing} less live, or let it spill with VRAMP_CONF=spill:{spill}GiB."
             );
             (Cause::TooMuchLive, advice)
-        } else if let Some(limit) = self.limit.filter(|&limit| limit < on_device) {
+        } else if let Some(limit) =
+            self.limit.filter(|&limit| limit < on_device || self.device_free.is_none())
+        {
             let joinable = self.cached.saturating_sub(self.unjoinable);
             let wanted = ByteSize(sum([self.held(), requested]).max(limit) - joinable);
             (Cause::Limit, format!("Raise it to about {wanted}, or keep less live."))
-        } else if sum([needed, self.other_pools]) > on_device {
+        } else if self.other_pools > 0 && sum([needed, self.other_pools]) > on_device {
             (Cause::OtherPools, "Delete the graphs or pools that are no longer needed.".into())
-        } else if sum([needed, self.other_pools, self.pending]) > on_device {
+        } else if self.pending > 0 && sum([needed, self.other_pools, self.pending]) > on_device {
             (
                 Cause::PendingFrees,
                 "Synchronize the streams that used the freed blocks first.".into(),

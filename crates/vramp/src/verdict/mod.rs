@@ -46,9 +46,12 @@ impl Verdict {
         let mut retrier = Retrier::new(input, survey, settings);
         let mut verdicts = Vec::new();
         for (refusal, facts) in refusals.iter().zip(&facts).rev() {
-            // Where vramp itself refused, a retry tells something only under another limit.
+            // Where vramp itself refused, a retry tells something only under another limit that the
+            // device had room for. It has no spill, so it cannot follow a program that had.
             let room = match refusal.shortage {
-                Some(shortage) => limit.filter(|_| limit != shortage.limit),
+                Some(shortage) => limit.filter(|&it| {
+                    it != shortage.room() && it <= shortage.on_device() && shortage.spilled == 0
+                }),
                 None => known_room(facts).or(limit),
             };
             let retry = match room {
@@ -77,22 +80,22 @@ impl Verdict {
     fn of_own(shortage: Shortage, facts: &Facts, retried: Option<(u64, Retry)>) -> Self {
         let shortage = own::with_all_live(shortage, facts.live);
         let (cause, mut advice) = shortage.verdict(facts.bytes);
-        let figures = match retried {
-            Some((limit, retry)) => {
-                let figures =
-                    Self::new(&Facts { device_total: None, ..*facts }, Some(limit), retry);
-                advice = format!("{advice} {}", figures.advice);
-                figures
-            }
-            None => {
-                let on_device =
-                    Facts { live: facts.live.saturating_sub(shortage.spilled), ..*facts };
-                let figures = Self::new(&on_device, Some(own::room(&shortage)), Retry::Refused);
-                Self { live_bytes: facts.live, ..figures }
-            }
-        };
+        // What had spilled took no room, and the cause is not for these figures to tell.
+        let live = facts.live.saturating_sub(shortage.spilled);
+        let (room, retry) = retried.unwrap_or((shortage.room(), Retry::Refused));
+        let figures = Self::new(&Facts { live, device_total: None, ..*facts }, Some(room), retry);
+        if retried.is_some() {
+            advice = format!("{advice} {}", figures.advice);
+        }
         let reason = own::reason(&shortage, facts.device_total);
-        Self { cause: own::cause(cause), title: cause.title(), reason, advice, ..figures }
+        Self {
+            cause: own::cause(cause),
+            title: cause.title(),
+            reason,
+            advice,
+            live_bytes: facts.live,
+            ..figures
+        }
     }
 
     fn new(facts: &Facts, room: Option<u64>, retry: Retry) -> Self {

@@ -17,11 +17,6 @@ pub fn with_all_live(shortage: Shortage, live: u64) -> Shortage {
     }
 }
 
-/// The most that the cache could have had.
-pub fn room(shortage: &Shortage) -> u64 {
-    shortage.on_device().min(shortage.limit.unwrap_or(u64::MAX))
-}
-
 pub fn cause(cause: shortage::Cause) -> Cause {
     match cause {
         shortage::Cause::TooLarge | shortage::Cause::TooMuchLive => Cause::TooMuchLive,

@@ -140,6 +140,9 @@ fn a_recorded_trace_has_the_cause_that_the_cache_saw() {
         of(limited(), 200, "", "limit", Some(false)),
         of(limited(), 200, "--limit 300MiB", "limit", Some(false)),
         of(limited(), 200, "--limit 500MiB", "limit", Some(true)),
+        of(limited(), 500, "", "too_much_live", Some(false)),
+        of(Config::new().limit(600 << 20), 500, "", "too_much_live", Some(false)),
+        of(Config::new(), 500, "--limit 900MiB", "too_much_live", Some(false)),
     ];
     insta::assert_snapshot!(texts.concat());
 }
