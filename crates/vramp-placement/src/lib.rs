@@ -2,7 +2,7 @@
 // 1. heap
 // 2. request
 // 3. alias_budget, holes, recent, sizing, trim_loop
-// 4. aliases, heaps, pick
+// 4. aliases, heaps, mixed_sizes, pick
 // 5. page_map
 // 6. idle
 // 7. policy
@@ -39,6 +39,7 @@ mod heap;
 mod heaps;
 mod holes;
 mod idle;
+mod mixed_sizes;
 mod model;
 mod page_map;
 mod pick;

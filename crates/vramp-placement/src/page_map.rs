@@ -12,6 +12,7 @@ use crate::alias_budget::AliasBudget;
 use crate::aliases::Aliases;
 use crate::heap::{Extent, Heap};
 use crate::holes::Hole;
+use crate::mixed_sizes::MixedSizes;
 use crate::pick::Pick;
 use crate::request::{ByClass, Class};
 use crate::sizing;
@@ -100,6 +101,7 @@ pub struct PageMap<P, A> {
     /// The pool's count of allocations at the last miss.
     pub(crate) allocations_at_miss: u64,
     pub(crate) alias_budget: AliasBudget,
+    pub(crate) mixed_sizes: MixedSizes,
     pub(crate) trim_loop: TrimLoop,
     pages: BTreeMap<u64, Page<P>>,
     bytes_by_class: ByClass<u64>,
@@ -123,6 +125,7 @@ impl<P, A> PageMap<P, A> {
             has_lent_to_small: false,
             allocations_at_miss: 0,
             alias_budget: AliasBudget::default(),
+            mixed_sizes: MixedSizes::default(),
             trim_loop: TrimLoop::default(),
             pages: BTreeMap::new(),
             bytes_by_class: ByClass::default(),

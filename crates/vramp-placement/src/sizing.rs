@@ -19,7 +19,7 @@ const PAGES_PER_LONG_REQUEST: u64 = 32;
 /// A request gets no more pages than this for the sake of packing.
 const PAGES_PER_REQUEST: u64 = 64;
 /// From this size on, a request gets a page that ends with it, which its free leaves wholly idle.
-const OWN_PAGE: u64 = 8 * MIB;
+pub(crate) const OWN_PAGE: u64 = 8 * MIB;
 const MAX_SMALL_STEP: u64 = 12 * MIB;
 
 /// Beyond this, the driver's time for a page is mostly for its bytes, and longer ones save little.
@@ -68,16 +68,16 @@ pub(crate) fn growth_step((own, reserved): (u64, u64), page_len: u64, request: u
     page_len.min(if request >= OWN_PAGE { request } else { for_short_request })
 }
 
-/// Whether a request whose size does not recur gets [fuller pages](in_fuller_pages), on a stream that can use `own` bytes.
+/// Whether a request whose size does not recur gets [even pages](even_page), on a stream that can use `own` bytes.
 /// Pages that end with such blocks are short and many, which pays only while a few MiB matter.
-pub(crate) fn fills_pages(own: u64, request: u64) -> bool {
+pub(crate) fn odd_size_gets_even_pages(own: u64, request: u64) -> bool {
     own >= 4096 * MIB && request >= OWN_PAGE
 }
 
-/// Nine tenths of the pages that `bytes` need, which may be less than `bytes`. That saves about half of the extra pages,
-/// and a trim still leaves less than with full ones.
-pub(crate) fn in_fuller_pages(bytes: u64, page_len: u64) -> u64 {
-    bytes.div_ceil(page_len) * (page_len * 9 / 10)
+/// The length of pages that are all alike, wherever their blocks end. It is nine tenths of the `longest`, so that
+/// a trim leaves less around the live blocks than it does under expandable segments.
+pub(crate) fn even_page(longest: u64, unit: u64) -> u64 {
+    (longest * 9 / 10).next_multiple_of(unit)
 }
 
 /// What small blocks grow by when they have `reserved` bytes. It is generous, because their

@@ -14,6 +14,8 @@ const TRIMS_OF_A_LOOP: u32 = 2;
 const RELEASED_PER_BYTE_LEFT: u64 = 16;
 /// A loop stitches once it is within this of its last peak, and more than this above what its demand justifies.
 const TOLERANCE: u64 = 160 * MIB;
+/// A large pool may go further above its demand, by this share of it.
+const TOLERATED_SHARE: u64 = 256;
 
 /// What a pool has seen of its trims. A *round* is the time between two.
 #[derive(Debug, Default)]
@@ -68,7 +70,8 @@ impl TrimLoop {
     /// Whether to grow to `reserved` bytes rather than make an alias, which the next trim would unmap. Only
     /// where the pool nears its peak, and is far above the `ceiling` that its demand justifies, does an alias pay.
     pub fn prefers_growth_to(&self, reserved: u64, ceiling: u64) -> bool {
-        let tolerated = (ceiling + TOLERANCE).max(self.last_peak.saturating_sub(TOLERANCE));
+        let above_demand = ceiling + TOLERANCE + ceiling / TOLERATED_SHARE;
+        let tolerated = above_demand.max(self.last_peak.saturating_sub(TOLERANCE));
         self.is_running() && reserved <= tolerated
     }
 

@@ -293,6 +293,27 @@ fn the_pages_of_a_loop_that_trimmed_go_back_as_finely_as_any() {
 }
 
 #[test]
+fn short_blocks_that_outlive_the_long_ones_between_them_keep_about_one_page_each() {
+    for config in both_settings() {
+        // The last has long blocks of varied sizes.
+        for (long, short, spread) in
+            [(65536, 3072, 1), (65536, 2355, 1), (75264, 2355, 1), (80000, 2900, 30000)]
+        {
+            let (rig, mut random) = (Rig::sim(), fastrand::Rng::with_seed(1));
+            let (cache, [a]) = rig.cache(config.clone());
+            let layer =
+                |_| [long + random.usize(..spread), short].map(|kib| a.alloc(kib << 10).unwrap());
+            let layers = Vec::from_iter((0..300).map(layer));
+            let kept = Vec::from_iter(layers.into_iter().map(|[_long, short]| short));
+            cache.trim().unwrap();
+            // That is what they keep on average in pages of 20 MiB.
+            let bound = kept.len() * (20 * MIB + (short << 10));
+            assert!(cache.stats().reserved_bytes <= bound, "{long}, {short}: {:?}", cache.stats());
+        }
+    }
+}
+
+#[test]
 fn results_that_a_loop_keeps_from_each_step_waste_no_more_as_it_goes_on() {
     for config in both_settings() {
         let rig = Rig::sim();

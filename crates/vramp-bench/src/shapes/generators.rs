@@ -30,6 +30,7 @@ pub const SHAPES: &[(&str, Generator)] = &[
     ("evict_three_quarters", evict_three_quarters),
     ("large_then_evict", large_then_evict),
     ("comb", comb),
+    ("kept_statistics", kept_statistics),
     ("trim_each_step", trim_each_step),
 ];
 
@@ -218,6 +219,19 @@ fn survivors(program: &mut Program) {
         program.keep([result]);
         program.free(activations.into_iter().rev());
     }
+}
+
+/// Layers that each make a long activation and a short statistic of it. Only the statistics stay.
+fn kept_statistics(program: &mut Program) {
+    let (long, short) =
+        (program.size_between(32 * MIB, 128 * MIB), program.size_between(2 * MIB, 6 * MIB));
+    let layer = |_| {
+        let activation = program.alloc(long);
+        program.keep([short]);
+        activation
+    };
+    let activations = Vec::from_iter((0..16 * GIB / long).map(layer));
+    program.free(activations);
 }
 
 /// Requests of varying length on 64 streams. Each stream keeps its last output.

@@ -42,8 +42,8 @@ pub struct Growth {
     pub own_bytes: Option<u64>,
     /// What is known of that request.
     pub recurrence: Recurrence,
-    /// Whether to make its pages nearly full, rather than end them with the request.
-    pub fills_pages: bool,
+    /// Whether live blocks fill the pool, so that the next ones will use what this one leaves of its pages.
+    pub pool_is_full: bool,
     /// The pool must not reserve more than this in all.
     pub limit: u64,
 }
@@ -58,7 +58,7 @@ impl Growth {
             request: len,
             own_bytes: None,
             recurrence: Recurrence::OddSize,
-            fills_pages: false,
+            pool_is_full: false,
             limit,
         }
     }
@@ -126,7 +126,10 @@ pub trait Backing: Sized {
 
     /// Gets at least `growth.least` bytes, or nothing at all.
     fn grow(&mut self, growth: Growth) -> Attempt<Extent, Self::Error> {
-        let (map, page_len) = (self.map(), page_len(self, growth)?);
+        if growth.class == Class::Large {
+            self.map_mut().mixed_sizes.note_growth(growth.request, growth.least);
+        }
+        let (map, mut page_len) = (self.map(), page_len(self, growth)?);
         let generous = match growth.class {
             Class::Whole | Class::Spilled => growth.least,
             _ if map.purpose == Purpose::Graphs => sizing::graph_step(map.reserved()),
@@ -135,7 +138,10 @@ pub trait Backing: Sized {
                 sizing::segment_len(growth.least.next_multiple_of(map.unit()))
             }
             Class::Large if map.trim_loop.is_thorough() => growth.least.next_multiple_of(page_len),
-            Class::Large if growth.fills_pages => sizing::in_fuller_pages(growth.least, page_len),
+            Class::Large if gets_even_pages(self, growth) => {
+                page_len = sizing::even_page(page_len, map.unit());
+                growth.least.next_multiple_of(page_len)
+            }
             Class::Large => sizing::growth_step(
                 (growth.usable_bytes(self), map.reserved()),
                 page_len,
@@ -242,6 +248,16 @@ pub(super) fn acquire<B: Backing>(
         growth.recurrence != Recurrence::OddSize,
     );
     Ok(Some(extent))
+}
+
+/// Whether to make pages of one length for a large request, rather than pages that end with it.
+fn gets_even_pages(backing: &impl Backing, growth: Growth) -> bool {
+    let map = backing.map();
+    let has_long_pages =
+        map.purpose == Purpose::Region && sizing::region_page(growth.request).is_some();
+    let is_odd = growth.recurrence == Recurrence::OddSize
+        && sizing::odd_size_gets_even_pages(growth.usable_bytes(backing), growth.request);
+    growth.pool_is_full && !has_long_pages && (is_odd || map.mixed_sizes.is_pattern())
 }
 
 /// The longest page to make for a request.

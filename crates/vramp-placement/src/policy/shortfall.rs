@@ -89,11 +89,8 @@ impl<H: Hole> Shortfall<'_, H> {
         if !self.may_stitch || !backing::may_add_alias(backing) {
             return Ok(backing.grow(in_one_piece)?.map(Outcome::Grown));
         }
-        // Below the ceiling live blocks fill the pool, so the next ones will use what this one leaves.
-        let own = in_one_piece.usable_bytes(backing);
-        let fills_pages = self.recurrence == Recurrence::OddSize && sizing::fills_pages(own, len);
         if backing.map().reserved() + in_one_piece.least <= self.ceiling
-            && let Some(extent) = backing.grow(Growth { fills_pages, ..in_one_piece })?
+            && let Some(extent) = backing.grow(Growth { pool_is_full: true, ..in_one_piece })?
         {
             return Ok(Some(Outcome::Grown(extent)));
         }
@@ -108,7 +105,7 @@ impl<H: Hole> Shortfall<'_, H> {
             len,
             pages: pages + missing.div_ceil(sizing::MAX_PAGE),
             saved: in_one_piece.least - missing,
-            reserved: own,
+            reserved: in_one_piece.usable_bytes(backing),
             size_recurs: self.recurrence != Recurrence::OddSize,
         };
         if self.recurrence != Recurrence::Captured
