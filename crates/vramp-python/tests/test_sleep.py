@@ -265,7 +265,7 @@ def test_a_snapshot_of_sleeping_memory_gives_a_report(tags, tmp_path):
     torch.cuda.empty_cache()
     snapshot = torch.cuda.memory._snapshot()
     for traces, expected in [
-        (snapshot["device_traces"], "were asleep at the end"),
+        (snapshot["device_traces"], "was asleep at the end"),
         ([], f'"asleep":[[null,{SIZE}]]'),
     ]:
         (tmp_path / "job.pickle").write_bytes(pickle.dumps({**snapshot, "device_traces": traces}))
