@@ -164,7 +164,12 @@ impl Contents {
 
     fn put(&mut self, range: Range<u64>, source: Source) {
         const CHUNK: u64 = 1 << 20;
-        self.shared.gaps(&range).for_each(|part| self.private.insert(part, source.clone()));
+        for part in self.shared.gaps(&range) {
+            match source {
+                Source::Word(0) => self.private.remove(part),
+                _ => self.private.insert(part, source.clone()),
+            }
+        }
         for (backed, Backed { start, file }) in self.shared.overlapping(&range) {
             let part = overlap(backed, &range);
             if source == Source::Word(0) && file.clear(part.start - start..part.end - start) {

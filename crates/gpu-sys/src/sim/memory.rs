@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rangemap::RangeSet;
-
+use super::addresses::Addresses;
 use super::contents::Pieces;
 use super::handles::Handles;
 use super::order::{Clock, Point};
@@ -12,7 +11,6 @@ use crate::{DevicePtr, ErrorKind, PageFeatures, Resources};
 
 pub(super) const GRANULARITY: u64 = 2 << 20;
 const PLAIN_ALIGNMENT: u64 = 512;
-const ADDRESSES: Range<u64> = 0x1000_0000_0000..0x7000_0000_0000;
 
 pub(super) type Outcome<T> = Result<T, ErrorKind>;
 
@@ -56,7 +54,7 @@ pub(super) struct Memory {
     physical: BTreeMap<u64, Physical>,
     next_physical: u64,
     pages: Handles<u64>,
-    taken: RangeSet<u64>,
+    addresses: Addresses,
     reservations: BTreeMap<DevicePtr, u64>,
     windows: BTreeMap<DevicePtr, Window>,
     /// Physical ranges that have gone, for the machine to forget their contents and history.
@@ -76,7 +74,7 @@ impl Memory {
             physical: BTreeMap::new(),
             next_physical: 0,
             pages: Handles::new(),
-            taken: RangeSet::new(),
+            addresses: Addresses::new(),
             reservations: BTreeMap::new(),
             windows: BTreeMap::new(),
             returned: Vec::new(),
@@ -106,7 +104,7 @@ impl Memory {
         let padded = len.checked_next_multiple_of(PLAIN_ALIGNMENT).ok_or(ErrorKind::OutOfMemory)?;
         let start = self.find_addresses(padded, PLAIN_ALIGNMENT)?;
         let physical = self.add_physical(device, padded)?;
-        self.taken.insert(start..start + padded);
+        self.addresses.take(start..start + padded);
         let accesses = Clock::default();
         self.windows.insert(
             start,
@@ -120,7 +118,7 @@ impl Memory {
         let len = self.len_of(physical);
         let start = self.find_addresses(len, PLAIN_ALIGNMENT)?;
         self.hold(physical);
-        self.taken.insert(start..start + len);
+        self.addresses.take(start..start + len);
         let (accessors, accesses) = (vec![device], Clock::default());
         self.windows.insert(start, Window { len, physical, plain: true, accessors, accesses });
         Ok(start)
@@ -169,14 +167,14 @@ impl Memory {
 
     pub fn free(&mut self, start: DevicePtr) -> Outcome<()> {
         let len = self.remove_window(start, true)?.len;
-        self.taken.remove(start..start + len.next_multiple_of(PLAIN_ALIGNMENT));
+        self.addresses.give_back(start..start + len.next_multiple_of(PLAIN_ALIGNMENT));
         Ok(())
     }
 
     pub fn reserve(&mut self, len: u64, wish: DevicePtr) -> Outcome<DevicePtr> {
-        let is_free = ADDRESSES.contains(&wish) && !self.taken.overlaps(&(wish..wish + len));
+        let is_free = self.addresses.is_free(wish..wish.saturating_add(len));
         let start = if is_free { wish } else { self.find_addresses(len, GRANULARITY)? };
-        self.taken.insert(start..start + len);
+        self.addresses.take(start..start + len);
         self.reservations.insert(start, len);
         Ok(start)
     }
@@ -184,7 +182,7 @@ impl Memory {
     pub fn unreserve(&mut self, start: DevicePtr, len: u64) -> Outcome<()> {
         require(self.reservations.get(&start) == Some(&len) && self.is_vacant(start, len))?;
         self.reservations.remove(&start);
-        self.taken.remove(start..start + len);
+        self.addresses.give_back(start..start + len);
         Ok(())
     }
 
@@ -276,13 +274,8 @@ impl Memory {
         last.is_none_or(|(&other, window)| other + window.len <= start)
     }
 
-    /// The lowest addresses that fit, so that freed ones recur.
     fn find_addresses(&self, len: u64, align: u64) -> Outcome<DevicePtr> {
-        let fit = |gap: Range<u64>| {
-            let start = gap.start.next_multiple_of(align);
-            (gap.end.saturating_sub(start) >= len).then_some(start)
-        };
-        self.taken.gaps(&ADDRESSES).find_map(fit).ok_or(ErrorKind::OutOfMemory)
+        self.addresses.find(len, align).ok_or(ErrorKind::OutOfMemory)
     }
 
     fn add_physical(&mut self, device: usize, len: u64) -> Outcome<u64> {

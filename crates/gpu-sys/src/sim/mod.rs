@@ -23,6 +23,7 @@
 //! # Ok::<(), gpu_sys::Error>(())
 //! ```
 
+mod addresses;
 mod backend;
 mod captures;
 mod config;

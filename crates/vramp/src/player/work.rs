@@ -8,13 +8,14 @@ use vramp_trace::MAX_STREAMS;
 pub enum Checks {
     /// No work is queued.
     None,
-    /// Blocks are written when allocated, and read where the trace says so.
+    /// Blocks are written when allocated, and read where the trace says so, for the simulator to
+    /// find races. They get zeros, which it does not have to store.
     Ordering,
-    /// They are also read before they are freed.
+    /// Each gets a word that its neighbours in time do not have, and is also read before its free.
     Contents,
 }
 
-/// A buffer that is written once, with a word that its neighbours in time do not have.
+/// A buffer that is written once, with one word throughout.
 pub struct Marked {
     pub buffer: Buffer,
     /// A block is not written during a capture, since no graph is launched.
@@ -52,7 +53,10 @@ impl Work {
 
     pub fn write(&mut self, buffer: Buffer) -> Result<Marked> {
         self.blocks_marked = self.blocks_marked.wrapping_add(1);
-        let word = self.blocks_marked.wrapping_mul(0x9e37_79b9);
+        let word = match self.checks {
+            Checks::Contents => self.blocks_marked.wrapping_mul(0x9e37_79b9),
+            Checks::None | Checks::Ordering => 0,
+        };
         if self.checks != Checks::None {
             // SAFETY: the buffer owns its capacity, in the order of its own stream.
             unsafe { buffer.stream().fill_words(buffer.ptr(), buffer.capacity() / 4, word) }?;
