@@ -69,7 +69,7 @@ pub enum Suite {
     Ipc,
     /// What recording a trace costs
     Recording,
-    /// `vramp replay` on a million rows and on ten million. It needs no GPU
+    /// `vramp replay` and `vramp report` on a million rows and on ten million. It needs no GPU
     LongTraces,
 }
 

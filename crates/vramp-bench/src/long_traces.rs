@@ -1,4 +1,4 @@
-//! How the time and memory of `vramp replay` on the simulator grow with a trace's rows.
+//! How the time and memory of `vramp replay` and `vramp report` grow with a trace's rows.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -13,8 +13,9 @@ use crate::sampling::median;
 
 const RUNS: usize = 3;
 const STREAMS: u64 = 4;
-/// The rows and the live blocks. The third shows what memory does follow.
-const SHAPES: [(u64, usize); 3] = [(1_000_000, 2_000), (10_000_000, 2_000), (1_000_000, 200_000)];
+/// The rows and the live blocks. The last two show what the live blocks add.
+const SHAPES: [(u64, usize); 4] =
+    [(1_000_000, 2_000), (10_000_000, 2_000), (1_000_000, 20_000), (1_000_000, 200_000)];
 /// What the blocks are scaled to add up to, about.
 const LIVE_BYTES: usize = 8 << 30;
 
@@ -29,32 +30,46 @@ pub fn run() -> Result<()> {
     ensure!(vramp.exists(), "{} is missing; build it with the same profile", vramp.display());
     let folder = tempfile::tempdir()?;
     let trace = folder.path().join("trace.csv");
-    let mut costs = Vec::new();
+    let page = folder.path().join("page.html");
+    let (mut replays, mut reports) = (Vec::new(), Vec::new());
     for (rows, live) in SHAPES {
         eprintln!("running {rows} rows with {live} blocks live");
         write_trace(&trace, rows, live)?;
-        let runs: Vec<_> = (0..RUNS).map(|_| replay(&vramp, &trace)).collect::<Result<_>>()?;
-        let of = |figure: fn(&Cost) -> f64| median(runs.iter().map(figure).collect());
-        costs.push(Cost {
-            seconds: of(|it| it.seconds),
-            cpu_seconds: of(|it| it.cpu_seconds),
-            resident_mib: of(|it| it.resident_mib),
-        });
+        let command = |name| {
+            let mut command = Command::new(&vramp);
+            command.args([name, "--backend", "sim"]).arg(&trace);
+            command.env_remove("VRAMP_CONF").stdout(Stdio::null());
+            command
+        };
+        replays.push(median_cost(&mut command("replay"))?);
+        reports.push(median_cost(command("report").arg("-o").arg(&page))?);
     }
+    print_costs("Replay on the simulator", &replays);
+    print_costs("Report", &reports);
+    let growth = |costs: &[Cost], of: fn(&Cost) -> f64| Some(of(&costs[1]) / of(&costs[0]));
+    let [linear, flat] = [12.0, 1.5];
+    print_verdicts([
+        (
+            "Replay, ten times the rows: time",
+            Bound::AtMost(linear),
+            growth(&replays, |it| it.seconds),
+        ),
+        ("The same: CPU time", Bound::AtMost(linear), growth(&replays, |it| it.cpu_seconds)),
+        ("The same: memory", Bound::AtMost(flat), growth(&replays, |it| it.resident_mib)),
+        ("Report on a million rows, seconds", Bound::AtMost(5.0), Some(reports[0].seconds)),
+        ("Report on ten million rows, seconds", Bound::AtMost(50.0), Some(reports[1].seconds)),
+    ])
+}
+
+/// `costs` are those of [`SHAPES`].
+fn print_costs(title: &str, costs: &[Cost]) {
     let row = |((rows, live), cost): (&(u64, usize), &Cost)| {
         let figures =
             [cost.seconds, cost.cpu_seconds, cost.resident_mib].map(|it| format!("{it:.2}"));
         [rows.to_string(), live.to_string()].into_iter().chain(figures).collect()
     };
     let header = ["Rows", "Live blocks", "Seconds", "CPU seconds", "Peak resident, MiB"];
-    let rows = SHAPES.iter().zip(&costs).map(row);
-    print_table("Replay on the simulator", header.map(Into::into).into(), rows);
-    let ratio = |figure: fn(&Cost) -> f64| Some(figure(&costs[1]) / figure(&costs[0]));
-    print_verdicts([
-        ("Ten times the rows: time", Bound::AtMost(12.0), ratio(|it| it.seconds)),
-        ("Ten times the rows: CPU time", Bound::AtMost(12.0), ratio(|it| it.cpu_seconds)),
-        ("Ten times the rows: memory", Bound::AtMost(1.5), ratio(|it| it.resident_mib)),
-    ])
+    print_table(title, header.map(Into::into).into(), SHAPES.iter().zip(costs).map(row));
 }
 
 /// Blocks of random sizes and lifetimes on several streams, some used across them. No id recurs.
@@ -78,15 +93,24 @@ fn write_trace(path: &Path, rows: u64, live: usize) -> Result<()> {
     Ok(out.flush()?)
 }
 
-fn replay(vramp: &Path, trace: &Path) -> Result<Cost> {
-    let (mut command, start) = (Command::new(vramp), Instant::now());
-    command.args(["replay", "--backend", "sim"]).arg(trace).env_remove("VRAMP_CONF");
-    let id = command.stdout(Stdio::null()).spawn().context("cannot run vramp")?.id() as libc::pid_t;
+fn median_cost(command: &mut Command) -> Result<Cost> {
+    let runs: Vec<_> = (0..RUNS).map(|_| cost(command)).collect::<Result<_>>()?;
+    let of = |figure: fn(&Cost) -> f64| median(runs.iter().map(figure).collect());
+    Ok(Cost {
+        seconds: of(|it| it.seconds),
+        cpu_seconds: of(|it| it.cpu_seconds),
+        resident_mib: of(|it| it.resident_mib),
+    })
+}
+
+fn cost(command: &mut Command) -> Result<Cost> {
+    let start = Instant::now();
+    let id = command.spawn().context("cannot run vramp")?.id() as libc::pid_t;
     // SAFETY: the structure is plain numbers.
     let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
     // SAFETY: both outlive the call. Unlike `Child::wait`, it gives this one child's usage.
     let waited = unsafe { libc::wait4(id, &mut status, 0, &mut usage) };
-    ensure!(waited == id && status == 0, "the replay was not clean");
+    ensure!(waited == id && status == 0, "{command:?} did not end cleanly");
     let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
     Ok(Cost {
         seconds: start.elapsed().as_secs_f64(),

@@ -9,7 +9,7 @@ use super::table::Comparison;
 use crate::failure::Failure;
 use crate::gpu::Backend;
 use crate::input::{Input, Purpose};
-use crate::player::{self, Outcome, Player};
+use crate::player::{self, Checks, Outcome, Player};
 use crate::settings::Settings;
 use crate::survey::Survey;
 
@@ -68,7 +68,11 @@ impl Replays<'_> {
         let (gpu, config) =
             (survey.open_gpu(settings)?, settings.config_for(survey.format)?.strategy(strategy));
         let mut pass = input.pass(Purpose::Replaying)?.up_to(survey.calls);
-        let outcome = player::replay(&mut pass, &gpu, config, false, watch)?;
+        // Simulated work takes about half of a replay's time, and changes the figures only if it
+        // lags. Otherwise just the default strategy gets work, so that it is checked for races.
+        let needs_work = gpu.lag > 0 || strategy == Strategy::Paged;
+        let checks = if needs_work { Checks::usual(&gpu) } else { Checks::None };
+        let outcome = player::replay(&mut pass, &gpu, config, checks, watch)?;
         match (&outcome.first_hazard, outcome.leaked_resources) {
             (None, 0) => Ok(outcome),
             (Some(hazard), _) => Err(Failure::Check(strategy.to_string(), hazard.clone())),

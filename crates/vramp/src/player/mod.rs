@@ -18,7 +18,8 @@ use crate::gpu::Gpu;
 use crate::input::Pass;
 use pools::{Pools, Totals};
 use streams::Streams;
-use work::{Checks, Marked, Work};
+pub use work::Checks;
+use work::{Marked, Work};
 
 pub struct Player {
     /// Before the pools, so that open captures end first.
@@ -74,14 +75,9 @@ pub fn replay(
     pass: &mut Pass,
     gpu: &Gpu,
     config: Config,
-    verifies: bool,
+    checks: Checks,
     mut watch: impl FnMut(&Player) -> Result<(), Failure>,
 ) -> Result<Outcome, Failure> {
-    let checks = match (verifies, &gpu.simulator) {
-        (true, _) => Checks::Contents,
-        (false, Some(_)) => Checks::Ordering,
-        (false, None) => Checks::None,
-    };
     // The line in that warning would be the player's own.
     let config = config.watcher(Arc::new(NoSpillWarning));
     let cache = DeviceCache::with_config(&gpu.device, config.clone())?;

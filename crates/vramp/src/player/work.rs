@@ -4,6 +4,8 @@ use device_cache::Buffer;
 use gpu_sys::{Device, PlainMemory, Result, Stream};
 use vramp_trace::MAX_STREAMS;
 
+use crate::gpu::Gpu;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Checks {
     /// No work is queued.
@@ -13,6 +15,13 @@ pub enum Checks {
     Ordering,
     /// Each gets a word that its neighbours in time do not have, and is also read before its free.
     Contents,
+}
+
+impl Checks {
+    /// Only the simulator can find races.
+    pub fn usual(gpu: &Gpu) -> Self {
+        if gpu.simulator.is_some() { Self::Ordering } else { Self::None }
+    }
 }
 
 /// A buffer that is written once, with one word throughout.

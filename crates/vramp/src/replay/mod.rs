@@ -8,7 +8,7 @@ use device_cache::{Config, Strategy};
 
 use crate::failure::Failure;
 use crate::input::{self, Input, Purpose};
-use crate::player;
+use crate::player::{self, Checks};
 use crate::settings::Settings;
 use summary::Summary;
 
@@ -49,6 +49,7 @@ fn replay(args: &Args) -> Result<Summary, Failure> {
     let config = args.strategy.into_iter().fold(args.settings.config()?, Config::strategy);
     let mut pass = Input::open(&args.input, &[Purpose::Replaying])?.pass(Purpose::Replaying)?;
     let gpu = args.settings.open_gpu(pass.reader.device_memory())?;
-    let outcome = player::replay(&mut pass, &gpu, config, args.verify, |_| Ok(()))?;
+    let checks = if args.verify { Checks::Contents } else { Checks::usual(&gpu) };
+    let outcome = player::replay(&mut pass, &gpu, config, checks, |_| Ok(()))?;
     Ok(Summary::new(&gpu, &pass.reader, args.verify, outcome))
 }

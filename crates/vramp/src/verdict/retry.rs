@@ -6,7 +6,7 @@ use super::cause::{Cause, Facts};
 use crate::failure::Failure;
 use crate::gpu::{Backend, Gpu, Simulation, USUAL_CAPACITY};
 use crate::input::{Input, Purpose};
-use crate::player::{self, Player};
+use crate::player::{self, Checks, Player};
 use crate::settings::Settings;
 use crate::survey::{Refusal, Survey};
 
@@ -88,7 +88,7 @@ impl<'a> Retrier<'a> {
             .limit(limit)
             .spill(0);
         let mut pass = self.input.pass(Purpose::Replaying)?.up_to(call);
-        let outcome = player::replay(&mut pass, &gpu, config, false, watch)?;
+        let outcome = player::replay(&mut pass, &gpu, config, Checks::usual(&gpu), watch)?;
         Ok(is_granted && outcome.refusals == 0)
     }
 }

@@ -1,5 +1,6 @@
 //! `vramp compare`.
 
+use std::path::Path;
 use std::process::Stdio;
 
 use crate::job::Job;
@@ -10,21 +11,40 @@ fn the_table_has_pytorchs_own_figures_and_no_simulated_driver_pool() {
     insta::assert_snapshot!(vramp("compare", &repository("samples/train.pickle"), "").stdout);
 }
 
-#[test]
-fn each_row_is_what_a_replay_under_that_strategy_gives() {
-    let file = repository("samples/rmm_log.csv");
-    let json = vramp("compare", &file, "--lag 30 --json").json();
+fn assert_rows_are_replays(file: &Path, flags: &str) {
+    let json = vramp("compare", file, &format!("{flags} --json")).json();
     let rows = json["allocators"].as_array().unwrap();
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["paged", "segments", "binned", "direct"]);
     for (row, name) in rows.iter().zip(names) {
-        let alone = vramp("replay", &file, &format!("--lag 30 --json --strategy {name}")).json();
+        let alone = vramp("replay", file, &format!("{flags} --json --strategy {name}")).json();
         for key in ["peak_reserved_bytes", "driver_calls", "out_of_memory"] {
-            assert_eq!(row[key], alone[key], "{name}: {key}");
+            assert_eq!(row[key], alone[key], "{name}, {flags}: {key}");
         }
-        let waste = alone["peak_reserved_bytes"].as_u64().unwrap() - 24_320_971;
-        assert_eq!(row["waste_bytes"], waste);
+        let [reserved, requested] =
+            ["peak_reserved_bytes", "peak_requested_bytes"].map(|key| alone[key].as_u64().unwrap());
+        assert_eq!(row["waste_bytes"], reserved - requested);
+        assert_eq!(alone["hazards"], 0, "{name}, {flags}");
     }
+}
+
+#[test]
+fn each_row_is_what_a_replay_under_that_strategy_gives() {
+    let file = repository("samples/rmm_log.csv");
+    assert_rows_are_replays(&file, "--lag 30");
+    assert_eq!(vramp("compare", &file, "--json").json()["peak_requested_bytes"], 24_320_971);
+}
+
+/// `compare` queues no work for most strategies here, and `replay` does.
+#[test]
+fn the_rows_are_the_same_on_an_idle_gpu_with_blocks_that_other_streams_use() {
+    let block = |id: u64| format!("{id},{},{}", (id * 7 % 23 + 1) * 300_000, id % 4);
+    let step = |id: u64| {
+        let free = id.checked_sub(9).map(|old| format!(" free,{}", block(old)));
+        format!("alloc,{} use,{id},,{}{}", block(id), (id + 1) % 4, free.unwrap_or_default())
+    };
+    let rows: Vec<_> = (0..300).map(step).collect();
+    assert_rows_are_replays(&Folder::new().trace(&rows.join(" ")), "--backend sim");
 }
 
 #[test]
