@@ -73,12 +73,16 @@ fn the_latest_waker_is_woken_on_a_gpu() {
 fn a_lost_device_wakes_the_task_with_an_error() {
     let rig = Rig::sim();
     let (cache, [stream], dst) = (rig.cache(Config::new()), rig.streams(), rig.on_device(4, 0));
+    // The simulator runs work that is awaited, so the copy could otherwise finish before the fault.
+    let gate = hold(&stream);
     let mut completion = upload(&filled(&cache, 4, 0), &stream, dst);
     let (_, rings) = poll(&mut completion);
+    assert!(rings.recv_timeout(Duration::from_millis(10)).is_err());
     rig.simulator().inject(Fault::after(0).with(gpu_sys::ErrorKind::DeviceLost).lasting());
     rings.recv_timeout(LONG).unwrap();
     assert!(matches!(poll(&mut completion).0, Poll::Ready(Err(_))));
     rig.simulator().clear_faults();
+    gate.open();
 }
 
 #[test]
