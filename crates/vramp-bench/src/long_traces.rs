@@ -46,16 +46,11 @@ pub fn run() -> Result<()> {
     }
     print_costs("Replay on the simulator", &replays);
     print_costs("Report", &reports);
-    let growth = |costs: &[Cost], of: fn(&Cost) -> f64| Some(of(&costs[1]) / of(&costs[0]));
-    let [linear, flat] = [12.0, 1.5];
+    let growth = |of: fn(&Cost) -> f64| Some(of(&replays[1]) / of(&replays[0]));
     print_verdicts([
-        (
-            "Replay, ten times the rows: time",
-            Bound::AtMost(linear),
-            growth(&replays, |it| it.seconds),
-        ),
-        ("The same: CPU time", Bound::AtMost(linear), growth(&replays, |it| it.cpu_seconds)),
-        ("The same: memory", Bound::AtMost(flat), growth(&replays, |it| it.resident_mib)),
+        ("Replay, ten times the rows: time", Bound::AtMost(12.0), growth(|it| it.seconds)),
+        ("The same: CPU time", Bound::AtMost(12.0), growth(|it| it.cpu_seconds)),
+        ("The same: memory", Bound::AtMost(1.5), growth(|it| it.resident_mib)),
         ("Report on a million rows, seconds", Bound::AtMost(5.0), Some(reports[0].seconds)),
         ("Report on ten million rows, seconds", Bound::AtMost(50.0), Some(reports[1].seconds)),
     ])

@@ -11,28 +11,30 @@ fn the_table_has_pytorchs_own_figures_and_no_simulated_driver_pool() {
     insta::assert_snapshot!(vramp("compare", &repository("samples/train.pickle"), "").stdout);
 }
 
-fn assert_rows_are_replays(file: &Path, flags: &str) {
+/// Returns the peak of requested bytes, on which `compare` and every replay agree.
+fn assert_rows_are_replays(file: &Path, flags: &str) -> u64 {
     let json = vramp("compare", file, &format!("{flags} --json")).json();
     let rows = json["allocators"].as_array().unwrap();
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["paged", "segments", "binned", "direct"]);
+    let requested = json["peak_requested_bytes"].as_u64().unwrap();
     for (row, name) in rows.iter().zip(names) {
         let alone = vramp("replay", file, &format!("{flags} --json --strategy {name}")).json();
         for key in ["peak_reserved_bytes", "driver_calls", "out_of_memory"] {
             assert_eq!(row[key], alone[key], "{name}, {flags}: {key}");
         }
-        let [reserved, requested] =
-            ["peak_reserved_bytes", "peak_requested_bytes"].map(|key| alone[key].as_u64().unwrap());
-        assert_eq!(row["waste_bytes"], reserved - requested);
+        assert_eq!(alone["peak_requested_bytes"], requested, "{name}, {flags}");
+        let waste = alone["peak_reserved_bytes"].as_u64().unwrap() - requested;
+        assert_eq!(row["waste_bytes"], waste);
         assert_eq!(alone["hazards"], 0, "{name}, {flags}");
     }
+    requested
 }
 
 #[test]
 fn each_row_is_what_a_replay_under_that_strategy_gives() {
     let file = repository("samples/rmm_log.csv");
-    assert_rows_are_replays(&file, "--lag 30");
-    assert_eq!(vramp("compare", &file, "--json").json()["peak_requested_bytes"], 24_320_971);
+    assert_eq!(assert_rows_are_replays(&file, "--lag 30"), 24_320_971);
 }
 
 /// `compare` queues no work for most strategies here, and `replay` does.
