@@ -238,7 +238,9 @@ def main() -> int:
     targets.append(
         ("60 GiB with no backup, the slower way, s", "under 0.2", f"{slowest:.3f}", slowest < 0.2)
     )
-    targets.append(("The weights are whole", "yes", "yes" if is_whole else "no", is_whole))
+    targets.append(
+        ("The weights are unchanged after waking", "yes", "yes" if is_whole else "no", is_whole)
+    )
     return report_targets(targets)
 
 

@@ -24,7 +24,7 @@ pub fn measure(library: &CLibrary, busy: Option<&Stream>) -> Result<Vec<(String,
     // SAFETY: that is its signature.
     let find: Find = unsafe { library.function("vramp_find") }?;
     let mut cases = vec![
-        ("A pair in a pool with so many holes".into(), at_both(&|it| pair_in_pool(library, it))?),
+        ("A pair in a pool with N holes".into(), at_both(&|it| pair_in_pool(library, it))?),
         (
             "Finding a block by a pointer into it".into(),
             at_both(&|it| find_interior(library, find, it))?,
@@ -40,7 +40,7 @@ pub fn measure(library: &CLibrary, busy: Option<&Stream>) -> Result<Vec<(String,
     ];
     if let Some(busy) = busy {
         let times = at_both(&|count| pending(library, busy, count))?;
-        cases.push(("A pair with a recorded stream, so many pending".into(), times));
+        cases.push(("A pair with a recorded stream, while N such frees are pending".into(), times));
     }
     Ok(cases)
 }

@@ -78,7 +78,7 @@ fn targets(run: &Run, ours: &Figures) -> Vec<Target> {
         ("Later passes, times faster, geometric mean", AtLeast(3.0), geometric_mean(speedups())),
         ("Later passes, times faster, worst trace", AtLeast(1.0), speedups().reduce(f64::min)),
         ("First pass / torch-expandable, worst trace", AtMost(1.0), first_passes.reduce(f64::max)),
-        ("Share of the ten fixed-shape steps with driver calls", AtMost(0.3), last_call),
+        ("Share of gpt2_fixed's first pass before its last driver call", AtMost(0.3), last_call),
         (
             "Time at a million blocks / at a thousand, worse case",
             AtMost(3.0),
