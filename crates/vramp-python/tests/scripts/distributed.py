@@ -42,4 +42,5 @@ for wrap in [
     torch.testing.assert_close(torch.stack(list(losses(wrap))), expected, rtol=1e-4, atol=0)
     print("matches:", wrap.__name__, file=sys.stderr, flush=True)
 dist.destroy_process_group()
-print("trained under", torch.cuda.get_allocator_backend())
+# The ranks share their output, and `print` writes each argument by itself.
+print(f"trained under {torch.cuda.get_allocator_backend()}")
