@@ -532,8 +532,10 @@ enum vramp_status vramp_host_reset_totals(void);
 // block is reused only in that pool, and on the stream that it was allocated on. So graphs that
 // share a pool and a stream share their scratch, and must not run side by side.
 //
-// Once a stream has been destroyed and another with its handle allocates from the pool, the old
-// one's idle memory may be released, unless it had a live block during an announced capture.
+// Unregistered streams are an exception, once one of the pool's is found to have been destroyed. From
+// then on, when a new one allocates, the idle memory of the others may be released or go to a new
+// stream, until they allocate again. A stream keeps its memory if it allocated in a capture, or had
+// a live block during an announced one.
 enum vramp_status vramp_pool_retain(int device, struct vramp_pool_id pool);
 
 // Takes away a user. After the last, the pool's memory stays mapped until it is collected, or

@@ -35,14 +35,18 @@ impl Pool {
 
     /// Waits for the work on all memory freed so far. False if the deadline came first.
     pub fn wait_for_work(&self, deadline: Deadline) -> Result<bool> {
-        let timelines = self.timelines_of_freed_memory();
+        self.wait_for(&self.timelines_of_freed_memory(), deadline)
+    }
+
+    /// The same for the work that `timelines` have been given so far.
+    pub fn wait_for(&self, timelines: &[Arc<Timeline>], deadline: Deadline) -> Result<bool> {
         let wait = || {
             if self.hidden_captures.is_none() || deadline.left().is_zero() {
                 return timelines
                     .iter()
                     .try_fold(true, |all, it| Ok(it.wait(it.now(), deadline.left())? && all));
             }
-            match Timeline::wait_for_all(&timelines, &self.device) {
+            match Timeline::wait_for_all(timelines, &self.device) {
                 Err(error) if error.kind() == ErrorKind::HeldOff => Ok(false),
                 outcome => outcome.map(|()| true),
             }

@@ -14,6 +14,7 @@ mod pools;
 mod reclaim;
 mod routing;
 mod subpool;
+mod subpools;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -21,6 +22,7 @@ use std::sync::{Arc, Weak};
 use device_cache::graphs::internal::{FixedRange, put_off_spill};
 use device_cache::{Buffer, DeviceCache, ErrorKind, Instance};
 use gpu_sys::lock::{Mutex, rank};
+use gpu_sys::sync::{Scope, Timeline};
 use gpu_sys::{Device, DevicePtr, RawStream, Stream, StreamId};
 
 use crate::routes::Routes;
@@ -42,6 +44,8 @@ pub struct Framework {
     /// Where allocations go that no pool takes.
     pub cache: DeviceCache,
     default_instance: Instance,
+    /// Follows the work of every stream, whatever the settings, also of those that have been destroyed.
+    all_streams: Arc<Timeline>,
     pools: Mutex<rank::FrameworkPools, Pools>,
     /// The pool and the stream that each subpool serves. It is read under a subpool's lock.
     owners: Mutex<rank::Leaf, HashMap<u64, (PoolName, RawStream)>>,
@@ -121,10 +125,12 @@ impl Framework {
     /// and keeps a pool for as long as a graph that uses its memory may run.
     pub unsafe fn new(cache: DeviceCache) -> Result<Arc<Self>> {
         let default_instance = cache.default_instance()?;
+        let all_streams = Timeline::new(cache.device(), Scope::UnnamedStream);
         let (pools, owners, routes, announcements, captured_frees) = Default::default();
         Ok(Arc::new_cyclic(|this| Self {
             cache,
             default_instance,
+            all_streams,
             pools,
             owners,
             routes,

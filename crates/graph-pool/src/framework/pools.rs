@@ -1,6 +1,6 @@
 //! A framework's pools, their users, and finding the subpool for a stream.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use device_cache::{Buffer, CaptureError};
@@ -11,9 +11,15 @@ use vramp_placement::policy::Cutting;
 
 use super::homes::{Home, Kind};
 use super::subpool::{Identity, Owner, Role, Subpool};
+use super::subpools::{MayRelease, Subpools};
 use super::{Ask, Caller, Error, Framework, Result};
 use crate::internals::INTERNALS;
 use crate::pool::GraphPool;
+
+/// Making a subpool takes longer the more there are, so a pool reuses them once it has this many.
+const MAX_PENDING_SUBPOOLS: usize = 256;
+/// The same for their bytes in a pool with a source, which no shortage can release.
+const MAX_PENDING_OF_SOURCE: u64 = 1 << 30;
 
 /// Names a pool on one device. The framework chooses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +35,7 @@ pub(super) struct Pools {
 #[derive(Default)]
 struct Pool {
     users: u64,
-    subpools: Vec<Subpool>,
+    subpools: Subpools,
     lends: bool,
     source: Option<Arc<dyn SegmentSource>>,
     is_unsplit: bool,
@@ -39,11 +45,8 @@ struct Pool {
 
 /// A subpool that serves no more allocations. Graphs that outlive its pool may name its blocks, so
 /// its memory stays mapped until a trim or a shortage.
-#[derive(Clone)]
 pub(super) struct Released {
     pub pool: PoolName,
-    /// Whether its stream was destroyed, while the pool may live on.
-    pub is_abandoned: bool,
     /// Set if the pool was made for an unannounced capture. The stream's next one may take it over.
     of_capture_on: Option<Owner>,
     pub memory: GraphPool,
@@ -63,6 +66,12 @@ impl Pools {
     fn get(&mut self, name: PoolName) -> Result<&mut Pool> {
         let unknown = || Error::Invalid(format!("there is no pool ({}, {})", name.0, name.1));
         self.by_name.get_mut(&name).ok_or_else(unknown)
+    }
+
+    /// The subpools that have been set aside, and whose idle memory may be released.
+    pub fn releasable(&self) -> impl Iterator<Item = &Subpool> {
+        let without_source = self.by_name.values().filter(|pool| pool.source.is_none());
+        without_source.flat_map(|pool| pool.subpools.those_set_aside())
     }
 
     /// The memory of an unannounced capture on this stream whose graph has ended.
@@ -92,7 +101,7 @@ impl Framework {
         pool.users -= 1;
         let released = (pool.users == 0).then(|| pools.by_name.remove(&name)).flatten();
         drop(pools);
-        self.release_subpools(name, released.map(|pool| pool.subpools).unwrap_or_default(), false);
+        released.iter().for_each(|pool| self.release_subpools(name, &pool.subpools));
         Ok(())
     }
 
@@ -126,19 +135,21 @@ impl Framework {
     }
 
     pub(super) fn subpools_of(&self, name: PoolName) -> Result<Vec<Subpool>> {
-        self.pools.lock().get(name).map(|pool| pool.subpools.clone())
+        self.pools.lock().get(name).map(|pool| pool.subpools.all().cloned().collect())
     }
 
     pub(super) fn forget_empty_pools(&self) {
         let is_empty = |it: &mut Released| it.memory.stats().driver_allocations == 0;
-        let empty: Vec<_> = self.pools.lock().released.extract_if(.., is_empty).collect();
-        drop(empty);
+        let mut pools = self.pools.lock();
+        let released = Vec::from_iter(pools.released.extract_if(.., is_empty));
+        let set_aside =
+            Vec::from_iter(pools.by_name.values_mut().flat_map(|it| it.subpools.take_emptied()));
+        drop((pools, released, set_aside));
     }
 
     /// Notes that a capture is open, whose graph may name any pool's live blocks.
     pub(super) fn note_capture(&self) {
-        let pools = self.pools.lock();
-        pools.by_name.values().flat_map(|pool| &pool.subpools).for_each(Subpool::note_capture);
+        self.pools.lock().by_name.values_mut().for_each(|pool| pool.subpools.note_capture());
     }
 
     /// # Safety
@@ -203,14 +214,14 @@ impl Framework {
         Ok((unsafe { self.alloc_in((name, Role::Own), ask, caller) }?, name))
     }
 
-    fn release_subpools(&self, pool: PoolName, subpools: Vec<Subpool>, is_abandoned: bool) {
-        for subpool in subpools {
+    fn release_subpools(&self, pool: PoolName, subpools: &Subpools) {
+        for subpool in subpools.all() {
             // Its graphs may be running on any stream, and this instance's timeline covers them all.
             subpool.end_reservation(SyncPoint::now(INTERNALS.timeline(&self.default_instance)));
-            let Subpool { owner, memory, .. } = subpool;
-            let is_unregistered = matches!(owner.identity, Identity::Unregistered(..));
-            let of_capture_on = (pool.0 == PoolName::RESERVED && is_unregistered).then_some(owner);
-            self.pools.lock().released.push(Released { pool, is_abandoned, of_capture_on, memory });
+            let Subpool { owner, memory, .. } = subpool.clone();
+            let is_for_capture = pool.0 == PoolName::RESERVED && owner.is_unregistered();
+            let of_capture_on = is_for_capture.then_some(owner);
+            self.pools.lock().released.push(Released { pool, of_capture_on, memory });
         }
     }
 
@@ -239,21 +250,27 @@ impl Framework {
             if pool.source.is_some() || pool.is_unsplit {
                 owner.kind = Kind::Usual;
             }
-            if let Some(subpool) = pool.subpool_for(&owner, capture) {
+            if let Some(subpool) = pool.subpools.find(&owner, capture) {
                 return Ok(subpool);
             }
             pool.segments_for(&owner)
         };
+        if owner.is_unregistered()
+            && let Some(subpool) = self.take_over_subpool(name, &owner, capture)?
+        {
+            self.owners.lock().insert(subpool.id().get(), (name, owner.raw));
+            return Ok(subpool);
+        }
         self.forget_empty_pools();
         // This also lets the graphs that have ended release their pools.
         let known = self.caches().into_iter().flat_map(|cache| cache.private_pools());
-        let known = Vec::from_iter(known.map(|it| it.id.get()));
+        let known = BTreeSet::from_iter(known.map(|it| it.id.get()));
         let parent = if let Kind::Region(home) = &owner.kind { &home.cache } else { &self.cache };
         let inherited =
             (name.0 == PoolName::RESERVED).then(|| self.pools.lock().take_released(&owner));
         let memory =
             inherited.flatten().map_or_else(|| GraphPool::with_segments(parent, segments), Ok)?;
-        let (new, newest) = (Subpool::new(owner, memory), known.iter().max().copied());
+        let (new, newest) = (Subpool::new(owner, memory), known.last().copied());
         let mut owners = self.owners.lock();
         // Another thread may have added one since the list was made.
         owners.retain(|id, _| known.contains(id) || Some(*id) > newest);
@@ -261,27 +278,43 @@ impl Framework {
         drop(owners);
 
         let mut pools = self.pools.lock();
+        let subpools = &mut pools.get(name)?.subpools;
+        Ok(subpools.find(&new.owner, capture).unwrap_or_else(|| subpools.add(new.clone())))
+    }
+
+    /// Finds a new unregistered stream a subpool that an earlier one has left. Only a wait for the whole
+    /// device shows that the work on those is over, so it waits only when they have piled up.
+    fn take_over_subpool(
+        &self,
+        name: PoolName,
+        owner: &Owner,
+        capture: Option<CaptureId>,
+    ) -> Result<Option<Subpool>> {
+        let cache = INTERNALS.pool(&self.cache);
+        let (now, mut pools) = (SyncPoint::now(&self.all_streams), self.pools.lock());
         let pool = pools.get(name)?;
-        if let Some(subpool) = pool.subpool_for(&new.owner, capture) {
-            return Ok(subpool);
-        }
         // A source may count on getting nothing back while its pool lives.
-        let may_release = pool.source.is_none();
-        let is_abandoned = |old: &mut Subpool| {
-            may_release && old.owner.has_lost_handle_to(&new.owner) && !old.is_named_by_graph()
-        };
-        let abandoned = pool.subpools.extract_if(.., is_abandoned).collect();
-        pool.subpools.push(new.clone());
+        let may_release = if pool.source.is_none() { MayRelease::Yes } else { MayRelease::No };
+        pool.subpools.set_aside_others(&now, may_release);
+        let pending = Vec::from_iter(pool.subpools.pending().map(Subpool::idle_bytes));
         drop(pools);
-        self.release_subpools(name, abandoned, true);
-        Ok(new)
+        let stuck: u64 = if may_release == MayRelease::No { pending.iter().sum() } else { 0 };
+        let may_wait = capture.is_none() && !self.device().has_open_capture();
+        if may_wait
+            && (pending.len() >= MAX_PENDING_SUBPOOLS
+                || stuck > 0 && stuck > cache.room()?.min(MAX_PENDING_OF_SOURCE))
+        {
+            cache.wait_for(&[now.timeline], cache.deadline())?;
+        }
+        Ok(self.pools.lock().get(name)?.subpools.take_over(owner))
     }
 }
 
 impl Pool {
     fn while_empty(&mut self) -> Result<&mut Self> {
         let in_use = Error::InUse("the pool has allocated already");
-        self.subpools.is_empty().then_some(self).ok_or(in_use)
+        let is_empty = self.subpools.all().next().is_none();
+        is_empty.then_some(self).ok_or(in_use)
     }
 
     /// How a new subpool gets and cuts its memory, unless as the cache does.
@@ -290,19 +323,6 @@ impl Pool {
         let cutting = if self.is_unsplit { Cutting::TightUpTo(0) } else { Cutting::AsPyTorch };
         let is_plain = matches!(owner.kind, Kind::Plain(_));
         (self.source.is_some() || self.is_unsplit || is_plain).then_some((supply, cutting))
-    }
-
-    /// The stream's own or, in a capture, one that a destroyed stream with its handle has left.
-    fn subpool_for(&mut self, owner: &Owner, capture: Option<CaptureId>) -> Option<Subpool> {
-        if let Some(own) = self.subpools.iter().find(|it| it.owner.is(owner)) {
-            return Some(own.clone());
-        }
-        let capture = capture?;
-        let is_left =
-            |it: &&mut Subpool| it.owner.has_lost_handle_to(owner) && it.is_free_for(capture);
-        let left = self.subpools.iter_mut().find(is_left)?;
-        left.owner = owner.clone();
-        Some(left.clone())
     }
 }
 

@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use device_cache::graphs::internal::DeferredFree;
 use gpu_sys::sync::{Pending, Scope, Timeline};
 
-use super::pools::Released;
+use super::pools::Pools;
+use super::subpool::Subpool;
 use super::{Framework, PoolName, Result};
 use crate::internals::INTERNALS;
+use crate::pool::GraphPool;
 
 /// A freed block that recorded streams may still use.
 pub type Deferred = Pending<Box<dyn DeferredFree>>;
@@ -67,7 +69,10 @@ impl Framework {
 
     /// Returns the idle memory of the `chosen` released pools. It waits for the device if there is any.
     pub fn collect_pools(&self, chosen: impl Fn(PoolName) -> bool) -> Result<()> {
-        self.collect(|released| chosen(released.pool))
+        self.collect(|pools| {
+            let released = pools.released.iter().filter(|it| chosen(it.pool));
+            released.map(|it| it.memory.clone()).collect()
+        })
     }
 
     /// Follows the discovery that a stream has been destroyed.
@@ -76,17 +81,13 @@ impl Framework {
     /// idle. Once that is more than the device has left, other libraries may run short, and the
     /// wait is made.
     pub fn collect_if_crowded(&self) -> Result<()> {
-        let (pool, pools) = (INTERNALS.pool(&self.cache), self.pools.lock());
-        let abandoned =
-            pools.released.iter().filter(|it| it.is_abandoned).map(|it| it.memory.stats());
-        let in_pools: usize =
-            abandoned.map(|it| it.reserved_bytes.saturating_sub(it.allocated_bytes)).sum();
-        drop(pools);
+        let pool = INTERNALS.pool(&self.cache);
+        let in_pools: u64 = self.pools.lock().releasable().map(Subpool::idle_bytes).sum();
         let deferred = pool.group.deferred_frees.inspect(|list| list.bytes());
         self.homes.forget_twins(|_| false);
         let in_caches: u64 =
             self.caches().iter().map(|it| INTERNALS.pool(it).abandoned_bytes()).sum();
-        if in_pools as u64 + in_caches + deferred > pool.room()? {
+        if in_pools + in_caches + deferred > pool.room()? {
             let is_unnamed = |it: &Deferred| {
                 it.until.iter().any(|it| it.timeline.scope() == Scope::UnnamedStream)
             };
@@ -94,20 +95,19 @@ impl Framework {
             self.caches()
                 .iter()
                 .try_for_each(|it| INTERNALS.pool(it).trim_abandoned(pool.deadline()))?;
-            self.collect(|released| released.is_abandoned)?;
+            self.collect(|pools| pools.releasable().map(|it| it.memory.clone()).collect())?;
         }
         Ok(())
     }
 
-    fn collect(&self, chosen: impl Fn(&Released) -> bool) -> Result<()> {
+    fn collect(&self, choose: impl FnOnce(&Pools) -> Vec<GraphPool>) -> Result<()> {
         self.review_announcements();
         // The graphs of unannounced captures release their pools from the device's deferred queue.
         self.device().poll_deferred();
-        let mut released = self.pools.lock().released.clone();
-        released.retain(chosen);
-        let ids: Vec<_> = released.iter().map(|it| Some(it.memory.stats().id)).collect();
+        let chosen = choose(&self.pools.lock());
+        let ids: Vec<_> = chosen.iter().map(|it| Some(it.stats().id)).collect();
         self.wait_for_deferred_frees(|it| ids.contains(&it.value.graph_pool()))?;
-        released.iter().try_for_each(|it| it.memory.trim().map(drop))?;
+        chosen.iter().try_for_each(|it| it.trim().map(drop))?;
         self.forget_empty_pools();
         Ok(())
     }

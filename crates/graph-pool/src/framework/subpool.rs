@@ -74,9 +74,16 @@ impl Owner {
 
     /// Whether its stream has been destroyed, and `other` has the handle now.
     pub fn has_lost_handle_to(&self, other: &Self) -> bool {
-        let is_destroyed =
-            matches!(&self.identity, Identity::Unregistered(_, it) if it.strong_count() == 0);
-        is_destroyed && self.raw == other.raw && self.kind == other.kind
+        self.is_destroyed() && self.raw == other.raw && self.kind == other.kind
+    }
+
+    /// Whether its stream has been found to be destroyed.
+    pub fn is_destroyed(&self) -> bool {
+        matches!(&self.identity, Identity::Unregistered(_, it) if it.strong_count() == 0)
+    }
+
+    pub fn is_unregistered(&self) -> bool {
+        matches!(self.identity, Identity::Unregistered(..))
     }
 
     pub fn id(&self) -> Option<StreamId> {
@@ -89,9 +96,7 @@ impl Owner {
 }
 
 impl Subpool {
-    /// Programs find its idle memory in snapshots and use it, so none is released while it serves.
     pub fn new(owner: Owner, memory: GraphPool) -> Self {
-        memory.arena().state().users.entry(memory.0.user.id).and_modify(|it| it.keeps_all = true);
         Self { owner, memory, history: Arc::default() }
     }
 
@@ -125,9 +130,15 @@ impl Subpool {
         Ok(instance.adopt_block(placed, Some(&request)))
     }
 
-    /// Says whether there was room.
+    /// Says whether there was room. Such addresses are chosen because a saved graph names them.
     pub fn add_fixed(&self, fixed: &FixedRange) -> Result<bool> {
+        self.history.is_named_by_graph.store(true, Relaxed);
         self.memory.arena().add_fixed(fixed)
+    }
+
+    /// Programs find its idle memory in snapshots and use it, so none is released while it serves.
+    pub fn begin_reservation(&self) {
+        self.memory.arena().state().reserve_all(self.memory.0.user.id);
     }
 
     /// Lets a trim or a shortage release the idle memory, after `work`.
@@ -139,7 +150,21 @@ impl Subpool {
 
     /// Notes that a capture is open, which may name any live block.
     pub fn note_capture(&self) {
-        self.history.is_named_by_graph.fetch_or(self.memory.stats().live_buffers > 0, Relaxed);
+        self.history.is_named_by_graph.fetch_or(self.has_live_blocks(), Relaxed);
+    }
+
+    pub fn has_live_blocks(&self) -> bool {
+        self.memory.stats().live_buffers > 0
+    }
+
+    pub fn idle_bytes(&self) -> u64 {
+        let stats = self.memory.stats();
+        stats.reserved_bytes.saturating_sub(stats.allocated_bytes) as u64
+    }
+
+    /// Whether there is another clone of it: that of a saved layout, or of a request that is under way.
+    pub fn is_held_elsewhere(&self) -> bool {
+        Arc::strong_count(&self.history) > 1
     }
 
     pub fn is_named_by_graph(&self) -> bool {

@@ -91,7 +91,7 @@ pub(crate) struct ReservedRanges {
     /// Set if the user is a graph.
     launcher: Option<Launcher>,
     /// Whether it reserves the pool's other memory too, as a framework's pool does.
-    pub keeps_all: bool,
+    keeps_all: bool,
     pub ranges: RangeSet<u64>,
     aliases: Vec<Arc<AliasUses>>,
 }
@@ -276,6 +276,13 @@ impl Arena {
 impl State {
     pub fn clocks_of(&mut self, capture: CaptureId) -> Option<&mut CaptureClocks> {
         self.open.as_mut().filter(|open| open.id == capture).map(|open| &mut open.clocks)
+    }
+
+    /// Makes `user` reserve all the pool's memory, and the aliases of the blocks that are live.
+    pub fn reserve_all(&mut self, user: UserId) {
+        let reserved = self.users.entry(user).or_default();
+        reserved.keeps_all = true;
+        self.live.values().for_each(|block| reserved.add(&block.place));
     }
 
     /// The graphs that may touch any of these bytes.

@@ -72,8 +72,10 @@ fn collect(device: c_int, chosen: impl Fn(PoolName) -> bool) -> Status {
 /// block is reused only in that pool, and on the stream that it was allocated on. So graphs that
 /// share a pool and a stream share their scratch, and must not run side by side.
 ///
-/// Once a stream has been destroyed and another with its handle allocates from the pool, the old
-/// one's idle memory may be released, unless it had a live block during an announced capture.
+/// Unregistered streams are an exception, once one of the pool's is found to have been destroyed. From
+/// then on, when a new one allocates, the idle memory of the others may be released or go to a new
+/// stream, until they allocate again. A stream keeps its memory if it allocated in a capture, or had
+/// a live block during an announced one.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_pool_retain(device: c_int, pool: PoolId) -> Status {
     on_device(device, |it| it.retain_pool(pool.into()))

@@ -1,0 +1,128 @@
+//! The subpools of one pool, and what becomes of those whose streams may have been destroyed.
+//!
+//! Nothing reports that an unregistered stream has been destroyed. That shows only when a new stream
+//! gets its handle, and many handles are never given out again. So once a pool has seen one such
+//! stream go, each new one makes it *set aside* the subpools of all its other unregistered streams.
+//! A trim or a shortage may release the idle memory of those, and new streams may take them over. A
+//! stream that is alive after all gets its subpool back with its next request.
+
+use gpu_sys::CaptureId;
+use gpu_sys::sync::SyncPoint;
+
+use super::subpool::{Owner, Subpool};
+
+#[derive(Default)]
+pub(super) struct Subpools {
+    serving: Vec<Subpool>,
+    set_aside: Vec<SetAside>,
+    has_seen_destroyed_stream: bool,
+}
+
+struct SetAside {
+    subpool: Subpool,
+    /// The end of all work on its memory. `None` until it is seen to have no live block.
+    end: Option<SyncPoint>,
+}
+
+/// Whether a pool's memory may go back to where it came from while the pool lives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum MayRelease {
+    Yes,
+    No,
+}
+
+impl Subpools {
+    pub fn all(&self) -> impl Iterator<Item = &Subpool> {
+        self.serving.iter().chain(self.those_set_aside())
+    }
+
+    pub fn those_set_aside(&self) -> impl Iterator<Item = &Subpool> {
+        self.set_aside.iter().map(|it| &it.subpool)
+    }
+
+    /// Those that a new stream could take over, but for work that may still run on them.
+    pub fn pending(&self) -> impl Iterator<Item = &Subpool> {
+        let is_pending = |it: &&SetAside| it.end_if_vacant().is_some_and(|it| !it.is_known_done());
+        self.set_aside.iter().filter(is_pending).map(|it| &it.subpool)
+    }
+
+    pub fn add(&mut self, subpool: Subpool) -> Subpool {
+        subpool.begin_reservation();
+        self.serving.push(subpool.clone());
+        subpool
+    }
+
+    /// The stream's own or, in a capture, one that a destroyed stream with its handle has left.
+    pub fn find(&mut self, owner: &Owner, capture: Option<CaptureId>) -> Option<Subpool> {
+        if let Some(own) = self.serving.iter().find(|it| it.owner.is(owner)) {
+            return Some(own.clone());
+        }
+        if let Some(index) = self.set_aside.iter().position(|it| it.subpool.owner.is(owner)) {
+            let own = self.set_aside.remove(index).subpool;
+            return Some(self.add(own));
+        }
+        let capture = capture?;
+        let is_left =
+            |it: &&mut Subpool| it.owner.has_lost_handle_to(owner) && it.is_free_for(capture);
+        let left = self.serving.iter_mut().find(is_left)?;
+        left.owner = owner.clone();
+        Some(left.clone())
+    }
+
+    /// Gives `owner` the largest subpool that has no live block, and no work that may still run.
+    pub fn take_over(&mut self, owner: &Owner) -> Option<Subpool> {
+        let ready = self.set_aside.iter().enumerate().filter(|(_, it)| {
+            it.end_if_vacant().is_some_and(SyncPoint::is_known_done)
+                && it.subpool.owner.kind == owner.kind
+        });
+        let (index, _) = ready.max_by_key(|(_, it)| it.subpool.idle_bytes())?;
+        let mut subpool = self.set_aside.remove(index).subpool;
+        subpool.owner = owner.clone();
+        Some(self.add(subpool))
+    }
+
+    /// Follows the arrival of a new unregistered stream. `now` is the present end of the device's work.
+    pub fn set_aside_others(&mut self, now: &SyncPoint, may_release: MayRelease) {
+        self.has_seen_destroyed_stream |= self.serving.iter().any(|it| it.owner.is_destroyed());
+        let is_chosen = |it: &mut Subpool| {
+            self.has_seen_destroyed_stream
+                && it.owner.is_unregistered()
+                && !it.is_named_by_graph()
+                && !it.is_held_elsewhere()
+        };
+        for subpool in self.serving.extract_if(.., is_chosen) {
+            if may_release == MayRelease::Yes {
+                subpool.end_reservation(now.clone());
+            }
+            self.set_aside.push(SetAside { subpool, end: None });
+        }
+        for SetAside { subpool, end } in self.set_aside.iter_mut().filter(|it| it.end.is_none()) {
+            let is_vacant = !subpool.is_held_elsewhere() && !subpool.has_live_blocks();
+            *end = is_vacant.then(|| now.clone());
+        }
+    }
+
+    /// Notes that a capture is open. Its graph may name any live block, whose memory must then stay.
+    pub fn note_capture(&mut self) {
+        let with_blocks = self.set_aside.extract_if(.., |it| it.subpool.has_live_blocks());
+        for SetAside { subpool, .. } in Vec::from_iter(with_blocks) {
+            self.add(subpool);
+        }
+        self.serving.iter().for_each(Subpool::note_capture);
+    }
+
+    /// Removes those that were set aside and have no memory left, for the caller to drop.
+    pub fn take_emptied(&mut self) -> impl Iterator<Item = Subpool> {
+        let is_emptied = |it: &mut SetAside| {
+            !it.subpool.is_held_elsewhere() && it.subpool.memory.stats().driver_allocations == 0
+        };
+        self.set_aside.extract_if(.., is_emptied).map(|it| it.subpool)
+    }
+}
+
+impl SetAside {
+    /// A saved layout could bring blocks back to life in it, so it is not vacant while one holds it.
+    fn end_if_vacant(&self) -> Option<&SyncPoint> {
+        self.end.as_ref().filter(|_| !self.subpool.is_held_elsewhere())
+    }
+}
