@@ -156,3 +156,63 @@ def test_a_graph_keeps_a_block_of_a_stream_that_was_taken_for_gone(streams):
     torch.cuda.empty_cache()
     assert large_segments(pool) == {ptr}
     graph.replay()
+
+
+def test_a_graph_keeps_a_block_that_another_stream_allocated_and_freed_during_its_capture(streams):
+    pool, graph = having_seen_a_stream_go(torch.cuda.MemPool()), torch.cuda.CUDAGraph()
+    other = streams()
+    with allocating(pool, other):
+        empty(SIZE)
+    with torch.cuda.graph(graph):
+        with allocating(pool, other):
+            workspace = empty(SIZE)
+        ptr = scribble(workspace).data_ptr()
+        del workspace
+    with allocating(pool, streams()):
+        empty(512)
+    torch.cuda.empty_cache()
+    assert large_segments(pool) == {ptr}
+    graph.replay()
+
+
+def test_a_checkpoint_keeps_the_memory_of_its_streams(streams):
+    pool = having_seen_a_stream_go(torch.cuda.MemPool())
+    with allocating(pool, streams()):
+        ptr = empty(SIZE).data_ptr()
+    checkpoint = torch._C._cuda_getCheckpointState(0, pool.id)
+    with allocating(pool, streams()):
+        empty(512)
+    torch.cuda.empty_cache()
+    assert large_segments(pool) == {ptr}
+    del checkpoint
+
+
+def test_a_shortage_during_a_capture_releases_their_memory(streams):
+    base, pool = torch.cuda.memory_reserved(), having_seen_a_stream_go(torch.cuda.MemPool())
+    for _ in range(8):
+        with allocating(pool, streams()):
+            scribble(empty(SIZE))
+    torch.cuda.synchronize()
+    limit_to(base + 10 * SIZE)
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would empty the cache first.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            scribble(empty(6 * SIZE))
+        finally:
+            graph.capture_end()
+    assert len(large_segments(pool)) <= 4
+
+
+def test_two_streams_that_last_do_not_keep_taking_each_others_memory(streams):
+    plug_in = PlugIn()
+    pool = having_seen_a_stream_go(torch.cuda.MemPool(plug_in.allocator))
+    addresses = []
+    for stream in [streams(), streams()] * 3:
+        with allocating(pool, stream):
+            addresses.append(empty(1100 * MIB).data_ptr())
+    # The second takes over what the first has left, since that is over 1 GiB. Then each has its own.
+    first, second = addresses[2:4]
+    assert addresses == [second, second, first, second, first, second] and first != second
+    del pool

@@ -16,9 +16,11 @@ use super::{Ask, Caller, Error, Framework, Result};
 use crate::internals::INTERNALS;
 use crate::pool::GraphPool;
 
-/// Making a subpool takes longer the more there are, so a pool reuses them once it has this many.
+/// Making a subpool takes longer the more there are. So once this many could be taken over but for their
+/// work, a pool waits for the device.
 const MAX_PENDING_SUBPOOLS: usize = 256;
-/// The same for their bytes in a pool with a source, which no shortage can release.
+/// No shortage can release the memory of a pool with a source. So that one also waits once such subpools
+/// hold this many bytes.
 const MAX_PENDING_OF_SOURCE: u64 = 1 << 30;
 
 /// Names a pool on one device. The framework chooses it.
@@ -178,6 +180,10 @@ impl Framework {
         }
         // SAFETY: only one stream allocates from a subpool, and the rest is the caller's promise.
         let buffer = unsafe { subpool.alloc(&self.default_instance, (ask, role), capture) }?;
+        // A capture of another stream may name the block, although it is freed before that ends.
+        if self.device().has_open_capture() {
+            subpool.note_capture();
+        }
         if let Some((capture, owner)) = announced {
             self.captured_frees.note_alloc(capture, buffer.ptr(), owner);
         }
@@ -282,7 +288,7 @@ impl Framework {
         Ok(subpools.find(&new.owner, capture).unwrap_or_else(|| subpools.add(new.clone())))
     }
 
-    /// Finds a new unregistered stream a subpool that an earlier one has left. Only a wait for the whole
+    /// Finds an unregistered stream a subpool that an earlier one has left. Only a wait for the whole
     /// device shows that the work on those is over, so it waits only when they have piled up.
     fn take_over_subpool(
         &self,
@@ -290,12 +296,14 @@ impl Framework {
         owner: &Owner,
         capture: Option<CaptureId>,
     ) -> Result<Option<Subpool>> {
-        let cache = INTERNALS.pool(&self.cache);
-        let (now, mut pools) = (SyncPoint::now(&self.all_streams), self.pools.lock());
+        let (cache, mut pools) = (INTERNALS.pool(&self.cache), self.pools.lock());
         let pool = pools.get(name)?;
+        if !pool.subpools.note_arrival(owner) {
+            return Ok(pool.subpools.take_over(owner));
+        }
         // A source may count on getting nothing back while its pool lives.
         let may_release = if pool.source.is_none() { MayRelease::Yes } else { MayRelease::No };
-        pool.subpools.set_aside_others(&now, may_release);
+        pool.subpools.set_aside_others(&self.all_streams, may_release);
         let pending = Vec::from_iter(pool.subpools.pending().map(Subpool::idle_bytes));
         drop(pools);
         let stuck: u64 = if may_release == MayRelease::No { pending.iter().sum() } else { 0 };
@@ -304,7 +312,7 @@ impl Framework {
             && (pending.len() >= MAX_PENDING_SUBPOOLS
                 || stuck > 0 && stuck > cache.room()?.min(MAX_PENDING_OF_SOURCE))
         {
-            cache.wait_for(&[now.timeline], cache.deadline())?;
+            cache.wait_for(std::slice::from_ref(&self.all_streams), cache.deadline())?;
         }
         Ok(self.pools.lock().get(name)?.subpools.take_over(owner))
     }

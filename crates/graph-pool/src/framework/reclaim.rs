@@ -100,6 +100,15 @@ impl Framework {
         Ok(())
     }
 
+    /// Records an event behind the work on the subpools that are set aside, so that a shortage can
+    /// release them during the capture that is about to begin. After a failure they stay busy.
+    pub(super) fn mark_set_aside_memory(&self) {
+        if self.pools.lock().releasable().next().is_some() {
+            drop(self.all_streams.poll(self.all_streams.now()));
+            self.all_streams.note_capture();
+        }
+    }
+
     fn collect(&self, choose: impl FnOnce(&Pools) -> Vec<GraphPool>) -> Result<()> {
         self.review_announcements();
         // The graphs of unannounced captures release their pools from the device's deferred queue.

@@ -57,6 +57,7 @@ impl Framework {
         // Once the stream is being captured, no event can be recorded on it for earlier frees.
         self.poll_deferred_frees();
         self.note_capture();
+        self.mark_set_aside_memory();
         INTERNALS.pool(&self.cache).group.mark_freed_memory();
         self.announcements.add(origin, is_registered)
     }

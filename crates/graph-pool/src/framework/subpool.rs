@@ -1,6 +1,7 @@
 //! The memory that a framework's pool has for one stream.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Weak};
 
 use device_cache::graphs::PoolId;
@@ -164,7 +165,10 @@ impl Subpool {
 
     /// Whether there is another clone of it: that of a saved layout, or of a request that is under way.
     pub fn is_held_elsewhere(&self) -> bool {
-        Arc::strong_count(&self.history) > 1
+        let is_held = Arc::strong_count(&self.history) > 1;
+        // Makes visible what other threads did before they dropped theirs.
+        fence(Acquire);
+        is_held
     }
 
     pub fn is_named_by_graph(&self) -> bool {

@@ -6,8 +6,10 @@
 //! A trim or a shortage may release the idle memory of those, and new streams may take them over. A
 //! stream that is alive after all gets its subpool back with its next request.
 
-use gpu_sys::CaptureId;
-use gpu_sys::sync::SyncPoint;
+use std::sync::Arc;
+
+use gpu_sys::sync::{SyncPoint, Timeline};
+use gpu_sys::{CaptureId, StreamId};
 
 use super::subpool::{Owner, Subpool};
 
@@ -16,6 +18,8 @@ pub(super) struct Subpools {
     serving: Vec<Subpool>,
     set_aside: Vec<SetAside>,
     has_seen_destroyed_stream: bool,
+    /// The highest id of an unregistered stream so far. Those ids rise in the order of first use.
+    newest_stream: Option<StreamId>,
 }
 
 struct SetAside {
@@ -81,24 +85,34 @@ impl Subpools {
         Some(self.add(subpool))
     }
 
-    /// Follows the arrival of a new unregistered stream. `now` is the present end of the device's work.
-    pub fn set_aside_others(&mut self, now: &SyncPoint, may_release: MayRelease) {
+    /// Notes an unregistered stream that has no subpool, and says whether it is new. An older one may
+    /// have lost its subpool to another stream, and the two must not take it from each other for ever.
+    pub fn note_arrival(&mut self, owner: &Owner) -> bool {
+        let is_new = owner.id() > self.newest_stream;
+        self.newest_stream = self.newest_stream.max(owner.id());
+        is_new
+    }
+
+    /// Follows the arrival of a new unregistered stream.
+    pub fn set_aside_others(&mut self, all_streams: &Arc<Timeline>, may_release: MayRelease) {
         self.has_seen_destroyed_stream |= self.serving.iter().any(|it| it.owner.is_destroyed());
         let is_chosen = |it: &mut Subpool| {
             self.has_seen_destroyed_stream
                 && it.owner.is_unregistered()
-                && !it.is_named_by_graph()
+                // In this order, since a request that is under way may yet give a graph its block.
                 && !it.is_held_elsewhere()
+                && !it.is_named_by_graph()
         };
         for subpool in self.serving.extract_if(.., is_chosen) {
             if may_release == MayRelease::Yes {
-                subpool.end_reservation(now.clone());
+                subpool.end_reservation(SyncPoint::now(all_streams));
             }
             self.set_aside.push(SetAside { subpool, end: None });
         }
         for SetAside { subpool, end } in self.set_aside.iter_mut().filter(|it| it.end.is_none()) {
             let is_vacant = !subpool.is_held_elsewhere() && !subpool.has_live_blocks();
-            *end = is_vacant.then(|| now.clone());
+            // Read only now, since another thread may just have used and freed the last block.
+            *end = is_vacant.then(|| SyncPoint::now(all_streams));
         }
     }
 
