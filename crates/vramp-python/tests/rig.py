@@ -70,7 +70,8 @@ def overlap(tensor, ptr, size):
 
 def limit_to(size):
     # PyTorch rounds the product down. On some cards that would lose a byte, and so a whole page.
-    torch.cuda.set_per_process_memory_fraction((size + 0.5) / torch.cuda.mem_get_info()[1])
+    fraction = (size + 0.5) / torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0))
 
 
 def start(*arguments, stdin=None, **variables):
