@@ -536,7 +536,8 @@ enum vramp_status vramp_host_reset_totals(void);
 // then on, when a new one allocates, the idle memory of the others may be released or go to a new
 // stream, until they allocate again. A stream keeps its memory if it allocated in a capture, or had
 // a live block during an announced one.
-enum vramp_status vramp_pool_retain(int device, struct vramp_pool_id pool);
+enum vramp_status vramp_pool_retain(int device,
+                                    struct vramp_pool_id pool);
 
 // Takes away a user. After the last, the pool's memory stays mapped until it is collected, or
 // until a trim or a shortage, since other graphs may use its blocks. It never waits.
