@@ -51,6 +51,13 @@ def new_raw_stream():
     return handle
 
 
+@contextmanager
+def allocating(pool, handle):
+    """Allocates in `pool`, on the stream with that raw handle."""
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), torch.cuda.use_mem_pool(pool):
+        yield
+
+
 def values(tensor):
     on_host = tensor.cpu()
     return {on_host.min().item(), on_host.max().item()}

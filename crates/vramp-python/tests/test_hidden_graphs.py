@@ -10,6 +10,7 @@ from rig import (
     MIB,
     RUNTIME,
     SCRIPTS,
+    allocating,
     empty,
     filled,
     finish,
@@ -148,14 +149,14 @@ def test_foreign_captures_on_an_external_stream_share_its_warm_ups_memory():
 
 def test_a_pool_in_use_keeps_what_a_graph_names_after_its_stream_is_destroyed():
     pool, graph, handle = torch.cuda.MemPool(), torch.cuda.CUDAGraph(), new_raw_stream()
-    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), torch.cuda.use_mem_pool(pool):
+    with allocating(pool, handle):
         workspace = empty(SIZE)
     with torch.cuda.graph(graph):
         scribble(workspace)
     del workspace
     assert RUNTIME.cudaStreamDestroy(handle) == 0
     handle = new_raw_stream()
-    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), torch.cuda.use_mem_pool(pool):
+    with allocating(pool, handle):
         empty(512)
     torch.cuda.empty_cache()
     assert_spares_bystanders(graph.replay)

@@ -1,13 +1,12 @@
 """Pools that serve streams which are destroyed without notice."""
 
-import contextlib
-
 import pytest
 import torch
 from rig import (
     MIB,
     RUNTIME,
     PlugIn,
+    allocating,
     empty,
     filled,
     limit_to,
@@ -19,12 +18,6 @@ from rig import (
 
 pytestmark = pytest.mark.usefixtures("cuda")
 SIZE = 16 * MIB
-
-
-@contextlib.contextmanager
-def allocating(pool, handle):
-    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)), torch.cuda.use_mem_pool(pool):
-        yield
 
 
 @pytest.fixture
@@ -57,6 +50,14 @@ def having_seen_a_stream_go(pool):
 
 def large_segments(pool):
     return {it["address"] for it in pool.snapshot() if it["total_size"] >= SIZE}
+
+
+def kept_by_a_trim(pool, new_stream):
+    """The large segments that `empty_cache` leaves, once `new_stream` has allocated in the pool."""
+    with allocating(pool, new_stream):
+        empty(512)
+    torch.cuda.empty_cache()
+    return large_segments(pool)
 
 
 def test_streams_whose_handles_never_return_do_not_fill_a_pool(streams):
@@ -151,10 +152,7 @@ def test_a_graph_keeps_a_block_of_a_stream_that_was_taken_for_gone(streams):
         scribble(workspace)
     ptr = workspace.data_ptr()
     del workspace
-    with allocating(pool, streams()):
-        empty(512)
-    torch.cuda.empty_cache()
-    assert large_segments(pool) == {ptr}
+    assert kept_by_a_trim(pool, streams()) == {ptr}
     graph.replay()
 
 
@@ -168,10 +166,7 @@ def test_a_graph_keeps_a_block_that_another_stream_allocated_and_freed_during_it
             workspace = empty(SIZE)
         ptr = scribble(workspace).data_ptr()
         del workspace
-    with allocating(pool, streams()):
-        empty(512)
-    torch.cuda.empty_cache()
-    assert large_segments(pool) == {ptr}
+    assert kept_by_a_trim(pool, streams()) == {ptr}
     graph.replay()
 
 
@@ -180,10 +175,7 @@ def test_a_checkpoint_keeps_the_memory_of_its_streams(streams):
     with allocating(pool, streams()):
         ptr = empty(SIZE).data_ptr()
     checkpoint = torch._C._cuda_getCheckpointState(0, pool.id)
-    with allocating(pool, streams()):
-        empty(512)
-    torch.cuda.empty_cache()
-    assert large_segments(pool) == {ptr}
+    assert kept_by_a_trim(pool, streams()) == {ptr}
     del checkpoint
 
 

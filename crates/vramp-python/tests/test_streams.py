@@ -11,6 +11,7 @@ from rig import (
     MIB,
     RUNTIME,
     SCRIPTS,
+    allocating,
     empty,
     filled,
     finish,
@@ -247,10 +248,7 @@ def test_a_pool_lets_go_of_the_memory_of_destroyed_streams():
     for _ in range(100):
         handle = new_raw_stream()
         handles.add(handle.value)
-        with (
-            torch.cuda.stream(torch.cuda.ExternalStream(handle.value)),
-            torch.cuda.use_mem_pool(pool),
-        ):
+        with allocating(pool, handle):
             scribble(empty(SIZE))
         assert RUNTIME.cudaStreamDestroy(handle) == 0
     assert torch.cuda.max_memory_reserved() - base <= 512 * MIB + (len(handles) + 2) * SIZE

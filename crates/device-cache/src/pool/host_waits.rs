@@ -60,7 +60,6 @@ impl Pool {
     /// a failure that memory stays busy.
     pub(crate) fn mark_freed_memory(&self) {
         for timeline in self.timelines_of_freed_memory() {
-            drop(timeline.poll(timeline.now()));
             timeline.note_capture();
         }
         self.keep_host_pages_for_graph();

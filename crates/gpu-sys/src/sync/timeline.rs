@@ -252,8 +252,10 @@ impl Timeline {
         Ok(self.add_mark(&mut self.state.lock(), u64::MAX, mark))
     }
 
-    /// Notes that a capture is about to begin.
+    /// Notes that a capture is about to begin, and records an event behind the work so far while that is
+    /// still possible. After a failure that work counts as unfinished.
     pub fn note_capture(&self) {
+        drop(self.poll(self.now()));
         if !self.device.has_open_capture() {
             self.before_captures.store(self.advance(), Ordering::Release);
         }

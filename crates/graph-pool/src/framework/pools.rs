@@ -11,7 +11,7 @@ use vramp_placement::policy::Cutting;
 
 use super::homes::{Home, Kind};
 use super::subpool::{Identity, Owner, Role, Subpool};
-use super::subpools::{MayRelease, Subpools};
+use super::subpools::Subpools;
 use super::{Ask, Caller, Error, Framework, Result};
 use crate::internals::INTERNALS;
 use crate::pool::GraphPool;
@@ -72,8 +72,10 @@ impl Pools {
 
     /// The subpools that have been set aside, and whose idle memory may be released.
     pub fn releasable(&self) -> impl Iterator<Item = &Subpool> {
-        let without_source = self.by_name.values().filter(|pool| pool.source.is_none());
-        without_source.flat_map(|pool| pool.subpools.those_set_aside())
+        self.by_name
+            .values()
+            .filter(|pool| pool.may_release())
+            .flat_map(|pool| pool.subpools.those_set_aside())
     }
 
     /// The memory of an unannounced capture on this stream whose graph has ended.
@@ -182,7 +184,7 @@ impl Framework {
         let buffer = unsafe { subpool.alloc(&self.default_instance, (ask, role), capture) }?;
         // A capture of another stream may name the block, although it is freed before that ends.
         if self.device().has_open_capture() {
-            subpool.note_capture();
+            subpool.mark_named_by_graph();
         }
         if let Some((capture, owner)) = announced {
             self.captured_frees.note_alloc(capture, buffer.ptr(), owner);
@@ -301,12 +303,11 @@ impl Framework {
         if !pool.subpools.note_arrival(owner) {
             return Ok(pool.subpools.take_over(owner));
         }
-        // A source may count on getting nothing back while its pool lives.
-        let may_release = if pool.source.is_none() { MayRelease::Yes } else { MayRelease::No };
+        let may_release = pool.may_release();
         pool.subpools.set_aside_others(&self.all_streams, may_release);
         let pending = Vec::from_iter(pool.subpools.pending().map(Subpool::idle_bytes));
         drop(pools);
-        let stuck: u64 = if may_release == MayRelease::No { pending.iter().sum() } else { 0 };
+        let stuck: u64 = if may_release { 0 } else { pending.iter().sum() };
         let may_wait = capture.is_none() && !self.device().has_open_capture();
         if may_wait
             && (pending.len() >= MAX_PENDING_SUBPOOLS
@@ -319,6 +320,11 @@ impl Framework {
 }
 
 impl Pool {
+    /// A source may count on getting nothing back while its pool lives.
+    fn may_release(&self) -> bool {
+        self.source.is_none()
+    }
+
     fn while_empty(&mut self) -> Result<&mut Self> {
         let in_use = Error::InUse("the pool has allocated already");
         let is_empty = self.subpools.all().next().is_none();

@@ -104,7 +104,6 @@ impl Framework {
     /// release them during the capture that is about to begin. After a failure they stay busy.
     pub(super) fn mark_set_aside_memory(&self) {
         if self.pools.lock().releasable().next().is_some() {
-            drop(self.all_streams.poll(self.all_streams.now()));
             self.all_streams.note_capture();
         }
     }

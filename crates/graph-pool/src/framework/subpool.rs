@@ -133,7 +133,7 @@ impl Subpool {
 
     /// Says whether there was room. Such addresses are chosen because a saved graph names them.
     pub fn add_fixed(&self, fixed: &FixedRange) -> Result<bool> {
-        self.history.is_named_by_graph.store(true, Relaxed);
+        self.mark_named_by_graph();
         self.memory.arena().add_fixed(fixed)
     }
 
@@ -169,6 +169,10 @@ impl Subpool {
         // Makes visible what other threads did before they dropped theirs.
         fence(Acquire);
         is_held
+    }
+
+    pub fn mark_named_by_graph(&self) {
+        self.history.is_named_by_graph.store(true, Relaxed);
     }
 
     pub fn is_named_by_graph(&self) -> bool {

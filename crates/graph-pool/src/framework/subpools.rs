@@ -28,13 +28,6 @@ struct SetAside {
     end: Option<SyncPoint>,
 }
 
-/// Whether a pool's memory may go back to where it came from while the pool lives.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum MayRelease {
-    Yes,
-    No,
-}
-
 impl Subpools {
     pub fn all(&self) -> impl Iterator<Item = &Subpool> {
         self.serving.iter().chain(self.those_set_aside())
@@ -94,7 +87,7 @@ impl Subpools {
     }
 
     /// Follows the arrival of a new unregistered stream.
-    pub fn set_aside_others(&mut self, all_streams: &Arc<Timeline>, may_release: MayRelease) {
+    pub fn set_aside_others(&mut self, all_streams: &Arc<Timeline>, may_release: bool) {
         self.has_seen_destroyed_stream |= self.serving.iter().any(|it| it.owner.is_destroyed());
         let is_chosen = |it: &mut Subpool| {
             self.has_seen_destroyed_stream
@@ -104,7 +97,7 @@ impl Subpools {
                 && !it.is_named_by_graph()
         };
         for subpool in self.serving.extract_if(.., is_chosen) {
-            if may_release == MayRelease::Yes {
+            if may_release {
                 subpool.end_reservation(SyncPoint::now(all_streams));
             }
             self.set_aside.push(SetAside { subpool, end: None });
