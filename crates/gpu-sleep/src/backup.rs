@@ -84,6 +84,11 @@ impl Saved {
         stream: &Stream,
         runs: &[Range<DevicePtr>],
     ) -> Result<()> {
+        // These copies go through pinned buffers. If the copies of earlier runs still used theirs, the
+        // cache would pin more and keep them, and so grow from wake to wake.
+        if self.file.is_some() || self.host.is_pageable() {
+            stream.synchronize()?;
+        }
         let offsets = Vec::from_iter(runs.iter().map(|run| self.packing.offsets_of(run)));
         for (run, saved) in runs.iter().zip(&offsets) {
             // One fill of all is about 70 times as fast as the copy, and spares one for each gap.
@@ -129,5 +134,43 @@ impl Saved {
 
     pub fn bytes(&self) -> u64 {
         self.packing.len
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use device_cache::DeviceCache;
+    use gpu_sys::sim::Simulator;
+
+    use super::*;
+    use crate::host::pinned_cache_for;
+
+    #[test]
+    fn later_runs_go_through_the_buffers_of_the_first() {
+        const RUN: u64 = 8 << 20;
+        let device = Simulator::new().driver().device(0).unwrap();
+        let (cache, stream) = (DeviceCache::new(&device).unwrap(), device.new_stream().unwrap());
+        let buffer = cache.new_instance().unwrap().alloc(6 * RUN as usize).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        for backup in [Backup::Host, Backup::File(folder.path().into())] {
+            let (tables, pinned) = (Tables::of(&cache), pinned_cache_for(&device).unwrap());
+            let mut kept = HostBackup::default();
+            let mut saved =
+                Saved::new(&backup, (&tables, |_| false), (&pinned, &mut kept)).unwrap();
+            device.synchronize().unwrap();
+            // SAFETY: the buffer lives to the end of the test, and nothing else uses it.
+            unsafe { saved.save(&pinned, &stream) }.unwrap();
+            saved.host.unpin().unwrap();
+            let pinned_after = |start: u64| {
+                let run = start..start + RUN;
+                // SAFETY: as above.
+                unsafe { saved.restore(&pinned, &stream, &[run]) }.unwrap();
+                pinned.stats().pinned_bytes
+            };
+            let sizes =
+                Vec::from_iter((buffer.ptr()..).step_by(RUN as usize).take(6).map(pinned_after));
+            assert_eq!(sizes, [sizes[0]; 6], "{backup:?}");
+            device.synchronize().unwrap();
+        }
     }
 }

@@ -158,6 +158,11 @@ impl HostBackup {
         self.0.iter().any(|chunk| matches!(chunk, Chunk::Pinned(_)))
     }
 
+    /// Whether any of it is not pinned.
+    pub fn is_pageable(&self) -> bool {
+        self.0.iter().any(|chunk| matches!(chunk, Chunk::Pageable(_)))
+    }
+
     pub fn bytes(&self) -> u64 {
         let len = |chunk: &Chunk| match chunk {
             Chunk::Pinned(buffer) => buffer.len() as u64,
