@@ -9,7 +9,8 @@ use vramp_snapshot::Snapshot;
 use crate::document::Document;
 use crate::input::{Input, check_snapshot_size, read_whole};
 use crate::limits::MAX_LIVE_BLOCKS;
-use crate::table::Table;
+use crate::pipe::CheckedPipe;
+use crate::table::{Census, Table};
 use crate::torch::{self, Recorded};
 use crate::{Cause, Error, Reader, Still};
 
@@ -56,6 +57,12 @@ impl<'a> Contents<'a> {
         Self::read(file, device)
     }
 
+    /// As [`read`](Self::read), for input that may pass a limit and cannot be read twice. It checks the
+    /// limits ahead of the reader, and may keep up to 4 GiB of the input in a temporary file meanwhile.
+    pub fn read_pipe(pipe: impl Read + 'a, device: Option<u64>) -> Result<Self, Error> {
+        Self::read(CheckedPipe::new(pipe)?, device)
+    }
+
     /// The calls, or an error that says how to get some.
     pub fn into_reader(self) -> Result<Reader<'a>, Error> {
         match self {
@@ -69,10 +76,11 @@ impl Reader<'static> {
     /// As [`new`](Self::new), for a file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let file = File::open(path).map_err(Cause::Io)?;
-        match file.metadata().map_err(Cause::Io)?.is_file() {
-            true => Contents::read_file(file, None)?.into_reader(),
-            false => Self::new(file),
-        }
+        let contents = match file.metadata().map_err(Cause::Io)?.is_file() {
+            true => Contents::read_file(file, None),
+            false => Contents::read_pipe(file, None),
+        };
+        contents?.into_reader()
     }
 }
 
@@ -87,7 +95,7 @@ impl<'a> Reader<'a> {
 /// it too, but has taken gigabytes by then. Other faults are left for the reader.
 pub fn check_live_blocks(input: impl Read) -> Result<(), Error> {
     match Input::recognise(input)? {
-        Input::Table(text) => Table::new(text)?.check_live_blocks(MAX_LIVE_BLOCKS),
+        Input::Table(text) => Census::new(Table::new(text)?, MAX_LIVE_BLOCKS).count_all(),
         // The limit on values leaves no room for so many.
         Input::Pickle(_) | Input::Json(_) => Ok(()),
     }

@@ -30,7 +30,7 @@ impl Error {
 
 impl From<Cause> for Error {
     fn from(cause: Cause) -> Self {
-        Self { place: None, cause }
+        cause.into_error(None)
     }
 }
 
@@ -300,7 +300,17 @@ pub enum Limit {
 
 impl Cause {
     pub(crate) fn at(self, place: Place) -> Error {
-        Error { place: Some(place), cause: self }
+        self.into_error(Some(place))
+    }
+
+    /// A check that runs ahead of the reader reports through its input, and knows the place itself.
+    fn into_error(self, place: Option<Place>) -> Error {
+        match self {
+            Self::Io(error) => {
+                error.downcast().unwrap_or_else(|error| Error { place, cause: Self::Io(error) })
+            }
+            cause => Error { place, cause },
+        }
     }
 }
 

@@ -4,6 +4,9 @@
 pub const MAX_STREAMS: usize = 4096;
 pub(crate) const MAX_POOLS: usize = 4096;
 pub(crate) const MAX_LIVE_BLOCKS: usize = 1 << 24;
+/// Once so many blocks are live, it is worth [looking ahead](crate::check_live_blocks) for a row that
+/// passes the limit on them. Reading or replaying up to that row would take minutes and gigabytes.
+pub const MANY_LIVE_BLOCKS: usize = 1 << 17;
 
 /// A trace or log is never held whole, so this only bounds the time.
 pub(crate) const MAX_TABLE_BYTES: u64 = 64 << 30;

@@ -5,14 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use indicatif::{ProgressBar, ProgressDrawTarget};
-use vramp_trace::{Contents, Format, History, Op, Reader, Still};
+use vramp_trace::{Contents, Format, History, MANY_LIVE_BLOCKS, Op, Reader, Still};
 
 use crate::failure::Failure;
 use crate::progress::{self, Part, Whole};
 
-/// Once so many blocks are live, the file is searched for a point where more are than the limit
-/// allows. Reading or replaying up to that point would take minutes and gigabytes.
-const MANY_BLOCKS: usize = 1 << 17;
 const CALLS_PER_UPDATE: u64 = 256;
 
 #[derive(Clone, clap::Args)]
@@ -60,7 +57,7 @@ pub struct Pass {
     /// Counts the bytes that were read. It is shown only for a pipe.
     bytes: ProgressBar,
     calls_left: u64,
-    /// Whether it is still to look ahead, if it meets [`MANY_BLOCKS`].
+    /// Whether it is still to look ahead, if it meets [`MANY_LIVE_BLOCKS`].
     may_look_ahead: bool,
 }
 
@@ -150,7 +147,7 @@ impl Input {
         let file = bytes.wrap_read(open(path)?);
         let contents = match self.len {
             Some(_) => Contents::read_file(file, *device),
-            None => Contents::read(file, *device),
+            None => Contents::read_pipe(file, *device),
         };
         contents.map_err(|error| Failure::File(path.clone(), error))
     }
@@ -174,7 +171,7 @@ impl Pass {
         }
         let unusable = |error| Failure::File(self.path.clone(), error);
         let op = self.reader.next().transpose().map_err(unusable)?;
-        if self.may_look_ahead && matches!(op, Some(Op::Alloc { slot: MANY_BLOCKS, .. })) {
+        if self.may_look_ahead && matches!(op, Some(Op::Alloc { slot: MANY_LIVE_BLOCKS, .. })) {
             self.may_look_ahead = false;
             vramp_trace::check_live_blocks(open(&self.path)?).map_err(unusable)?;
         }

@@ -1,5 +1,6 @@
 //! Traces and RMM logs, which are both tables of text.
 
+mod census;
 mod fields;
 mod rmm;
 mod row;
@@ -13,6 +14,7 @@ use vramp_snapshot::shortage::Shortage;
 use crate::limits::{LAST_HEADER_LINE, MAX_BLANK_RUN, MAX_ROW_BYTES, MAX_ROW_LINES};
 use crate::live::Live;
 use crate::{Cause, Error, Format, Limit, Op, Place, Site};
+pub(crate) use census::Census;
 use row::{Column, Row};
 use text::Text;
 use trace::Recording;
@@ -90,25 +92,6 @@ impl<'a> Table<'a> {
         }
         self.note_missing_end(live);
         Ok(None)
-    }
-
-    /// Fails at the row that makes more than `most` blocks live. It only counts rows, and so needs
-    /// no memory. Any other fault ends the count, and is left for [`next`](Self::next) to report.
-    pub fn check_live_blocks(mut self, most: usize) -> Result<(), Error> {
-        let mut live = 0_usize;
-        while std::mem::take(&mut self.is_pending) || self.load().unwrap_or(false) {
-            let row = &self.row;
-            // RMM logs empty requests, which make no block.
-            if row.format == Format::Rmm && row.number(Column::Bytes).is_ok_and(|it| it == 0) {
-                continue;
-            }
-            live += usize::from(row.op_is("alloc") || row.op_is("allocate"));
-            live = live.saturating_sub(row.op_is("free").into());
-            if live > most {
-                return Err(Cause::from(Limit::LiveBlocks).at(self.place()));
-            }
-        }
-        Ok(())
     }
 
     /// Loads the next row that has anything in it, and says whether there was one.
@@ -221,21 +204,4 @@ fn find_header(text: &mut Text<'_>) -> Result<(Row, u64), Error> {
         title.push(String::from_utf8_lossy(content).into_owned());
     }
     Err(fault.unwrap_or(Cause::NoHeader.into()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn counting_finds_the_row_with_one_live_block_too_many() {
-        let trace = "op,id,bytes,stream\nalloc,1,8,0\nfree,1,8,0\nalloc,2,8,0\nALLOC,3,8,0\n";
-        let log = "Action,Pointer,Size,Stream\nallocate,0x0,0,0\nallocate failure,0x0,8,0\n\
-                   allocate,0x100,8,0\nallocate,0x200,8,0\n";
-        for text in [trace, log] {
-            let check = |most| Table::new(Box::new(text.as_bytes()))?.check_live_blocks(most);
-            assert!(check(2).is_ok());
-            assert_eq!(check(1).unwrap_err().place(), Some(Place::Line(5)));
-        }
-    }
 }

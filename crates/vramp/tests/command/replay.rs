@@ -208,3 +208,18 @@ fn bad_input_exits_with_2_and_names_the_cause() {
     };
     insta::assert_snapshot!(runs.map(start).join("\n"));
 }
+
+#[test]
+fn a_pipe_gives_the_same_result_as_a_file() {
+    let run = |input: &str, file: &Path| {
+        let script = format!(r#"cat "$1" | "$0" replay --backend sim --json {input}"#);
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_vramp")]).arg(file).env_remove("VRAMP_CONF");
+        let ran = Ran::from(shell.output().unwrap());
+        assert_eq!(ran.code, 0, "{}", ran.stderr);
+        ran.json()
+    };
+    for file in [bundled("llm_generate"), repository("samples/train.pickle")] {
+        assert_eq!(run("/dev/stdin", &file), run(r#""$1""#, &file));
+    }
+}
