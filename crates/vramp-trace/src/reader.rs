@@ -85,8 +85,8 @@ impl<'a> Reader<'a> {
         self.0.live.pools.name(pool)
     }
 
-    /// By stream, the bytes of the live blocks that sleep now. Later streams than these have none.
-    pub fn sleeping_bytes(&self) -> &[u64] {
+    /// The bytes of the live blocks that sleep now.
+    pub fn sleeping_bytes(&self) -> u64 {
         self.0.live.sleeping_bytes()
     }
 

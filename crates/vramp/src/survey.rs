@@ -74,7 +74,7 @@ impl Survey {
         while let Some(op) = pass.next()? {
             calls += 1;
             streams.resize(pass.reader.stream_ids().len(), (0, 0));
-            let asleep = || pass.reader.sleeping_bytes().iter().sum::<u64>();
+            let asleep = pass.reader.sleeping_bytes();
             match op {
                 Op::Alloc { slot, bytes, stream, .. } => {
                     let (now, peak) = streams[stream];
@@ -88,7 +88,7 @@ impl Survey {
                 }
                 Op::Refused { bytes, stream, .. } => {
                     refusals.count += 1;
-                    let (number, call, live) = (refusals.count, calls, requested - asleep());
+                    let (number, call, live) = (refusals.count, calls, requested - asleep);
                     let shortage = pass.reader.shortage();
                     refusals.kept.push(Refusal { number, call, stream, bytes, live, shortage });
                     refusals.thin_to(MOST_KEPT_REFUSALS);
@@ -100,9 +100,9 @@ impl Survey {
                 _ => {}
             }
             if matches!(op, Op::Alloc { .. } | Op::Wake { .. })
-                && requested - asleep() >= peak_requested
+                && requested - asleep >= peak_requested
             {
-                (peak_requested, peak_call) = (requested - asleep(), calls);
+                (peak_requested, peak_call) = (requested - asleep, calls);
             }
         }
         refusals.thin_to((BLOCK_VISITS / most_blocks.max(1)).max(LEAST_KEPT_REFUSALS));

@@ -14,6 +14,8 @@ use crate::backend::Latch;
 use crate::lock::{Mutex, rank};
 use crate::{StandInKernel, unless_it_panics};
 
+const HAS_QUEUE: &str = "a stream with a handle or work has a queue";
+
 pub(super) enum Work {
     Wait(Point),
     Hold(Arc<Latch>),
@@ -68,6 +70,8 @@ struct Queue {
     /// What the end of the stream is ordered after, its own work included.
     clock: Clock,
     destroyed: bool,
+    /// Whether it is in `Queues::to_tidy`.
+    is_to_tidy: bool,
 }
 
 /// The work that an event stands for.
@@ -82,6 +86,8 @@ pub(super) struct Queues {
     /// The clocks of each device's streams, joined.
     device_ends: Vec<Clock>,
     busy: BTreeSet<u64>,
+    /// The streams that are destroyed or have a point in their clock. `forget_finished` visits only these.
+    to_tidy: Vec<u64>,
     next_id: u64,
     streams: Handles<u64>,
     of_thread: HashMap<(usize, ThreadId), u64>,
@@ -103,6 +109,7 @@ impl Queues {
             queues: (0..devices).map(default_stream).collect(),
             device_ends: vec![Clock::default(); devices],
             busy: BTreeSet::new(),
+            to_tidy: Vec::new(),
             next_id: devices as u64,
             streams: Handles::new(),
             of_thread: HashMap::new(),
@@ -143,7 +150,7 @@ impl Queues {
 
     /// Lets the queue go once its work is known to have finished.
     pub fn retire(&mut self, stream: u64) -> Option<()> {
-        self.queues.get_mut(&stream).map(|queue| queue.destroyed = true)
+        self.queues.contains_key(&stream).then(|| self.queue_to_tidy(stream).destroyed = true)
     }
 
     /// The id and the device of a live stream.
@@ -192,7 +199,7 @@ impl Queues {
 
     pub fn push(&mut self, stream: u64, work: Work) {
         let (point, ticks) = (self.next_point(stream), self.ticks);
-        let queue = self.queue(stream);
+        let queue = self.queue_to_tidy(stream);
         queue.clock.include(point);
         queue.work.push_back((ticks, work));
         self.device_end_of(stream).include(point);
@@ -200,7 +207,7 @@ impl Queues {
     }
 
     pub fn push_wait(&mut self, stream: u64, mark: &Mark) {
-        self.queue(stream).clock.join(mark);
+        self.queue_to_tidy(stream).clock.join(mark);
         self.device_end_of(stream).join(mark);
         for point in mark.points() {
             if !self.is_reached(point) {
@@ -238,9 +245,15 @@ impl Queues {
     /// Otherwise each would name every stream that ever was.
     pub fn forget_finished(&mut self) {
         self.device_ends.iter_mut().for_each(|end| end.forget_covered_by(&self.host));
-        self.queues.retain(|_, queue| {
+        self.to_tidy.retain(|stream| {
+            let Some(queue) = self.queues.get_mut(stream) else { return false };
             queue.clock.forget_covered_by(&self.host);
-            !queue.destroyed || queue.clock.points().next().is_some()
+            let has_points = queue.clock.points().next().is_some();
+            queue.is_to_tidy = has_points;
+            if queue.destroyed && !has_points {
+                self.queues.remove(stream);
+            }
+            has_points
         });
     }
 
@@ -343,7 +356,16 @@ impl Queues {
     }
 
     fn queue(&mut self, stream: u64) -> &mut Queue {
-        self.queues.get_mut(&stream).expect("a stream with a handle or work has a queue")
+        self.queues.get_mut(&stream).expect(HAS_QUEUE)
+    }
+
+    /// For a change that `forget_finished` must see.
+    fn queue_to_tidy(&mut self, stream: u64) -> &mut Queue {
+        let queue = self.queues.get_mut(&stream).expect(HAS_QUEUE);
+        if !std::mem::replace(&mut queue.is_to_tidy, true) {
+            self.to_tidy.push(stream);
+        }
+        queue
     }
 }
 

@@ -28,8 +28,8 @@ pub(crate) struct Live {
     stream_ids: Vec<u64>,
     bytes: u64,
     peak_bytes: u64,
-    /// By stream, the part of `bytes` that sleeps. It is empty until anything has.
-    sleeping: Vec<u64>,
+    /// The part of `bytes` that sleeps.
+    sleeping: u64,
 }
 
 impl Live {
@@ -79,7 +79,7 @@ impl Live {
         }
         self.bytes -= found;
         if block.is_asleep {
-            self.sleeping[block.stream] -= found;
+            self.sleeping -= found;
         }
         self.spare_slots.push(block.slot);
         *self.pools.blocks_in(block.pool) -= 1;
@@ -94,18 +94,18 @@ impl Live {
     /// Returns the pool's index. It takes time linear in the live blocks.
     pub fn set_asleep(&mut self, id: u64, is_asleep: bool) -> Result<usize, Cause> {
         let pool = self.pools.set_asleep(id, is_asleep)?;
-        self.sleeping = vec![0; self.stream_ids.len()];
+        self.sleeping = 0;
         for block in self.blocks.values_mut() {
             if self.pools.general_of(block.pool) == pool {
                 block.is_asleep = is_asleep;
             }
-            self.sleeping[block.stream] += if block.is_asleep { block.bytes } else { 0 };
+            self.sleeping += if block.is_asleep { block.bytes } else { 0 };
         }
         Ok(pool)
     }
 
-    pub fn sleeping_bytes(&self) -> &[u64] {
-        &self.sleeping
+    pub fn sleeping_bytes(&self) -> u64 {
+        self.sleeping
     }
 
     pub fn sleeping_slots(&self) -> impl Iterator<Item = usize> {

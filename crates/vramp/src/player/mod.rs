@@ -149,7 +149,7 @@ impl Player {
             }
             _ => return Err(Fault::Impossible("this release cannot replay such a call")),
         }
-        let awake = self.requested.saturating_sub(reader.sleeping_bytes().iter().sum());
+        let awake = self.requested.saturating_sub(reader.sleeping_bytes());
         self.outcome.peak_requested = self.outcome.peak_requested.max(awake);
         Ok(())
     }

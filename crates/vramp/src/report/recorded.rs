@@ -1,6 +1,5 @@
 //! The pass through a file that notes what the file itself says, with no replay.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::iter::Zip;
 use std::{slice, vec};
@@ -38,7 +37,9 @@ struct Recorder<'a> {
     scale: Scale,
     /// By slot.
     blocks: Vec<Option<Block>>,
-    requested_by_lane: Vec<u64>,
+    /// The bytes of the live blocks that are awake, and of those that sleep.
+    awake_by_lane: Vec<u64>,
+    asleep: u64,
     latest_site: Option<Site>,
     /// Those still to come.
     refusals: Zip<slice::Iter<'a, survey::Refusal>, vec::IntoIter<Verdict>>,
@@ -66,7 +67,8 @@ impl Recorded {
             streams: lanes.by_ids(survey.stream_ids.iter().copied()),
             scale,
             blocks: vec![None; survey.most_blocks],
-            requested_by_lane: vec![0; lanes.names.len()],
+            awake_by_lane: vec![0; lanes.names.len()],
+            asleep: 0,
             latest_site: None,
             refusals: survey.refusals.kept.iter().zip(verdicts),
         };
@@ -92,7 +94,7 @@ impl Recorder<'_> {
         match op {
             Op::Alloc { slot, bytes, stream, pool, .. } => {
                 let (lane, site) = (self.lanes.of_stream[stream], reader.site());
-                self.requested_by_lane[lane] += bytes;
+                self.awake_by_lane[lane] += bytes;
                 if site.is_some() {
                     self.latest_site.clone_from(&site);
                 }
@@ -100,21 +102,31 @@ impl Recorder<'_> {
                 self.blocks[slot] = Some(Block { bytes, lane, pool, site, since });
             }
             Op::Free { slot, bytes, stream, .. } => {
-                self.requested_by_lane[self.lanes.of_stream[stream]] -= bytes;
+                if reader.sleeping_bytes() == self.asleep {
+                    self.awake_by_lane[self.lanes.of_stream[stream]] -= bytes;
+                }
                 self.blocks[slot] = None;
             }
+            Op::Sleep { .. } | Op::Wake { .. } => self.recount_awake(reader),
             _ => {}
         }
         let scale = self.scale;
-        let (mut awake, asleep) = (Cow::from(&self.requested_by_lane), reader.sleeping_bytes());
-        for (&lane, bytes) in self.lanes.of_stream.iter().zip(asleep) {
-            awake.to_mut()[lane] -= bytes;
-        }
-        self.recorded.timeline.note(scale, calls, &awake, asleep.iter().sum());
+        self.asleep = reader.sleeping_bytes();
+        self.recorded.timeline.note(scale, calls, &self.awake_by_lane, self.asleep);
         if let Some((view, original)) = self.recorded.original.as_mut().zip(reader.original()) {
             scale.note(&mut view.reserved, calls, original.reserved_bytes, u64::max);
             let layout = scale.looks_after(calls).then(|| reader.original_layout()).flatten();
             view.held.extend(layout.map(|regions| scale.held(calls, &regions, &self.streams)));
+        }
+    }
+
+    fn recount_awake(&mut self, reader: &Reader<'_>) {
+        self.awake_by_lane.fill(0);
+        for block in self.blocks.iter().flatten() {
+            self.awake_by_lane[block.lane] += block.bytes;
+        }
+        for block in reader.sleeping_slots().filter_map(|slot| self.blocks[slot].as_ref()) {
+            self.awake_by_lane[block.lane] -= block.bytes;
         }
     }
 
