@@ -1,6 +1,6 @@
 //! The cache of one device, and its named pools.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -36,7 +36,7 @@ struct Handle {
 #[derive(Default)]
 struct Shared {
     raw_blocks: OnceLock<PointerTable<Buffer>>,
-    named: Mutex<rank::NamedPools, BTreeMap<Box<str>, Weak<Handle>>>,
+    named: Mutex<rank::NamedPools, HashMap<Box<str>, Weak<Handle>>>,
 }
 
 impl DeviceCache {
@@ -65,9 +65,14 @@ impl DeviceCache {
         let shared = self.0.shared.clone();
         let front = Arc::new(Handle { pool, default_instance: OnceLock::new(), shared });
         let mut named = self.0.shared.named.lock();
-        named.retain(|_, front| front.strong_count() > 0);
-        if named.contains_key(name) {
+        if named.get(name).is_some_and(|front| front.strong_count() > 0) {
             return Err(ErrorKind::PoolExists(name.into()).into());
+        }
+        // Dead entries go only when the map would have to grow, so a call takes constant time on average.
+        if named.len() == named.capacity() {
+            named.retain(|_, front| front.strong_count() > 0);
+            let live = named.len();
+            named.reserve(live);
         }
         named.insert(name.into(), Arc::downgrade(&front));
         Ok(Self(front))
@@ -83,7 +88,9 @@ impl DeviceCache {
     pub fn named_pools(&self) -> Vec<Self> {
         let all =
             |()| self.0.shared.named.lock().values().filter_map(Weak::upgrade).map(Self).collect();
-        self.check_not_forked().map(all).unwrap_or_default()
+        let mut pools: Vec<Self> = self.check_not_forked().map(all).unwrap_or_default();
+        pools.sort_by(|left, right| left.name().cmp(&right.name()));
+        pools
     }
 
     /// Its name, if it is a named pool.

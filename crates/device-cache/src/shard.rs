@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
-use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
+use gpu_sys::lock::{BiasedLock, CurrentThread, Mutex, rank};
 use gpu_sys::sync::{PendingList, Scope, SyncPoint, Timeline};
 use gpu_sys::{DevicePtr, Mark, RawStream, Stream, StreamId};
 use rustc_hash::FxHashMap;
@@ -21,6 +21,10 @@ use crate::tracking::CallSite;
 /// Padded, so that threads on different streams share no cache line.
 pub(crate) type SharedShard = Arc<CachePadded<Shard>>;
 
+/// The *dirty* shards of a pool: those that have got idle or pending memory since a miss last searched
+/// them. Small blocks that hits free do not count, so that those hits stay as short as they can be.
+pub(crate) type DirtyList = Mutex<rank::Leaf, Vec<ShardKey>>;
+
 /// What keeps a shard's stream and pool alive. It is a `Lease`, which a shard need not know.
 pub(crate) type AnyLease = Arc<dyn Any + Send + Sync>;
 
@@ -31,7 +35,7 @@ pub(crate) trait ScratchOwner: Any + Send + Sync {
 }
 
 /// What can be done with a stream depends on how it is known, and not only on which it is.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ShardKey {
     pub stream: StreamId,
     is_in_reach: bool,
@@ -55,6 +59,7 @@ pub(crate) struct Shard {
     events: Option<Box<Events>>,
     /// Never held across a driver call.
     pub state: BiasedLock<rank::Shard, ShardState>,
+    dirty_list: Arc<DirtyList>,
 }
 
 #[derive(Default)]
@@ -66,6 +71,8 @@ pub(crate) struct ShardState {
     /// Set when another stream has taken all idle memory for a phase of its own. The next large
     /// request then goes to the pool, even if it would fit in what has been freed here since.
     pub phase_has_ended: bool,
+    /// Whether it is on the pool's [`DirtyList`].
+    pub is_dirty: bool,
     /// Set while the pool sleeps, which then refuses every request.
     pub is_asleep: bool,
     /// From then on a request goes to the pool, which looks for host pages that it can return.
@@ -114,7 +121,12 @@ impl ShardKey {
 }
 
 impl Shard {
-    pub fn new(stream: &Stream, scope: Scope, events: &Events) -> SharedShard {
+    pub fn new(
+        stream: &Stream,
+        scope: Scope,
+        events: &Events,
+        dirty_list: Arc<DirtyList>,
+    ) -> SharedShard {
         Arc::new(CachePadded::new(Self {
             key: ShardKey::of(stream),
             handle: stream.as_raw(),
@@ -125,6 +137,7 @@ impl Shard {
             has_pending: AtomicBool::new(false),
             events: events.usage.is_some().then(|| Box::new(events.clone())),
             state: BiasedLock::default(),
+            dirty_list,
         }))
     }
 
@@ -155,6 +168,9 @@ impl Shard {
             move |state| {
                 let size = size_for(len);
                 state.heaps.free(block, size, || self.timeline.now());
+                if Class::of(size) != Class::Small {
+                    self.mark_dirty(state);
+                }
                 self.count_free(state, block.start, len, size)
             },
         )
@@ -183,6 +199,7 @@ impl Shard {
                 } else {
                     state.pending.push(freed, bytes, until.clone());
                     self.has_pending.store(true, Relaxed);
+                    self.mark_dirty(state);
                 }
             }
             self.spilled.sub_locked(pieces.spilled_bytes);
@@ -198,6 +215,20 @@ impl Shard {
             }
             self.has_pending.store(!state.pending.is_empty(), Relaxed);
         });
+    }
+
+    /// Puts it on the pool's [`DirtyList`], unless it is there.
+    #[inline(always)]
+    pub fn mark_dirty(&self, state: &mut ShardState) {
+        if !state.is_dirty {
+            self.join_dirty_list(state);
+        }
+    }
+
+    #[cold]
+    fn join_dirty_list(&self, state: &mut ShardState) {
+        state.is_dirty = true;
+        self.dirty_list.lock().push(self.key);
     }
 
     /// Runs `body` with all idle blocks in the heaps, the recent ones too.
@@ -282,6 +313,7 @@ impl Shard {
 
     fn free_blocks(&self, state: &mut ShardState, freed: &PendingFree) {
         freed.blocks.iter().for_each(|&id| state.heaps[freed.class].free(id, self.timeline.now()));
+        self.mark_dirty(state);
     }
 
     #[inline(always)]

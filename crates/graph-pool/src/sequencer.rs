@@ -6,7 +6,10 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use device_cache::graphs::internal::{DeviceCaptures, LaunchWatch, UnlockedLauncher};
+use device_cache::graphs::PoolId;
+use device_cache::graphs::internal::{
+    Awaiter, Awaiters, DeviceCaptures, LaunchWatch, Membership, UnlockedLauncher,
+};
 use device_cache::{CaptureError, ErrorKind, Instance, Result};
 use gpu_sys::lock::{BiasedLock, Mutex, RwLock, rank};
 use gpu_sys::sync::SyncPoint;
@@ -20,6 +23,8 @@ pub(crate) struct LaunchSequencer {
     /// Biased, because a mutex alone would add 2% to the launch of a short graph.
     state: BiasedLock<rank::LaunchSequencer, State>,
     host_copies: Arc<RwLock<rank::HostCopies>>,
+    pool: PoolId,
+    awaiters: Arc<Awaiters>,
 }
 
 #[derive(Default)]
@@ -28,6 +33,8 @@ struct State {
     watched: Vec<(StreamId, Weak<Stream>)>,
     /// What the next launch must follow besides: the last one, and the work on blocks freed since.
     awaited: Vec<SyncPoint>,
+    /// Whether the pool is among its group's [`Awaiters`].
+    is_listed: bool,
     /// Recorded anew for each wait.
     event: Option<Event>,
     /// Whether the last launch is all that is awaited, its stream is the only one watched, and the
@@ -46,8 +53,14 @@ struct StreamWatch {
 }
 
 impl LaunchSequencer {
-    pub fn new(captures: Arc<DeviceCaptures>) -> Arc<Self> {
-        Arc::new(Self { captures, state: BiasedLock::default(), host_copies: Arc::default() })
+    pub fn new(Membership { id, parent, .. }: &Membership) -> Arc<Self> {
+        Arc::new(Self {
+            captures: DeviceCaptures::of(&parent.device),
+            state: BiasedLock::default(),
+            host_copies: Arc::default(),
+            pool: *id,
+            awaiters: parent.group.awaiters.clone(),
+        })
     }
 
     pub fn new_watch(self: &Arc<Self>) -> Arc<dyn LaunchWatch> {
@@ -90,9 +103,10 @@ impl LaunchSequencer {
     }
 
     /// Makes the next launch wait for this work too.
-    pub fn await_once(&self, work: &[SyncPoint]) {
+    pub fn await_once(self: &Arc<Self>, work: &[SyncPoint]) {
         if !work.is_empty() {
             self.state.with(|state| {
+                self.join_awaiters(state);
                 state.is_settled = false;
                 work.iter().for_each(|point| point.merge_into(&mut state.awaited));
             });
@@ -118,6 +132,13 @@ impl LaunchSequencer {
         }
     }
 
+    /// Comes before any change that adds to the awaited work.
+    fn join_awaiters(self: &Arc<Self>, state: &mut State) {
+        if !std::mem::replace(&mut state.is_listed, true) {
+            self.awaiters.add(self.pool, Arc::<Self>::downgrade(self));
+        }
+    }
+
     #[inline(never)]
     fn launch_with_waits(
         self: &Arc<Self>,
@@ -135,6 +156,7 @@ impl LaunchSequencer {
             if !state.others_than(stream).is_empty() {
                 return Ok(Some(launch));
             }
+            self.join_awaiters(state);
             state.launch(instance, &[], launch)?;
             if !std::mem::replace(&mut state.is_exempt, true) {
                 submit_lock.exempt(Arc::<Self>::downgrade(self));
@@ -159,8 +181,31 @@ impl LaunchSequencer {
                     return Err(CaptureError::Unordered.into());
                 }
             }
+            self.join_awaiters(state);
             state.launch(instance, &others, launch)
         })
+    }
+}
+
+impl Awaiter for LaunchSequencer {
+    fn mark_awaited_work(&self) {
+        self.awaited().iter().for_each(|point| drop(point.is_done()));
+        self.state.with(|state| {
+            let has_finished = |point: &SyncPoint| point.stamp <= point.timeline.finished();
+            // A settled pool stays listed, since its launches take a shortcut past `join_awaiters`.
+            if !state.is_settled && state.awaited.iter().all(has_finished) {
+                state.is_listed = false;
+                self.awaiters.remove(self.pool);
+            }
+        });
+    }
+}
+
+impl Drop for LaunchSequencer {
+    fn drop(&mut self) {
+        if !self.captures.device.origin().is_forked() {
+            self.awaiters.remove(self.pool);
+        }
     }
 }
 

@@ -30,7 +30,7 @@ impl Pool {
             return Ok(());
         }
         let mut state = self.state();
-        for shard in state.shards.clone().iter().filter(|it| is_abandoned(it)) {
+        for shard in state.shards.to_vec().iter().filter(|it| is_abandoned(it)) {
             state.disown(shard, Pick::All, |_, _| ())?;
         }
         state.release_unowned(HostPages::Keep, &|_, _| true)

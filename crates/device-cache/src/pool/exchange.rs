@@ -45,7 +45,10 @@ pub(super) fn take_safe(
 pub(super) fn give(shard: &Shard, class: Class, extents: Vec<Extent>) -> bool {
     let any = !extents.is_empty();
     if any {
-        shard.state.with(|state| extents.into_iter().for_each(|it| state.heaps[class].attach(it)));
+        shard.state.with(|state| {
+            extents.into_iter().for_each(|it| state.heaps[class].attach(it));
+            shard.mark_dirty(state);
+        });
     }
     any
 }
@@ -105,11 +108,7 @@ impl Pool {
 impl State {
     /// The shards that the present miss looks at, its own among them.
     pub(super) fn shards_in_view(&self, miss: &Miss<'_>) -> &[SharedShard] {
-        if miss.is_short() || self.sweeps.is_sweeping() {
-            &self.shards
-        } else {
-            &self.sweeps.recent
-        }
+        if miss.is_short() || self.sweeps.is_sweeping() { &self.shards } else { self.sweeps.view() }
     }
 
     /// The other shards whose memory a request may take.

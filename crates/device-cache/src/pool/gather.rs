@@ -8,8 +8,9 @@ use vramp_placement::{Block, Class, Heaps, Pick};
 use super::State;
 use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
 use super::miss::Miss;
+use super::sweep::SHARDS_PER_MISS;
 use crate::config::Reuse;
-use crate::shard::Shard;
+use crate::shard::{Shard, SharedShard};
 
 /// The pool's lock is held.
 pub(super) struct Gatherer<'a> {
@@ -59,6 +60,27 @@ impl Gatherer<'_> {
             state.phases.note_taking(stream, now);
         }
         Ok(block)
+    }
+
+    /// Searches the dirty shards, a batch at a time. A batch that has no room gives up all its finished
+    /// large memory and so becomes clean, which keeps the cost per freed block constant.
+    fn place_large_in_dirty(&mut self, need: Need) -> Attempt<Block> {
+        let (mut searched, mut outcome) = (Vec::new(), Ok(None));
+        for _ in 0..self.state.shards.dirty_count().div_ceil(SHARDS_PER_MISS) {
+            let batch = Vec::from_iter(self.state.shards.drain_dirty().take(SHARDS_PER_MISS));
+            searched.extend_from_slice(&batch);
+            let freed = free_finished_pending(&batch);
+            self.state.sweeps.other_view = Some(batch);
+            outcome = freed.and_then(|()| self.place_large_in_view(need));
+            if !matches!(outcome, Ok(None)) {
+                break;
+            }
+        }
+        // Memory that is still busy stays in view, since the request may go on to wait for it.
+        searched.reverse();
+        searched.retain(keep_dirty_if_it_holds_large);
+        self.state.sweeps.look_at_recent_and(searched);
+        outcome
     }
 
     fn own_and_donors(&self) -> impl Iterator<Item = &Shard> {
@@ -143,12 +165,10 @@ impl StreamMemory for Gatherer<'_> {
 
     fn place_large_in_idle(&mut self, need: Need) -> Attempt<Block> {
         let block = self.place_large_in_view(need)?;
-        if block.is_some() || !self.shares_memory() || !self.state.may_have_idle_out_of_view() {
+        if block.is_some() || !self.shares_memory() || self.state.sweeps.is_sweeping() {
             return Ok(block);
         }
-        self.state.sweeps.begin(self.state.shards.len(), true);
-        free_finished_pending(&self.state.shards)?;
-        self.place_large_in_view(need)
+        self.place_large_in_dirty(need)
     }
 
     fn place_large_by_waiting(&mut self, need: Need) -> Attempt<Block> {
@@ -179,6 +199,17 @@ fn place_large(shard: &Shard, need: Need) -> Option<Block> {
     shard
         .state
         .with(|state| need.request.place(&mut state.heaps[Class::Large], need.level.search()))
+}
+
+/// Says whether the shard has idle large memory or pending blocks.
+fn keep_dirty_if_it_holds_large(shard: &SharedShard) -> bool {
+    shard.state.with(|state| {
+        let holds_any = state.heaps[Class::Large].free_len() > 0 || !state.pending.is_empty();
+        if holds_any {
+            shard.mark_dirty(state);
+        }
+        holds_any
+    })
 }
 
 /// Says whether all of a shard's free large memory has finished, and marks as such what has.

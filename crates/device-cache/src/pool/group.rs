@@ -9,7 +9,7 @@ use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{PendingFrees, Timeline};
 use vramp_pages::Budget;
 
-use super::{GroupMember, Pool, Spill};
+use super::{Awaiters, GroupMember, Pool, Spill};
 use crate::config::Config;
 use crate::stats::PoolId;
 
@@ -29,6 +29,8 @@ pub struct PoolGroup {
     pub(crate) spill: Option<Spill>,
     pools: Mutex<rank::Leaf, Vec<Weak<Pool>>>,
     members: Mutex<rank::Leaf, Vec<Weak<dyn GroupMember>>>,
+    /// Those of its graph pools that a capture must prepare.
+    pub awaiters: Arc<Awaiters>,
     /// Each miss polls these, a shortage waits for them, and a refusal reports them as pending.
     pub deferred_frees: PendingFrees<Box<dyn DeferredFree>>,
     pub(super) defers_frees: AtomicBool,
@@ -47,6 +49,7 @@ impl PoolGroup {
             spill: Spill::new(config),
             pools,
             members,
+            awaiters: Arc::default(),
             deferred_frees,
             defers_frees,
             has_driver_pool,
@@ -86,7 +89,7 @@ impl PoolGroup {
     /// Records events behind all freed memory, which cannot be done on a stream once it is captured.
     pub fn mark_freed_memory(&self) {
         self.pools().iter().for_each(|pool| pool.mark_freed_memory());
-        self.members().iter().for_each(|member| member.mark_freed_memory());
+        self.awaiters.mark_awaited_work();
     }
 
     /// The bytes of the live buffers in all its pools.

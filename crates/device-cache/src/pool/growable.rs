@@ -172,7 +172,10 @@ impl State {
             return Ok(());
         }
         let is_ended = |it: &FreeRange| ended.iter().any(|range| range.contains(&it.start));
-        self.release_picked(Pick::Where(0, &is_ended), HostPages::Keep, |_, it| is_ended(it))
+        let shards = self.shards.to_vec();
+        self.release_picked(&shards, Pick::Where(0, &is_ended), HostPages::Keep, |_, it| {
+            is_ended(it)
+        })
     }
 }
 

@@ -67,7 +67,7 @@ impl Pool {
 
     pub(super) fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {
         let state = self.state();
-        for shard in &state.shards {
+        for shard in state.shards.iter() {
             shard.with_flushed(|_| ());
         }
         state.last_uses().into_iter().map(|point| point.timeline).collect()

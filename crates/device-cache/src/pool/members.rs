@@ -40,9 +40,6 @@ pub trait GroupMember: Send + Sync {
     /// Releases what nothing can use any more, waiting for the work on it until `deadline`.
     fn trim(&self, deadline: Deadline) -> gpu_sys::Result<()>;
 
-    /// Records events behind the work on its freed memory, since a capture is about to begin.
-    fn mark_freed_memory(&self);
-
     /// Its part of a snapshot, or `None` if it is deleted.
     fn snapshot(&self, streams: &mut Streams) -> Option<vramp_snapshot::Pool>;
 

@@ -96,9 +96,15 @@ impl Pool {
         }
         free_finished_pending(state.shards_in_view(miss))?;
         state.adopt_moved_pages();
-        let placement = self.placer.place(state, miss)?;
+        let placement = self.placer.place(state, miss);
+        state.sweeps.other_view = None;
+        let placement = placement?;
         if let Some(placement) = &placement {
-            miss.shard.state.with(|state| miss.shard.admit(state, placement, miss.asked));
+            miss.shard.state.with(|state| {
+                miss.shard.admit(state, placement, miss.asked);
+                // New pages may be longer than the block.
+                miss.shard.mark_dirty(state);
+            });
             if state.sweeps.is_sweeping() {
                 state.sample_usage();
             }

@@ -5,6 +5,7 @@
 //! for a moment to see an allocation happen.
 
 mod abandoned;
+mod awaiters;
 mod check;
 mod exchange;
 mod fixed;
@@ -18,6 +19,7 @@ mod miss;
 mod phases;
 mod pressure;
 mod report;
+mod shards;
 mod shortage;
 mod sleep;
 mod snapshot;
@@ -47,15 +49,17 @@ use crate::error::{Result, check_not_forked};
 use crate::events::{Event, Events};
 use crate::record::Recording;
 use crate::request::{BlockRequest, MayBlock, shape_of};
-use crate::shard::{Shard, ShardKey, SharedShard};
+use crate::shard::SharedShard;
 use crate::spill_scope::SpillScope;
 use crate::stats::Usage;
 use crate::tracking::Tracker;
+pub use awaiters::{Awaiter, Awaiters};
 pub use group::{DeferredFree, PoolGroup};
 pub(crate) use growable::Growth;
 pub(crate) use members::stats_of_undeleted;
 pub use members::{GroupMember, Membership};
 use phases::PhaseDetector;
+use shards::Shards;
 pub use sleep::TableRef;
 use snapshot::OomFile;
 pub use snapshot::Streams;
@@ -94,7 +98,7 @@ pub struct Pool {
 }
 
 struct State {
-    shards: Vec<SharedShard>,
+    shards: Shards,
     /// Finished memory that no shard holds.
     unowned: ByClass<Heap>,
     table: PageTable,
@@ -106,7 +110,7 @@ struct State {
     keeps_addresses: bool,
     /// Exact if events update it. Otherwise only its peaks count, as sampled on misses.
     usage: Arc<Usage>,
-    exact_peaks: bool,
+    is_usage_exact: bool,
     /// The most bytes seen allocated since the last trim. The slack is measured from it.
     demand: u64,
     /// What may be pending beyond `max_pending`, since waits for it have run out.
@@ -153,16 +157,17 @@ impl Pool {
             (None, Some(path)) => Some(Recording::start(path, device)?),
             (shared, _) => shared,
         };
-        let (usage, exact_peaks) =
-            (Arc::<Usage>::default(), config.exact_peaks || recording.is_some());
+        // A strategy without hits needs the sums at each request, and has no fast path to slow down.
+        let is_usage_exact = config.exact_peaks || recording.is_some() || placer.largest_hit() == 0;
+        let usage = Arc::<Usage>::default();
         let events = Events {
             tap: recording.as_ref().map(|recording| recording.tap.clone()),
             watcher: config.watcher.clone(),
-            usage: exact_peaks.then(|| usage.clone()),
+            usage: is_usage_exact.then(|| usage.clone()),
             graph_pool: None,
         };
         let state = State {
-            shards: Vec::new(),
+            shards: Shards::default(),
             unowned: ByClass::default(),
             table: new_page_table(device, (&config, None), &group, &events, named.is_none()),
             phases: PhaseDetector::default(),
@@ -172,7 +177,7 @@ impl Pool {
             reuse: config.reuse,
             keeps_addresses: config.keeps_addresses(),
             usage,
-            exact_peaks,
+            is_usage_exact,
             demand: 0,
             tolerated: 0,
             placed_by_retired: 0,
@@ -203,8 +208,8 @@ impl Pool {
 
     /// Runs `body` on the shard of `stream`, which is not retired meanwhile.
     pub(crate) fn with_shard<T>(&self, stream: &Stream, body: impl FnOnce(&SharedShard) -> T) -> T {
-        let (mut state, key) = (self.state(), ShardKey::of(stream));
-        if let Some(shard) = state.shards.iter().find(|shard| shard.key == key) {
+        let mut state = self.state();
+        if let Some(shard) = state.shards.find(stream) {
             return body(shard);
         }
         // A program that makes streams and never misses would otherwise pile up shards. If this
@@ -214,9 +219,8 @@ impl Pool {
             let _ = state.tidy_closed_shards();
         }
         let scope = if self.config.hidden_waits { Scope::Device } else { Scope::Stream };
-        let shard = Shard::new(stream, scope, &self.events);
+        let shard = state.shards.add(stream, scope, &self.events);
         shard.state.with(|state| state.is_asleep = self.is_asleep());
-        state.shards.push(shard.clone());
         body(&shard)
     }
 
@@ -227,7 +231,7 @@ impl Pool {
 
     /// Whether the settings ask for that, or for a trace.
     pub fn has_exact_peaks(&self) -> bool {
-        self.events.usage.is_some()
+        self.config.exact_peaks || self.recording.is_some()
     }
 
     /// Requests up to this size are served from their stream's own heaps if there is room.

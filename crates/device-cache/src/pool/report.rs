@@ -55,7 +55,7 @@ impl Pool {
 
     pub(crate) fn reset_peaks(&self) {
         let mut state = self.state();
-        for shard in &state.shards {
+        for shard in state.shards.iter() {
             shard.state.with(|_| shard.usage.reset_peaks());
         }
         state.usage.reset_peaks();

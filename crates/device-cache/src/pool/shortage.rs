@@ -58,7 +58,7 @@ impl Pool {
             };
             if rounds == 0
                 && is_within_capacity
-                && self.drop_idle_scratch() | captures_have_ended()
+                && self.drop_idle_scratch_of_group() | captures_have_ended()
                 && let Some(placed) = reclaim(deadline)?
             {
                 return Ok(placed);
@@ -102,10 +102,14 @@ impl Pool {
             && self.group.deferred_frees.wait_for(|_| true, self.deadline()).is_ok()
     }
 
+    /// As `drop_idle_scratch`, in each pool of the group.
+    pub(super) fn drop_idle_scratch_of_group(&self) -> bool {
+        self.group.pools().iter().filter(|pool| pool.drop_idle_scratch()).count() > 0
+    }
+
     /// Says whether there was any.
     pub(super) fn drop_idle_scratch(&self) -> bool {
-        let pools = self.group.pools();
-        let shards = Vec::from_iter(pools.iter().flat_map(|pool| pool.state().shards.clone()));
+        let shards = self.state().shards.to_vec();
         let owners = shards
             .iter()
             .filter_map(|it| it.state.with(|state| state.instance.as_ref()?.upgrade()));

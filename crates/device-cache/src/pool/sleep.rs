@@ -65,7 +65,7 @@ impl Pool {
 
     /// Returns all that the pools of its group can spare, as a shortage would.
     pub fn make_room_to_wake(&self) -> Result<()> {
-        self.drop_idle_scratch();
+        self.drop_idle_scratch_of_group();
         self.group.deferred_frees.wait_for(|_| true, self.deadline())?;
         Ok(self.trim_group(self.deadline(), HostPages::Keep)?)
     }

@@ -2,21 +2,23 @@
 //!
 //! A *sweep* is a miss that looks at every shard: for closed ones, finished frees, idle memory and the
 //! sums of their counts. With up to 64 shards every miss is a sweep, with 640 every tenth, and so on.
-//! The other misses look at the 64 shards that missed last, and turn into sweeps rather than grow a
-//! pool that has idle memory elsewhere.
+//! The other misses look at the 64 shards that missed last. Before one of them grows the pool for a large
+//! block, it also searches the [dirty](crate::shard::DirtyList) shards.
 
 use std::sync::Arc;
 
 use crate::shard::SharedShard;
 
-const SHARDS_PER_MISS: usize = 64;
+pub(super) const SHARDS_PER_MISS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Sweeps {
     /// Zero during a sweep.
     misses_since: usize,
     /// The shards that missed last, latest first. Memory that has just become idle is likely there.
-    pub recent: Vec<SharedShard>,
+    recent: Vec<SharedShard>,
+    /// What the present miss looks at instead of those, once it has turned to the dirty shards.
+    pub other_view: Option<Vec<SharedShard>>,
     /// The sums of the shards' counts at the last sweep.
     pub allocated: u64,
     pub placed: u64,
@@ -28,6 +30,16 @@ impl Sweeps {
         let is_due = is_forced || (self.misses_since + 1) * SHARDS_PER_MISS >= shards;
         self.misses_since = if is_due { 0 } else { self.misses_since + 1 };
         is_due
+    }
+
+    /// The shards that the present miss looks at, if it is no sweep.
+    pub fn view(&self) -> &[SharedShard] {
+        self.other_view.as_ref().unwrap_or(&self.recent)
+    }
+
+    pub fn look_at_recent_and(&mut self, mut others: Vec<SharedShard>) {
+        others.retain(|other| !self.recent.iter().any(|it| Arc::ptr_eq(it, other)));
+        self.other_view = Some([&self.recent[..], &others].concat());
     }
 
     pub fn is_sweeping(&self) -> bool {

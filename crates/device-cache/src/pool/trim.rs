@@ -66,7 +66,8 @@ impl Pool {
             state.retire_closed_shards()?;
             state.release_leftovers()?;
             unless_held_off(state.table.release_stranded())?;
-            state.release_picked(Pick::Movable, host, |_, _| true)?;
+            let shards = state.shards.to_vec();
+            state.release_picked(&shards, Pick::Movable, host, |_, _| true)?;
             state.review.is_barred &= state.pages().spilled() > 0;
         }
         state.reset_demand();
@@ -142,20 +143,21 @@ impl State {
         if self.pages().has_pages() { self.table.release_stranded() } else { Ok(()) }
     }
 
-    /// Gathers the finished ranges that `pick` names, and releases those that are then `wanted`.
+    /// Gathers the finished ranges of `shards` that `pick` names, and releases those that are then `wanted`.
     pub(super) fn release_picked(
         &mut self,
+        shards: &[SharedShard],
         pick: Pick<'_>,
         host: HostPages,
         wanted: impl Fn(&Self, &FreeRange) -> bool,
     ) -> Result<()> {
-        let (shards, mut owners) = (self.shards.clone(), RangeMap::new());
+        let mut owners = RangeMap::new();
         let gathered = shards.iter().enumerate().try_for_each(|(index, shard)| {
             self.disown(shard, pick, |range, class| owners.insert(range, (index, class)))
         });
         let released = gathered.and_then(|()| self.release_unowned(host, &wanted));
         if self.reuse == Reuse::Never {
-            self.give_back(&owners, &shards);
+            self.give_back(&owners, shards);
         }
         released
     }

@@ -10,6 +10,9 @@ impl State {
     }
 
     pub(super) fn allocated(&self) -> u64 {
+        if self.is_usage_exact {
+            return self.usage.allocated.now();
+        }
         self.shards.iter().map(|shard| shard.usage.allocated.now()).sum()
     }
 
@@ -41,12 +44,6 @@ impl State {
         self.demand.max(now + len)
     }
 
-    /// Whether more than a sliver of the pool may be idle in shards that this miss does not look at.
-    pub(super) fn may_have_idle_out_of_view(&self) -> bool {
-        let reserved = self.pages().reserved();
-        !self.sweeps.is_sweeping() && self.sweeps.allocated < reserved - reserved / 64
-    }
-
     /// As `placed`, but as of the last sweep.
     pub(super) fn placed_by_last_sweep(&self) -> u64 {
         if self.sweeps.is_sweeping() { self.placed() } else { self.sweeps.placed }
@@ -62,7 +59,7 @@ impl State {
         self.demand = self.demand.max(on_device);
         (self.sweeps.allocated, self.sweeps.placed) = (on_device, self.placed());
         // Other threads may change the shards while they are summed, so exact peaks ignore this.
-        if !self.exact_peaks {
+        if !self.is_usage_exact {
             self.usage.allocated.raise_peak(self.allocated());
             self.usage.requested.raise_peak(self.requested());
         }

@@ -12,6 +12,7 @@ use super::miss::Miss;
 use super::{HostPages, State};
 use crate::config::Reuse;
 use crate::placement::Placement;
+use crate::shard::SharedShard;
 
 impl State {
     /// Reuses an idle segment whose length `fits`, or else gets one of `new_len`.
@@ -72,15 +73,22 @@ impl State {
         let is_surplus = |idle: u64, len| idle > max_cached || !cacheable(len);
         let idle = self.idle_bytes();
         let pick = Pick::Where(0, &|range| is_surplus(idle, range.len));
-        let has_surplus = self
-            .shards
-            .iter()
-            .any(|shard| newest(shard, Class::Whole, pick).is_some())
+        let holds_surplus = |shard: &SharedShard| newest(shard, Class::Whole, pick).is_some();
+        // Between sweeps only the dirty shards count, since a surplus comes from what has been freed.
+        let is_sweeping = self.sweeps.is_sweeping();
+        let holder = match is_sweeping {
+            true => self.shards.iter().find(|shard| holds_surplus(shard)).cloned(),
+            false => self.shards.drain_dirty().find(holds_surplus),
+        };
+        holder.iter().for_each(|shard| shard.state.with(|state| shard.mark_dirty(state)));
+        let has_surplus = holder.is_some()
             || self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
         if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
             return Ok(());
         }
-        self.release_picked(pick, HostPages::Keep, |state, range| {
+        let shards =
+            if is_sweeping { self.shards.to_vec() } else { self.shards.drain_dirty().collect() };
+        self.release_picked(&shards, pick, HostPages::Keep, |state, range| {
             is_surplus(state.idle_bytes(), range.len)
         })
     }

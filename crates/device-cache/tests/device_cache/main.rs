@@ -15,6 +15,7 @@ mod growable;
 mod hidden_captures;
 mod instances;
 mod limits;
+mod many_streams;
 mod messages;
 mod metrics;
 mod model;

@@ -58,3 +58,15 @@ fn a_pool_has_its_own_limit_and_holds_its_name_while_it_lives() {
     assert!(cache.find_pool("kv").is_none());
     cache.create_pool("kv", Config::new()).unwrap();
 }
+
+#[test]
+fn names_are_listed_in_order_and_come_free_with_their_pools() {
+    let (cache, []) = Rig::sim().cache(Config::new());
+    let create = |name: usize| cache.create_pool(&format!("{name:03}"), Config::new());
+    let mut pools = Vec::from_iter((0..200).rev().map(|name| create(name).unwrap()));
+    pools.truncate(100);
+    assert!(create(100).is_err());
+    pools.extend((0..100).map(|name| create(name).unwrap()));
+    let names = Vec::from_iter(cache.named_pools().iter().map(|it| it.name().unwrap().to_owned()));
+    assert_eq!(names, Vec::from_iter((0..200).map(|name| format!("{name:03}"))));
+}

@@ -65,10 +65,6 @@ impl GroupMember for Arena {
         self.wait_and_release(deadline)
     }
 
-    fn mark_freed_memory(&self) {
-        self.sequencer.awaited().iter().for_each(|point| drop(point.is_done()));
-    }
-
     fn snapshot(&self, streams: &mut Streams) -> Option<snapshot::Pool> {
         let state = self.state();
         if state.users.len() + state.table.map().count() == 0 {

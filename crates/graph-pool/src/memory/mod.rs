@@ -13,9 +13,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use device_cache::DeviceCache;
-use device_cache::graphs::internal::{
-    BlockRequest, CallSite, DeviceCaptures, Event, KeepAlive, Membership,
-};
+use device_cache::graphs::internal::{BlockRequest, CallSite, Event, KeepAlive, Membership};
 use gpu_sys::lock::{Mutex, MutexGuard, rank};
 use gpu_sys::sync::SyncPoint;
 use gpu_sys::{CaptureId, DevicePtr, Stream, StreamId};
@@ -142,7 +140,7 @@ impl Arena {
             freed_work: Vec::new(),
             release_number: 0,
         };
-        let sequencer = LaunchSequencer::new(DeviceCaptures::of(cache.device()));
+        let sequencer = LaunchSequencer::new(&membership);
         let arena = Arc::new(Self {
             membership,
             sequencer,

@@ -15,6 +15,7 @@ on_both_backends![
     a_new_output_follows_launches_that_used_its_bytes,
     a_launch_that_cannot_be_ordered_is_refused,
     an_earlier_launch_is_followed_though_its_stream_is_captured_now,
+    each_capture_prepares_for_the_latest_launch_on_a_stream_that_joins_it,
     a_reader_in_another_pool_follows_what_a_new_output_could_not,
     a_streams_last_use_is_awaited_once_and_then_forgotten,
     threads_that_launch_and_write_never_race,
@@ -167,4 +168,24 @@ fn an_earlier_launch_is_followed_though_its_stream_is_captured_now(rig: &Rig) {
     graph.launch(&of_another_cache).unwrap();
     captured(&GraphPool::new(&cache).unwrap(), &of_another_cache, || graph.launch(&b).unwrap());
     assert!(is_stuck(&b) && gate.is_holding());
+}
+
+fn each_capture_prepares_for_the_latest_launch_on_a_stream_that_joins_it(rig: &Rig) {
+    let (cache, pool, [a, b]) = pooled(rig, Config::new());
+    let (_, [joiner]) = rig.cache(Config::new());
+    let (mut graph, ()) = captured(&pool, &a, || drop(filled(&a, KIB, 1)));
+    let other_pool = GraphPool::new(&cache).unwrap();
+    for _ in 0..2 {
+        // This capture finds that the pool awaits nothing.
+        a.stream().device().synchronize().unwrap();
+        captured(&other_pool, &a, || ());
+        let gate = hold(&joiner);
+        graph.launch(&joiner).unwrap();
+        captured(&other_pool, &a, || {
+            joiner.wait_for(&a).unwrap();
+            graph.launch(&b).unwrap();
+            a.wait_for(&joiner).unwrap();
+        });
+        assert!(is_stuck(&b) && gate.is_holding());
+    }
 }

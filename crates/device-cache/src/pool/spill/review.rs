@@ -107,7 +107,7 @@ impl State {
     }
 
     fn release_idle_host_pages(&mut self) -> Result<()> {
-        for shard in self.shards.clone() {
+        for shard in self.shards.to_vec() {
             let idle = take_safe(&shard, Class::Spilled, Pick::Movable, None)?;
             self.release_host_pages_of(&shard, idle)?;
         }

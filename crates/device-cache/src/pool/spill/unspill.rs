@@ -56,7 +56,7 @@ impl Pool {
     /// Its host pages that hold no block but cold ones.
     fn pages_of_cold_blocks(self: &Arc<Self>) -> Vec<Range<DevicePtr>> {
         let (state, mut hot) = (self.state(), RangeSet::new());
-        for shard in &state.shards {
+        for shard in state.shards.iter() {
             shard.state.with(|it| {
                 let cold = it.described.values().filter(|block| block.is_cold);
                 let cold: FxHashSet<_> = cold.flat_map(|block| &block.spilled).collect();
@@ -82,7 +82,7 @@ impl State {
         let map = self.table.map_mut();
         let [_, large, _, spilled] = &mut self.unowned.0;
         map.adopt_moved_pages(spilled).into_iter().for_each(|extent| large.attach(extent));
-        for shard in &self.shards {
+        for shard in self.shards.iter() {
             shard.state.with(|state| {
                 let moved = map.adopt_moved_pages(&mut state.heaps[Class::Spilled]);
                 moved.into_iter().for_each(|extent| state.heaps[Class::Large].attach(extent));

@@ -1,0 +1,92 @@
+//! With more streams than a miss looks at, their idle memory is still found.
+
+use device_cache::{Config, DeviceCache, Instance, Reuse, Strategy};
+
+use crate::rig::*;
+
+const STREAMS: usize = 2000;
+
+fn crowded(rig: &Rig, config: Config) -> (DeviceCache, Vec<Instance>) {
+    let (cache, []) = rig.cache(config);
+    let instances = Vec::from_iter((0..STREAMS).map(|_| cache.new_instance().unwrap()));
+    (cache, instances)
+}
+
+/// Blocks of whole pages, which leave no idle memory, on the first 200 streams.
+fn one_each(instances: &[Instance]) -> Vec<device_cache::Buffer> {
+    Vec::from_iter(instances[..200].iter().map(|it| filled(it, 20 * MIB, 1)))
+}
+
+#[test]
+fn a_block_freed_on_a_stream_that_missed_long_ago_is_reused() {
+    for is_shared in [false, true] {
+        let rig = Rig::sim();
+        let (cache, instances) = crowded(&rig, Config::new());
+        let mut buffers = one_each(&instances);
+        let reserved = cache.stats().reserved_bytes;
+        // Each slot is reused twice, so that a stream is found again after it was emptied.
+        for (round, taker) in instances[1000..1400].iter().enumerate() {
+            let mut oldest = buffers.remove(0);
+            if is_shared {
+                write_on(&instances[STREAMS - 1], &mut oldest, 2);
+            }
+            drop(oldest);
+            rig.simulator().finish_all();
+            buffers.push(filled(taker, 20 * MIB, 3));
+            assert_eq!(cache.stats().reserved_bytes, reserved, "round {round}");
+        }
+        cache.check_invariants().unwrap();
+    }
+}
+
+#[test]
+fn memory_that_was_busy_at_one_search_is_found_by_the_next() {
+    let rig = Rig::sim();
+    let (cache, instances) = crowded(&rig, Config::new());
+    let mut buffers = one_each(&instances);
+    for (holder, takers) in instances.iter().zip(instances[1000..1020].chunks(2)) {
+        let gate = hold(holder);
+        drop(buffers.remove(0));
+        let before = cache.stats().reserved_bytes;
+        buffers.push(filled(&takers[0], 20 * MIB, 2));
+        drop(gate);
+        rig.simulator().finish_all();
+        buffers.push(filled(&takers[1], 20 * MIB, 3));
+        assert_eq!(cache.stats().reserved_bytes, before + 20 * MIB);
+    }
+}
+
+#[test]
+fn a_stream_that_may_wait_takes_busy_memory_of_one_that_missed_long_ago() {
+    let rig = Rig::sim();
+    let (cache, instances) = crowded(&rig, Config::new().reuse(Reuse::Wait));
+    let mut buffers = one_each(&instances);
+    let reserved = cache.stats().reserved_bytes;
+    for taker in &instances[1000..1010] {
+        drop(buffers.remove(0));
+        buffers.push(filled(taker, 20 * MIB, 2));
+        assert_eq!(cache.stats().reserved_bytes, reserved);
+    }
+}
+
+#[test]
+fn the_next_request_releases_what_must_not_be_cached_on_whichever_stream() {
+    let binned = Config::new().strategy(Strategy::Binned);
+    let configs = [
+        Config::new().strategy(Strategy::Direct),
+        binned.clone().apply("max_bin:1MiB").unwrap(),
+        binned.apply("max_cached:0").unwrap(),
+    ];
+    for config in configs {
+        let rig = Rig::sim();
+        let (cache, instances) = crowded(&rig, config);
+        let mut buffers = one_each(&instances);
+        for taker in &instances[1000..1100] {
+            drop(buffers.remove(0));
+            rig.simulator().finish_all();
+            // Its size differs, so it cannot reuse the freed block.
+            buffers.push(taker.alloc(4 * KIB).unwrap());
+            assert_eq!(cache.stats().driver_allocations, 200);
+        }
+    }
+}
