@@ -61,7 +61,7 @@ pub enum Event<'a> {
 pub struct Events {
     pub(crate) tap: Option<Tap>,
     pub(crate) watcher: Option<Arc<dyn Watcher>>,
-    /// The sums over all shards, if peaks are to be exact.
+    /// The sums over all shards, if the pool keeps them exact at every allocation and free.
     pub(crate) usage: Option<Arc<Usage>>,
     pub(crate) graph_pool: Option<PoolId>,
 }

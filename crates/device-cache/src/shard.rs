@@ -22,7 +22,7 @@ use crate::tracking::CallSite;
 pub(crate) type SharedShard = Arc<CachePadded<Shard>>;
 
 /// The *dirty* shards of a pool: those that have got idle or pending memory since a miss last searched
-/// them. Small blocks that hits free do not count, so that those hits stay as short as they can be.
+/// them, latest last.
 pub(crate) type DirtyList = Mutex<rank::Leaf, Vec<ShardKey>>;
 
 /// What keeps a shard's stream and pool alive. It is a `Lease`, which a shard need not know.
@@ -55,7 +55,7 @@ pub(crate) struct Shard {
     placed: AtomicU64,
     /// Whether `pending` may have entries. It lets a miss pass by without taking the lock.
     has_pending: AtomicBool,
-    /// Set if the pool keeps exact peaks or records. One test in a hit covers both.
+    /// Set if the pool records or keeps exact sums. One test in a hit covers both.
     events: Option<Box<Events>>,
     /// Never held across a driver call.
     pub state: BiasedLock<rank::Shard, ShardState>,
@@ -71,8 +71,8 @@ pub(crate) struct ShardState {
     /// Set when another stream has taken all idle memory for a phase of its own. The next large
     /// request then goes to the pool, even if it would fit in what has been freed here since.
     pub phase_has_ended: bool,
-    /// Whether it is on the pool's [`DirtyList`].
-    pub is_dirty: bool,
+    /// Whether it is on the pool's [`DirtyList`], or a miss has taken it off and is searching it.
+    is_dirty: bool,
     /// Set while the pool sleeps, which then refuses every request.
     pub is_asleep: bool,
     /// From then on a request goes to the pool, which looks for host pages that it can return.
@@ -168,9 +168,7 @@ impl Shard {
             move |state| {
                 let size = size_for(len);
                 state.heaps.free(block, size, || self.timeline.now());
-                if Class::of(size) != Class::Small {
-                    self.mark_dirty(state);
-                }
+                self.mark_dirty(state);
                 self.count_free(state, block.start, len, size)
             },
         )
@@ -223,6 +221,18 @@ impl Shard {
         if !state.is_dirty {
             self.join_dirty_list(state);
         }
+    }
+
+    /// Ends the search of a shard that was taken off the dirty list. It goes back there if it
+    /// `is_still_dirty`, and the result says so.
+    pub fn end_search(&self, is_still_dirty: impl FnOnce(&ShardState) -> bool) -> bool {
+        self.with_flushed(|state| {
+            state.is_dirty = false;
+            if is_still_dirty(state) {
+                self.join_dirty_list(state);
+            }
+            state.is_dirty
+        })
     }
 
     #[cold]

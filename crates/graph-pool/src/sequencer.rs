@@ -132,7 +132,7 @@ impl LaunchSequencer {
         }
     }
 
-    /// Comes before any change that adds to the awaited work.
+    /// Makes later captures mark the awaited work. It comes before any change that adds to that work.
     fn join_awaiters(self: &Arc<Self>, state: &mut State) {
         if !std::mem::replace(&mut state.is_listed, true) {
             self.awaiters.add(self.pool, Arc::<Self>::downgrade(self));

@@ -3,9 +3,11 @@
 //! A file is checked in a pass of its own, but a pipe can be read only once. So the check runs ahead of
 //! the reader, and the bytes between the two wait in a backlog. A snapshot is checked whole. The check of a
 //! trace or log stays just ahead of the reader, except while many blocks are live.
+//!
+//! The check only saves memory. Any trouble of its own ends it, and the reader goes on alone.
 
 use std::cell::RefCell;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
 use std::rc::Rc;
 
 use tempfile::SpooledTempFile;
@@ -15,11 +17,12 @@ use crate::limits::{MANY_LIVE_BLOCKS, MAX_LIVE_BLOCKS};
 use crate::table::{Census, Table};
 use crate::{Cause, Error};
 
-/// The tests use smaller ones.
+/// When the check runs ahead, and how far.
 #[derive(Clone, Copy)]
 struct Bounds {
+    /// It runs ahead while at least so many blocks are live.
     many_blocks: usize,
-    most_blocks: usize,
+    limit_on_blocks: usize,
     /// A longer backlog moves to a temporary file.
     backlog_in_memory: usize,
     /// The check of a trace or log pauses at this length, until the reader has caught up.
@@ -28,7 +31,7 @@ struct Bounds {
 
 const BOUNDS: Bounds = Bounds {
     many_blocks: MANY_LIVE_BLOCKS,
-    most_blocks: MAX_LIVE_BLOCKS,
+    limit_on_blocks: MAX_LIVE_BLOCKS,
     backlog_in_memory: 64 << 20,
     longest_backlog: 4 << 30,
 };
@@ -47,8 +50,6 @@ struct Backlog<'a> {
     bytes: SpooledTempFile,
     start: u64,
     end: u64,
-    /// Set if bytes may be missing behind `end`.
-    failure: Option<io::Error>,
 }
 
 /// The pipe as the check reads it.
@@ -61,14 +62,19 @@ impl<'a> CheckedPipe<'a> {
 
     fn within(pipe: impl Read + 'a, bounds: Bounds) -> Result<Self, Error> {
         let (pipe, bytes) = (Box::new(pipe), SpooledTempFile::new(bounds.backlog_in_memory));
-        let backlog = Backlog { pipe, bytes, start: 0, end: 0, failure: None };
+        let backlog = Backlog { pipe, bytes, start: 0, end: 0 };
         let backlog = Rc::new(RefCell::new(backlog));
-        let census = match Input::recognise(Tee(backlog.clone()))? {
-            Input::Table(text) => Some(Census::new(Table::new(text)?, bounds.most_blocks)),
-            Input::Pickle(mut bytes) | Input::Json(mut bytes) => {
-                io::copy(&mut bytes, &mut io::sink()).map_err(Cause::from)?;
-                None
+        let census = match Input::recognise(Tee(backlog.clone())) {
+            Ok(Input::Table(text)) => {
+                Table::new(text).ok().map(|table| Census::new(table, bounds.limit_on_blocks))
             }
+            Ok(Input::Pickle(mut bytes) | Input::Json(mut bytes)) => {
+                match io::copy(&mut bytes, &mut io::sink()).map_err(Cause::from) {
+                    Err(limit @ Cause::Beyond(_)) => return Err(limit.into()),
+                    _ => None,
+                }
+            }
+            Err(_) => None,
         };
         Ok(Self { backlog, census, bounds })
     }
@@ -93,14 +99,11 @@ impl Read for CheckedPipe<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.check_ahead().map_err(io::Error::other)?;
         let backlog = &mut *self.backlog.borrow_mut();
-        if let Some(failure) = &backlog.failure {
-            return Err(copy_of(failure));
-        }
         if backlog.start == backlog.end {
             return backlog.pipe.read(into);
         }
         backlog.bytes.seek(SeekFrom::Start(backlog.start))?;
-        let len = backlog.bytes.read(into)?;
+        let len = (&mut backlog.bytes).take(backlog.end - backlog.start).read(into)?;
         backlog.start += len as u64;
         if backlog.start == backlog.end {
             backlog.bytes = SpooledTempFile::new(self.bounds.backlog_in_memory);
@@ -110,35 +113,21 @@ impl Read for CheckedPipe<'_> {
     }
 }
 
-impl Backlog<'_> {
-    fn extend(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let len = self.pipe.read(into)?;
-        let kept =
-            self.bytes.seek(SeekFrom::End(0)).and_then(|_| self.bytes.write_all(&into[..len]));
-        kept.map_err(|error| {
-            io::Error::other(format!(
-                "no temporary file can hold what the pipe has given ({error}); set TMPDIR to a folder \
-                 with room, or give the input as a file"
-            ))
-        })?;
-        self.end += len as u64;
-        Ok(len)
-    }
-}
-
 impl Read for Tee<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let backlog = &mut *self.0.borrow_mut();
-        backlog.extend(into).inspect_err(|error| {
-            if error.kind() != io::ErrorKind::Interrupted {
-                backlog.failure = Some(copy_of(error));
-            }
-        })
+        let Backlog { pipe, bytes, end, .. } = &mut *self.0.borrow_mut();
+        let len = pipe.read(into)?;
+        if let Err(error) =
+            bytes.seek(SeekFrom::Start(*end)).and_then(|_| bytes.write_all(&into[..len]))
+        {
+            // There is no room for a temporary file. The reader gets these bytes after the backlog.
+            let rest = std::mem::replace(pipe, Box::new(io::empty()));
+            *pipe = Box::new(Cursor::new(into[..len].to_vec()).chain(rest));
+            return Err(error);
+        }
+        *end += len as u64;
+        Ok(len)
     }
-}
-
-fn copy_of(error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), error.to_string())
 }
 
 #[cfg(test)]
@@ -150,7 +139,7 @@ mod tests {
 
     const SMALL: Bounds = Bounds {
         many_blocks: 100,
-        most_blocks: 50_000,
+        limit_on_blocks: 50_000,
         backlog_in_memory: 4096,
         longest_backlog: 1 << 20,
     };
@@ -203,15 +192,16 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_that_the_check_meets_reaches_the_reader() {
-        struct FailsOnce(bool);
-        impl Read for FailsOnce {
+    fn a_failure_that_the_check_meets_reaches_the_reader_in_its_place() {
+        struct Broken;
+        impl Read for Broken {
             fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-                if std::mem::take(&mut self.0) { Err(io::Error::other("broken")) } else { Ok(0) }
+                Err(io::Error::other("broken"))
             }
         }
-        let text = trace(&[5000]);
-        let mut pipe = CheckedPipe::within(text.as_bytes().chain(FailsOnce(true)), SMALL).unwrap();
-        assert_eq!(pipe.read_to_end(&mut Vec::new()).unwrap_err().to_string(), "broken");
+        let (text, mut given) = (trace(&[5000]), String::new());
+        let mut pipe = CheckedPipe::within(text.as_bytes().chain(Broken), SMALL).unwrap();
+        assert_eq!(pipe.read_to_string(&mut given).unwrap_err().to_string(), "broken");
+        assert!(given == text);
     }
 }

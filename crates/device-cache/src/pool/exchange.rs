@@ -106,7 +106,7 @@ impl Pool {
 }
 
 impl State {
-    /// The shards that the present miss looks at, its own among them.
+    /// The shards that the present miss looks at.
     pub(super) fn shards_in_view(&self, miss: &Miss<'_>) -> &[SharedShard] {
         if miss.is_short() || self.sweeps.is_sweeping() { &self.shards } else { self.sweeps.view() }
     }

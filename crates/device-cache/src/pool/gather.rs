@@ -3,14 +3,14 @@
 use gpu_sys::Result;
 use vramp_pages::{Attempt, PageTable};
 use vramp_placement::policy::{Need, StreamMemory};
-use vramp_placement::{Block, Class, Heaps, Pick};
+use vramp_placement::{Block, Class, GRANULE, Heaps, Pick};
 
 use super::State;
 use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
 use super::miss::Miss;
 use super::sweep::SHARDS_PER_MISS;
 use crate::config::Reuse;
-use crate::shard::{Shard, SharedShard};
+use crate::shard::{Shard, ShardState};
 
 /// The pool's lock is held.
 pub(super) struct Gatherer<'a> {
@@ -63,22 +63,22 @@ impl Gatherer<'_> {
     }
 
     /// Searches the dirty shards, a batch at a time. A batch that has no room gives up all its finished
-    /// large memory and so becomes clean, which keeps the cost per freed block constant.
+    /// large memory and so becomes clean. Only shards whose memory is still busy are searched again and again.
     fn place_large_in_dirty(&mut self, need: Need) -> Attempt<Block> {
         let (mut searched, mut outcome) = (Vec::new(), Ok(None));
-        for _ in 0..self.state.shards.dirty_count().div_ceil(SHARDS_PER_MISS) {
-            let batch = Vec::from_iter(self.state.shards.drain_dirty().take(SHARDS_PER_MISS));
-            searched.extend_from_slice(&batch);
-            let freed = free_finished_pending(&batch);
-            self.state.sweeps.other_view = Some(batch);
-            outcome = freed.and_then(|()| self.place_large_in_view(need));
-            if !matches!(outcome, Ok(None)) {
+        while matches!(outcome, Ok(None)) {
+            let batch = Vec::from_iter(self.state.shards.take_dirty().take(SHARDS_PER_MISS));
+            if batch.is_empty() {
                 break;
             }
+            searched.extend_from_slice(&batch);
+            let freed = free_finished_pending(&batch);
+            self.state.sweeps.look_only_at(batch);
+            outcome = freed.and_then(|()| self.place_large_in_view(need));
         }
-        // Memory that is still busy stays in view, since the request may go on to wait for it.
+        // What is left stays in view, since the request may go on to take small blocks' pages, or to wait.
         searched.reverse();
-        searched.retain(keep_dirty_if_it_holds_large);
+        searched.retain(|shard| shard.end_search(may_serve_large));
         self.state.sweeps.look_at_recent_and(searched);
         outcome
     }
@@ -201,15 +201,11 @@ fn place_large(shard: &Shard, need: Need) -> Option<Block> {
         .with(|state| need.request.place(&mut state.heaps[Class::Large], need.level.search()))
 }
 
-/// Says whether the shard has idle large memory or pending blocks.
-fn keep_dirty_if_it_holds_large(shard: &SharedShard) -> bool {
-    shard.state.with(|state| {
-        let holds_any = state.heaps[Class::Large].free_len() > 0 || !state.pending.is_empty();
-        if holds_any {
-            shard.mark_dirty(state);
-        }
-        holds_any
-    })
+/// Whether the shard has idle or pending memory that another stream's large block could use.
+fn may_serve_large(state: &ShardState) -> bool {
+    state.heaps[Class::Large].free_len() > 0
+        || state.heaps[Class::Small].free_ranges(GRANULE).next().is_some()
+        || !state.pending.is_empty()
 }
 
 /// Says whether all of a shard's free large memory has finished, and marks as such what has.

@@ -97,7 +97,7 @@ impl Pool {
         free_finished_pending(state.shards_in_view(miss))?;
         state.adopt_moved_pages();
         let placement = self.placer.place(state, miss);
-        state.sweeps.other_view = None;
+        state.sweeps.end_miss();
         let placement = placement?;
         if let Some(placement) = &placement {
             miss.shard.state.with(|state| {
@@ -105,7 +105,7 @@ impl Pool {
                 // New pages may be longer than the block.
                 miss.shard.mark_dirty(state);
             });
-            if state.sweeps.is_sweeping() {
+            if state.sweeps.is_sweeping() || state.has_outgrown_sample() {
                 state.sample_usage();
             }
         }

@@ -38,22 +38,11 @@ impl Shards {
         shard
     }
 
-    pub fn dirty_count(&self) -> usize {
-        self.dirty.lock().len()
-    }
-
-    /// Takes shards off the dirty list as it yields them, latest first. A caller that wants to find one
-    /// again [marks](Shard::mark_dirty) it anew.
-    pub fn drain_dirty(&self) -> impl Iterator<Item = SharedShard> {
-        // Counted first, since other threads may go on making shards dirty for ever.
-        (0..self.dirty_count()).map_while(|_| self.pop_dirty())
-    }
-
-    fn pop_dirty(&self) -> Option<SharedShard> {
-        let key = self.dirty.lock().pop()?;
-        let shard = self.by_key.get(&key)?;
-        shard.state.with(|state| state.is_dirty = false);
-        Some(shard.clone())
+    /// Takes shards off the dirty list as it yields them, latest first. None returns to the list until
+    /// the caller [ends its search](Shard::end_search), which it must.
+    pub fn take_dirty(&self) -> impl Iterator<Item = SharedShard> {
+        std::iter::from_fn(|| self.dirty.lock().pop())
+            .filter_map(|key| self.by_key.get(&key).cloned())
     }
 }
 

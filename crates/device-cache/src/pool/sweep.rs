@@ -18,10 +18,12 @@ pub(super) struct Sweeps {
     /// The shards that missed last, latest first. Memory that has just become idle is likely there.
     recent: Vec<SharedShard>,
     /// What the present miss looks at instead of those, once it has turned to the dirty shards.
-    pub other_view: Option<Vec<SharedShard>>,
-    /// The sums of the shards' counts at the last sweep.
+    other_view: Option<Vec<SharedShard>>,
+    /// The sums of the shards' counts, when they were last taken.
     pub allocated: u64,
     pub placed: u64,
+    /// The most bytes that the pool has held when those were summed, since the last trim.
+    pub most_reserved: u64,
 }
 
 impl Sweeps {
@@ -37,9 +39,18 @@ impl Sweeps {
         self.other_view.as_ref().unwrap_or(&self.recent)
     }
 
+    /// This and the next change the view until [`end_miss`](Self::end_miss).
+    pub fn look_only_at(&mut self, shards: Vec<SharedShard>) {
+        self.other_view = Some(shards);
+    }
+
     pub fn look_at_recent_and(&mut self, mut others: Vec<SharedShard>) {
         others.retain(|other| !self.recent.iter().any(|it| Arc::ptr_eq(it, other)));
         self.other_view = Some([&self.recent[..], &others].concat());
+    }
+
+    pub fn end_miss(&mut self) {
+        self.other_view = None;
     }
 
     pub fn is_sweeping(&self) -> bool {

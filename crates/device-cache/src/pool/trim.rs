@@ -135,6 +135,7 @@ impl State {
 
     fn reset_demand(&mut self) {
         (self.demand, self.tolerated) = (self.allocated_on_device(), 0);
+        self.sweeps.most_reserved = self.pages().reserved();
     }
 
     /// Unmaps unused aliases, and tries again the pages that the driver refused to take back.

@@ -44,6 +44,11 @@ impl State {
         self.demand.max(now + len)
     }
 
+    /// Whether the pool has grown by more than a 64th since the shards were summed. A peak is then likely.
+    pub(super) fn has_outgrown_sample(&self) -> bool {
+        self.pages().reserved() > self.sweeps.most_reserved + self.sweeps.most_reserved / 64
+    }
+
     /// As `placed`, but as of the last sweep.
     pub(super) fn placed_by_last_sweep(&self) -> u64 {
         if self.sweeps.is_sweeping() { self.placed() } else { self.sweeps.placed }
@@ -58,6 +63,7 @@ impl State {
         let on_device = self.allocated_on_device();
         self.demand = self.demand.max(on_device);
         (self.sweeps.allocated, self.sweeps.placed) = (on_device, self.placed());
+        self.sweeps.most_reserved = self.sweeps.most_reserved.max(self.pages().reserved());
         // Other threads may change the shards while they are summed, so exact peaks ignore this.
         if !self.is_usage_exact {
             self.usage.allocated.raise_peak(self.allocated());

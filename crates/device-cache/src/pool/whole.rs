@@ -7,12 +7,12 @@ use vramp_pages::Attempt;
 use vramp_placement::policy::{Backing, Growth};
 use vramp_placement::{Class, Pick, Search};
 
-use super::exchange::{give, newest, pass};
+use super::exchange::{give, pass};
 use super::miss::Miss;
 use super::{HostPages, State};
 use crate::config::Reuse;
 use crate::placement::Placement;
-use crate::shard::SharedShard;
+use crate::shard::{ShardState, SharedShard};
 
 impl State {
     /// Reuses an idle segment whose length `fits`, or else gets one of `new_len`.
@@ -73,23 +73,36 @@ impl State {
         let is_surplus = |idle: u64, len| idle > max_cached || !cacheable(len);
         let idle = self.idle_bytes();
         let pick = Pick::Where(0, &|range| is_surplus(idle, range.len));
-        let holds_surplus = |shard: &SharedShard| newest(shard, Class::Whole, pick).is_some();
-        // Between sweeps only the dirty shards count, since a surplus comes from what has been freed.
-        let is_sweeping = self.sweeps.is_sweeping();
-        let holder = match is_sweeping {
-            true => self.shards.iter().find(|shard| holds_surplus(shard)).cloned(),
-            false => self.shards.drain_dirty().find(holds_surplus),
+        let holds_surplus = |state: &ShardState| pick.newest(&state.heaps[Class::Whole]).is_some();
+        let is_unowned_surplus =
+            self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
+        let may_release = |in_shards: bool| -> Result<bool> {
+            Ok((in_shards || is_unowned_surplus)
+                && !device.frees_are_held_off()
+                && device.is_idle()?)
         };
-        holder.iter().for_each(|shard| shard.state.with(|state| shard.mark_dirty(state)));
-        let has_surplus = holder.is_some()
-            || self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
-        if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
+        let release = |state: &mut Self, shards: &[SharedShard]| {
+            state.release_picked(shards, pick, HostPages::Keep, |state, range| {
+                is_surplus(state.idle_bytes(), range.len)
+            })
+        };
+        if self.sweeps.is_sweeping() {
+            let in_shards =
+                self.shards.iter().any(|it| it.state.with(|state| holds_surplus(state)));
+            return if may_release(in_shards)? {
+                release(self, &self.shards.to_vec())
+            } else {
+                Ok(())
+            };
+        }
+        // A surplus comes from what has been freed, so the dirty shards are enough. Those with none become clean.
+        let in_shards = self.shards.take_dirty().any(|shard| shard.end_search(holds_surplus));
+        if !may_release(in_shards)? {
             return Ok(());
         }
-        let shards =
-            if is_sweeping { self.shards.to_vec() } else { self.shards.drain_dirty().collect() };
-        self.release_picked(&shards, pick, HostPages::Keep, |state, range| {
-            is_surplus(state.idle_bytes(), range.len)
-        })
+        let dirty = Vec::from_iter(self.shards.take_dirty());
+        let released = release(self, &dirty);
+        dirty.iter().for_each(|shard| _ = shard.end_search(holds_surplus));
+        released
     }
 }

@@ -90,3 +90,42 @@ fn the_next_request_releases_what_must_not_be_cached_on_whichever_stream() {
         }
     }
 }
+
+#[test]
+fn a_block_is_found_behind_many_streams_whose_pending_frees_end_meanwhile() {
+    let rig = Rig::sim();
+    let (cache, instances) = crowded(&rig, Config::new());
+    // Each round meets the sweeps at another offset.
+    for taker in &instances[1000..1005] {
+        let long = filled(&instances[0], 400 * MIB, 1);
+        let mut short = Vec::from_iter(instances[1..200].iter().map(|it| filled(it, 512, 1)));
+        let _others = one_each(&instances[500..]);
+        short.iter_mut().for_each(|it| write_on(&instances[STREAMS - 1], it, 2));
+        drop((long, short));
+        rig.simulator().finish_all();
+        let reserved = cache.stats().reserved_bytes;
+        let _taken = taker.alloc(400 * MIB).unwrap();
+        assert_eq!(cache.stats().reserved_bytes, reserved);
+    }
+}
+
+#[test]
+fn pages_of_small_blocks_on_streams_that_missed_long_ago_serve_a_large_one() {
+    let rig = Rig::sim();
+    let (cache, instances) = crowded(&rig, Config::new());
+    let ten_each = |it: &Instance| [(); 10].map(|()| it.alloc(MIB).unwrap());
+    let small = Vec::from_iter(instances[..100].iter().map(ten_each));
+    let _others = one_each(&instances[500..]);
+    drop(small);
+    let reserved = cache.stats().reserved_bytes;
+    let _large = instances[1000].alloc(700 * MIB).unwrap();
+    assert_eq!(cache.stats().reserved_bytes, reserved);
+}
+
+#[test]
+fn a_peak_that_grows_the_pool_is_seen_between_sweeps() {
+    let rig = Rig::sim();
+    let (cache, instances) = crowded(&rig, Config::new());
+    drop(Vec::from_iter(instances[..20].iter().map(|it| it.alloc(GIB).unwrap())));
+    assert_eq!(cache.stats().peak_allocated_bytes, 20 * GIB);
+}

@@ -102,7 +102,8 @@ impl Recorder<'_> {
                 self.blocks[slot] = Some(Block { bytes, lane, pool, site, since });
             }
             Op::Free { slot, bytes, stream, .. } => {
-                if reader.sleeping_bytes() == self.asleep {
+                let was_awake = reader.sleeping_bytes() == self.asleep;
+                if was_awake {
                     self.awake_by_lane[self.lanes.of_stream[stream]] -= bytes;
                 }
                 self.blocks[slot] = None;

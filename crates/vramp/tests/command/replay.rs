@@ -209,17 +209,28 @@ fn bad_input_exits_with_2_and_names_the_cause() {
     insta::assert_snapshot!(runs.map(start).join("\n"));
 }
 
+/// Replays `file` through a pipe, with `temporary` as the folder for temporary files.
+fn replay_piped(file: &Path, temporary: &Path) -> Ran {
+    let script = r#"cat "$1" | "$0" replay --backend sim --json /dev/stdin"#;
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_vramp")]).arg(file);
+    Ran::from(shell.env_remove("VRAMP_CONF").env("TMPDIR", temporary).output().unwrap())
+}
+
 #[test]
-fn a_pipe_gives_the_same_result_as_a_file() {
-    let run = |input: &str, file: &Path| {
-        let script = format!(r#"cat "$1" | "$0" replay --backend sim --json {input}"#);
-        let mut shell = std::process::Command::new("sh");
-        shell.args(["-c", &script, env!("CARGO_BIN_EXE_vramp")]).arg(file).env_remove("VRAMP_CONF");
-        let ran = Ran::from(shell.output().unwrap());
-        assert_eq!(ran.code, 0, "{}", ran.stderr);
-        ran.json()
-    };
-    for file in [bundled("llm_generate"), repository("samples/train.pickle")] {
-        assert_eq!(run("/dev/stdin", &file), run(r#""$1""#, &file));
+fn a_pipe_gives_the_same_result_as_a_file_with_or_without_a_temporary_folder() {
+    let folder = Folder::new();
+    // So many blocks are live that the rest, which is too long for memory, is checked ahead.
+    let (long, note) = (folder.path("long.csv"), "x".repeat(60_000));
+    let allocs = (0..=vramp_trace::MANY_LIVE_BLOCKS).map(|id| format!("alloc,{id},8,0,\n"));
+    let rest = (0..1200).map(|id| format!("free,{id},8,0,{note}\n"));
+    let header = "op,id,bytes,stream,note\n".to_owned();
+    std::fs::write(&long, String::from_iter([header].into_iter().chain(allocs).chain(rest)))
+        .unwrap();
+    for file in [bundled("llm_generate"), repository("samples/train.pickle"), long] {
+        let expected = replay(&file, "--backend sim --json").json();
+        for temporary in [folder.path(""), folder.path("missing")] {
+            assert_eq!(replay_piped(&file, &temporary).json(), expected, "{file:?} {temporary:?}");
+        }
     }
 }

@@ -84,8 +84,10 @@ impl State {
         map.adopt_moved_pages(spilled).into_iter().for_each(|extent| large.attach(extent));
         for shard in self.shards.iter() {
             shard.state.with(|state| {
-                let moved = map.adopt_moved_pages(&mut state.heaps[Class::Spilled]);
-                moved.into_iter().for_each(|extent| state.heaps[Class::Large].attach(extent));
+                for extent in map.adopt_moved_pages(&mut state.heaps[Class::Spilled]) {
+                    state.heaps[Class::Large].attach(extent);
+                    shard.mark_dirty(state);
+                }
             });
         }
     }
