@@ -62,3 +62,12 @@ fn a_wake_with_no_room_is_a_refusal_and_rows_out_of_order_are_bad_input() {
         assert!(ran.code == 2 && ran.stderr.contains(cause), "{}", ran.stderr);
     }
 }
+
+#[test]
+fn the_report_tells_the_free_of_a_sleeping_block_from_that_of_one_awake() {
+    let rows = "version,2,,, pool,1,,, alloc,0,100,0,1 alloc,1,20,0,1 alloc,2,3,0, sleep,,,,1 \
+                free,0,100,0, free,2,3,0, wake,,,,1";
+    let timeline = &crate::report::data(&Folder::new().trace(rows), "")["timeline"];
+    assert_eq!(timeline["by_lane"][0], serde_json::json!([0, 100, 120, 123, 3, 3, 0, 20]));
+    assert_eq!(timeline["asleep"], serde_json::json!([0, 0, 0, 0, 120, 20, 20, 0]));
+}
