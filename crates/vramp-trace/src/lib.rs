@@ -4,7 +4,8 @@
 // 3. document, input, live, still
 // 4. table, torch
 // 5. reader
-// 6. contents
+// 6. pipe
+// 7. contents
 
 //! Reads records of GPU memory: our traces and snapshots, RMM's logs and PyTorch's snapshots.
 //! There is no GPU code here.

@@ -89,11 +89,11 @@ impl State {
         if self.sweeps.is_sweeping() {
             let in_shards =
                 self.shards.iter().any(|it| it.state.with(|state| holds_surplus(state)));
-            return if may_release(in_shards)? {
-                release(self, &self.shards.to_vec())
-            } else {
-                Ok(())
-            };
+            if !may_release(in_shards)? {
+                return Ok(());
+            }
+            let all = self.shards.to_vec();
+            return release(self, &all);
         }
         // A surplus comes from what has been freed, so the dirty shards are enough. Those with none become clean.
         let in_shards = self.shards.take_dirty().any(|shard| shard.end_search(holds_surplus));

@@ -129,3 +129,27 @@ fn a_peak_that_grows_the_pool_is_seen_between_sweeps() {
     drop(Vec::from_iter(instances[..20].iter().map(|it| it.alloc(GIB).unwrap())));
     assert_eq!(cache.stats().peak_allocated_bytes, 20 * GIB);
 }
+
+on_both_backends![threads_that_free_during_each_others_searches_overwrite_nothing];
+
+fn threads_that_free_during_each_others_searches_overwrite_nothing(rig: &Rig) {
+    for settings in ["reuse:finished", "reuse:wait", "strategy:direct"] {
+        let (cache, []) = rig.cache(Config::new().apply(settings).unwrap());
+        let instances = Vec::from_iter((0..300).map(|_| cache.new_instance().unwrap()));
+        let churn = |seed| {
+            let (mut random, mut live) = (fastrand::Rng::with_seed(seed), Vec::new());
+            for _ in 0..1000 {
+                let (len, value) = (random.usize(1..=4096) * KIB, random.u8(..));
+                live.push((filled(random.choice(&instances).unwrap(), len, value), value));
+                if live.len() > 50 {
+                    live.swap_remove(random.usize(..live.len()));
+                }
+            }
+            live.iter().for_each(|(buffer, value)| assert_holds(buffer, *value));
+        };
+        std::thread::scope(|scope| (0..4).for_each(|seed| _ = scope.spawn(move || churn(seed))));
+        cache.check_invariants().unwrap();
+        cache.trim().unwrap();
+        assert_eq!(cache.stats().reserved_bytes, 0, "{settings}");
+    }
+}

@@ -107,9 +107,10 @@ impl State {
     }
 
     fn release_idle_host_pages(&mut self) -> Result<()> {
-        for shard in self.shards.to_vec() {
-            let idle = take_safe(&shard, Class::Spilled, Pick::Movable, None)?;
-            self.release_host_pages_of(&shard, idle)?;
+        let shards = self.shards.to_vec();
+        for shard in &shards {
+            let idle = take_safe(shard, Class::Spilled, Pick::Movable, None)?;
+            self.release_host_pages_of(shard, idle)?;
         }
         let is_spilled =
             |state: &Self, start| state.table.map().around(start).class == Class::Spilled;
