@@ -60,6 +60,24 @@ def kept_by_a_trim(pool, new_stream):
     return large_segments(pool)
 
 
+def test_a_pool_lets_go_of_the_memory_of_destroyed_streams():
+    # Until a handle returns the pool keeps everything, and a real driver may take long for that.
+    pool = having_seen_a_stream_go(torch.cuda.MemPool())
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    base, handles = torch.cuda.memory_reserved(), set()
+    limit_to(base + 1024 * MIB)
+    for _ in range(100):
+        handle = new_raw_stream()
+        handles.add(handle.value)
+        with allocating(pool, handle):
+            scribble(empty(SIZE))
+        assert RUNTIME.cudaStreamDestroy(handle) == 0
+    assert torch.cuda.max_memory_reserved() - base <= 512 * MIB + (len(handles) + 2) * SIZE
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - base <= len(handles) * SIZE
+
+
 def test_streams_whose_handles_never_return_do_not_fill_a_pool(streams):
     base, pool = torch.cuda.memory_reserved(), having_seen_a_stream_go(torch.cuda.MemPool())
     limit_to(base + 16 * SIZE)

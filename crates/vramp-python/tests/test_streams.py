@@ -11,7 +11,6 @@ from rig import (
     MIB,
     RUNTIME,
     SCRIPTS,
-    allocating,
     empty,
     filled,
     finish,
@@ -240,20 +239,6 @@ def test_blocks_recorded_for_an_external_stream_are_reused_without_a_wait():
     assert torch.cuda.max_memory_reserved() - base <= 4 * SIZE
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - host_base <= 4 * SIZE
     assert RUNTIME.cudaStreamDestroy(handle) == 0
-
-
-def test_a_pool_lets_go_of_the_memory_of_destroyed_streams():
-    pool, base, handles = torch.cuda.MemPool(), torch.cuda.memory_reserved(), set()
-    limit_to(base + 1024 * MIB)
-    for _ in range(100):
-        handle = new_raw_stream()
-        handles.add(handle.value)
-        with allocating(pool, handle):
-            scribble(empty(SIZE))
-        assert RUNTIME.cudaStreamDestroy(handle) == 0
-    assert torch.cuda.max_memory_reserved() - base <= 512 * MIB + (len(handles) + 2) * SIZE
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() - base <= len(handles) * SIZE
 
 
 def test_a_pools_block_of_an_external_stream_is_held_for_the_default_stream():
