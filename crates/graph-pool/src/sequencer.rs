@@ -191,9 +191,8 @@ impl Awaiter for LaunchSequencer {
     fn mark_awaited_work(&self) {
         self.awaited().iter().for_each(|point| drop(point.is_done()));
         self.state.with(|state| {
-            let has_finished = |point: &SyncPoint| point.stamp <= point.timeline.finished();
             // A settled pool stays listed, since its launches take a shortcut past `join_awaiters`.
-            if !state.is_settled && state.awaited.iter().all(has_finished) {
+            if !state.is_settled && state.awaited.iter().all(SyncPoint::is_known_done) {
                 state.is_listed = false;
                 self.awaiters.remove(self.pool);
             }

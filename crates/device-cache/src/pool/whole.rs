@@ -12,7 +12,7 @@ use super::miss::Miss;
 use super::{HostPages, State};
 use crate::config::Reuse;
 use crate::placement::Placement;
-use crate::shard::{ShardState, SharedShard};
+use crate::shard::ShardState;
 
 impl State {
     /// Reuses an idle segment whose length `fits`, or else gets one of `new_len`.
@@ -74,35 +74,26 @@ impl State {
         let idle = self.idle_bytes();
         let pick = Pick::Where(0, &|range| is_surplus(idle, range.len));
         let holds_surplus = |state: &ShardState| pick.newest(&state.heaps[Class::Whole]).is_some();
-        let is_unowned_surplus =
-            self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
-        let may_release = |in_shards: bool| -> Result<bool> {
-            Ok((in_shards || is_unowned_surplus)
-                && !device.frees_are_held_off()
-                && device.is_idle()?)
+        // A surplus comes from what has been freed, so between sweeps the dirty shards are enough.
+        // Those that hold none become clean.
+        let is_sweeping = self.sweeps.is_sweeping();
+        let in_shards = match is_sweeping {
+            true => self.shards.iter().any(|shard| shard.state.with(|state| holds_surplus(state))),
+            false => self.shards.take_dirty().any(|shard| shard.end_search(holds_surplus)),
         };
-        let release = |state: &mut Self, shards: &[SharedShard]| {
-            state.release_picked(shards, pick, HostPages::Keep, |state, range| {
-                is_surplus(state.idle_bytes(), range.len)
-            })
-        };
-        if self.sweeps.is_sweeping() {
-            let in_shards =
-                self.shards.iter().any(|it| it.state.with(|state| holds_surplus(state)));
-            if !may_release(in_shards)? {
-                return Ok(());
-            }
-            let all = self.shards.to_vec();
-            return release(self, &all);
-        }
-        // A surplus comes from what has been freed, so the dirty shards are enough. Those with none become clean.
-        let in_shards = self.shards.take_dirty().any(|shard| shard.end_search(holds_surplus));
-        if !may_release(in_shards)? {
+        let has_surplus = in_shards
+            || self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
+        if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
             return Ok(());
         }
-        let dirty = Vec::from_iter(self.shards.take_dirty());
-        let released = release(self, &dirty);
-        dirty.iter().for_each(|shard| _ = shard.end_search(holds_surplus));
+        let shards =
+            if is_sweeping { self.shards.to_vec() } else { self.shards.take_dirty().collect() };
+        let released = self.release_picked(&shards, pick, HostPages::Keep, |state, range| {
+            is_surplus(state.idle_bytes(), range.len)
+        });
+        if !is_sweeping {
+            shards.iter().for_each(|shard| _ = shard.end_search(holds_surplus));
+        }
         released
     }
 }

@@ -14,8 +14,6 @@ use crate::backend::Latch;
 use crate::lock::{Mutex, rank};
 use crate::{StandInKernel, unless_it_panics};
 
-const HAS_QUEUE: &str = "a stream with a handle or work has a queue";
-
 pub(super) enum Work {
     Wait(Point),
     Hold(Arc<Latch>),
@@ -70,8 +68,6 @@ struct Queue {
     /// What the end of the stream is ordered after, its own work included.
     clock: Clock,
     destroyed: bool,
-    /// Whether it is in `Queues::to_tidy`.
-    is_to_tidy: bool,
 }
 
 /// The work that an event stands for.
@@ -87,7 +83,7 @@ pub(super) struct Queues {
     device_ends: Vec<Clock>,
     busy: BTreeSet<u64>,
     /// The streams that are destroyed or have a point in their clock. `forget_finished` visits only these.
-    to_tidy: Vec<u64>,
+    to_tidy: BTreeSet<u64>,
     next_id: u64,
     streams: Handles<u64>,
     of_thread: HashMap<(usize, ThreadId), u64>,
@@ -109,7 +105,7 @@ impl Queues {
             queues: (0..devices).map(default_stream).collect(),
             device_ends: vec![Clock::default(); devices],
             busy: BTreeSet::new(),
-            to_tidy: Vec::new(),
+            to_tidy: BTreeSet::new(),
             next_id: devices as u64,
             streams: Handles::new(),
             of_thread: HashMap::new(),
@@ -249,7 +245,6 @@ impl Queues {
             let Some(queue) = self.queues.get_mut(stream) else { return false };
             queue.clock.forget_covered_by(&self.host);
             let has_points = queue.clock.points().next().is_some();
-            queue.is_to_tidy = has_points;
             if queue.destroyed && !has_points {
                 self.queues.remove(stream);
             }
@@ -356,16 +351,13 @@ impl Queues {
     }
 
     fn queue(&mut self, stream: u64) -> &mut Queue {
-        self.queues.get_mut(&stream).expect(HAS_QUEUE)
+        self.queues.get_mut(&stream).expect("a stream with a handle or work has a queue")
     }
 
     /// For a change that `forget_finished` must see.
     fn queue_to_tidy(&mut self, stream: u64) -> &mut Queue {
-        let queue = self.queues.get_mut(&stream).expect(HAS_QUEUE);
-        if !std::mem::replace(&mut queue.is_to_tidy, true) {
-            self.to_tidy.push(stream);
-        }
-        queue
+        self.to_tidy.insert(stream);
+        self.queue(stream)
     }
 }
 
