@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use device_cache::DeviceCache;
 use device_cache::graphs::internal::TableRef;
-use gpu_sys::{Deferred, DevicePtr, Stream};
+use gpu_sys::{DevicePtr, Stream, UntilSynchronized};
 use rangemap::RangeSet;
 
 use crate::error::Result;
@@ -60,14 +60,10 @@ impl Tables {
     pub fn with_copies<T>(&self, stream: &Stream, queue: impl FnOnce() -> T) -> Result<T> {
         self.0.iter().for_each(|it| it.with(|table| table.begin_copies()));
         let (copies, queued) = (Copies(self.clone()), queue());
-        stream.finish_unordered().inspect_err(|_| stream.device().defer(copies))?;
+        stream
+            .finish_unordered()
+            .inspect_err(|_| stream.device().defer(UntilSynchronized(copies)))?;
         Ok(queued)
-    }
-}
-
-impl Deferred for Copies {
-    fn try_release(&mut self, after_synchronize: bool) -> bool {
-        after_synchronize
     }
 }
 

@@ -132,4 +132,8 @@ impl Deferred for InFlight {
         }
         false
     }
+
+    fn needs_synchronize(&self) -> bool {
+        self.end.is_none() && self.stream.is_none()
+    }
 }

@@ -95,6 +95,7 @@ pub use copy_ends::{AnyStream, CopyDestination, CopyKind, CopySource};
 pub use device::{
     Attachment, CaptureHold, CaptureId, CaptureNotice, Deferred, Device, Event, FreeGuard,
     HiddenCaptures, MappedPage, PageId, PageLender, Resources, Stream, StreamId, StreamTag,
+    UntilSynchronized,
 };
 pub use driver::Driver;
 pub use driver_pool::{DriverPool, PoolMemory};

@@ -94,6 +94,10 @@ impl Deferred for SuppliedMemory {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
         after_synchronize && self.free().is_ok()
     }
+
+    fn needs_synchronize(&self) -> bool {
+        true
+    }
 }
 
 impl Drop for SuppliedMemory {

@@ -20,6 +20,12 @@ impl Deferred for OrphanedPool {
         };
         (after_synchronize || needs_no_wait()) && state.table.release_all().is_ok()
     }
+
+    /// Freeing a segment waits for all work on the device.
+    fn needs_synchronize(&self) -> bool {
+        let state = self.0.lock();
+        state.pages().count() > 0 && !state.pages().has_pages()
+    }
 }
 
 impl Drop for Pool {

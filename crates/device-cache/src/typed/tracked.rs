@@ -4,15 +4,14 @@
 //! present end of the earlier stream, and the borrow rules see that the earlier work is queued by then.
 
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{Access, Accesses, SyncPoint};
-use gpu_sys::{Deferred, Device, Mark, OpenCapture, Stream};
+use gpu_sys::{Device, Mark, OpenCapture, Stream, UntilSynchronized};
 
 use crate::buffer::{Buffer, Fence};
-use crate::captures::KeepAlive;
 use crate::error::{CaptureError, ErrorKind, Result};
 use crate::instance::Instance;
 
@@ -78,17 +77,6 @@ fn order(earlier: &Stream, later: Option<&Stream>, is_captured: bool) -> bool {
             Ok(false) => earlier.synchronize().is_ok(),
             Err(_) => false,
         },
-    }
-}
-
-/// Keeps a buffer until all that a device has queued so far is known to have finished.
-struct Unfinished {
-    _keep_alive: Arc<KeepAlive>,
-}
-
-impl Deferred for Unfinished {
-    fn try_release(&mut self, after_synchronize: bool) -> bool {
-        after_synchronize
     }
 }
 
@@ -274,7 +262,7 @@ impl Tracked {
         users.declare_to(&mut buffer);
         for peer in users.peers.iter().filter(|peer| !follow_device(buffer.stream(), peer)) {
             // It may still be reading, and a drop must not wait.
-            peer.defer_untried(Unfinished { _keep_alive: buffer.keep_alive().clone() });
+            peer.defer_untried(UntilSynchronized(buffer.keep_alive().clone()));
         }
         buffer
     }

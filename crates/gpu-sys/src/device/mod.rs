@@ -27,7 +27,8 @@ use crate::{CaptureMode, MemoryInfo, Origin, PageFeatures, RawStream, Result};
 use capture_gate::CaptureGate;
 pub use capture_gate::{CaptureHold, CaptureNotice, HiddenCaptures};
 pub use capture_status::CaptureId;
-pub use deferred::Deferred;
+use deferred::DeferredQueues;
+pub use deferred::{Deferred, UntilSynchronized};
 use directory::Directory;
 pub use directory::{MappedPage, PageId, PageLender};
 pub use event::Event;
@@ -63,7 +64,7 @@ struct Inner {
     page_features: Mutex<rank::Leaf, PageFeatures>,
     resources: Mutex<rank::Leaf, Resources>,
     directory: Mutex<rank::PageDirectory, Directory>,
-    deferred: SegQueue<Box<dyn Deferred>>,
+    deferred: DeferredQueues,
 }
 
 impl Device {

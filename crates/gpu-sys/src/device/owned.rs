@@ -132,16 +132,17 @@ impl Owned {
 
 impl Deferred for Owned {
     fn try_release(&mut self, after_synchronize: bool) -> bool {
-        // Freeing plain or pinned memory waits for the GPU, and unmapping pulls memory from under it.
-        let needs_idle = self
-            .handle
-            .map(Handle::release_call)
-            .is_some_and(|it| it.is_stalling_free() || it == Call::Unmap);
-        (after_synchronize || !needs_idle)
+        (after_synchronize || !self.needs_synchronize())
             && self
                 .release()
                 .inspect_err(|error| tracing::warn!(%error, "a release is deferred"))
                 .is_ok()
+    }
+
+    /// Freeing plain or pinned memory waits for the GPU, and unmapping pulls memory from under it.
+    fn needs_synchronize(&self) -> bool {
+        let call = self.handle.map(Handle::release_call);
+        call.is_some_and(|it| it.is_stalling_free() || it == Call::Unmap)
     }
 }
 

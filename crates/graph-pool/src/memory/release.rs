@@ -119,4 +119,8 @@ impl Deferred for DeferredRelease {
         }
         (after_synchronize || state.table.map().has_pages()) && release_idle(state) == Ok(true)
     }
+
+    fn needs_synchronize(&self) -> bool {
+        !self.arena.state().table.map().has_pages()
+    }
 }

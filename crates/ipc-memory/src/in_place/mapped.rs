@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 
 use gpu_sys::sync::{Deadline, SyncPoint};
-use gpu_sys::{Deferred, Device, DevicePtr, Page};
+use gpu_sys::{Device, DevicePtr, Page, UntilSynchronized};
 
 use super::handle::{Handle, socket_of};
 use crate::client::greet;
@@ -37,8 +37,6 @@ pub(super) struct Fetched {
     /// Whether its owner answers recalls, and so tells the server which pages it has open.
     tells: bool,
 }
-
-struct UntilSynchronized(#[expect(dead_code, reason = "it is only dropped")] Vec<Unmapping>);
 
 impl MappedPages {
     /// Maps the pages of a handle from [`PageServer::share`](crate::PageServer::share) for `device`.
@@ -115,12 +113,6 @@ impl Drop for MappedPages {
         } else {
             self.device.defer(UntilSynchronized(mappings));
         }
-    }
-}
-
-impl Deferred for UntilSynchronized {
-    fn try_release(&mut self, after_synchronize: bool) -> bool {
-        after_synchronize
     }
 }
 

@@ -111,4 +111,8 @@ impl Deferred for Closing {
         }
         pool.state().counts.registrations == 0
     }
+
+    fn needs_synchronize(&self) -> bool {
+        true
+    }
 }
