@@ -1,17 +1,18 @@
-//! How the time and memory of `vramp replay` and `vramp report` grow with a trace's rows, blocks, streams and pools.
+//! How the time and memory of `vramp replay`, `compare` and `report` grow with a trace's rows, blocks, streams and pools.
+
+mod cost;
+mod crowded;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::markdown::{Bound, print_table, print_verdicts};
-use crate::sampling::median;
+use cost::{Cost, median_cost};
 
-const RUNS: usize = 3;
 const USUAL: Shape = Shape { rows: 1_000_000, live: 2_000, streams: 4, pools: 1 };
 /// Each after the first shows what one of its numbers adds.
 const SHAPES: [Shape; 8] = [
@@ -36,28 +37,23 @@ struct Shape {
     pools: u64,
 }
 
-struct Cost {
-    seconds: f64,
-    cpu_seconds: f64,
-    resident_mib: f64,
-}
-
 pub fn run() -> Result<()> {
     let vramp = std::env::current_exe()?.with_file_name("vramp");
     ensure!(vramp.exists(), "{} is missing; build it with the same profile", vramp.display());
     let folder = tempfile::tempdir()?;
     let trace = folder.path().join("trace.csv");
     let page = folder.path().join("page.html");
+    let command = |name| {
+        let mut command = Command::new(&vramp);
+        command.args([name, "--backend", "sim"]).arg(&trace);
+        command.env_remove("VRAMP_CONF").stdout(Stdio::null());
+        command
+    };
+    let crowded = crowded::run(&mut command("compare"), &trace)?;
     let (mut replays, mut reports) = (Vec::new(), Vec::new());
     for shape in SHAPES {
         eprintln!("running {shape:?}");
         write_trace(&trace, shape)?;
-        let command = |name| {
-            let mut command = Command::new(&vramp);
-            command.args([name, "--backend", "sim"]).arg(&trace);
-            command.env_remove("VRAMP_CONF").stdout(Stdio::null());
-            command
-        };
         replays.push(median_cost(&mut command("replay"))?);
         reports.push(median_cost(command("report").arg("-o").arg(&page))?);
     }
@@ -74,6 +70,12 @@ pub fn run() -> Result<()> {
         ("Report on ten million rows, seconds", Bound::AtMost(50.0), Some(reports[1].seconds)),
         ("Report, 16 times the streams: CPU time", Bound::AtMost(2.0), sixteenfold(4)),
         ("Report, 16 times the pools: CPU time", Bound::AtMost(2.0), sixteenfold(6)),
+        (
+            "Compare, 4 times the streams or pools and calls: CPU time",
+            Bound::AtMost(8.0),
+            Some(crowded.without_refusals),
+        ),
+        ("The same, where the calls are refused", Bound::AtMost(8.0), Some(crowded.with_refusals)),
     ])
 }
 
@@ -110,30 +112,4 @@ fn write_trace(path: &Path, Shape { rows, live, streams, pools }: Shape) -> Resu
         }
     }
     Ok(out.flush()?)
-}
-
-fn median_cost(command: &mut Command) -> Result<Cost> {
-    let runs: Vec<_> = (0..RUNS).map(|_| cost(command)).collect::<Result<_>>()?;
-    let of = |figure: fn(&Cost) -> f64| median(runs.iter().map(figure).collect());
-    Ok(Cost {
-        seconds: of(|it| it.seconds),
-        cpu_seconds: of(|it| it.cpu_seconds),
-        resident_mib: of(|it| it.resident_mib),
-    })
-}
-
-fn cost(command: &mut Command) -> Result<Cost> {
-    let start = Instant::now();
-    let id = command.spawn().context("cannot run vramp")?.id() as libc::pid_t;
-    // SAFETY: the structure is plain numbers.
-    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
-    // SAFETY: both outlive the call. Unlike `Child::wait`, it gives this one child's usage.
-    let waited = unsafe { libc::wait4(id, &mut status, 0, &mut usage) };
-    ensure!(waited == id && status == 0, "{command:?} did not end cleanly");
-    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-    Ok(Cost {
-        seconds: start.elapsed().as_secs_f64(),
-        cpu_seconds: seconds(usage.ru_utime) + seconds(usage.ru_stime),
-        resident_mib: usage.ru_maxrss as f64 / 1024.0,
-    })
 }
