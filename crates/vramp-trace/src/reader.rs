@@ -95,6 +95,12 @@ impl<'a> Reader<'a> {
         self.0.live.sleeping_slots()
     }
 
+    /// The slots of the blocks that the latest [`Op::Sleep`] put to sleep, or that the latest
+    /// [`Op::Wake`] woke, whichever came last.
+    pub fn switched_slots(&self) -> &[usize] {
+        self.0.live.switched_slots()
+    }
+
     /// What PyTorch itself had done by now. Other files do not say, nor does a history that
     /// lacks entries for segments.
     pub fn original(&self) -> Option<Original> {

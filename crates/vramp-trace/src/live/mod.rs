@@ -2,8 +2,8 @@
 
 mod pools;
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 
 use crate::limits::{MAX_LIVE_BLOCKS, MAX_STREAMS};
 use crate::{Cause, Limit, Note, Op, Place};
@@ -30,6 +30,11 @@ pub(crate) struct Live {
     peak_bytes: u64,
     /// The part of `bytes` that sleeps.
     sleeping: u64,
+    /// The pool that each block sleeps with, and the block's id. It is made at the first sleep, so
+    /// that other files do not pay for it.
+    by_general_pool: Option<BTreeSet<(usize, u64)>>,
+    /// The slots of the blocks that the latest sleep or wake has changed.
+    switched_slots: Vec<usize>,
 }
 
 impl Live {
@@ -53,6 +58,9 @@ impl Live {
         let slot = self.spare_slots.pop().unwrap_or(count);
         entry.insert(Block { slot, bytes, stream, pool, since, is_asleep: false });
         *self.pools.blocks_in(pool) += 1;
+        if let Some(index) = &mut self.by_general_pool {
+            index.insert((self.pools.general_of(pool), id));
+        }
         Ok(Op::Alloc { slot, bytes, stream, pool })
     }
 
@@ -83,6 +91,9 @@ impl Live {
         }
         self.spare_slots.push(block.slot);
         *self.pools.blocks_in(block.pool) -= 1;
+        if let Some(index) = &mut self.by_general_pool {
+            index.remove(&(self.pools.general_of(block.pool), id));
+        }
         Ok(block)
     }
 
@@ -91,17 +102,29 @@ impl Live {
         Ok(Op::Use { slot, stream: self.stream(stream)?, is_last })
     }
 
-    /// Returns the pool's index. It takes time linear in the live blocks.
+    /// Returns the pool's index.
     pub fn set_asleep(&mut self, id: u64, is_asleep: bool) -> Result<usize, Cause> {
         let pool = self.pools.set_asleep(id, is_asleep)?;
-        self.sleeping = 0;
-        for block in self.blocks.values_mut() {
-            if self.pools.general_of(block.pool) == pool {
+        let index = self.by_general_pool.get_or_insert_with(|| {
+            self.blocks.iter().map(|(&id, block)| (self.pools.general_of(block.pool), id)).collect()
+        });
+        self.switched_slots.clear();
+        for (_, id) in index.range((pool, 0)..=(pool, u64::MAX)) {
+            // A block that was allocated during the sleep has been awake all along.
+            if let Some(block) = self.blocks.get_mut(id).filter(|it| it.is_asleep != is_asleep) {
                 block.is_asleep = is_asleep;
+                self.switched_slots.push(block.slot);
+                match is_asleep {
+                    true => self.sleeping += block.bytes,
+                    false => self.sleeping -= block.bytes,
+                }
             }
-            self.sleeping += if block.is_asleep { block.bytes } else { 0 };
         }
         Ok(pool)
+    }
+
+    pub fn switched_slots(&self) -> &[usize] {
+        &self.switched_slots
     }
 
     pub fn sleeping_bytes(&self) -> u64 {

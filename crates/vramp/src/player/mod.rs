@@ -38,8 +38,6 @@ struct Block {
     marked: Marked,
     stream: usize,
     pool: usize,
-    /// The pool that it sleeps with.
-    general: usize,
 }
 
 /// What a replay showed.
@@ -133,7 +131,7 @@ impl Player {
             Op::Wait { stream, on, .. } => self.streams.wait(stream, on)?,
             Op::Refused { .. } => {}
             Op::Trim { pool, .. } => self.pools.trim(pool)?,
-            Op::Sleep { pool, .. } => self.sleep(pool)?,
+            Op::Sleep { pool, .. } => self.sleep(pool, reader)?,
             Op::Wake { pool, .. } => self.wake(pool, reader)?,
             Op::OpenPool { pool, is_region, .. } => {
                 self.pools.open_named(pool, reader.pool_name(pool), is_region)?
@@ -160,7 +158,7 @@ impl Player {
             None if !self.pools.is_for_graphs(pool) => self.work.write(buffer)?,
             _ => Marked::unwritten(buffer),
         };
-        Ok(Block { marked, stream, pool, general: self.pools.general_of(pool) })
+        Ok(Block { marked, stream, pool })
     }
 
     fn free(&mut self, slot: usize, on: usize) -> Result<(), Fault> {

@@ -26,7 +26,7 @@ pub struct Pools {
 
 enum Pool {
     Named { cache: DeviceCache, instances: BTreeMap<usize, Instance> },
-    ForGraphs { memory: GraphPool, graphs: VecDeque<Graph>, parent: usize },
+    ForGraphs { memory: GraphPool, graphs: VecDeque<Graph> },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -60,14 +60,6 @@ impl Pools {
         }
     }
 
-    /// The pool itself, or that from which a graph pool was made.
-    pub fn general_of(&self, pool: usize) -> usize {
-        match self.others.get(&pool) {
-            Some(Pool::ForGraphs { parent, .. }) => *parent,
-            _ => pool,
-        }
-    }
-
     pub fn open_named(
         &mut self,
         pool: usize,
@@ -88,7 +80,7 @@ impl Pools {
 
     pub fn open_for_graphs(&mut self, pool: usize, parent: usize) -> Result<(), Fault> {
         let memory = GraphPool::new(self.general(parent))?;
-        self.others.insert(pool, Pool::ForGraphs { memory, graphs: VecDeque::new(), parent });
+        self.others.insert(pool, Pool::ForGraphs { memory, graphs: VecDeque::new() });
         Ok(())
     }
 

@@ -10,16 +10,16 @@ use super::{Block, Fault, Player};
 
 impl Player {
     /// Only pages can sleep, so the other strategies keep their memory.
-    pub(super) fn sleep(&mut self, pool: usize) -> Result<(), Fault> {
+    pub(super) fn sleep(&mut self, pool: usize, reader: &Reader<'_>) -> Result<(), Fault> {
         let cache = self.pools.general(pool);
         if cache.strategy() != Strategy::Paged {
             return Ok(());
         }
-        for Block { marked, stream, .. } in
-            self.blocks.iter_mut().flatten().filter(|it| it.general == pool)
-        {
-            self.work.check(marked, *stream)?;
-            marked.forget_word();
+        for &slot in reader.switched_slots() {
+            if let Some(Block { marked, stream, .. }) = &mut self.blocks[slot] {
+                self.work.check(marked, *stream)?;
+                marked.forget_word();
+            }
         }
         let region = match self.regions.entry(pool) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -41,7 +41,8 @@ impl Player {
             Some(woken) => woken.map_err(fault)?,
         }
         self.pools.note_peak();
-        for slot in &mut self.blocks {
+        for &slot in reader.switched_slots() {
+            let slot = &mut self.blocks[slot];
             let is_writable =
                 |it: &mut Block| it.pool == pool && self.streams.capture_of(it.stream).is_none();
             if let Some(block) = slot.take_if(is_writable) {

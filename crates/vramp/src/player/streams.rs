@@ -12,12 +12,14 @@ pub struct Streams {
     captures: BTreeMap<usize, (Capture, Instance)>,
     /// Each with the pool of the capture that it is in.
     instances: Vec<(Instance, Option<usize>)>,
+    /// The streams that are in each of those captures.
+    joined: BTreeMap<usize, Vec<usize>>,
     cache: DeviceCache,
 }
 
 impl Streams {
     pub fn new(cache: DeviceCache) -> Self {
-        Self { captures: BTreeMap::new(), instances: Vec::new(), cache }
+        Self { captures: BTreeMap::new(), instances: Vec::new(), joined: BTreeMap::new(), cache }
     }
 
     pub fn grow_to(&mut self, count: usize) -> Result<(), Fault> {
@@ -81,7 +83,11 @@ impl Streams {
             Some(other) if other != pool => {
                 Err(Fault::Impossible("a stream would be in two captures at once"))
             }
-            earlier => Ok(earlier.is_none()),
+            Some(_) => Ok(false),
+            None => {
+                self.joined.entry(pool).or_default().push(stream);
+                Ok(true)
+            }
         }
     }
 
@@ -97,10 +103,9 @@ impl Streams {
 
     pub fn end(&mut self, pool: usize) -> Result<Graph, Fault> {
         let (capture, origin) = self.captures.remove(&pool).expect("the reader pairs captures");
-        for (instance, joined) in &mut self.instances {
-            if joined.take_if(|joined| *joined == pool).is_some() {
-                origin.wait_for(instance)?;
-            }
+        for stream in self.joined.remove(&pool).unwrap_or_default() {
+            self.instances[stream].1 = None;
+            origin.wait_for(self.instance(stream))?;
         }
         Ok(capture.finish()?)
     }

@@ -108,7 +108,8 @@ impl Recorder<'_> {
                 }
                 self.blocks[slot] = None;
             }
-            Op::Sleep { .. } | Op::Wake { .. } => self.recount_awake(reader),
+            Op::Sleep { .. } => self.switch(reader, |awake, bytes| awake - bytes),
+            Op::Wake { .. } => self.switch(reader, |awake, bytes| awake + bytes),
             _ => {}
         }
         let scale = self.scale;
@@ -121,13 +122,10 @@ impl Recorder<'_> {
         }
     }
 
-    fn recount_awake(&mut self, reader: &Reader<'_>) {
-        self.awake_by_lane.fill(0);
-        for block in self.blocks.iter().flatten() {
-            self.awake_by_lane[block.lane] += block.bytes;
-        }
-        for block in reader.sleeping_slots().filter_map(|slot| self.blocks[slot].as_ref()) {
-            self.awake_by_lane[block.lane] -= block.bytes;
+    /// Applies `change` to the awake bytes of a lane, for each block that has just slept or woken.
+    fn switch(&mut self, reader: &Reader<'_>, change: fn(u64, u64) -> u64) {
+        for block in reader.switched_slots().iter().filter_map(|&slot| self.blocks[slot].as_ref()) {
+            self.awake_by_lane[block.lane] = change(self.awake_by_lane[block.lane], block.bytes);
         }
     }
 
