@@ -12,7 +12,7 @@ use crate::config::{Config, Strategy};
 use crate::error::{ErrorKind, Result, check_not_forked};
 use crate::events::Event;
 use crate::instance::Instance;
-use crate::pool::{HostPages, Pool};
+use crate::pool::Pool;
 use crate::stats::Stats;
 use crate::tracking::Site;
 
@@ -143,7 +143,7 @@ impl DeviceCache {
 
     /// Returns all idle memory to the driver, and says how many bytes of the device that was.
     ///
-    /// It first waits for queued work, for at most [`Config::max_wait`]; what is busy after that
+    /// It first waits for the work queued on that memory, for at most [`Config::max_wait`]; what is busy after that
     /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for nothing and
     /// releases only mapped pages. While a graph capture is open, it too releases only those.
     ///
@@ -152,17 +152,7 @@ impl DeviceCache {
         self.check_not_forked()?;
         let (pool, deadline) = (self.pool(), self.pool().deadline());
         pool.events.emit(Event::Trimmed);
-        let members = pool.members();
-        let reserved = || members.iter().map(|member| member.stats().reserved_bytes).sum::<usize>();
-        let before = reserved();
-        if !members.is_empty() {
-            // Graphs that were dropped in flight may keep buffers of this pool.
-            pool.release_deferred(deadline)?;
-        }
-        let released = pool.trim(deadline, HostPages::Release)?;
-        pool.group.spill.iter().for_each(|spill| spill.forecast.note_trim());
-        members.iter().try_for_each(|member| member.trim(deadline))?;
-        Ok(released as usize + before.saturating_sub(reserved()))
+        Ok(pool.trim_with_members(deadline)? as usize)
     }
 
     /// The present figures. In a forked child they are all zero.

@@ -24,8 +24,8 @@ pub mod internal {
     pub use crate::events::{Event, Events};
     pub use crate::internals::Internals;
     pub use crate::pool::{
-        Awaiter, Awaiters, DeferredFree, GroupMember, Membership, Pool, PoolGroup, Streams,
-        TableRef, unless_held_off,
+        Awaiter, Awaiters, DeferredFree, GraphPoolList, GroupMember, Membership, Pool, PoolGroup,
+        Streams, TableRef, unless_held_off,
     };
     pub use crate::request::BlockRequest;
     pub use crate::sleep::{BarredGraphs, Reach};

@@ -11,6 +11,7 @@ use vramp_placement::{Block, size_for};
 
 use crate::buffer::{Allocation, Buffer, Fence, Owner};
 use crate::captures::{PoolBuffer, is_persistent};
+use crate::dirty::Visitor;
 use crate::error::{CaptureError, ErrorKind, Result};
 use crate::events::Event;
 use crate::lease::Lease;
@@ -308,6 +309,8 @@ impl Drop for Handle {
         if !self.origin.is_forked() {
             drop(self.shard.state.with(|state| {
                 state.instances -= 1;
+                // A trim then retires the shard, if that has no user left.
+                self.shard.mark_dirty_for(state, &[Visitor::Trim]);
                 state.take_unused_lease()
             }));
         }

@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. error, forecast, once_box, scoped, stats
+// 1. dirty, error, forecast, once_box, scoped, stats, weak_list
 // 2. output, spill_scope, tracking, verdict, watcher
 // 3. config, request
 // 4. placement
@@ -54,6 +54,7 @@ mod config;
 mod copy_ends;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
+mod dirty;
 mod error;
 mod events;
 mod external;
@@ -89,6 +90,7 @@ mod verdict;
 #[cfg(feature = "async")]
 mod waiting;
 mod watcher;
+mod weak_list;
 
 pub use buffer::{Buffer, Fence, POISON};
 pub use bytemuck::{self, Pod};

@@ -6,24 +6,29 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
-use gpu_sys::lock::{BiasedLock, CurrentThread, Mutex, rank};
+use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
 use gpu_sys::sync::{PendingList, Scope, SyncPoint, Timeline};
 use gpu_sys::{DevicePtr, Mark, RawStream, Stream, StreamId};
 use rustc_hash::FxHashMap;
-use vramp_placement::{Block, BlockId, Class, Heaps, Request, size_for};
+use vramp_placement::{Block, BlockId, Class, Heaps, Pick, Request, size_for};
 
+use crate::dirty::{DirtyFlags, Visitor};
 use crate::events::{Event, Events};
 use crate::placement::{Key, Pieces, Placement};
 use crate::request::BlockRequest;
 use crate::stats::{Gauge, Usage};
 use crate::tracking::CallSite;
+use crate::weak_list::WeakList;
 
 /// Padded, so that threads on different streams share no cache line.
 pub(crate) type SharedShard = Arc<CachePadded<Shard>>;
 
-/// The *dirty* shards of a pool: those that have got idle or pending memory since a miss last searched
-/// them, latest last.
-pub(crate) type DirtyList = Mutex<rank::Leaf, Vec<ShardKey>>;
+/// The shards that are [dirty](crate::dirty) for one visitor. A visitor that takes one off the list must
+/// [end its visit](Shard::end_visit). Until then the shard does not return to the list.
+pub(crate) type DirtyList = WeakList<CachePadded<Shard>>;
+
+/// The list of each [`Visitor`], in their order.
+pub(crate) type DirtyLists = [Arc<DirtyList>; Visitor::ALL.len()];
 
 /// What keeps a shard's stream and pool alive. It is a `Lease`, which a shard need not know.
 pub(crate) type AnyLease = Arc<dyn Any + Send + Sync>;
@@ -59,7 +64,8 @@ pub(crate) struct Shard {
     events: Option<Box<Events>>,
     /// Never held across a driver call.
     pub state: BiasedLock<rank::Shard, ShardState>,
-    dirty_list: Arc<DirtyList>,
+    dirty_lists: DirtyLists,
+    this: Weak<CachePadded<Self>>,
 }
 
 #[derive(Default)]
@@ -71,8 +77,7 @@ pub(crate) struct ShardState {
     /// Set when another stream has taken all idle memory for a phase of its own. The next large
     /// request then goes to the pool, even if it would fit in what has been freed here since.
     pub phase_has_ended: bool,
-    /// Whether it is on the pool's [`DirtyList`], or a miss has taken it off and is searching it.
-    is_dirty: bool,
+    dirty: DirtyFlags,
     /// Set while the pool sleeps, which then refuses every request.
     pub is_asleep: bool,
     /// From then on a request goes to the pool, which looks for host pages that it can return.
@@ -125,20 +130,23 @@ impl Shard {
         stream: &Stream,
         scope: Scope,
         events: &Events,
-        dirty_list: Arc<DirtyList>,
+        dirty_lists: DirtyLists,
     ) -> SharedShard {
-        Arc::new(CachePadded::new(Self {
-            key: ShardKey::of(stream),
-            handle: stream.as_raw(),
-            timeline: Timeline::new(stream.device(), scope),
-            usage: Usage::default(),
-            spilled: Gauge::default(),
-            placed: AtomicU64::new(0),
-            has_pending: AtomicBool::new(false),
-            events: events.usage.is_some().then(|| Box::new(events.clone())),
-            state: BiasedLock::default(),
-            dirty_list,
-        }))
+        Arc::new_cyclic(|this| {
+            CachePadded::new(Self {
+                key: ShardKey::of(stream),
+                handle: stream.as_raw(),
+                timeline: Timeline::new(stream.device(), scope),
+                usage: Usage::default(),
+                spilled: Gauge::default(),
+                placed: AtomicU64::new(0),
+                has_pending: AtomicBool::new(false),
+                events: events.usage.is_some().then(|| Box::new(events.clone())),
+                state: BiasedLock::default(),
+                dirty_lists,
+                this: this.clone(),
+            })
+        })
     }
 
     /// Places and counts a buffer of `len` bytes, not zero, if the shard has room at hand.
@@ -215,30 +223,38 @@ impl Shard {
         });
     }
 
-    /// Puts it on the pool's [`DirtyList`], unless it is there.
+    /// Makes it dirty for every visitor.
     #[inline(always)]
     pub fn mark_dirty(&self, state: &mut ShardState) {
-        if !state.is_dirty {
-            self.join_dirty_list(state);
+        if !state.dirty.has_all() {
+            self.mark_dirty_for(state, &Visitor::ALL);
         }
     }
 
-    /// Ends the search of a shard that was taken off the dirty list. It goes back there if it
-    /// `is_still_dirty`, and the result says so.
-    pub fn end_search(&self, is_still_dirty: impl FnOnce(&ShardState) -> bool) -> bool {
+    /// For a shard that was taken off the visitor's list. It goes back there if it `is_still_dirty`,
+    /// and the result says so.
+    pub fn end_visit(
+        &self,
+        visitor: Visitor,
+        is_still_dirty: impl FnOnce(&ShardState) -> bool,
+    ) -> bool {
         self.with_flushed(|state| {
-            state.is_dirty = false;
+            state.dirty.clear(visitor);
             if is_still_dirty(state) {
-                self.join_dirty_list(state);
+                self.mark_dirty_for(state, &[visitor]);
             }
-            state.is_dirty
+            state.dirty.has(visitor)
         })
     }
 
     #[cold]
-    fn join_dirty_list(&self, state: &mut ShardState) {
-        state.is_dirty = true;
-        self.dirty_list.lock().push(self.key);
+    pub fn mark_dirty_for(&self, state: &mut ShardState, visitors: &[Visitor]) {
+        for &visitor in visitors {
+            if !state.dirty.has(visitor) {
+                state.dirty.set(visitor);
+                self.dirty_lists[visitor as usize].push(self.this.clone());
+            }
+        }
     }
 
     /// Runs `body` with all idle blocks in the heaps, the recent ones too.
@@ -262,6 +278,11 @@ impl Shard {
 
     pub fn has_pending(&self) -> bool {
         self.has_pending.load(Relaxed)
+    }
+
+    /// The latest point of each timeline that its pending blocks wait for.
+    pub fn awaited(&self) -> Vec<SyncPoint> {
+        self.state.with(|state| state.pending.awaited().to_vec())
     }
 
     /// Counts any new buffer, and keeps what a snapshot could not tell from the heaps.
@@ -370,6 +391,17 @@ impl ShardState {
         let is_open = Class::of(size) == Class::Small || !self.phase_has_ended;
         let is_review_due = self.review_due.is_some_and(has_passed);
         (is_open && !self.is_asleep && !is_review_due).then_some(&mut self.heaps)
+    }
+
+    pub fn is_dirty(&self, visitor: Visitor) -> bool {
+        self.dirty.has(visitor)
+    }
+
+    /// Whether it has memory that a trim might release, now or once the work on it has finished.
+    pub fn may_have_idle_page(&self) -> bool {
+        !self.pending.is_empty()
+            || self.heaps.recent_bytes() > 0
+            || self.heaps.all().0.iter().any(|heap| Pick::Movable.newest(heap).is_some())
     }
 
     /// Places a request of any alignment without asking the pool.

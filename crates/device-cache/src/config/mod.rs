@@ -306,6 +306,11 @@ impl Config {
         self.hidden_captures && self.reuse == Reuse::Never
     }
 
+    /// Whether freed memory may be used by work that is on none of the streams which freed it.
+    pub(crate) fn hides_work(&self) -> bool {
+        self.hidden_waits || self.hidden_captures
+    }
+
     /// Whether the cache can do without the calls that would break an unannounced capture.
     pub(crate) fn spares_hidden_captures(&self) -> bool {
         self.keeps_addresses()

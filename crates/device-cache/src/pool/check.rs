@@ -6,6 +6,7 @@ use vramp_pages::{Checked, require};
 use vramp_placement::Heap;
 
 use super::Pool;
+use crate::dirty::Visitor;
 use crate::shard::Shard;
 
 impl Pool {
@@ -28,6 +29,8 @@ fn check_shard(shard: &Shard, uses_heaps: bool, spans: &mut Vec<Range<u64>>) -> 
         require(used == if uses_heaps { owned } else { 0 }, "a block in use has no owner")?;
         let has_users = state.instances + state.buffers > 0;
         require(state.lease.is_some() == has_users, "the lease does not follow its users")?;
+        let is_seen_by_trim = state.is_dirty(Visitor::Trim) || !state.may_have_idle_page();
+        require(is_seen_by_trim, "a trim would pass by idle memory")?;
         let mut ranges = state.heaps.all().0.iter().flat_map(|heap| heap.free_ranges(0));
         require(ranges.all(|range| range.stamp <= shard.timeline.now()), "a stamp is in the future")
     })

@@ -58,9 +58,10 @@ pub(super) fn pass(holder: &Shard, class: Class, pick: Pick<'_>, user: &Shard) -
     Ok(give(user, class, take_safe(holder, class, pick, Some(user))?))
 }
 
-/// The latest point of each timeline that a shard's pending blocks wait for.
-fn awaited_by(shard: &Shard) -> Vec<SyncPoint> {
-    shard.state.with(|state| state.pending.awaited().to_vec())
+/// All work that may still use the free memory of `shards`.
+pub(super) fn last_uses(shards: &[SharedShard]) -> Vec<SyncPoint> {
+    let own = shards.iter().map(|shard| SyncPoint::now(&shard.timeline));
+    own.chain(shards.iter().flat_map(|shard| shard.awaited())).collect()
 }
 
 impl Pool {
@@ -85,6 +86,8 @@ impl Pool {
                 Vec::from_iter(blocks.iter().map(|&id| state.heaps[*class].detach(id)))
             });
             from.spilled.sub_locked(buffer.spilled_bytes);
+            // A hole beside the blocks may now share a page with the other shard.
+            from.mark_dirty(state);
             (extents, state.described.remove(&buffer.key), from.count_gone(state, len, buffer.size))
         });
         to.state.with(|state| {
@@ -122,12 +125,6 @@ impl State {
         shards.iter().map(|other| &***other).filter(move |&other| !std::ptr::eq(other, shard))
     }
 
-    /// All work that may still use the pool's free memory.
-    pub(super) fn last_uses(&self) -> Vec<SyncPoint> {
-        let own = self.shards.iter().map(|shard| SyncPoint::now(&shard.timeline));
-        own.chain(self.shards.iter().flat_map(|shard| awaited_by(shard))).collect()
-    }
-
     pub(super) fn take_unowned(&mut self, class: Class) -> Vec<Extent> {
         Pick::All.take(&mut self.unowned[class], FINISHED)
     }
@@ -152,7 +149,7 @@ impl State {
 
 pub(super) fn free_finished_pending(shards: &[SharedShard]) -> Result<()> {
     for shard in shards.iter().filter(|shard| shard.has_pending()) {
-        for point in awaited_by(shard) {
+        for point in shard.awaited() {
             point.is_done()?;
         }
         shard.free_passed();

@@ -10,6 +10,7 @@ use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
 use super::miss::Miss;
 use super::sweep::SHARDS_PER_MISS;
 use crate::config::Reuse;
+use crate::dirty::Visitor;
 use crate::shard::{Shard, ShardState};
 
 /// The pool's lock is held.
@@ -67,7 +68,9 @@ impl Gatherer<'_> {
     fn place_large_in_dirty(&mut self, need: Need) -> Attempt<Block> {
         let (mut searched, mut outcome) = (Vec::new(), Ok(None));
         while matches!(outcome, Ok(None)) {
-            let batch = Vec::from_iter(self.state.shards.take_dirty().take(SHARDS_PER_MISS));
+            let batch = Vec::from_iter(
+                self.state.shards.dirty_for(Visitor::Miss).take().take(SHARDS_PER_MISS),
+            );
             if batch.is_empty() {
                 break;
             }
@@ -78,7 +81,7 @@ impl Gatherer<'_> {
         }
         // What is left stays in view, since the request may go on to take small blocks' pages, or to wait.
         searched.reverse();
-        searched.retain(|shard| shard.end_search(may_serve_large));
+        searched.retain(|shard| shard.end_visit(Visitor::Miss, may_serve_large));
         self.state.sweeps.look_at_recent_and(searched);
         outcome
     }

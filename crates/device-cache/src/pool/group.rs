@@ -1,17 +1,20 @@
 //! What a cache and its named and graph pools share.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 
 use gpu_sys::DevicePtr;
-use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{PendingFrees, Timeline};
 use vramp_pages::Budget;
 
-use super::{Awaiters, GroupMember, Pool, Spill};
+use super::host_waits::timelines_of_freed_memory;
+use super::{GraphPoolList, GroupMember, Pool, Spill};
 use crate::config::Config;
+use crate::dirty::Visitor;
+use crate::shard::DirtyList;
 use crate::stats::PoolId;
+use crate::weak_list::WeakList;
 
 /// A buffer that a framework has freed, and that streams which the cache cannot see may still use.
 /// Dropping it frees the buffer.
@@ -23,12 +26,26 @@ pub trait DeferredFree: Any + Send {
     fn graph_pool(&self) -> Option<PoolId>;
 }
 
+/// What orders the launches of one graph pool.
+pub trait Awaiter: Send + Sync {
+    /// Records events behind the work that the next launch must follow.
+    fn mark_awaited_work(&self);
+}
+
+/// The graph pools whose next launch must follow work that may be unfinished. No event can be recorded
+/// behind that work once its stream is captured, so each capture begins by recording them.
+pub type Awaiters = GraphPoolList<dyn Awaiter>;
+
 /// Pools under one limit. One that runs short takes memory from the others.
 pub struct PoolGroup {
     pub(crate) budget: Arc<Budget>,
     pub(crate) spill: Option<Spill>,
-    pools: Mutex<rank::Leaf, Vec<Weak<Pool>>>,
-    members: Mutex<rank::Leaf, Vec<Weak<dyn GroupMember>>>,
+    pools: WeakList<Pool>,
+    pub(super) members: GraphPoolList<dyn GroupMember>,
+    pub(super) dirty_for_captures: Arc<DirtyList>,
+    /// Set if a capture must mark the clean shards' streams too. A framework's graphs may use any freed
+    /// memory, and a pressure callback may free a buffer on a stream that is captured by then.
+    marks_every_stream: AtomicBool,
     /// Those of its graph pools that a capture must prepare.
     pub awaiters: Arc<Awaiters>,
     /// Each miss polls these, a shortage waits for them, and a refusal reports them as pending.
@@ -49,17 +66,14 @@ impl PoolGroup {
             spill: Spill::new(config),
             pools,
             members,
+            dirty_for_captures: Arc::default(),
+            marks_every_stream: AtomicBool::new(false),
             awaiters: Arc::default(),
             deferred_frees,
             defers_frees,
             has_driver_pool,
             shortages,
         })
-    }
-
-    /// Lets trims, shortages, statistics and snapshots cover a graph pool for as long as it lives.
-    pub fn add_member(&self, member: Weak<dyn GroupMember>) {
-        add_to(&self.members, member);
     }
 
     /// Drops `value` once the work that `users` have been given so far has finished.
@@ -88,8 +102,24 @@ impl PoolGroup {
 
     /// Records events behind all freed memory, which cannot be done on a stream once it is captured.
     pub fn mark_freed_memory(&self) {
-        self.pools().iter().for_each(|pool| pool.mark_freed_memory());
-        self.awaiters.mark_awaited_work();
+        if self.marks_every_stream.load(Relaxed) {
+            self.pools().iter().for_each(|pool| pool.mark_freed_memory());
+        } else {
+            self.mark_dirty_shards();
+        }
+        self.awaiters.to_vec().iter().for_each(|awaiter| awaiter.mark_awaited_work());
+    }
+
+    /// A shard stays dirty until a capture has seen the work on its freed memory finish.
+    fn mark_dirty_shards(&self) {
+        for shard in Vec::from_iter(self.dirty_for_captures.take()) {
+            // This comes first, so that a free during the marking makes it dirty again.
+            shard.end_visit(Visitor::Capture, |_| false);
+            let timelines = timelines_of_freed_memory(std::slice::from_ref(&shard));
+            if timelines.iter().filter(|timeline| !timeline.note_capture()).count() > 0 {
+                shard.state.with(|state| shard.mark_dirty_for(state, &[Visitor::Capture]));
+            }
+        }
     }
 
     /// The bytes of the live buffers in all its pools.
@@ -100,27 +130,18 @@ impl PoolGroup {
 
     pub(super) fn add(&self, pool: &Arc<Pool>) {
         self.has_driver_pool.fetch_or(pool.placer.outside().is_some(), Relaxed);
-        add_to(&self.pools, Arc::downgrade(pool));
+        let marks_every_stream = pool.config.hides_work() || pool.config.on_pressure.is_some();
+        self.marks_every_stream.fetch_or(marks_every_stream, Relaxed);
+        self.pools.push(Arc::downgrade(pool));
     }
 
     pub(crate) fn pools(&self) -> Vec<Arc<Pool>> {
-        self.pools.lock().iter().filter_map(Weak::upgrade).collect()
+        self.pools.to_vec()
     }
 
     pub(crate) fn members(&self) -> Vec<Arc<dyn GroupMember>> {
-        self.members.lock().iter().filter_map(Weak::upgrade).collect()
+        self.members.to_vec()
     }
-}
-
-/// Dead entries go only when the list would have to grow, so that adding takes constant time on average.
-pub(super) fn add_to<T: ?Sized>(list: &Mutex<rank::Leaf, Vec<Weak<T>>>, new: Weak<T>) {
-    let mut list = list.lock();
-    if list.len() == list.capacity() {
-        list.retain(|it| it.strong_count() > 0);
-        let live = list.len();
-        list.reserve(live);
-    }
-    list.push(new);
 }
 
 impl std::fmt::Debug for PoolGroup {

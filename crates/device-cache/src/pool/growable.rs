@@ -196,6 +196,7 @@ fn recut(shard: &Shard, (pieces, len): (&mut Pieces, usize), request: &BlockRequ
         if new < old {
             heap.attach(extent(new, old, shard.timeline.now()));
         }
+        shard.mark_dirty(state);
         (pieces.size, pieces.capacity) = (new, new);
         let placement = Placement::Other(std::mem::replace(pieces, Pieces::uncounted(start, 0)));
         shard.readmit(state, (start, len, old), (&placement, request));

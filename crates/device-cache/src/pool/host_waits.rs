@@ -7,7 +7,9 @@ use gpu_sys::sync::{Deadline, Timeline, warn_if_long};
 use gpu_sys::{ErrorKind, Result};
 
 use super::Pool;
+use super::exchange::last_uses;
 use crate::config::DEFAULT_MAX_WAIT;
+use crate::shard::SharedShard;
 
 impl Pool {
     /// The end of a wait that begins now.
@@ -66,11 +68,7 @@ impl Pool {
     }
 
     pub(super) fn timelines_of_freed_memory(&self) -> Vec<Arc<Timeline>> {
-        let state = self.state();
-        for shard in state.shards.iter() {
-            shard.with_flushed(|_| ());
-        }
-        state.last_uses().into_iter().map(|point| point.timeline).collect()
+        timelines_of_freed_memory(&self.state().shards)
     }
 
     /// Releases what dropped caches and others have left on the device.
@@ -89,4 +87,12 @@ impl Pool {
             left => self.device.synchronize_timeout(left),
         }
     }
+}
+
+/// The timelines of all work that may still use the free memory of `shards`. It stamps their recent frees.
+pub(super) fn timelines_of_freed_memory(shards: &[SharedShard]) -> Vec<Arc<Timeline>> {
+    for shard in shards {
+        shard.with_flushed(|_| ());
+    }
+    last_uses(shards).into_iter().map(|point| point.timeline).collect()
 }

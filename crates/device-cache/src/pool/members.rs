@@ -1,7 +1,8 @@
 //! Graph pools, as the pool that they are made from sees them.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use gpu_sys::sync::{Deadline, SyncPoint};
 use vramp_pages::{Attempt, Checked, PageTable, Supply};
@@ -10,7 +11,7 @@ use vramp_placement::{ByClass, Holes};
 use vramp_snapshot::PoolKind;
 
 use super::report::PoolUsage;
-use super::{HostPages, Pool, Spill, Streams, new_page_table};
+use super::{GraphPoolList, HostPages, Pool, Spill, Streams, new_page_table};
 use crate::error::{NotSpilled, Result};
 use crate::events::Events;
 use crate::record::Recording;
@@ -74,6 +75,16 @@ pub struct Membership {
     pub parent: Arc<Pool>,
 }
 
+/// The graph pools that were made from one pool.
+#[derive(Default)]
+pub(super) struct Members {
+    all: GraphPoolList<dyn GroupMember>,
+    /// Those in which a trim may find something to release.
+    untrimmed: GraphPoolList<dyn GroupMember>,
+    /// The device's bytes that they have ever released.
+    released: AtomicU64,
+}
+
 impl Pool {
     /// What a new graph pool needs: its place in the group, and an empty page table. With no `supply`,
     /// that gets its memory as this pool does.
@@ -131,13 +142,41 @@ impl Pool {
 
     /// The graph pools that were made from it.
     pub(crate) fn members(&self) -> Vec<Arc<dyn GroupMember>> {
-        let mut members = self.group.members();
-        members.retain(|member| std::ptr::eq(&*member.membership().parent, self));
-        members
+        self.members.all.to_vec()
+    }
+
+    /// Trims it and those graph pools, and returns the number of the device's bytes released.
+    pub(crate) fn trim_with_members(&self, deadline: Deadline) -> gpu_sys::Result<u64> {
+        let Members { all, untrimmed, released } = &self.members;
+        let before = released.load(Relaxed);
+        if !all.is_empty() {
+            // Graphs that were dropped in flight may keep buffers of this pool.
+            self.release_deferred(deadline)?;
+        }
+        let own = self.trim(deadline, HostPages::Release)?;
+        self.group.spill.iter().for_each(|spill| spill.forecast.note_trim());
+        untrimmed.to_vec().iter().try_for_each(|member| member.trim(deadline))?;
+        Ok(own + (released.load(Relaxed) - before))
     }
 }
 
 impl Membership {
+    /// Lets trims, shortages, statistics and snapshots cover the graph pool for as long as it lives.
+    pub fn enlist(&self, member: Weak<dyn GroupMember>) {
+        self.parent.members.all.add(self.id, member.clone());
+        self.parent.group.members.add(self.id, member);
+    }
+
+    /// The graph pools that the parent's next trim visits. Each adds and removes itself.
+    pub fn untrimmed(&self) -> &GraphPoolList<dyn GroupMember> {
+        &self.parent.members.untrimmed
+    }
+
+    /// Counts bytes of the device that the graph pool has returned to the driver.
+    pub fn count_released(&self, bytes: u64) {
+        self.parent.members.released.fetch_add(bytes, Relaxed);
+    }
+
     /// The graph pool's part of a snapshot, with no blocks yet.
     pub fn empty_snapshot(&self, table: &PageTable) -> vramp_snapshot::Pool {
         let strategy = if table.map().has_pages() { "paged" } else { "segments" };
@@ -146,6 +185,17 @@ impl Membership {
 
     pub(super) fn kind(&self) -> PoolKind {
         PoolKind::private(self.id.get(), self.parent.name.as_deref().map(Into::into))
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let Pool { device, group, members, .. } = &*self.parent;
+        if !device.origin().is_forked() {
+            for list in [&group.members, &members.all, &members.untrimmed] {
+                list.remove(self.id);
+            }
+        }
     }
 }
 

@@ -5,12 +5,12 @@
 //! for a moment to see an allocation happen.
 
 mod abandoned;
-mod awaiters;
 mod check;
 mod exchange;
 mod fixed;
 mod gather;
 mod gpu_waits;
+mod graph_pool_list;
 mod group;
 mod growable;
 mod host_waits;
@@ -34,8 +34,8 @@ mod whole;
 
 use std::any::Any;
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
 
 use gpu_sys::lock::{Mutex, MutexGuard, RwLock, rank};
 use gpu_sys::sync::Scope;
@@ -53,9 +53,11 @@ use crate::shard::SharedShard;
 use crate::spill_scope::SpillScope;
 use crate::stats::Usage;
 use crate::tracking::Tracker;
-pub use awaiters::{Awaiter, Awaiters};
-pub use group::{DeferredFree, PoolGroup};
+use crate::weak_list::WeakList;
+pub use graph_pool_list::GraphPoolList;
+pub use group::{Awaiter, Awaiters, DeferredFree, PoolGroup};
 pub(crate) use growable::Growth;
+use members::Members;
 pub(crate) use members::stats_of_undeleted;
 pub use members::{GroupMember, Membership};
 use phases::PhaseDetector;
@@ -92,7 +94,8 @@ pub struct Pool {
     /// Shared while poison is queued on a freed block, which a sleep must not overtake.
     pub(crate) poisoning: RwLock<rank::Poisoning>,
     /// The `KeepAlive` of each of its buffers that has one.
-    keep_alives: Mutex<rank::Leaf, Vec<Weak<dyn Any + Send + Sync>>>,
+    keep_alives: WeakList<dyn Any + Send + Sync>,
+    members: Members,
     /// Shared only with the release that the drop defers.
     state: Arc<Mutex<rank::Pool, State>>,
 }
@@ -167,7 +170,7 @@ impl Pool {
             graph_pool: None,
         };
         let state = State {
-            shards: Shards::default(),
+            shards: Shards::new(group.dirty_for_captures.clone()),
             unowned: ByClass::default(),
             table: new_page_table(device, (&config, None), &group, &events, named.is_none()),
             phases: PhaseDetector::default(),
@@ -199,7 +202,8 @@ impl Pool {
             oom_file,
             is_asleep: AtomicBool::new(false),
             poisoning: RwLock::default(),
-            keep_alives: Mutex::default(),
+            keep_alives: WeakList::default(),
+            members: Members::default(),
             state: Arc::new(Mutex::new(state)),
         });
         pool.group.add(&pool);

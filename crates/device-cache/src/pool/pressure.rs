@@ -110,10 +110,11 @@ impl<'a> Pressure<'a> {
         let mut pools = self.pool.group.pools();
         // A framework's graphs may use what was freed.
         pools.retain(|pool| !pool.config.hidden_captures);
-        let mut timelines =
-            Vec::from_iter(pools.iter().flat_map(|pool| pool.timelines_of_freed_memory()));
-        timelines.retain(|it| it.stream().is_some_and(|it| it.id() == self.stream.id()));
-        unless_held_off(Timeline::wait_behind_capture(&timelines, self.pool.deadline().left()))?;
+        let (own, others): (Vec<_>, Vec<_>) = pools
+            .iter()
+            .flat_map(|pool| pool.timelines_of_freed_memory())
+            .partition(|it| it.stream().is_some_and(|it| it.id() == self.stream.id()));
+        unless_held_off(Timeline::wait_behind_capture(&own, &others, self.pool.deadline()))?;
         Ok(())
     }
 }

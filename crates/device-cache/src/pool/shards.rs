@@ -7,18 +7,25 @@ use gpu_sys::Stream;
 use gpu_sys::sync::Scope;
 use rustc_hash::FxHashMap;
 
+use crate::dirty::Visitor;
 use crate::events::Events;
-use crate::shard::{DirtyList, Shard, ShardKey, SharedShard};
+use crate::shard::{DirtyList, DirtyLists, Shard, ShardKey, SharedShard};
 
 /// It derefs to all of them, oldest first.
-#[derive(Default)]
 pub(super) struct Shards {
     all: Vec<SharedShard>,
     by_key: FxHashMap<ShardKey, SharedShard>,
-    dirty: Arc<DirtyList>,
+    dirty: DirtyLists,
 }
 
 impl Shards {
+    /// A capture visits all pools of a group, which therefore share its list.
+    pub fn new(dirty_for_captures: Arc<DirtyList>) -> Self {
+        let mut dirty = DirtyLists::default();
+        dirty[Visitor::Capture as usize] = dirty_for_captures;
+        Self { all: Vec::new(), by_key: FxHashMap::default(), dirty }
+    }
+
     pub fn find(&self, stream: &Stream) -> Option<&SharedShard> {
         self.by_key.get(&ShardKey::of(stream))
     }
@@ -34,15 +41,11 @@ impl Shards {
     pub fn remove(&mut self, index: usize) -> SharedShard {
         let shard = self.all.remove(index);
         self.by_key.remove(&shard.key);
-        self.dirty.lock().retain(|&key| key != shard.key);
         shard
     }
 
-    /// Takes shards off the dirty list as it yields them, latest first. None returns to the list until
-    /// the caller [ends its search](Shard::end_search), which it must.
-    pub fn take_dirty(&self) -> impl Iterator<Item = SharedShard> {
-        std::iter::from_fn(|| self.dirty.lock().pop())
-            .filter_map(|key| self.by_key.get(&key).cloned())
+    pub fn dirty_for(&self, visitor: Visitor) -> &DirtyList {
+        &self.dirty[visitor as usize]
     }
 }
 

@@ -8,7 +8,7 @@ use gpu_sys::sync::SyncPoint;
 use vramp_pages::PageTable;
 use vramp_placement::policy::Backing;
 
-use super::group::add_to;
+use super::exchange::last_uses;
 use super::{GroupMember, HostPages, Pool, Streams};
 use crate::error::{ErrorKind, Result};
 use crate::events::Event;
@@ -79,7 +79,7 @@ impl Pool {
 
     /// The work that may still use freed memory of it or its graph pools, on any device.
     pub fn freed_work(&self) -> Vec<SyncPoint> {
-        let mut work = self.state().last_uses();
+        let mut work = last_uses(&self.state().shards);
         work.extend(self.members().iter().flat_map(|member| member.freed_work()));
         work
     }
@@ -90,12 +90,12 @@ impl Pool {
     }
 
     pub(crate) fn add_keep_alive(&self, keep_alive: Weak<dyn Any + Send + Sync>) {
-        add_to(&self.keep_alives, keep_alive);
+        self.keep_alives.push(keep_alive);
     }
 
     /// The `KeepAlive` of each buffer that has one, in it or its graph pools.
     pub(crate) fn all_keep_alives(&self) -> Vec<Arc<dyn Any + Send + Sync>> {
-        let mut all = Vec::from_iter(self.keep_alives.lock().iter().filter_map(Weak::upgrade));
+        let mut all = self.keep_alives.to_vec();
         all.extend(self.members().iter().flat_map(|member| member.keep_alives()));
         all
     }

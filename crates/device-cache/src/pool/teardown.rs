@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gpu_sys::Deferred;
 use gpu_sys::lock::{Mutex, rank};
 
+use super::exchange::last_uses;
 use super::{Pool, State};
 
 /// What is left of a pool that has no user.
@@ -16,7 +17,7 @@ impl Deferred for OrphanedPool {
         let needs_no_wait = || {
             state.pages().count() == 0
                 || state.pages().has_pages()
-                    && state.last_uses().iter().all(|it| it.is_done() == Ok(true))
+                    && last_uses(&state.shards).iter().all(|it| it.is_done() == Ok(true))
         };
         (after_synchronize || needs_no_wait()) && state.table.release_all().is_ok()
     }

@@ -9,8 +9,10 @@ use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Class, Extent, FreeRange, Heap, IdleRanges, Location, Pick};
 
 use super::exchange::{free_finished_pending, give};
+use super::host_waits::timelines_of_freed_memory;
 use super::{Pool, State};
 use crate::config::Reuse;
+use crate::dirty::Visitor;
 use crate::shard::SharedShard;
 
 /// What a trim does with idle host pages. They are slow to make, and give the device no room.
@@ -47,7 +49,8 @@ impl Pool {
             return Ok(0);
         }
         // Where addresses are kept, a graph may have been launched on memory whose own work is over.
-        if !self.wait_for_work(deadline)? && self.config.keeps_addresses() {
+        let has_waited = self.wait_before_trim(deadline)?;
+        if !has_waited && self.config.keeps_addresses() {
             return Ok(0);
         }
         self.release_deferred(deadline)?;
@@ -62,12 +65,15 @@ impl Pool {
         let mut state = self.state();
         let before = state.table.held_bytes();
         if state.pages().has_pages() || has_segments_to_free {
-            free_finished_pending(&state.shards)?;
-            state.retire_closed_shards()?;
-            state.release_leftovers()?;
-            unless_held_off(state.table.release_stranded())?;
-            let shards = state.shards.to_vec();
-            state.release_picked(&shards, Pick::Movable, host, |_, _| true)?;
+            let shards = Vec::from_iter(state.shards.dirty_for(Visitor::Trim).take());
+            let released = state.release_idle_pages(&shards, host);
+            for shard in shards {
+                // One that has no user stays dirty until a trim or a miss has retired it.
+                shard.end_visit(Visitor::Trim, |it| {
+                    !has_waited || it.lease.is_none() || it.may_have_idle_page()
+                });
+            }
+            released?;
             state.review.is_barred &= state.pages().spilled() > 0;
         }
         state.reset_demand();
@@ -75,6 +81,16 @@ impl Pool {
         state.table.map_mut().note_trim(live);
         tracing::debug!(before, after = state.table.held_bytes(), "trimmed");
         Ok(before - state.table.held_bytes())
+    }
+
+    /// Waits for the work on the memory that a trim may release. False if the deadline came first.
+    fn wait_before_trim(&self, deadline: Deadline) -> Result<bool> {
+        // A graph that was dropped in flight may run on any stream.
+        if self.config.hides_work() || !self.device.poll_deferred() {
+            return self.wait_for_work(deadline);
+        }
+        let shards = self.state().shards.dirty_for(Visitor::Trim).to_vec();
+        self.wait_for(&timelines_of_freed_memory(&shards), deadline)
     }
 
     pub(crate) fn releasable_bytes(&self) -> u64 {
@@ -108,6 +124,17 @@ pub fn unless_held_off(outcome: Result<()>) -> Result<()> {
 }
 
 impl State {
+    /// Releases the finished pages or segments that lie in `shards` and in the pool's own heaps.
+    fn release_idle_pages(&mut self, shards: &[SharedShard], host: HostPages) -> Result<()> {
+        free_finished_pending(shards)?;
+        if shards.iter().any(|shard| shard.timeline.is_closed()) {
+            self.retire_closed_shards()?;
+        }
+        self.release_leftovers()?;
+        unless_held_off(self.table.release_stranded())?;
+        self.release_picked(shards, Pick::Movable, host, |_, _| true)
+    }
+
     /// Whether a trim would find anything to release, once the work on it has finished.
     fn has_idle_page(&self, host: HostPages) -> bool {
         self.pages().has_stranded()

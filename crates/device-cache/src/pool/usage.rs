@@ -62,7 +62,7 @@ impl State {
     pub(super) fn sample_usage(&mut self) {
         let on_device = self.allocated_on_device();
         self.demand = self.demand.max(on_device);
-        (self.sweeps.allocated, self.sweeps.placed) = (on_device, self.placed());
+        (self.sweeps.allocated, self.sweeps.placed) = (on_device, self.placed_by_last_sweep());
         self.sweeps.most_reserved = self.sweeps.most_reserved.max(self.pages().reserved());
         // Other threads may change the shards while they are summed, so exact peaks ignore this.
         if !self.is_usage_exact {

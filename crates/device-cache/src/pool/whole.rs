@@ -11,6 +11,7 @@ use super::exchange::{give, pass};
 use super::miss::Miss;
 use super::{HostPages, State};
 use crate::config::Reuse;
+use crate::dirty::Visitor;
 use crate::placement::Placement;
 use crate::shard::ShardState;
 
@@ -79,20 +80,27 @@ impl State {
         let is_sweeping = self.sweeps.is_sweeping();
         let in_shards = match is_sweeping {
             true => self.shards.iter().any(|shard| shard.state.with(|state| holds_surplus(state))),
-            false => self.shards.take_dirty().any(|shard| shard.end_search(holds_surplus)),
+            false => self
+                .shards
+                .dirty_for(Visitor::Miss)
+                .take()
+                .any(|shard| shard.end_visit(Visitor::Miss, holds_surplus)),
         };
         let has_surplus = in_shards
             || self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
         if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
             return Ok(());
         }
-        let shards =
-            if is_sweeping { self.shards.to_vec() } else { self.shards.take_dirty().collect() };
+        let shards = if is_sweeping {
+            self.shards.to_vec()
+        } else {
+            self.shards.dirty_for(Visitor::Miss).take().collect()
+        };
         let released = self.release_picked(&shards, pick, HostPages::Keep, |state, range| {
             is_surplus(state.idle_bytes(), range.len)
         });
         if !is_sweeping {
-            shards.iter().for_each(|shard| _ = shard.end_search(holds_surplus));
+            shards.iter().for_each(|shard| _ = shard.end_visit(Visitor::Miss, holds_surplus));
         }
         released
     }

@@ -130,6 +130,45 @@ fn a_peak_that_grows_the_pool_is_seen_between_sweeps() {
     assert_eq!(cache.stats().peak_allocated_bytes, 20 * GIB);
 }
 
+#[test]
+fn a_trim_visits_only_the_streams_that_have_freed_since_the_last() {
+    let rig = Rig::sim();
+    let (cache, instances) = crowded(&rig, Config::new());
+    let mut buffers = one_each(&instances);
+    assert_eq!(cache.trim().unwrap(), 0);
+    let gate = hold(&instances[0]);
+    for _ in 0..3 {
+        drop(buffers.pop());
+        let before = rig.simulator().total_calls();
+        assert_eq!(cache.trim().unwrap(), 20 * MIB);
+        assert!(rig.simulator().total_calls() - before < 100 && gate.is_holding());
+    }
+}
+
+#[test]
+fn memory_that_was_busy_at_one_trim_is_released_by_the_next() {
+    let rig = Rig::sim();
+    let (cache, [own]) = rig.cache(Config::new().max_wait(std::time::Duration::ZERO));
+    let gate = hold(&own);
+    drop(filled(&own, 20 * MIB, 1));
+    assert_eq!(cache.trim().unwrap(), 0);
+    drop(gate);
+    rig.simulator().finish_all();
+    assert_eq!(cache.trim().unwrap(), 20 * MIB);
+}
+
+#[test]
+fn a_trim_finds_the_hole_beside_a_buffer_that_was_freed_on_another_stream() {
+    let rig = Rig::sim();
+    let (cache, [own, other]) = rig.cache(Config::new());
+    let [first, hole, last] = [(); 3].map(|()| filled(&own, KIB, 1));
+    drop(hole);
+    assert_eq!(cache.trim().unwrap(), 0);
+    first.free_on(&other).and(last.free_on(&other)).unwrap();
+    cache.trim().unwrap();
+    assert_eq!(cache.stats().reserved_bytes, 0);
+}
+
 on_both_backends![threads_that_free_during_each_others_searches_overwrite_nothing];
 
 fn threads_that_free_during_each_others_searches_overwrite_nothing(rig: &Rig) {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::Deadline;
 use crate::device::FutureWait;
 use crate::lock::{Mutex, rank};
 use crate::{Attachment, Device, Event, Mark, OpenCapture, Result, Stream};
@@ -253,12 +254,13 @@ impl Timeline {
     }
 
     /// Notes that a capture is about to begin, and records an event behind the work so far while that is
-    /// still possible. After a failure that work counts as unfinished.
-    pub fn note_capture(&self) {
-        drop(self.poll(self.now()));
+    /// still possible. Says whether that work has finished. After a failure it counts as unfinished.
+    pub fn note_capture(&self) -> bool {
+        let has_finished = self.poll(self.now()) == Ok(true);
         if !self.device.has_open_capture() {
             self.before_captures.store(self.advance(), Ordering::Release);
         }
+        has_finished
     }
 
     /// Waits once for all the timelines of a device, without breaking a capture. What was freed
@@ -277,16 +279,27 @@ impl Timeline {
     /// Waits for all that a captured stream was given outside its capture, for each of that stream's `timelines`.
     /// Unlike `wait_for_all`, it lets what was freed during the capture finish too.
     ///
-    /// The driver's only such wait has no bound. So it is not begun unless the work that was marked before
-    /// the capture finishes within `timeout`.
-    pub fn wait_behind_capture(timelines: &[Arc<Self>], timeout: Duration) -> Result<()> {
+    /// The driver's only such wait covers the whole device, and has no bound. So it is not begun unless the
+    /// work of those timelines and of the `others` finishes by `deadline`.
+    pub fn wait_behind_capture(
+        timelines: &[Arc<Self>],
+        others: &[Arc<Self>],
+        deadline: Deadline,
+    ) -> Result<()> {
         let Some(first) = timelines.first() else { return Ok(()) };
-        let marked = first.state.lock().marks.back().map_or(FINISHED, |&(stamp, _)| stamp);
-        if first.wait_for_mark(marked, timeout)? {
-            let stamps = Vec::from_iter(timelines.iter().map(|it| it.advance()));
-            first.device.wait_for_queued_work()?;
-            timelines.iter().zip(stamps).for_each(|(it, stamp)| it.finish(stamp));
+        for timeline in timelines.iter().chain(others) {
+            // A captured stream gets no new mark, and so its last one is from before the capture.
+            timeline.poll(timeline.now())?;
+            let last = timeline.state.lock().marks.back().cloned();
+            if let Some((_, event)) = last
+                && !event.wait_timeout(deadline.left())?
+            {
+                return Ok(());
+            }
         }
+        let stamps = Vec::from_iter(timelines.iter().map(|it| it.advance()));
+        first.device.wait_for_queued_work()?;
+        timelines.iter().zip(stamps).for_each(|(it, stamp)| it.finish(stamp));
         Ok(())
     }
 

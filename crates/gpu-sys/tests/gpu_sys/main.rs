@@ -4,6 +4,8 @@
 #[cfg(any(feature = "cuda", feature = "sim"))]
 #[macro_use]
 mod contract;
+#[cfg(feature = "sim")]
+mod deferred;
 #[cfg(any(feature = "cuda", feature = "sim"))]
 mod graphs;
 #[cfg(any(feature = "cuda", feature = "sim"))]

@@ -37,6 +37,7 @@ pub(crate) struct Arena {
     pub sequencer: Arc<LaunchSequencer>,
     is_barring_launches: AtomicBool,
     state: Mutex<rank::GraphPool, State>,
+    this: Weak<Self>,
 }
 
 pub(crate) struct State {
@@ -53,6 +54,8 @@ pub(crate) struct State {
     pub freed_work: Vec<SyncPoint>,
     /// Rises with each free and each deferred release. Only the latest of those knows all the work.
     release_number: u64,
+    /// Whether the pool is on its parent's list for the next trim.
+    is_untrimmed: bool,
 }
 
 #[derive(Clone)]
@@ -139,20 +142,27 @@ impl Arena {
             open: None,
             freed_work: Vec::new(),
             release_number: 0,
+            is_untrimmed: false,
         };
         let sequencer = LaunchSequencer::new(&membership);
-        let arena = Arc::new(Self {
+        let arena = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             membership,
             sequencer,
             is_barring_launches: false.into(),
             state: Mutex::new(state),
         });
-        parent.group.add_member(Arc::<Self>::downgrade(&arena));
+        arena.membership.enlist(arena.this.clone());
         arena
     }
 
+    /// The holder of the guard may leave memory idle, so the parent's next trim visits the pool.
     pub fn state(&self) -> MutexGuard<'_, rank::GraphPool, State> {
-        self.state.lock()
+        let mut state = self.state.lock();
+        if !std::mem::replace(&mut state.is_untrimmed, true) {
+            self.membership.untrimmed().add(self.membership.id, self.this.clone());
+        }
+        state
     }
 
     pub fn emit(&self, event: Event<'_>) {

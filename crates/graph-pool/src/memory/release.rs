@@ -35,8 +35,10 @@ impl Arena {
     /// Releases what no buffer holds and no user reserves, waiting for the work on it until `deadline`.
     pub(super) fn wait_and_release(&self, deadline: Deadline) -> Result<()> {
         let (has_pages, work) = {
-            let state = self.state();
+            let mut state = self.state();
             if !state.has_anything_to_release() {
+                state.is_untrimmed = false;
+                self.membership.untrimmed().remove(self.membership.id);
                 return Ok(());
             }
             (state.table.map().has_pages(), state.freed_work.clone())
@@ -53,18 +55,20 @@ impl Arena {
         }
         // Freeing a segment waits for all work on the device, with no bound.
         if has_pages || !is_held_off && parent.wait_for_device(deadline)? {
-            unless_held_off(release_idle(self.state()).map(drop))?;
+            unless_held_off(self.release_idle(self.state()).map(drop))?;
         }
         Ok(())
     }
-}
 
-/// Releases the pool's idle memory, and says whether the work on it allowed that. Its source, if it
-/// has one, is called after the lock is given up.
-fn release_idle(mut state: MutexGuard<'_, rank::GraphPool, State>) -> Result<bool> {
-    let (outcome, returns) = (state.release_idle(), state.table.take_returns());
-    drop(state);
-    returns.into_iter().try_for_each(|mut segment| segment.free()).and(outcome)
+    /// Releases the pool's idle memory, and says whether the work on it allowed that. Its source, if it
+    /// has one, is called after the lock is given up.
+    fn release_idle(&self, mut state: MutexGuard<'_, rank::GraphPool, State>) -> Result<bool> {
+        let before = state.table.held_bytes();
+        let (outcome, returns) = (state.release_idle(), state.table.take_returns());
+        self.membership.count_released(before - state.table.held_bytes());
+        drop(state);
+        returns.into_iter().try_for_each(|mut segment| segment.free()).and(outcome)
+    }
 }
 
 impl State {
@@ -117,7 +121,8 @@ impl Deferred for DeferredRelease {
         if after_synchronize {
             state.freed_work.clear();
         }
-        (after_synchronize || state.table.map().has_pages()) && release_idle(state) == Ok(true)
+        (after_synchronize || state.table.map().has_pages())
+            && self.arena.release_idle(state) == Ok(true)
     }
 
     fn needs_synchronize(&self) -> bool {

@@ -12,6 +12,7 @@ use crate::rig::*;
 on_both_backends![
     a_use_recorded_on_a_captured_stream_is_never_polled,
     memory_passes_between_other_streams_during_a_capture,
+    what_a_stream_freed_before_it_joined_each_capture_passes_to_another,
     housekeeping_in_a_capture_leaves_it_whole,
     threads_that_allocate_and_trim_leave_captures_whole,
     threads_capture_side_by_side,
@@ -44,6 +45,40 @@ fn memory_passes_between_other_streams_during_a_capture(rig: &Rig) {
         }
     });
     assert!(cache.stats().peak_reserved_bytes <= 192 * MIB, "{:?}", cache.stats());
+}
+
+fn what_a_stream_freed_before_it_joined_each_capture_passes_to_another(rig: &Rig) {
+    let (cache, pool, [origin, joiner, other]) = pooled(rig, Config::new());
+    let mut kept = Vec::new();
+    for round in 1..=3 {
+        let block = filled(&joiner, 64 * MIB, 1);
+        // After this capture the joining stream has nothing left to mark, until the next free.
+        joiner.stream().synchronize().unwrap();
+        captured(&pool, &origin, || ());
+        drop(block);
+        captured(&pool, &origin, || {
+            joiner.wait_for(&origin).unwrap();
+            kept.push(other.alloc(64 * MIB).unwrap());
+            origin.wait_for(&joiner).unwrap();
+        });
+        assert_eq!(cache.stats().reserved_bytes, round * 64 * MIB);
+    }
+}
+
+#[test]
+fn a_capture_makes_no_driver_call_for_streams_that_have_freed_nothing_since_the_last() {
+    let calls_beside = |streams| {
+        let rig = Rig::sim();
+        let (cache, pool, [origin]) = pooled(&rig, Config::new());
+        let others = Vec::from_iter((0..streams).map(|_| cache.new_instance().unwrap()));
+        drop(Vec::from_iter(others.iter().map(|it| filled(it, KIB, 1))));
+        rig.simulator().finish_all();
+        captured(&pool, &origin, || ());
+        let before = rig.simulator().total_calls();
+        captured(&pool, &origin, || ());
+        rig.simulator().total_calls() - before
+    };
+    assert_eq!(calls_beside(100), calls_beside(1));
 }
 
 /// Does all that makes the cache call the driver, on streams of every kind.

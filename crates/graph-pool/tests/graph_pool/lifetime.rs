@@ -8,6 +8,7 @@ use crate::rig::*;
 
 on_both_backends![
     a_trim_releases_what_no_graph_uses,
+    a_trim_returns_to_a_pool_in_which_the_last_found_nothing,
     recovery_from_a_shortage_releases_it,
     an_oversize_block_is_released_beside_a_small_survivor,
     idle_memory_is_handed_back_after_the_last_user,
@@ -42,6 +43,21 @@ fn launched(pool: &GraphPool, instance: &Instance, len: usize) -> (Graph, Buffer
     });
     graph.launch(instance).unwrap();
     (graph, output)
+}
+
+fn a_trim_returns_to_a_pool_in_which_the_last_found_nothing(rig: &Rig) {
+    for config in backings() {
+        let (cache, pool, [a]) = pooled(rig, config);
+        for _ in 0..2 {
+            let (mut graph, ()) = captured(&pool, &a, || drop(filled(&a, 64 * MIB, 1)));
+            assert_eq!(cache.trim().unwrap(), 0);
+            // It is dropped in flight, and so lets go of its memory only within the next trim.
+            a.stream().delay(std::time::Duration::from_millis(20)).unwrap();
+            graph.launch(&a).unwrap();
+            drop(graph);
+            assert_eq!((cache.trim().unwrap(), pool.stats().reserved_bytes), (64 * MIB, 0));
+        }
+    }
 }
 
 fn a_trim_releases_what_no_graph_uses(rig: &Rig) {

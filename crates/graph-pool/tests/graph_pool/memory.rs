@@ -1,6 +1,7 @@
 //! Graphs that share a pool need about as much as the largest.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use device_cache::{Buffer, Config, Instance};
 
@@ -9,7 +10,8 @@ use crate::rig::*;
 
 on_both_backends![
     seven_graphs_cost_the_largest_in_any_order_on_any_streams,
-    a_capture_gets_what_the_callback_evicts_from_its_own_stream
+    a_capture_gets_what_the_callback_evicts_from_its_own_stream,
+    a_capture_does_not_wait_for_a_stuck_stream_after_a_callback,
 ];
 
 const ORDERS: [[usize; 7]; 4] = [
@@ -61,6 +63,23 @@ fn a_capture_gets_what_the_callback_evicts_from_its_own_stream(rig: &Rig) {
     let kept = std::mem::take(&mut *pages.lock().unwrap());
     assert!(kept.len() >= 3, "{} pages are left", kept.len());
     kept.iter().for_each(|page| assert_holds(page, 1));
+}
+
+fn a_capture_does_not_wait_for_a_stuck_stream_after_a_callback(rig: &Rig) {
+    for stuck in [0, 1] {
+        let pages = Arc::new(Mutex::new(Vec::new()));
+        let evictable = pages.clone();
+        let evict = move |_: &_| evictable.lock().unwrap().pop().is_some();
+        let config = limited(64 * MIB).on_pressure(evict).max_wait(Duration::from_millis(20));
+        let (_cache, pool, streams @ [_, _]) = pooled(rig, config);
+        pages.lock().unwrap().extend((0..6).map(|_| filled(&streams[0], 8 * MIB, 1)));
+        let gate = hold(&streams[stuck]);
+        let capture = pool.capture(&streams[0]).unwrap();
+        let outcome = streams[0].alloc(32 * MIB);
+        drop(capture);
+        assert!(gate.is_holding(), "stream {stuck}");
+        assert_eq!(refusal(outcome).requested, 32 * MIB);
+    }
 }
 
 #[test]
