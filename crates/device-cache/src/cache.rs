@@ -143,9 +143,9 @@ impl DeviceCache {
 
     /// Returns all idle memory to the driver, and says how many bytes of the device that was.
     ///
-    /// It first waits for the work queued on that memory, for at most [`Config::max_wait`]; what is busy after that
-    /// stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for nothing and
-    /// releases only mapped pages. While a graph capture is open, it too releases only those.
+    /// It first waits for the work queued on that memory, for at most [`Config::max_wait`]; what is
+    /// busy after that stays cached. While a [`FreeGuard`](gpu_sys::FreeGuard) lives, it waits for
+    /// nothing and releases only mapped pages. While a graph capture is open, it too releases only those.
     ///
     /// It covers what no buffer or graph uses of the [graph pools](crate::graphs) made from this.
     pub fn trim(&self) -> Result<usize> {

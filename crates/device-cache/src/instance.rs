@@ -11,14 +11,13 @@ use vramp_placement::{Block, size_for};
 
 use crate::buffer::{Allocation, Buffer, Fence, Owner};
 use crate::captures::{PoolBuffer, is_persistent};
-use crate::dirty::Visitor;
 use crate::error::{CaptureError, ErrorKind, Result};
 use crate::events::Event;
 use crate::lease::Lease;
 use crate::placement::{Pieces, Placement};
 use crate::pool::Pool;
 use crate::request::{ALIGNMENT, BlockRequest, MayBlock};
-use crate::shard::{ScratchOwner, SharedShard};
+use crate::shard::{ScratchOwner, SharedShard, Visitor};
 
 /// A cache on one stream. Clones are cheap, and any thread may use them.
 ///

@@ -50,7 +50,7 @@ impl Lease {
 
     /// The work that its stream has been given so far.
     pub fn now(&self) -> SyncPoint {
-        SyncPoint::now(self.timeline())
+        self.shard.now()
     }
 
     /// Makes its stream wait on the GPU for `point`, unless it follows that already.

@@ -1,5 +1,5 @@
 // Layers, lowest first. A module imports only from the lines above its own.
-// 1. dirty, error, forecast, once_box, scoped, stats, weak_list
+// 1. error, forecast, once_box, scoped, stats, weak_list
 // 2. output, spill_scope, tracking, verdict, watcher
 // 3. config, request
 // 4. placement
@@ -54,7 +54,6 @@ mod config;
 mod copy_ends;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
-mod dirty;
 mod error;
 mod events;
 mod external;

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 
@@ -41,7 +42,10 @@ impl Instance {
         let kept = if is_captured { None } else { self.0.scratch.lock().take() };
         let buffer = match kept.filter(|buffer| buffer.len() >= len) {
             Some(buffer) => buffer,
-            None => self.alloc(len)?,
+            None => {
+                self.lease().pool.has_had_scratch.store(true, Relaxed);
+                self.alloc(len)?
+            }
         };
         Ok(Scratch { instance: self, buffer: Some(buffer) })
     }

@@ -20,7 +20,7 @@ impl<T: ?Sized> WeakList<T> {
     }
 
     /// Takes entries off the list as it yields them, latest first.
-    pub fn take(&self) -> impl Iterator<Item = Arc<T>> {
+    pub fn drain(&self) -> impl Iterator<Item = Arc<T>> {
         std::iter::from_fn(|| self.0.lock().pop()).filter_map(|it| it.upgrade())
     }
 

@@ -6,8 +6,7 @@ use vramp_pages::{Checked, require};
 use vramp_placement::Heap;
 
 use super::Pool;
-use crate::dirty::Visitor;
-use crate::shard::Shard;
+use crate::shard::{Shard, Visitor};
 
 impl Pool {
     pub(crate) fn check(&self) -> Checked {
@@ -31,6 +30,8 @@ fn check_shard(shard: &Shard, uses_heaps: bool, spans: &mut Vec<Range<u64>>) -> 
         require(state.lease.is_some() == has_users, "the lease does not follow its users")?;
         let is_seen_by_trim = state.is_dirty(Visitor::Trim) || !state.may_have_idle_page();
         require(is_seen_by_trim, "a trim would pass by idle memory")?;
+        let is_seen_by_shortage = state.is_dirty(Visitor::Shortage) || !state.has_freed_memory();
+        require(is_seen_by_shortage, "a shortage would pass by idle memory")?;
         let mut ranges = state.heaps.all().0.iter().flat_map(|heap| heap.free_ranges(0));
         require(ranges.all(|range| range.stamp <= shard.timeline.now()), "a stamp is in the future")
     })

@@ -109,9 +109,19 @@ impl Pool {
 }
 
 impl State {
+    /// Runs a search for room. If the miss is short of memory, every shard with freed memory is in view.
+    pub(super) fn search<T>(&mut self, miss: &Miss<'_>, body: impl FnOnce(&mut Self) -> T) -> T {
+        if miss.is_short() && !self.sweeps.is_sweeping() {
+            self.sweeps.look_only_at(self.shards.with_freed_memory());
+        }
+        let outcome = body(self);
+        self.sweeps.end_search();
+        outcome
+    }
+
     /// The shards that the present miss looks at.
-    pub(super) fn shards_in_view(&self, miss: &Miss<'_>) -> &[SharedShard] {
-        if miss.is_short() || self.sweeps.is_sweeping() { &self.shards } else { self.sweeps.view() }
+    pub(super) fn shards_in_view(&self) -> &[SharedShard] {
+        if self.sweeps.is_sweeping() { &self.shards } else { self.sweeps.view() }
     }
 
     /// The other shards whose memory a request may take.
@@ -121,7 +131,7 @@ impl State {
     ) -> impl Iterator<Item = &'a Shard> + use<'a> {
         let (shard, may_take): (&Shard, _) =
             (miss.shard, self.reuse != Reuse::Never || miss.is_last_resort());
-        let shards = if may_take { self.shards_in_view(miss) } else { &[] };
+        let shards = if may_take { self.shards_in_view() } else { &[] };
         shards.iter().map(|other| &***other).filter(move |&other| !std::ptr::eq(other, shard))
     }
 

@@ -10,8 +10,7 @@ use super::exchange::{free_finished_pending, give, newest, pass, take_safe};
 use super::miss::Miss;
 use super::sweep::SHARDS_PER_MISS;
 use crate::config::Reuse;
-use crate::dirty::Visitor;
-use crate::shard::{Shard, ShardState};
+use crate::shard::{Shard, ShardState, Visitor};
 
 /// The pool's lock is held.
 pub(super) struct Gatherer<'a> {
@@ -69,7 +68,7 @@ impl Gatherer<'_> {
         let (mut searched, mut outcome) = (Vec::new(), Ok(None));
         while matches!(outcome, Ok(None)) {
             let batch = Vec::from_iter(
-                self.state.shards.dirty_for(Visitor::Miss).take().take(SHARDS_PER_MISS),
+                self.state.shards.dirty_for(Visitor::Miss).drain().take(SHARDS_PER_MISS),
             );
             if batch.is_empty() {
                 break;
@@ -104,7 +103,11 @@ impl StreamMemory for Gatherer<'_> {
 
     fn with_heaps<T>(&self, body: impl FnOnce(&mut Heaps, u64) -> T) -> T {
         let shard = self.miss.shard;
-        shard.state.with(|state| body(&mut state.heaps, shard.timeline.now()))
+        shard.state.with(|state| {
+            // The policy may add pages that stay idle, in part or after a failure.
+            shard.mark_dirty(state);
+            body(&mut state.heaps, shard.timeline.now())
+        })
     }
 
     fn allocated(&self) -> u64 {
@@ -168,7 +171,8 @@ impl StreamMemory for Gatherer<'_> {
 
     fn place_large_in_idle(&mut self, need: Need) -> Attempt<Block> {
         let block = self.place_large_in_view(need)?;
-        if block.is_some() || !self.shares_memory() || self.state.sweeps.is_sweeping() {
+        let has_seen_all = self.state.sweeps.is_sweeping() || self.miss.is_short();
+        if block.is_some() || !self.shares_memory() || has_seen_all {
             return Ok(block);
         }
         self.place_large_in_dirty(need)

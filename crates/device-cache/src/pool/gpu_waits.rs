@@ -37,7 +37,7 @@ impl State {
         let (mut offers, timeline) = (Vec::<Offer>::new(), &miss.shard.timeline);
         let may_give =
             |holder: &&SharedShard| self.reuse != Reuse::Never || Arc::ptr_eq(holder, miss.shard);
-        for holder in self.shards_in_view(miss).iter().filter(may_give) {
+        for holder in self.shards_in_view().iter().filter(may_give) {
             let (safe, first) = (timeline.followed(&holder.timeline), offers.len());
             let offer = |class, bytes, other_users| Offer {
                 holder: holder.clone(),

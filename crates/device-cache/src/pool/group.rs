@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use gpu_sys::DevicePtr;
+use gpu_sys::lock::{Mutex, rank};
 use gpu_sys::sync::{PendingFrees, Timeline};
 use vramp_pages::Budget;
 
 use super::host_waits::timelines_of_freed_memory;
 use super::{GraphPoolList, GroupMember, Pool, Spill};
 use crate::config::Config;
-use crate::dirty::Visitor;
-use crate::shard::DirtyList;
+use crate::shard::{DirtyList, Visitor};
 use crate::stats::PoolId;
 use crate::weak_list::WeakList;
 
@@ -43,6 +43,8 @@ pub struct PoolGroup {
     pools: WeakList<Pool>,
     pub(super) members: GraphPoolList<dyn GroupMember>,
     pub(super) dirty_for_captures: Arc<DirtyList>,
+    /// Held while those are marked, so that no other thread's capture begins before the last one is.
+    marking: Mutex<rank::Pool, ()>,
     /// Set if a capture must mark the clean shards' streams too. A framework's graphs may use any freed
     /// memory, and a pressure callback may free a buffer on a stream that is captured by then.
     marks_every_stream: AtomicBool,
@@ -67,6 +69,7 @@ impl PoolGroup {
             pools,
             members,
             dirty_for_captures: Arc::default(),
+            marking: Mutex::default(),
             marks_every_stream: AtomicBool::new(false),
             awaiters: Arc::default(),
             deferred_frees,
@@ -112,11 +115,17 @@ impl PoolGroup {
 
     /// A shard stays dirty until a capture has seen the work on its freed memory finish.
     fn mark_dirty_shards(&self) {
-        for shard in Vec::from_iter(self.dirty_for_captures.take()) {
-            // This comes first, so that a free during the marking makes it dirty again.
-            shard.end_visit(Visitor::Capture, |_| false);
-            let timelines = timelines_of_freed_memory(std::slice::from_ref(&shard));
-            if timelines.iter().filter(|timeline| !timeline.note_capture()).count() > 0 {
+        let _marking = self.marking.lock();
+        let shards = Vec::from_iter(self.dirty_for_captures.drain());
+        // This comes first, so that a free during the marking makes its shard dirty again, and so
+        // that a shard which was listed twice returns only once.
+        shards.iter().for_each(|shard| shard.end_visit_of_capture());
+        for shard in shards {
+            let mut has_finished = true;
+            for timeline in timelines_of_freed_memory(std::slice::from_ref(&shard)) {
+                has_finished &= timeline.note_capture();
+            }
+            if !has_finished {
                 shard.state.with(|state| shard.mark_dirty_for(state, &[Visitor::Capture]));
             }
         }

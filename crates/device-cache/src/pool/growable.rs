@@ -14,7 +14,6 @@ use vramp_pages::Attempt;
 use vramp_placement::{Class, Extent, FreeRange, Location, Pick};
 
 use super::exchange::give;
-use super::report::PoolUsage;
 use super::{HostPages, Pool, State};
 use crate::error::{ErrorKind, NotSpilled, Result};
 use crate::placement::{Pieces, Placement};
@@ -90,17 +89,7 @@ impl Pool {
             self.trim_group(self.wait_for_free_guards(deadline), HostPages::Keep)
                 .and_then(|()| attempt())
         };
-        let usage = || {
-            let state = self.state();
-            let (reserved, live) =
-                (state.table.held_bytes() as usize, state.allocated_on_device() as usize);
-            PoolUsage {
-                reserved,
-                live,
-                pending: 0,
-                in_idle_pages: state.bytes_of_idle_pages(Location::Device) as usize,
-            }
-        };
+        let usage = || self.state().pool_usage();
         // A refusal is of what is missing, since the rest counts as live.
         let missing = BlockRequest {
             len: request.len.saturating_sub(len),

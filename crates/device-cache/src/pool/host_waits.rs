@@ -9,7 +9,7 @@ use gpu_sys::{ErrorKind, Result};
 use super::Pool;
 use super::exchange::last_uses;
 use crate::config::DEFAULT_MAX_WAIT;
-use crate::shard::SharedShard;
+use crate::shard::{SharedShard, Visitor};
 
 impl Pool {
     /// The end of a wait that begins now.
@@ -38,6 +38,16 @@ impl Pool {
     /// Waits for the work on all memory freed so far. False if the deadline came first.
     pub fn wait_for_work(&self, deadline: Deadline) -> Result<bool> {
         self.wait_for(&self.timelines_of_freed_memory(), deadline)
+    }
+
+    /// The same for the shards that are dirty for `visitor`, where that is enough.
+    pub(super) fn wait_for_dirty(&self, visitor: Visitor, deadline: Deadline) -> Result<bool> {
+        // A graph that was dropped in flight may run on any stream.
+        if self.config.hides_work() || !self.device.poll_deferred() {
+            return self.wait_for_work(deadline);
+        }
+        let shards = self.state().shards.dirty_for(visitor).to_vec();
+        self.wait_for(&timelines_of_freed_memory(&shards), deadline)
     }
 
     /// The same for the work that `timelines` have been given so far.

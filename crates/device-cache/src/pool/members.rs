@@ -147,7 +147,7 @@ impl Pool {
 
     /// Trims it and those graph pools, and returns the number of the device's bytes released.
     pub(crate) fn trim_with_members(&self, deadline: Deadline) -> gpu_sys::Result<u64> {
-        let Members { all, untrimmed, released } = &self.members;
+        let Members { all, released, .. } = &self.members;
         let before = released.load(Relaxed);
         if !all.is_empty() {
             // Graphs that were dropped in flight may keep buffers of this pool.
@@ -155,8 +155,13 @@ impl Pool {
         }
         let own = self.trim(deadline, HostPages::Release)?;
         self.group.spill.iter().for_each(|spill| spill.forecast.note_trim());
-        untrimmed.to_vec().iter().try_for_each(|member| member.trim(deadline))?;
+        self.trim_members(deadline)?;
         Ok(own + (released.load(Relaxed) - before))
+    }
+
+    /// Trims those graph pools alone.
+    pub(super) fn trim_members(&self, deadline: Deadline) -> gpu_sys::Result<()> {
+        self.members.untrimmed.to_vec().iter().try_for_each(|member| member.trim(deadline))
     }
 }
 

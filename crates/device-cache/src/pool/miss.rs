@@ -91,20 +91,16 @@ impl Pool {
             return Ok(None);
         }
         state.sweeps.note_miss_of(miss.shard);
-        if state.sweeps.begin(state.shards.len(), miss.is_short()) {
+        if state.sweeps.begin(state.shards.len()) {
             state.tidy_closed_shards()?;
         }
-        free_finished_pending(state.shards_in_view(miss))?;
-        state.adopt_moved_pages();
-        let placement = self.placer.place(state, miss);
-        state.sweeps.end_miss();
-        let placement = placement?;
+        let placement = state.search(miss, |state| {
+            free_finished_pending(state.shards_in_view())?;
+            state.adopt_moved_pages();
+            self.placer.place(state, miss)
+        })?;
         if let Some(placement) = &placement {
-            miss.shard.state.with(|state| {
-                miss.shard.admit(state, placement, miss.asked);
-                // New pages may be longer than the block.
-                miss.shard.mark_dirty(state);
-            });
+            miss.shard.state.with(|state| miss.shard.admit(state, placement, miss.asked));
             if state.sweeps.is_sweeping() || state.has_outgrown_sample() {
                 state.sample_usage();
             }

@@ -91,6 +91,8 @@ pub struct Pool {
     hidden_captures: Option<HiddenCaptures>,
     /// Whether it and its graph pools sleep, or are on their way in or out.
     is_asleep: AtomicBool,
+    /// Until it is set, a shortage or a sleep need not ask each instance for its scratch.
+    pub(crate) has_had_scratch: AtomicBool,
     /// Shared while poison is queued on a freed block, which a sleep must not overtake.
     pub(crate) poisoning: RwLock<rank::Poisoning>,
     /// The `KeepAlive` of each of its buffers that has one.
@@ -201,6 +203,7 @@ impl Pool {
             recording,
             oom_file,
             is_asleep: AtomicBool::new(false),
+            has_had_scratch: AtomicBool::new(false),
             poisoning: RwLock::default(),
             keep_alives: WeakList::default(),
             members: Members::default(),
@@ -219,7 +222,7 @@ impl Pool {
         // A program that makes streams and never misses would otherwise pile up shards. If this
         // fails they stay, and the next miss reports why.
         let shards = state.shards.len();
-        if state.sweeps.begin(shards, false) {
+        if state.sweeps.begin(shards) {
             let _ = state.tidy_closed_shards();
         }
         let scope = if self.config.hidden_waits { Scope::Device } else { Scope::Stream };

@@ -33,7 +33,7 @@ pub(super) struct Pressure<'a> {
     least_live: u64,
     rounds_without_gain: usize,
     patience: Option<Deadline>,
-    /// Set once no callback has made room.
+    /// Set once no callback has made room that can be used.
     has_ended: bool,
 }
 
@@ -63,11 +63,11 @@ impl<'a> Pressure<'a> {
             let _leave = LeaveCallback;
             callback.0(report) && (self.usage() != usage || self.allocations() != allocations)
         });
-        if has_made_room && self.stream.is_capturing()? {
-            self.finish_frees_of_capture()?;
-        }
+        // If stuck work keeps the room from being used, further rounds would evict for nothing.
+        let is_stuck =
+            has_made_room && self.stream.is_capturing()? && !self.finish_frees_of_capture()?;
         // With nothing left to evict, another thread's callback may still have made room since the last try.
-        self.has_ended = !has_made_room;
+        self.has_ended = !has_made_room || is_stuck;
         Ok(true)
     }
 
@@ -106,7 +106,8 @@ impl<'a> Pressure<'a> {
 
     /// No event can be recorded behind a buffer that is freed on a captured stream. But the graph keeps what
     /// it uses, so all work on such a buffer was queued before the capture, and one wait for the device covers it.
-    fn finish_frees_of_capture(&self) -> Result<()> {
+    /// False if that work has not finished within `max_wait`.
+    fn finish_frees_of_capture(&self) -> Result<bool> {
         let mut pools = self.pool.group.pools();
         // A framework's graphs may use what was freed.
         pools.retain(|pool| !pool.config.hidden_captures);
@@ -114,7 +115,7 @@ impl<'a> Pressure<'a> {
             .iter()
             .flat_map(|pool| pool.timelines_of_freed_memory())
             .partition(|it| it.stream().is_some_and(|it| it.id() == self.stream.id()));
-        unless_held_off(Timeline::wait_behind_capture(&own, &others, self.pool.deadline()))?;
-        Ok(())
+        let outcome = Timeline::wait_behind_capture(&own, &others, self.pool.deadline());
+        Ok(outcome.or_else(|error| unless_held_off(Err(error)).map(|()| true))?)
     }
 }

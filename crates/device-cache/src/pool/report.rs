@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Heap, Holes, IdleRanges, Location};
 
-use super::Pool;
 use super::exchange::free_finished_pending;
 use super::miss::Miss;
+use super::{Pool, State};
 use crate::error::OutOfMemory;
 use crate::shard::Shard;
 use crate::stats::{PoolId, Stats};
@@ -130,8 +130,9 @@ impl Pool {
     /// Freed bytes that are still held for queued work which the request does not follow.
     pub(super) fn pending_bytes(&self, miss: &Miss<'_>) -> usize {
         let state = self.state();
+        let holders = state.shards.with_freed_memory();
         // If a poll fails, the report only counts more as pending.
-        let _ = free_finished_pending(&state.shards);
+        let _ = free_finished_pending(&holders);
         let pending_in = |holder: &Shard| {
             holder.with_flushed(|_| ());
             if !std::ptr::eq(holder, &***miss.shard) {
@@ -148,17 +149,21 @@ impl Pool {
                 state.pending.bytes() + busy.sum::<u64>()
             })
         };
-        state.shards.iter().map(|holder| pending_in(holder)).sum::<u64>() as usize
+        holders.iter().map(|holder| pending_in(holder)).sum::<u64>() as usize
     }
 
     pub(super) fn usage_for(&self, miss: &Miss<'_>) -> PoolUsage {
-        let (reserved, live) =
-            (self.stats().reserved_bytes, self.state().allocated_on_device() as usize);
-        let in_idle_pages = match self.placer.outside() {
-            Some(_) => reserved,
-            None => self.state().bytes_of_idle_pages(Location::Device) as usize,
+        let mut usage = {
+            let mut state = self.state();
+            // A shortage is a likely time for a peak.
+            state.sample_usage();
+            state.pool_usage()
         };
-        PoolUsage { reserved, live, pending: self.pending_bytes(miss), in_idle_pages }
+        if self.placer.outside().is_some() {
+            usage.reserved = self.stats().reserved_bytes;
+            usage.in_idle_pages = usage.reserved;
+        }
+        PoolUsage { pending: self.pending_bytes(miss), ..usage }
     }
 
     /// The report for this pool, or for one of its graph pools.
@@ -194,6 +199,18 @@ impl Pool {
             spilled: self.group.spill.as_ref().map_or(0, |it| it.budget.spent() as usize),
             not_spilled: None,
             snapshot: None,
+        }
+    }
+}
+
+impl State {
+    /// Its figures, with nothing counted as pending.
+    pub(super) fn pool_usage(&self) -> PoolUsage {
+        PoolUsage {
+            reserved: self.table.held_bytes() as usize,
+            live: self.allocated_on_device() as usize,
+            pending: 0,
+            in_idle_pages: self.bytes_of_idle_pages(Location::Device) as usize,
         }
     }
 }

@@ -7,9 +7,8 @@ use gpu_sys::Stream;
 use gpu_sys::sync::Scope;
 use rustc_hash::FxHashMap;
 
-use crate::dirty::Visitor;
 use crate::events::Events;
-use crate::shard::{DirtyList, DirtyLists, Shard, ShardKey, SharedShard};
+use crate::shard::{DirtyList, DirtyLists, Shard, ShardKey, ShardState, SharedShard, Visitor};
 
 /// It derefs to all of them, oldest first.
 pub(super) struct Shards {
@@ -42,6 +41,14 @@ impl Shards {
         let shard = self.all.remove(index);
         self.by_key.remove(&shard.key);
         shard
+    }
+
+    /// Those that have idle or pending memory. The others become clean for shortages.
+    pub fn with_freed_memory(&self) -> Vec<SharedShard> {
+        let mut shards = Vec::from_iter(self.dirty_for(Visitor::Shortage).drain());
+        shards.reverse();
+        shards.retain(|shard| shard.end_visit(Visitor::Shortage, ShardState::has_freed_memory));
+        shards
     }
 
     pub fn dirty_for(&self, visitor: Visitor) -> &DirtyList {

@@ -16,6 +16,7 @@ use crate::config::Reuse;
 use crate::error::{ErrorKind, OutOfMemory, Result};
 use crate::placement::Placement;
 use crate::request::{BlockRequest, MayBlock};
+use crate::shard::Visitor;
 use crate::spill_scope::SpillScope;
 
 /// Other threads may free and merge ranges while they are being ordered, or take what was gathered.
@@ -66,10 +67,16 @@ impl Pool {
             let left = deadline.left();
             let describe = || self.describe_shortage(len, usage(), member.map(|it| it.id));
             let report = describe();
-            let now = (self.group.allocated_bytes(), report.device_free);
-            let has_changed = last_live.replace(now) != Some(now);
             self.group.shortages.fetch_add(u64::from(could_fit && rounds == 0), Relaxed);
-            let has_waited = || has_changed && self.wait_for_deferred_frees(rounds);
+            let mut has_changed = || {
+                let now = (self.group.allocated_bytes(), report.device_free);
+                last_live.replace(now) != Some(now)
+            };
+            let mut has_waited = || {
+                self.group.defers_frees.load(Relaxed)
+                    && has_changed()
+                    && self.wait_for_deferred_frees(rounds)
+            };
             if !(could_fit && (has_waited() || pressure.relieve(&report)?)) {
                 let deadline = Deadline::after(left);
                 let not_spilled = match self.spill_with(request, deadline, &spill)? {
@@ -98,7 +105,6 @@ impl Pool {
     /// thread's poll can have made a free after the last attempt.
     fn wait_for_deferred_frees(&self, rounds: usize) -> bool {
         rounds < DEFERRED_FREE_ROUNDS
-            && self.group.defers_frees.load(Relaxed)
             && self.group.deferred_frees.wait_for(|_| true, self.deadline()).is_ok()
     }
 
@@ -109,6 +115,9 @@ impl Pool {
 
     /// Says whether there was any.
     pub(super) fn drop_idle_scratch(&self) -> bool {
+        if !self.has_had_scratch.load(Relaxed) {
+            return false;
+        }
         let shards = self.state().shards.to_vec();
         let owners = shards
             .iter()
@@ -148,7 +157,7 @@ impl Pool {
         } else if !is_usable_as_it_is {
             self.trim(deadline, HostPages::Keep)?;
         } else if self.pending_bytes(miss) > 0 {
-            self.wait_for_work(deadline)?;
+            self.wait_for_dirty(Visitor::Shortage, deadline)?;
         }
         self.state().release_leftovers()?;
         if let Some(placement) = attempt()? {
@@ -160,10 +169,10 @@ impl Pool {
                 sibling.trim(deadline, HostPages::Keep)?;
             }
         }
-        self.group.members().iter().try_for_each(|pool| pool.trim(deadline))?;
+        self.group.pools().iter().try_for_each(|pool| pool.trim_members(deadline))?;
         // A trim that finds no idle page does not wait, but other streams' holes need that too.
         if self.config.reuse == Reuse::Never && self.state().could_hold(miss)? {
-            self.wait_for_work(deadline)?;
+            self.wait_for_dirty(Visitor::Shortage, deadline)?;
             self.state().release_leftovers()?;
         }
         self.attempt(&mut self.state(), &miss.at(ReclaimLevel::LastResort))
@@ -183,7 +192,8 @@ impl Pool {
                 break;
             }
             let mut gained_any = false;
-            for offer in state.offers(miss, &[Class::Large, Class::Small], 0..=u64::MAX) {
+            let classes = [Class::Large, Class::Small];
+            for offer in state.search(miss, |state| state.offers(miss, &classes, 0..=u64::MAX)) {
                 if offer.take(miss)? {
                     gained_any = true;
                     if let Some(placement) = self.attempt(&mut state, miss)? {

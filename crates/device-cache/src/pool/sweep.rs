@@ -3,7 +3,8 @@
 //! A *sweep* is a miss that looks at every shard: for closed ones, finished frees, idle memory and the
 //! sums of their counts. With up to 64 shards every miss is a sweep, with 640 every tenth, and so on.
 //! The other misses look at the 64 shards that missed last. Before one of them grows the pool for a large
-//! block, it also searches the [dirty](crate::dirty) shards.
+//! block, it also searches the [dirty](crate::shard::DirtyList) shards. One that is short of memory looks at all that have
+//! freed memory.
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ pub(super) struct Sweeps {
     misses_since: usize,
     /// The shards that missed last, latest first. Memory that has just become idle is likely there.
     recent: Vec<SharedShard>,
-    /// What the present miss looks at instead of those, once it has turned to the dirty shards.
+    /// What the present miss looks at instead of those, once it has turned to dirty shards.
     other_view: Option<Vec<SharedShard>>,
     /// The sums of the shards' counts, when they were last taken.
     pub allocated: u64,
@@ -28,8 +29,8 @@ pub(super) struct Sweeps {
 
 impl Sweeps {
     /// Begins a miss in a pool of so many shards, and says whether it is a sweep.
-    pub fn begin(&mut self, shards: usize, is_forced: bool) -> bool {
-        let is_due = is_forced || (self.misses_since + 1) * SHARDS_PER_MISS >= shards;
+    pub fn begin(&mut self, shards: usize) -> bool {
+        let is_due = (self.misses_since + 1) * SHARDS_PER_MISS >= shards;
         self.misses_since = if is_due { 0 } else { self.misses_since + 1 };
         is_due
     }
@@ -39,7 +40,7 @@ impl Sweeps {
         self.other_view.as_ref().unwrap_or(&self.recent)
     }
 
-    /// This and the next change the view until [`end_miss`](Self::end_miss).
+    /// This and the next change the view until [`end_search`](Self::end_search).
     pub fn look_only_at(&mut self, shards: Vec<SharedShard>) {
         self.other_view = Some(shards);
     }
@@ -49,7 +50,7 @@ impl Sweeps {
         self.other_view = Some([&self.recent[..], &others].concat());
     }
 
-    pub fn end_miss(&mut self) {
+    pub fn end_search(&mut self) {
         self.other_view = None;
     }
 

@@ -9,11 +9,9 @@ use vramp_placement::policy::Backing;
 use vramp_placement::{ByClass, Class, Extent, FreeRange, Heap, IdleRanges, Location, Pick};
 
 use super::exchange::{free_finished_pending, give};
-use super::host_waits::timelines_of_freed_memory;
 use super::{Pool, State};
 use crate::config::Reuse;
-use crate::dirty::Visitor;
-use crate::shard::SharedShard;
+use crate::shard::{SharedShard, Visitor};
 
 /// What a trim does with idle host pages. They are slow to make, and give the device no room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,7 +47,7 @@ impl Pool {
             return Ok(0);
         }
         // Where addresses are kept, a graph may have been launched on memory whose own work is over.
-        let has_waited = self.wait_before_trim(deadline)?;
+        let has_waited = self.wait_for_dirty(Visitor::Trim, deadline)?;
         if !has_waited && self.config.keeps_addresses() {
             return Ok(0);
         }
@@ -64,33 +62,23 @@ impl Pool {
         }
         let mut state = self.state();
         let before = state.table.held_bytes();
-        if state.pages().has_pages() || has_segments_to_free {
-            let shards = Vec::from_iter(state.shards.dirty_for(Visitor::Trim).take());
-            let released = state.release_idle_pages(&shards, host);
-            for shard in shards {
-                // One that has no user stays dirty until a trim or a miss has retired it.
-                shard.end_visit(Visitor::Trim, |it| {
-                    !has_waited || it.lease.is_none() || it.may_have_idle_page()
-                });
-            }
-            released?;
-            state.review.is_barred &= state.pages().spilled() > 0;
+        let shards = Vec::from_iter(state.shards.dirty_for(Visitor::Trim).drain());
+        let can_release = state.pages().has_pages() || has_segments_to_free;
+        let released = if can_release { state.release_idle_pages(&shards, host) } else { Ok(()) };
+        for shard in shards {
+            // One that has no user stays dirty until a trim or a miss has retired it. After a wait
+            // that ran out, its aliases may still be in use.
+            shard.end_visit(Visitor::Trim, |it| {
+                it.may_have_idle_page() || it.lease.is_none() || !has_waited
+            });
         }
+        released?;
+        state.review.is_barred &= state.pages().spilled() > 0;
         state.reset_demand();
         let live = state.demand;
         state.table.map_mut().note_trim(live);
         tracing::debug!(before, after = state.table.held_bytes(), "trimmed");
         Ok(before - state.table.held_bytes())
-    }
-
-    /// Waits for the work on the memory that a trim may release. False if the deadline came first.
-    fn wait_before_trim(&self, deadline: Deadline) -> Result<bool> {
-        // A graph that was dropped in flight may run on any stream.
-        if self.config.hides_work() || !self.device.poll_deferred() {
-            return self.wait_for_work(deadline);
-        }
-        let shards = self.state().shards.dirty_for(Visitor::Trim).to_vec();
-        self.wait_for(&timelines_of_freed_memory(&shards), deadline)
     }
 
     pub(crate) fn releasable_bytes(&self) -> u64 {
@@ -111,7 +99,7 @@ impl Pool {
             pools.iter().try_for_each(|pool| pool.wait_for_work(deadline).map(drop))?;
         }
         pools.iter().try_for_each(|pool| pool.trim(deadline, host).map(drop))?;
-        self.group.members().iter().try_for_each(|pool| pool.trim(deadline))
+        pools.iter().try_for_each(|pool| pool.trim_members(deadline))
     }
 }
 
@@ -154,10 +142,12 @@ impl State {
         idle.bytes_at(self.pages(), location)
     }
 
-    /// Shows the pool's own heaps, and each stream's with all its idle blocks.
+    /// Shows the pool's own heaps, and those of each stream that has idle blocks, with all of them.
     pub(super) fn for_each_heaps(&self, mut visit: impl FnMut(&ByClass<Heap>)) {
         visit(&self.unowned);
-        self.shards.iter().for_each(|shard| shard.with_flushed(|state| visit(state.heaps.all())));
+        for shard in self.shards.with_freed_memory() {
+            shard.with_flushed(|state| visit(state.heaps.all()));
+        }
     }
 
     fn reset_demand(&mut self) {

@@ -11,9 +11,8 @@ use super::exchange::{give, pass};
 use super::miss::Miss;
 use super::{HostPages, State};
 use crate::config::Reuse;
-use crate::dirty::Visitor;
 use crate::placement::Placement;
-use crate::shard::ShardState;
+use crate::shard::{ShardState, Visitor};
 
 impl State {
     /// Reuses an idle segment whose length `fits`, or else gets one of `new_len`.
@@ -77,25 +76,18 @@ impl State {
         let holds_surplus = |state: &ShardState| pick.newest(&state.heaps[Class::Whole]).is_some();
         // A surplus comes from what has been freed, so between sweeps the dirty shards are enough.
         // Those that hold none become clean.
-        let is_sweeping = self.sweeps.is_sweeping();
+        let (is_sweeping, dirty) =
+            (self.sweeps.is_sweeping(), self.shards.dirty_for(Visitor::Miss));
         let in_shards = match is_sweeping {
             true => self.shards.iter().any(|shard| shard.state.with(|state| holds_surplus(state))),
-            false => self
-                .shards
-                .dirty_for(Visitor::Miss)
-                .take()
-                .any(|shard| shard.end_visit(Visitor::Miss, holds_surplus)),
+            false => dirty.drain().any(|shard| shard.end_visit(Visitor::Miss, holds_surplus)),
         };
         let has_surplus = in_shards
             || self.unowned[Class::Whole].free_ranges(0).any(|range| is_surplus(idle, range.len));
         if !has_surplus || device.frees_are_held_off() || !device.is_idle()? {
             return Ok(());
         }
-        let shards = if is_sweeping {
-            self.shards.to_vec()
-        } else {
-            self.shards.dirty_for(Visitor::Miss).take().collect()
-        };
+        let shards = if is_sweeping { self.shards.to_vec() } else { dirty.drain().collect() };
         let released = self.release_picked(&shards, pick, HostPages::Keep, |state, range| {
             is_surplus(state.idle_bytes(), range.len)
         });

@@ -169,6 +169,47 @@ fn a_trim_finds_the_hole_beside_a_buffer_that_was_freed_on_another_stream() {
     assert_eq!(cache.stats().reserved_bytes, 0);
 }
 
+#[test]
+fn a_shortage_finds_a_hole_on_a_stream_that_missed_long_ago() {
+    for settings in ["reuse:finished", "reuse:wait", "reuse:never", "strategy:segments"] {
+        let rig = Rig::sim();
+        let (cache, instances) = crowded(&rig, limited(2 * MIB).apply(settings).unwrap());
+        let mut blocks = Vec::from_iter((0..8).map(|_| filled(&instances[0], 256 * KIB, 1)));
+        // Each refusal makes the streams clean, and they push the first out of view.
+        for (round, taker) in instances[1000..1003].iter().enumerate() {
+            instances[1..100].iter().for_each(|it| _ = refusal(it.alloc(256 * KIB)));
+            drop(blocks.remove(round + 1));
+            blocks.push(filled(taker, 256 * KIB, 2));
+            cache.check_invariants().unwrap();
+        }
+    }
+}
+
+#[test]
+fn pages_that_a_failed_request_has_left_are_trimmed() {
+    for len in [40 * MIB, 128 * MIB] {
+        for calls in 0.. {
+            let rig = Rig::sim();
+            let (cache, [own]) = rig.cache(limited(64 * MIB).spill(256 * MIB));
+            rig.simulator().inject(gpu_sys::sim::Fault::after(calls));
+            let outcome = own.alloc(len);
+            let has_failed = rig.simulator().clear_faults() > 0;
+            cache.check_invariants().unwrap();
+            drop(outcome);
+            cache.trim().unwrap();
+            let stats = cache.stats();
+            assert_eq!(
+                stats.reserved_bytes + stats.spilled_bytes,
+                0,
+                "a fault after {calls} calls"
+            );
+            if !has_failed {
+                break;
+            }
+        }
+    }
+}
+
 on_both_backends![threads_that_free_during_each_others_searches_overwrite_nothing];
 
 fn threads_that_free_during_each_others_searches_overwrite_nothing(rig: &Rig) {

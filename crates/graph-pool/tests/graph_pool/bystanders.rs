@@ -13,6 +13,7 @@ on_both_backends![
     a_use_recorded_on_a_captured_stream_is_never_polled,
     memory_passes_between_other_streams_during_a_capture,
     what_a_stream_freed_before_it_joined_each_capture_passes_to_another,
+    work_that_was_named_before_a_capture_ends_although_its_stream_joins,
     housekeeping_in_a_capture_leaves_it_whole,
     threads_that_allocate_and_trim_leave_captures_whole,
     threads_capture_side_by_side,
@@ -63,6 +64,62 @@ fn what_a_stream_freed_before_it_joined_each_capture_passes_to_another(rig: &Rig
         });
         assert_eq!(cache.stats().reserved_bytes, round * 64 * MIB);
     }
+}
+
+fn work_that_was_named_before_a_capture_ends_although_its_stream_joins(rig: &Rig) {
+    let (_cache, pool, [origin, reader, fenced, other]) = pooled(rig, limited(64 * MIB));
+    for _ in 0..2 {
+        let mut block = filled(&other, 64 * MIB, 1);
+        write_on(&reader, &mut block, 2);
+        block.record_last_use(&reader).unwrap();
+        let fence = fenced.fence().unwrap();
+        rig.device.synchronize().unwrap();
+        captured(&pool, &origin, || {
+            reader.wait_for(&origin).and(fenced.wait_for(&origin)).unwrap();
+            drop(block);
+            other.alloc(64 * MIB).unwrap();
+            assert!(fence.is_done().unwrap());
+            origin.wait_for(&reader).and(origin.wait_for(&fenced)).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_stream_that_stays_busy_and_takes_fences_costs_each_capture_the_same() {
+    let rig = Rig::sim();
+    let (_cache, pool, [origin, busy]) = pooled(&rig, Config::new());
+    let _gate = hold(&busy);
+    let calls = [(); 50].map(|()| {
+        let (_fence, before) = (busy.fence().unwrap(), rig.simulator().total_calls());
+        captured(&pool, &origin, || ());
+        rig.simulator().total_calls() - before
+    });
+    assert_eq!(calls[49], calls[30]);
+}
+
+#[test]
+fn a_capture_does_not_begin_while_another_thread_is_still_marking_streams() {
+    let rig = Rig::sim();
+    let (cache, pool, [first, second, joiner, other]) = pooled(&rig, Config::new());
+    let second_pool = GraphPool::new(&cache).unwrap();
+    drop(filled(&joiner, 64 * MIB, 1));
+    // These are marked before the joining stream, which takes a while.
+    let crowd = Vec::from_iter((0..3000).map(|_| cache.new_instance().unwrap()));
+    let _fences = Vec::from_iter(crowd.iter().map(|it| it.fence().unwrap()));
+    rig.simulator().finish_all();
+    let calls = rig.simulator().total_calls();
+    std::thread::scope(|scope| {
+        let marker = scope.spawn(|| drop(pool.capture(&first).unwrap()));
+        while rig.simulator().total_calls() < calls + 50 && !marker.is_finished() {
+            std::hint::spin_loop();
+        }
+        let _capture = second_pool.capture(&second).unwrap();
+        joiner.wait_for(&second).unwrap();
+        marker.join().unwrap();
+        let _taken = other.alloc(64 * MIB).unwrap();
+        assert_eq!(cache.stats().reserved_bytes, 64 * MIB);
+        second.wait_for(&joiner).unwrap();
+    });
 }
 
 #[test]

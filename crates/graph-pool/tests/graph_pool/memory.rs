@@ -79,6 +79,8 @@ fn a_capture_does_not_wait_for_a_stuck_stream_after_a_callback(rig: &Rig) {
         drop(capture);
         assert!(gate.is_holding(), "stream {stuck}");
         assert_eq!(refusal(outcome).requested, 32 * MIB);
+        let kept = std::mem::take(&mut *pages.lock().unwrap());
+        assert_eq!(kept.len(), 5, "it evicts no more once the wait has run out");
     }
 }
 

@@ -24,14 +24,14 @@ const CROWDS: [Rows; 5] = [
         "private,#,,,\nbegin,,,0,#\nalloc,#,4096,0,#\nfree,#,4096,0,\nfinish,,,0,#\nclose,,,,#",
     ),
 ];
-/// It ends with the pools that the calls use.
-const HEADER: &str = "op,id,bytes,stream,pool\nversion,2,,,\nprivate,9998,,,\nregion,9999,,,";
+/// It ends with the pools that the calls use, and a block beside which the whole limit cannot be had.
+const HEADER: &str = "op,id,bytes,stream,pool\nversion,2,,,\nprivate,9998,,,\nregion,9999,,,\nalloc,9999,4096,0,9999";
 const CALLS: [Rows; 5] = [
     ("No call", ""),
     ("Captures", "begin,,,0,9998\nalloc,0,4096,0,9998\nfree,0,4096,0,\nfinish,,,0,9998"),
     ("Trims", "alloc,0,3145728,0,\nfree,0,3145728,0,\ntrim,,,,"),
     ("Sleeps", "alloc,0,4096,0,9999\nsleep,,,,9999\nwake,,,,9999\nfree,0,4096,0,"),
-    ("Refusals", "alloc,0,34359738368,0,\nfree,0,34359738368,0,"),
+    ("Refusals", "alloc,0,17179869184,0,\nfree,0,17179869184,0,"),
 ];
 
 /// The most that the CPU time has grown from the first of [`COUNTS`] to the second.

@@ -64,6 +64,18 @@ fn a_wake_with_no_room_is_a_refusal_and_rows_out_of_order_are_bad_input() {
 }
 
 #[test]
+fn a_sleep_covers_the_blocks_that_its_pool_and_its_private_pools_have_by_then() {
+    let rows = "version,2,,, pool,1,,, private,2,,,1 alloc,0,100,0,1 sleep,,,,1 alloc,1,20,0,1 \
+                wake,,,,1 free,0,100,0, alloc,0,7,0, alloc,2,300,0,2 sleep,,,,1 wake,,,,1";
+    let timeline = &crate::report::data(&Folder::new().trace(rows), "")["timeline"];
+    assert_eq!(
+        timeline["by_lane"][0],
+        serde_json::json!([0, 0, 100, 0, 20, 120, 20, 27, 327, 7, 327])
+    );
+    assert_eq!(timeline["asleep"], serde_json::json!([0, 0, 0, 100, 100, 0, 0, 0, 0, 320, 0]));
+}
+
+#[test]
 fn the_report_tells_the_free_of_a_sleeping_block_from_that_of_one_awake() {
     let rows = "version,2,,, pool,1,,, alloc,0,100,0,1 alloc,1,20,0,1 alloc,2,3,0, sleep,,,,1 \
                 free,0,100,0, free,2,3,0, wake,,,,1";

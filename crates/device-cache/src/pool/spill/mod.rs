@@ -174,7 +174,9 @@ impl Pool {
             return Ok(None);
         }
         let (request, is_captured) = (miss.need.request, is_captured(miss));
-        let placed = policy::place_spilled(&mut Gatherer { state, miss }, request, device_bytes)?;
+        let placed = state.search(miss, |state| {
+            policy::place_spilled(&mut Gatherer { state, miss }, request, device_bytes)
+        })?;
         Ok(placed.map(|placed| {
             let placement = Placement::spilled(placed, request.size);
             miss.shard.state.with(|it| miss.shard.admit(it, &placement, miss.asked));

@@ -1,5 +1,7 @@
 //! One stream's share of a pool. A hit touches nothing else.
 
+mod dirty;
+
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -10,25 +12,18 @@ use gpu_sys::lock::{BiasedLock, CurrentThread, rank};
 use gpu_sys::sync::{PendingList, Scope, SyncPoint, Timeline};
 use gpu_sys::{DevicePtr, Mark, RawStream, Stream, StreamId};
 use rustc_hash::FxHashMap;
-use vramp_placement::{Block, BlockId, Class, Heaps, Pick, Request, size_for};
+use vramp_placement::{Block, BlockId, Class, Heaps, Request, size_for};
 
-use crate::dirty::{DirtyFlags, Visitor};
 use crate::events::{Event, Events};
 use crate::placement::{Key, Pieces, Placement};
 use crate::request::BlockRequest;
 use crate::stats::{Gauge, Usage};
 use crate::tracking::CallSite;
-use crate::weak_list::WeakList;
+use dirty::{DirtyFlags, Listing};
+pub(crate) use dirty::{DirtyList, DirtyLists, Visitor};
 
 /// Padded, so that threads on different streams share no cache line.
 pub(crate) type SharedShard = Arc<CachePadded<Shard>>;
-
-/// The shards that are [dirty](crate::dirty) for one visitor. A visitor that takes one off the list must
-/// [end its visit](Shard::end_visit). Until then the shard does not return to the list.
-pub(crate) type DirtyList = WeakList<CachePadded<Shard>>;
-
-/// The list of each [`Visitor`], in their order.
-pub(crate) type DirtyLists = [Arc<DirtyList>; Visitor::ALL.len()];
 
 /// What keeps a shard's stream and pool alive. It is a `Lease`, which a shard need not know.
 pub(crate) type AnyLease = Arc<dyn Any + Send + Sync>;
@@ -64,8 +59,7 @@ pub(crate) struct Shard {
     events: Option<Box<Events>>,
     /// Never held across a driver call.
     pub state: BiasedLock<rank::Shard, ShardState>,
-    dirty_lists: DirtyLists,
-    this: Weak<CachePadded<Self>>,
+    listing: Listing,
 }
 
 #[derive(Default)]
@@ -143,8 +137,7 @@ impl Shard {
                 has_pending: AtomicBool::new(false),
                 events: events.usage.is_some().then(|| Box::new(events.clone())),
                 state: BiasedLock::default(),
-                dirty_lists,
-                this: this.clone(),
+                listing: Listing::new(this.clone(), dirty_lists),
             })
         })
     }
@@ -221,40 +214,6 @@ impl Shard {
             }
             self.has_pending.store(!state.pending.is_empty(), Relaxed);
         });
-    }
-
-    /// Makes it dirty for every visitor.
-    #[inline(always)]
-    pub fn mark_dirty(&self, state: &mut ShardState) {
-        if !state.dirty.has_all() {
-            self.mark_dirty_for(state, &Visitor::ALL);
-        }
-    }
-
-    /// For a shard that was taken off the visitor's list. It goes back there if it `is_still_dirty`,
-    /// and the result says so.
-    pub fn end_visit(
-        &self,
-        visitor: Visitor,
-        is_still_dirty: impl FnOnce(&ShardState) -> bool,
-    ) -> bool {
-        self.with_flushed(|state| {
-            state.dirty.clear(visitor);
-            if is_still_dirty(state) {
-                self.mark_dirty_for(state, &[visitor]);
-            }
-            state.dirty.has(visitor)
-        })
-    }
-
-    #[cold]
-    pub fn mark_dirty_for(&self, state: &mut ShardState, visitors: &[Visitor]) {
-        for &visitor in visitors {
-            if !state.dirty.has(visitor) {
-                state.dirty.set(visitor);
-                self.dirty_lists[visitor as usize].push(self.this.clone());
-            }
-        }
     }
 
     /// Runs `body` with all idle blocks in the heaps, the recent ones too.
@@ -391,17 +350,6 @@ impl ShardState {
         let is_open = Class::of(size) == Class::Small || !self.phase_has_ended;
         let is_review_due = self.review_due.is_some_and(has_passed);
         (is_open && !self.is_asleep && !is_review_due).then_some(&mut self.heaps)
-    }
-
-    pub fn is_dirty(&self, visitor: Visitor) -> bool {
-        self.dirty.has(visitor)
-    }
-
-    /// Whether it has memory that a trim might release, now or once the work on it has finished.
-    pub fn may_have_idle_page(&self) -> bool {
-        !self.pending.is_empty()
-            || self.heaps.recent_bytes() > 0
-            || self.heaps.all().0.iter().any(|heap| Pick::Movable.newest(heap).is_some())
     }
 
     /// Places a request of any alignment without asking the pool.
