@@ -101,15 +101,19 @@ impl Pool {
 }
 
 impl State {
-    /// Whether idle pages of growable buffers are left, which no other request can use as they are.
+    /// Whether growable buffers have left pages that are idle or soon will be. No other request can use
+    /// those as they are.
     pub(super) fn has_idle_growable_pages(&self) -> bool {
-        let mut has_any = false;
-        if !self.growable.is_empty() {
-            self.for_each_heaps(|heaps| {
-                let mut idle = heaps[Class::Whole].free_ranges(0);
-                has_any |= idle.any(|it| self.pages().within(it.start..it.end()).next().is_some());
-            });
+        if self.growable.is_empty() {
+            return false;
         }
+        let mut has_any = self.shards.with_freed_memory().iter().any(|shard| {
+            shard.state.with(|state| state.pending.iter().any(|it| it.value.class == Class::Whole))
+        });
+        self.for_each_heaps(|heaps| {
+            let mut idle = heaps[Class::Whole].free_ranges(0);
+            has_any |= idle.any(|it| self.pages().within(it.start..it.end()).next().is_some());
+        });
         has_any
     }
 

@@ -33,15 +33,25 @@ pub(super) struct Pressure<'a> {
     least_live: u64,
     rounds_without_gain: usize,
     patience: Option<Deadline>,
-    /// Set once no callback has made room that can be used.
+    /// Set once no callback has made room.
     has_ended: bool,
+    /// All rounds share one bound on their waits behind a capture.
+    capture_deadline: Option<Deadline>,
 }
 
 impl<'a> Pressure<'a> {
     pub fn new(pool: &'a Pool, request: &BlockRequest<'a>) -> Self {
-        let (rounds_without_gain, patience, has_ended) = Default::default();
+        let (rounds_without_gain, patience, has_ended, capture_deadline) = Default::default();
         let stream = request.stream;
-        Self { pool, stream, least_live: u64::MAX, rounds_without_gain, patience, has_ended }
+        Self {
+            pool,
+            stream,
+            least_live: u64::MAX,
+            rounds_without_gain,
+            patience,
+            has_ended,
+            capture_deadline,
+        }
     }
 
     /// Asks the callbacks in turn until one makes room, and says whether to try the request again. An
@@ -63,11 +73,11 @@ impl<'a> Pressure<'a> {
             let _leave = LeaveCallback;
             callback.0(report) && (self.usage() != usage || self.allocations() != allocations)
         });
-        // If stuck work keeps the room from being used, further rounds would evict for nothing.
-        let is_stuck =
-            has_made_room && self.stream.is_capturing()? && !self.finish_frees_of_capture()?;
+        if has_made_room && self.stream.is_capturing()? {
+            self.finish_frees_of_capture()?;
+        }
         // With nothing left to evict, another thread's callback may still have made room since the last try.
-        self.has_ended = !has_made_room || is_stuck;
+        self.has_ended = !has_made_room;
         Ok(true)
     }
 
@@ -106,8 +116,7 @@ impl<'a> Pressure<'a> {
 
     /// No event can be recorded behind a buffer that is freed on a captured stream. But the graph keeps what
     /// it uses, so all work on such a buffer was queued before the capture, and one wait for the device covers it.
-    /// False if that work has not finished within `max_wait`.
-    fn finish_frees_of_capture(&self) -> Result<bool> {
+    fn finish_frees_of_capture(&mut self) -> Result<()> {
         let mut pools = self.pool.group.pools();
         // A framework's graphs may use what was freed.
         pools.retain(|pool| !pool.config.hidden_captures);
@@ -115,7 +124,7 @@ impl<'a> Pressure<'a> {
             .iter()
             .flat_map(|pool| pool.timelines_of_freed_memory())
             .partition(|it| it.stream().is_some_and(|it| it.id() == self.stream.id()));
-        let outcome = Timeline::wait_behind_capture(&own, &others, self.pool.deadline());
-        Ok(outcome.or_else(|error| unless_held_off(Err(error)).map(|()| true))?)
+        let deadline = *self.capture_deadline.get_or_insert_with(|| self.pool.deadline());
+        Ok(unless_held_off(Timeline::wait_behind_capture(&own, &others, deadline))?)
     }
 }

@@ -3,8 +3,8 @@
 //! A *sweep* is a miss that looks at every shard: for closed ones, finished frees, idle memory and the
 //! sums of their counts. With up to 64 shards every miss is a sweep, with 640 every tenth, and so on.
 //! The other misses look at the 64 shards that missed last. Before one of them grows the pool for a large
-//! block, it also searches the [dirty](crate::shard::DirtyList) shards. One that is short of memory looks at all that have
-//! freed memory.
+//! block, it also searches the [dirty](crate::shard::DirtyList) shards. One that is short of memory
+//! looks at all that have freed memory.
 
 use std::sync::Arc;
 

@@ -1,7 +1,6 @@
 //! Which shards have got idle or pending memory since a miss, a shortage, a trim or a capture last visited them.
 //!
-//! Such a shard is *dirty* for that visitor, which can pass by all others. Its cost then does not grow with
-//! the number of streams.
+//! Such a shard is *dirty* for that visitor, whose search can pass by all others.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};

@@ -197,3 +197,15 @@ fn random_resizes_beside_other_work_keep_every_byte() {
         live.iter().flatten().for_each(|(buffer, value)| assert_holds(buffer, *value));
     }
 }
+
+#[test]
+fn a_request_gets_the_pages_of_a_dropped_one_that_another_stream_was_still_using() {
+    let rig = Rig::sim();
+    let (_cache, [own, other]) = rig.cache(limited(64 * MIB));
+    let mut buffer = own.alloc_growable(64 * MIB).unwrap();
+    buffer.resize(48 * MIB).unwrap();
+    buffer.record_use(&other).unwrap();
+    unsafe { other.stream().fill(buffer.ptr(), 48 * MIB, 1) }.unwrap();
+    drop(buffer);
+    assert_holds(&filled(&own, 32 * MIB, 2), 2);
+}

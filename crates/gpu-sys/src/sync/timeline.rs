@@ -280,13 +280,13 @@ impl Timeline {
     /// Unlike `wait_for_all`, it lets what was freed during the capture finish too.
     ///
     /// The driver's only such wait covers the whole device, and has no bound. So it is not begun unless the
-    /// work of those timelines and of the `others` finishes by `deadline`, and the result is false otherwise.
+    /// work of those timelines and of the `others` finishes by `deadline`.
     pub fn wait_behind_capture(
         timelines: &[Arc<Self>],
         others: &[Arc<Self>],
         deadline: Deadline,
-    ) -> Result<bool> {
-        let Some(first) = timelines.first() else { return Ok(true) };
+    ) -> Result<()> {
+        let Some(first) = timelines.first() else { return Ok(()) };
         for timeline in timelines.iter().chain(others) {
             // A captured stream gets no new mark, and so its last one is from before the capture.
             timeline.poll(timeline.now())?;
@@ -294,13 +294,13 @@ impl Timeline {
             if let Some((_, event)) = last
                 && !event.wait_timeout(deadline.left())?
             {
-                return Ok(false);
+                return Ok(());
             }
         }
         let stamps = Vec::from_iter(timelines.iter().map(|it| it.advance()));
         first.device.wait_for_queued_work()?;
         timelines.iter().zip(stamps).for_each(|(it, stamp)| it.finish(stamp));
-        Ok(true)
+        Ok(())
     }
 
     /// Waits for `stamp` for at most `timeout`, and says whether it has finished. Captured work does

@@ -65,22 +65,25 @@ fn a_capture_gets_what_the_callback_evicts_from_its_own_stream(rig: &Rig) {
     kept.iter().for_each(|page| assert_holds(page, 1));
 }
 
+/// Stream 0 is captured. The gate would open by itself if each of the callback's rounds waited anew.
 fn a_capture_does_not_wait_for_a_stuck_stream_after_a_callback(rig: &Rig) {
-    for stuck in [0, 1] {
-        let pages = Arc::new(Mutex::new(Vec::new()));
-        let evictable = pages.clone();
+    for (owner, stuck, is_granted) in [(0, 0, false), (0, 1, false), (2, 1, true)] {
+        let blocks = Arc::new(Mutex::new(Vec::new()));
+        let evictable = blocks.clone();
         let evict = move |_: &_| evictable.lock().unwrap().pop().is_some();
-        let config = limited(64 * MIB).on_pressure(evict).max_wait(Duration::from_millis(20));
-        let (_cache, pool, streams @ [_, _]) = pooled(rig, config);
-        pages.lock().unwrap().extend((0..6).map(|_| filled(&streams[0], 8 * MIB, 1)));
+        let config = limited(64 * MIB).on_pressure(evict).max_wait(Duration::from_millis(100));
+        let (_cache, pool, streams @ [_, _, _]) = pooled(rig, config);
+        blocks.lock().unwrap().extend((0..256).map(|_| filled(&streams[owner], 256 * KIB, 1)));
+        rig.device.synchronize().unwrap();
         let gate = hold(&streams[stuck]);
         let capture = pool.capture(&streams[0]).unwrap();
         let outcome = streams[0].alloc(32 * MIB);
-        drop(capture);
-        assert!(gate.is_holding(), "stream {stuck}");
-        assert_eq!(refusal(outcome).requested, 32 * MIB);
-        let kept = std::mem::take(&mut *pages.lock().unwrap());
-        assert_eq!(kept.len(), 5, "it evicts no more once the wait has run out");
+        drop((capture, std::mem::take(&mut *blocks.lock().unwrap())));
+        assert!(gate.is_holding(), "blocks on {owner}, and {stuck} is stuck");
+        match is_granted {
+            true => assert_eq!(outcome.unwrap().len(), 32 * MIB),
+            false => assert_eq!(refusal(outcome).requested, 32 * MIB),
+        }
     }
 }
 
